@@ -1,0 +1,71 @@
+// Numbers that name things on the fabric.
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+
+namespace uroce {
+
+// A process's place among its user's processes on this host: 1 to 255.
+enum class Slot : uint8_t { kNone = 0 };
+inline constexpr size_t kSlotCount = 256;
+constexpr size_t index_of(Slot slot) { return static_cast<size_t>(slot); }
+
+// A QP or XRC SRQ number. It leads to its process with no lookup.
+class QueueNumber {
+ public:
+  QueueNumber() = default;
+  constexpr explicit QueueNumber(uint32_t raw) : bits_(raw & 0xff'ffff) {}
+  constexpr QueueNumber(Slot slot, uint16_t index) : bits_(static_cast<uint32_t>(slot) << 16 | index) {}
+  constexpr Slot slot() const { return static_cast<Slot>(bits_ >> 16); }
+  constexpr uint16_t index() const { return static_cast<uint16_t>(bits_); }
+  constexpr uint32_t raw() const { return bits_; }
+  bool operator==(const QueueNumber&) const = default;
+
+ private:
+  uint32_t bits_;
+};
+inline constexpr QueueNumber kMulticastQpn{0xff'ffff};
+
+class Psn {  // No operator<: order on a circle is not transitive.
+ public:
+  Psn() = default;
+  constexpr explicit Psn(uint32_t raw) : bits_(raw & 0xff'ffff) {}
+  constexpr Psn operator+(uint32_t packets) const { return Psn{bits_ + packets}; }
+  constexpr uint32_t raw() const { return bits_; }
+  bool operator==(const Psn&) const = default;
+
+ private:
+  uint32_t bits_;
+};
+static_assert(Psn{0xff'ffff} + 1 == Psn{0});
+
+class Pkey {
+ public:
+  Pkey() = default;
+  constexpr explicit Pkey(uint16_t raw) : bits_(raw) {}
+  // Two limited members of a partition cannot talk to each other.
+  constexpr bool admits(Pkey other) const {
+    return ((bits_ ^ other.bits_) & ~kFullMember) == 0 && ((bits_ | other.bits_) & kFullMember) != 0;
+  }
+  constexpr uint16_t raw() const { return bits_; }
+
+ private:
+  static constexpr uint16_t kFullMember = 0x8000;
+  uint16_t bits_;
+};
+static_assert(Pkey{0xffff}.admits(Pkey{0x7fff}) && !Pkey{0x7fff}.admits(Pkey{0x7fff}));
+
+inline constexpr size_t kMaxDevices = 16;
+
+// One port of one device. Port 0 is nowhere.
+struct Endpoint {
+  uint8_t device;
+  uint8_t port;
+  bool operator==(const Endpoint&) const = default;
+};
+
+enum class PdId : uint32_t { kNone = 0 };
+enum class XrcdId : uint64_t { kNone = 0 };
+
+}  // namespace uroce

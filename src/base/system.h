@@ -1,0 +1,116 @@
+// Owning wrappers for what the kernel hands out.
+#pragma once
+
+#include <sys/mman.h>
+#include <sys/syscall.h>
+#include <unistd.h>
+
+#include <cerrno>
+#include <csignal>
+#include <cstddef>
+#include <cstdint>
+#include <system_error>
+#include <utility>
+
+namespace uroce {
+
+template <class Result>
+Result checked(Result result, const char* what) {
+  if (result < 0) throw std::system_error(errno, std::generic_category(), what);
+  return result;
+}
+
+// Unlike write(), never a point where the program's thread can be cancelled while it holds our locks.
+inline ssize_t write_uncancelled(int fd, const void* bytes, size_t size) noexcept {
+  return syscall(SYS_write, fd, bytes, size);
+}
+
+class Fd {
+ public:
+  Fd() = default;
+  explicit Fd(int fd) : fd_(fd) {}
+  Fd(Fd&& other) noexcept : fd_(other.release()) {}
+  Fd& operator=(Fd&& other) noexcept {
+    std::swap(fd_, other.fd_);
+    return *this;
+  }
+  ~Fd() {
+    if (fd_ >= 0) syscall(SYS_close, fd_);
+  }
+  int get() const { return fd_; }
+  int release() { return std::exchange(fd_, -1); }
+  explicit operator bool() const { return fd_ >= 0; }
+
+ private:
+  int fd_ = -1;
+};
+
+class Mapping {
+ public:
+  Mapping() = default;
+  static Mapping shared(int fd, size_t size, off_t offset = 0, int protection = PROT_READ | PROT_WRITE) {
+    return {mmap(nullptr, size, protection, MAP_SHARED, fd, offset), size};
+  }
+  static Mapping anonymous(size_t size) {
+    return {mmap(nullptr, size, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0), size};
+  }
+  Mapping(Mapping&& other) noexcept : data_(std::exchange(other.data_, nullptr)), size_(other.size_) {}
+  Mapping& operator=(Mapping&& other) noexcept {
+    std::swap(data_, other.data_);
+    std::swap(size_, other.size_);
+    return *this;
+  }
+  ~Mapping() {
+    if (data_ != nullptr) munmap(data_, size_);
+  }
+  std::byte* data() const { return data_; }
+  size_t size() const { return size_; }
+
+ private:
+  Mapping(void* data, size_t size) : data_(static_cast<std::byte*>(data)), size_(size) {
+    if (data == MAP_FAILED) throw std::system_error(errno, std::generic_category(), "mmap");
+  }
+
+  std::byte* data_ = nullptr;
+  size_t size_ = 0;
+};
+
+// For objects whose address others hold.
+class Immovable {
+ public:
+  Immovable() = default;
+  Immovable(const Immovable&) = delete;
+  Immovable& operator=(const Immovable&) = delete;
+};
+
+class SignalsBlocked : Immovable {
+ public:
+  SignalsBlocked() {
+    sigset_t all;
+    sigfillset(&all);
+    pthread_sigmask(SIG_SETMASK, &all, &before_);
+  }
+  ~SignalsBlocked() { pthread_sigmask(SIG_SETMASK, &before_, nullptr); }
+
+ private:
+  sigset_t before_{};
+};
+
+// A memfd that costs nothing until it is written.
+Fd make_sparse_file(const char* name, uint64_t size);
+
+uint64_t random_bits();
+
+inline size_t page_size() { return static_cast<size_t>(getpagesize()); }
+constexpr uint64_t round_down(uint64_t value, uint64_t unit) { return value / unit * unit; }
+constexpr uint64_t round_up(uint64_t value, uint64_t unit) { return round_down(value + unit - 1, unit); }
+
+// Verbs carry addresses as integers.
+inline std::byte* pointer_to(uint64_t address) {
+  return reinterpret_cast<std::byte*>(address);  // NOLINT(performance-no-int-to-ptr)
+}
+inline uint64_t address_of(const void* pointer) { return reinterpret_cast<uintptr_t>(pointer); }
+
+inline constexpr size_t kCacheLine = 64;
+
+}  // namespace uroce

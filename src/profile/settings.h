@@ -1,0 +1,35 @@
+// What the user chose. The launcher hands it to the library as environment variables.
+#pragma once
+
+#include <functional>
+#include <string>
+#include <vector>
+
+#include "profile/profile.h"
+
+namespace uroce {
+
+namespace variable {
+inline constexpr const char* kProfile = "UROCE_PROFILE";
+inline constexpr const char* kSet = "UROCE_SET";  // KEY=VALUE, separated by commas.
+inline constexpr const char* kDeviceName = "UROCE_DEVICE_NAME";
+inline constexpr const char* kDevices = "UROCE_DEVICES";
+inline constexpr const char* kMemory = "UROCE_MEMORY";
+inline constexpr const char* kLog = "UROCE_LOG";
+inline constexpr const char* kQuiet = "UROCE_QUIET";
+}  // namespace variable
+
+enum class MemoryChoice : uint8_t { kAuto, kCopy, kShare };
+
+struct Settings {
+  Profile profile;
+  std::vector<std::string> device_names;
+  MemoryChoice memory;
+  std::string log;
+  bool quiet;
+};
+
+// `lookup` answers as getenv does. Throws SettingError.
+Settings read_settings(const std::function<const char*(const char*)>& lookup);
+
+}  // namespace uroce

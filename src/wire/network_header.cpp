@@ -1,0 +1,70 @@
+#include "wire/network_header.h"
+
+#include <netinet/ip.h>
+#include <netinet/ip6.h>
+#include <netinet/udp.h>
+
+#include <bit>
+#include <cstring>
+#include <numeric>
+
+namespace uroce::wire {
+namespace {
+
+struct PaddedIpv4 {
+  std::array<std::byte, 20> spare;
+  iphdr header;
+};
+
+// 0 over a header whose checksum is right.
+uint16_t checksum(const iphdr& header) {
+  const auto words = std::bit_cast<std::array<uint16_t, sizeof header / 2>>(header);
+  uint32_t sum = std::accumulate(words.begin(), words.end(), 0U);
+  sum = (sum & 0xffff) + (sum >> 16);
+  return static_cast<uint16_t>(~(sum + (sum >> 16)));
+}
+
+Gid gid_of(uint32_t address) { return Gid::from_ipv4(std::bit_cast<std::array<uint8_t, 4>>(address)); }
+
+}  // namespace
+
+NetworkHeaderBytes encode(const NetworkHeader& header, uint32_t udp_payload_bytes) {
+  const uint32_t udp_bytes = sizeof(udphdr) + udp_payload_bytes;
+  if (header.source.is_ipv4()) {
+    iphdr ip{};
+    ip.version = IPVERSION;
+    ip.ihl = sizeof ip / 4;
+    ip.tos = header.traffic_class;
+    ip.tot_len = htons(sizeof ip + udp_bytes);
+    ip.frag_off = htons(IP_DF);
+    ip.ttl = header.hop_limit;
+    ip.protocol = IPPROTO_UDP;
+    std::memcpy(&ip.saddr, header.source.ipv4().data(), sizeof ip.saddr);
+    std::memcpy(&ip.daddr, header.destination.ipv4().data(), sizeof ip.daddr);
+    ip.check = checksum(ip);
+    return std::bit_cast<NetworkHeaderBytes>(PaddedIpv4{{}, ip});
+  }
+  ip6_hdr ip{};
+  ip.ip6_flow = htonl(6U << 28 | uint32_t{header.traffic_class} << 20 | (header.flow_label & 0xf'ffff));
+  ip.ip6_plen = htons(udp_bytes);
+  ip.ip6_nxt = IPPROTO_UDP;
+  ip.ip6_hlim = header.hop_limit;
+  ip.ip6_src = std::bit_cast<in6_addr>(header.source);
+  ip.ip6_dst = std::bit_cast<in6_addr>(header.destination);
+  return std::bit_cast<NetworkHeaderBytes>(ip);
+}
+
+std::optional<NetworkHeader> decode_network_header(const NetworkHeaderBytes& bytes) {
+  // The spare bytes may look like IPv6, so a valid IPv4 header wins.
+  const iphdr v4 = std::bit_cast<PaddedIpv4>(bytes).header;
+  if (v4.version == IPVERSION && v4.ihl == sizeof v4 / 4 && checksum(v4) == 0) {
+    return NetworkHeader{gid_of(v4.saddr), gid_of(v4.daddr), 0, v4.tos, v4.ttl};
+  }
+  const auto v6 = std::bit_cast<ip6_hdr>(bytes);
+  const uint32_t flow = ntohl(v6.ip6_flow);
+  if (flow >> 28 != 6) return std::nullopt;
+  return NetworkHeader{std::bit_cast<Gid>(v6.ip6_src), std::bit_cast<Gid>(v6.ip6_dst), flow & 0xf'ffff,
+                       static_cast<uint8_t>(flow >> 20), v6.ip6_hlim};
+}
+
+}  // namespace uroce::wire
