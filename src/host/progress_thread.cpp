@@ -1,0 +1,85 @@
+#include "host/progress_thread.h"
+
+#include <pthread.h>
+#include <sys/epoll.h>
+#include <sys/timerfd.h>
+
+#include <thread>
+
+namespace uroce::host {
+
+ProgressThread::ProgressThread(std::mutex& control)
+    : control_(control),
+      poller_(checked(epoll_create1(EPOLL_CLOEXEC), "epoll_create1")),
+      alarm_(checked(timerfd_create(CLOCK_MONOTONIC, TFD_CLOEXEC | TFD_NONBLOCK), "timerfd_create")) {}
+
+void ProgressThread::start(Handler on_start, Handler on_alarm) {
+  on_start_ = std::move(on_start);
+  watch(alarm_, [this, on_alarm = std::move(on_alarm)] {
+    {
+      const std::lock_guard lock{lock_};
+      uint64_t expirations = 0;
+      if (read(alarm_.get(), &expirations, sizeof expirations) < 0) return;  // Set anew since it woke us.
+      alarm_at_ = kNever;
+    }
+    on_alarm();
+  });
+  // Waiting until it is under way lets the caller's next step move pages, which its start-up might write to.
+  std::atomic<bool> started = false;
+  const SignalsBlocked inherited_by_the_thread;
+  std::thread{[this, &started] {
+    pthread_setname_np(pthread_self(), "uroce");
+    on_start_();
+    started = true;
+    run();
+  }}.detach();
+  while (!started) sched_yield();
+}
+
+void ProgressThread::watch(const Fd& fd, Handler on_readable) {
+  const std::lock_guard lock{lock_};
+  handlers_[fd.get()] = std::move(on_readable);
+  epoll_event event{EPOLLIN, {.fd = fd.get()}};
+  checked(epoll_ctl(poller_.get(), EPOLL_CTL_ADD, fd.get(), &event), "epoll_ctl");
+}
+
+void ProgressThread::forget(const Fd& fd) {
+  const std::lock_guard lock{lock_};
+  epoll_ctl(poller_.get(), EPOLL_CTL_DEL, fd.get(), nullptr);
+  handlers_.erase(fd.get());
+}
+
+void ProgressThread::set_alarm(Instant deadline) noexcept {
+  const std::lock_guard lock{lock_};
+  if (deadline >= alarm_at_.load()) return;
+  alarm_at_ = deadline;
+  const auto since_boot = std::max(deadline.time_since_epoch(), Duration{1});  // Zero would disarm it.
+  const auto seconds = std::chrono::floor<std::chrono::seconds>(since_boot);
+  const itimerspec when{{}, {seconds.count(), std::chrono::nanoseconds{since_boot - seconds}.count()}};
+  timerfd_settime(alarm_.get(), TFD_TIMER_ABSTIME, &when, nullptr);
+}
+
+void ProgressThread::run() {
+  const int poller = poller_.get();
+  std::mutex& control = control_;
+  for (;;) {
+    // One event at a time: a handler may close a descriptor that a longer list still names.
+    epoll_event event{};
+    if (epoll_wait(poller, &event, 1, -1) < 0) {
+      if (errno == EINTR) continue;
+      return;  // The program closed our descriptors. Peers now see this process as dead.
+    }
+    const std::lock_guard awake{control};
+    try {
+      std::unique_lock lock{lock_};
+      const Handler handler = handlers_.at(event.data.fd);
+      lock.unlock();
+      handler();
+    } catch (const std::exception&) {
+      // Out of memory or descriptors. The event is still pending, so try again once there may be some.
+      std::this_thread::sleep_for(std::chrono::milliseconds{1});
+    }
+  }
+}
+
+}  // namespace uroce::host

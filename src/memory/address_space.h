@@ -1,0 +1,103 @@
+// Reaches the registered memory of one process, this one included: by memcpy where shared, else by system call.
+#pragma once
+
+#include <sys/types.h>
+
+#include <array>
+#include <atomic>
+#include <span>
+
+#include "base/spinlock.h"
+#include "base/system.h"
+#include "memory/local_bytes.h"
+#include "memory/span.h"
+
+namespace uroce::memory {
+
+// Bytes of a region, at its owner's addresses.
+struct Place {
+  std::span<const Span> shared;
+  uint64_t address;
+  uint64_t size;
+};
+
+class AddressSpace : Immovable {
+ public:
+  // `pid` is 0 for a process in another PID namespace. `memory_file` is its /proc/self/mem. Either file may be absent.
+  AddressSpace(pid_t pid, Fd arena, Fd memory_file);
+  ~AddressSpace();
+
+  // False if the memory is gone.
+  [[nodiscard]] bool write(Place place, LocalBytes& source) {
+    while (place.size > 0) {
+      const Piece target = next_stretch(place);
+      const Piece piece = source.take(target.size);
+      if (target.data != nullptr && piece.data != nullptr) [[likely]] {
+        copy_tail_last(target.data, piece.data, piece.size);
+      } else if (!write_slowly(target.data, place.address, piece)) {
+        return false;
+      }
+      place.address += piece.size;
+      place.size -= piece.size;
+    }
+    return true;
+  }
+
+  [[nodiscard]] bool read(Place place, LocalBytes& sink) {
+    while (place.size > 0) {
+      const Piece source = next_stretch(place);
+      const Piece piece = sink.take(source.size);
+      if (piece.data != nullptr && source.data != nullptr) [[likely]] {
+        copy_tail_last(piece.data, source.data, piece.size);
+      } else if (piece.data != nullptr && !copy_by_kernel(Direction::kFromOwner, place.address, piece)) {
+        return false;
+      }
+      place.address += piece.size;
+      place.size -= piece.size;
+    }
+    return true;
+  }
+
+  // Null on the copied tier.
+  std::byte* mapped(const Place& place) { return next_stretch(place).data; }
+
+ private:
+  enum class Direction : uint8_t { kToOwner, kFromOwner };
+  static constexpr uint64_t kWindowBytes = uint64_t{1} << 30;
+  static constexpr size_t kWindows = 256;
+
+  struct Window {
+    std::atomic<uint64_t> number_plus_one;
+    std::byte* data;
+  };
+
+  // The longest start of `place` that is on one tier. Its data is null on the copied tier.
+  Piece next_stretch(const Place& place) {
+    const auto span =
+        std::ranges::partition_point(place.shared, [&](const Span& s) { return s.range.end <= place.address; });
+    if (span == place.shared.end()) return {nullptr, place.size};
+    if (place.address < span->range.begin) return {nullptr, std::min(place.size, span->range.begin - place.address)};
+    const uint64_t offset = span->layer_base + place.address;
+    const uint64_t number = offset / kWindowBytes;
+    const Window& guess = windows_[number % kWindows];
+    std::byte* window =
+        guess.number_plus_one.load(std::memory_order_acquire) == number + 1 ? guess.data : find_window(number);
+    return {window == nullptr ? nullptr : window + offset % kWindowBytes,
+            std::min({place.size, span->range.end - place.address, kWindowBytes - offset % kWindowBytes})};
+  }
+
+  std::byte* find_window(uint64_t number);
+  bool write_slowly(std::byte* mapped, uint64_t address, Piece piece);
+  bool copy_by_kernel(Direction direction, uint64_t address, Piece piece);
+
+  std::atomic<pid_t> pid_;
+  Fd arena_;
+  Fd memory_file_;
+  Spinlock mapping_;
+  std::array<Window, kWindows> windows_{};
+};
+
+// Pages in a range as a device would on demand. False if it is unmapped or lacks the right.
+bool fault_in(Range range, bool for_writing);
+
+}  // namespace uroce::memory

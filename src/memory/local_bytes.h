@@ -1,0 +1,59 @@
+#pragma once
+
+#include <algorithm>
+#include <atomic>
+#include <cstddef>
+#include <cstdint>
+#include <cstring>
+
+namespace uroce::memory {
+
+// A stretch of this process's memory. A null one reads as zeros and swallows what is written.
+struct Piece {
+  std::byte* data;
+  size_t size;
+};
+
+// The local side of a message, consumed from the front.
+class LocalBytes {
+ public:
+  explicit LocalBytes(const Piece* pieces) : next_(pieces) {}
+
+  // Up to `wanted` bytes. The caller knows how many there are in all.
+  Piece take(size_t wanted) {
+    while (current_.size == 0) current_ = *next_++;
+    const Piece piece{current_.data, std::min(wanted, current_.size)};
+    if (current_.data != nullptr) current_.data += piece.size;
+    current_.size -= piece.size;
+    return piece;
+  }
+
+  void put(uint64_t value) {
+    for (size_t done = 0; done < sizeof value;) {
+      const Piece piece = take(sizeof value - done);
+      if (piece.data != nullptr) std::memcpy(piece.data, reinterpret_cast<const std::byte*>(&value) + done, piece.size);
+      done += piece.size;
+    }
+  }
+
+ private:
+  const Piece* next_;
+  Piece current_{};
+};
+
+inline constexpr size_t kTailBytes = 8;
+
+// Programs poll the last byte or word of a WRITE, so it is stored last, once, and whole.
+inline void copy_tail_last(std::byte* to, const std::byte* from, size_t size) {
+  const auto finish = [&]<size_t kTail>() {
+    if (size > kTail) std::memmove(to, from, size - kTail);
+    std::atomic_thread_fence(std::memory_order_release);
+    std::memmove(to + size - kTail, from + size - kTail, kTail);
+  };
+  if (size >= kTailBytes) return finish.operator()<kTailBytes>();
+  if (size >= 4) return finish.operator()<4>();
+  if (size >= 2) return finish.operator()<2>();
+  finish.operator()<1>();
+}
+
+}  // namespace uroce::memory
