@@ -1,0 +1,47 @@
+#include "direct/backlog.h"
+
+#include "direct/requester.h"
+
+namespace uroce::direct {
+
+void Backlog::retry_soon(nic::Stripe stripe, Ticket& ticket, Instant at_latest) noexcept {
+  move(stripe, ticket, lists_[static_cast<size_t>(stripe)].eager);
+  nic_.progress().wake_by(at_latest);
+}
+
+void Backlog::retry_at(nic::Stripe stripe, Ticket& ticket, Instant when) noexcept {
+  move(stripe, ticket, lists_[static_cast<size_t>(stripe)].timed);
+  nic_.progress().wake_by(when);
+}
+
+// Always to the back, which makes retries take turns.
+void Backlog::move(nic::Stripe stripe, Ticket& ticket, List& to) noexcept {
+  const List& eager = lists_[static_cast<size_t>(stripe)].eager;
+  const bool was_empty = eager.empty();
+  to.splice(to.end(), *ticket.list_, ticket.node_);
+  ticket.list_ = &to;
+  if (eager.empty() != was_empty) eager_stripes_ ^= 1U << static_cast<size_t>(stripe);
+}
+
+void Backlog::retry(List& list, size_t most) noexcept {
+  for (size_t left = std::min(list.size(), most); left > 0 && !list.empty(); --left) list.front()->run();
+}
+
+void Backlog::retry_some() noexcept {
+  constexpr size_t kPerPoll = 4;
+  for (uint32_t stripes = eager_stripes_; stripes != 0; stripes &= stripes - 1) {
+    const int index = std::countr_zero(stripes);
+    if (const std::unique_lock lock{nic_.lock_of(static_cast<nic::Stripe>(index)), std::try_to_lock})
+      retry(lists_[index].eager, kPerPoll);
+  }
+}
+
+void Backlog::retry_all() noexcept {
+  for (size_t index = 0; index < nic::kStripes; ++index) {
+    const std::lock_guard lock{nic_.lock_of(static_cast<nic::Stripe>(index))};
+    retry(lists_[index].eager, SIZE_MAX);
+    retry(lists_[index].timed, SIZE_MAX);
+  }
+}
+
+}  // namespace uroce::direct

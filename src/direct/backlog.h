@@ -1,0 +1,59 @@
+// The send queues whose first request is held up. A polling thread retries them; the progress thread stands in.
+#pragma once
+
+#include <list>
+
+#include "nic/nic.h"
+
+namespace uroce::direct {
+
+class Requester;
+
+class Backlog : Immovable {
+ public:
+  using List = std::list<Requester*>;
+
+  // A requester's place in line. It is allocated once and moves between lists.
+  class Ticket : Immovable {
+   public:
+    explicit Ticket(Requester* requester) : home_{requester}, node_(home_.begin()) {}
+
+   private:
+    friend class Backlog;
+    List home_;
+    List::iterator node_;
+    List* list_ = &home_;
+  };
+
+  explicit Backlog(nic::Nic& nic) : nic_(nic) {}
+
+  // These need the stripe's lock.
+  void retry_soon(nic::Stripe stripe, Ticket& ticket, Instant at_latest) noexcept;
+  void retry_at(nic::Stripe stripe, Ticket& ticket, Instant when) noexcept;
+  void remove(nic::Stripe stripe, Ticket& ticket) noexcept { move(stripe, ticket, ticket.home_); }
+
+  // From ibv_poll_cq. Does a bounded amount of work and never waits.
+  void drive() noexcept {
+    if (eager_stripes_.load(std::memory_order_relaxed) != 0) [[unlikely]]
+      retry_some();
+  }
+
+  // From the progress thread.
+  void retry_all() noexcept;
+
+ private:
+  struct alignas(kCacheLine) Lists {
+    List eager;
+    List timed;
+  };
+
+  void move(nic::Stripe stripe, Ticket& ticket, List& to) noexcept;
+  void retry_some() noexcept;
+  static void retry(List& list, size_t most) noexcept;
+
+  nic::Nic& nic_;
+  std::atomic<uint32_t> eager_stripes_ = 0;
+  std::array<Lists, nic::kStripes> lists_;
+};
+
+}  // namespace uroce::direct

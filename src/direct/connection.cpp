@@ -1,0 +1,179 @@
+#include "direct/connection.h"
+
+#include "direct/arrival.h"
+#include "nic/errands.h"
+#include "wire/timers.h"
+
+namespace uroce::direct {
+
+using memory::LocalBytes;
+using nic::Answer;
+using nic::Node;
+using nic::QpContext;
+using nic::SendEntry;
+
+Step Connection::attempt(SendEntry& entry) noexcept {
+  nic::Pieces pieces;
+  const Status local = nic::gather(nic_.segment(), qp_, entry, pieces.data());
+  if (!local.ok()) [[unlikely]] {
+    // A NIC looks at the place for a response only when that arrives, so the responder's verdict comes first.
+    if (!entry.info().fetches()) return Step::failure(IBV_WC_LOC_PROT_ERR, local);
+    pieces[0] = {nullptr, entry.length};
+  }
+  LocalBytes data{pieces.data()};
+
+  Step step{};
+  if (errand_at_ != nullptr) [[unlikely]] {
+    step = collect_errand(entry, data);
+  } else if (qp_.route.to.port == 0) [[unlikely]] {
+    step = lost(leads_nowhere(qp_.route));
+  } else if (const nic::Contact contact = nic_.peers().reach(peer_qpn().slot()); contact.node != nullptr) [[likely]] {
+    step = deliver(*contact.node, entry, data);
+  } else {
+    step = contact.pending ? Step::delayed() : lost(no_process(peer_qpn()));
+  }
+  if (step.kind != Step::Kind::kFinished || step.status != IBV_WC_SUCCESS) [[unlikely]]
+    return step;
+  next_psn = next_psn +
+             wire::packets_for(entry.info().operation == nic::Operation::kFlush ? 0 : entry.length, qp_.attr.path_mtu);
+  return local.ok() ? step : Step::failure(IBV_WC_LOC_PROT_ERR, local);
+}
+
+Step Connection::deliver(Node& node, SendEntry& entry, LocalBytes& data) {
+  const nic::Visit visit{node, visitor_};
+  if (!visit.admitted()) [[unlikely]]
+    return Step::delayed();
+  const bool xrc = qp_.type == IBV_QPT_XRC_SEND;
+  if (const Status status = check_arrival(node, peer_qpn(), xrc ? IBV_QPT_XRC_RECV : qp_.type, qp_.route.to, qp_.pkey);
+      !status.ok())
+    return lost(status);
+  QpContext& peer = node.segment().qps[peer_qpn().index()];
+  if (const Status status = check_reverse_path(peer); !status.ok()) [[unlikely]]
+    return lost(status);
+  // A UC responder takes its PSN from the first packet of each message.
+  if (reliable() && peer.expected_psn != next_psn) [[unlikely]] {
+    return lost(reject(rule::kPsnMismatch, "this request has PSN {:#x}, QP {:#x} expects {:#x}", next_psn.raw(),
+                       peer.qpn.raw(), peer.expected_psn.raw()));
+  }
+  if (!peer.established.load(std::memory_order_relaxed)) [[unlikely]] {
+    peer.established = true;
+    if (peer.state == IBV_QPS_RTR) node.raise_event(peer, IBV_EVENT_COMM_EST);
+  }
+  return xrc ? deliver_to_srq(node, peer, entry, data) : submit({node, peer, node, peer.inbox, peer.pd}, entry, data);
+}
+
+Status Connection::check_reverse_path(const QpContext& peer) const {
+  if (peer.route.to != qp_.route.from) {
+    return reject(rule::kPeerAddress, "QP {:#x} is connected to GID {}, not to {}", peer.qpn.raw(),
+                  peer.route.header.destination.text(), qp_.route.header.source.text());
+  }
+  if (reliable() && QueueNumber{peer.attr.dest_qp_num} != qp_.qpn) {
+    return reject(rule::kPeerAddress, "QP {:#x} sends its answers to QP {:#x}", peer.qpn.raw(), peer.attr.dest_qp_num);
+  }
+  return {};
+}
+
+Step Connection::deliver_to_srq(Node& node, QpContext& peer, SendEntry& entry, LocalBytes& data) {
+  const QueueNumber number = entry.remote.srq;
+  const nic::Contact contact = nic_.peers().reach(number.slot());
+  if (contact.node == nullptr && contact.pending) return Step::delayed();
+  std::optional<nic::Visit> second_visit;
+  if (contact.node != nullptr && contact.node != &node && !second_visit.emplace(*contact.node, visitor_).admitted())
+    return Step::delayed();
+  if (contact.node == nullptr || contact.node->segment().srqs[number.index()].xrcd != peer.xrcd) {
+    const Status cause = reject(rule::kXrcSrq, "the domain of QP {:#x} has no SRQ {:#x}", peer.qpn.raw(), number.raw());
+    return refused(nic::refuse_request(node, peer, Answer::kInvalidRequest, cause));
+  }
+  const nic::Inbox& inbox = contact.node->segment().srqs[number.index()].inbox;
+  return submit({node, peer, *contact.node, inbox, inbox.pd}, entry, data);
+}
+
+Status Connection::check_read_depth(const QpContext& peer, const SendEntry& entry) {
+  if (entry.has(IBV_SEND_FENCE)) reads_in_flight_ = 0;
+  reads_in_flight_ = std::min<uint32_t>(reads_in_flight_ + 1, qp_.attr.max_rd_atomic);
+  if (std::max(reads_in_flight_, 1U) <= peer.attr.max_dest_rd_atomic) return {};
+  return reject(rule::kReadDepth, "{} READs and atomics are in flight, and max_dest_rd_atomic of QP {:#x} is {}",
+                reads_in_flight_, peer.qpn.raw(), peer.attr.max_dest_rd_atomic);
+}
+
+Step Connection::submit(const nic::Target& target, SendEntry& entry, LocalBytes& data) {
+  QpContext& peer = target.qp;
+  const nic::OpcodeInfo& info = entry.info();
+  const uint32_t bytes = info.operation == nic::Operation::kFlush ? 0 : entry.length;
+  const ibv_mtu mtu = qp_.attr.path_mtu;
+  if (mtu != peer.attr.path_mtu && bytes > wire::mtu_bytes(std::min(mtu, peer.attr.path_mtu))) [[unlikely]] {
+    const Status cause = reject(rule::kPathMtu, "{} bytes travel in packets of {} here and of {} at QP {:#x}", bytes,
+                                wire::mtu_bytes(mtu), wire::mtu_bytes(peer.attr.path_mtu), peer.qpn.raw());
+    if (info.fetches()) return Step::failure(IBV_WC_BAD_RESP_ERR, cause);
+    return refused(nic::refuse_request(target.qp_node, peer, Answer::kInvalidRequest, cause));
+  }
+  if (info.needs_read_depth()) {
+    if (const Status status = check_read_depth(peer, entry); !status.ok()) [[unlikely]]
+      return refused(nic::refuse_request(target.qp_node, peer, Answer::kInvalidRequest, status));
+  }
+
+  const nic::Request request{entry.opcode,
+                             entry.has(IBV_SEND_SOLICITED),
+                             0,
+                             0,
+                             entry.length,
+                             entry.immediate,
+                             entry.remote.rkey,
+                             entry.remote.address,
+                             entry.remote.operand,
+                             entry.remote.swap,
+                             qp_.qpn};
+  const nic::Reply reply = nic::respond(target, visitor_, request, data);
+  if (reply.answer == Answer::kAck || reply.answer == Answer::kOwnerWorking) [[likely]] {
+    peer.expected_psn = next_psn + wire::packets_for(bytes, mtu);
+    if (reply.answer == Answer::kAck) [[likely]]
+      return Step::success();
+    errand_at_ = &target.node;
+    return Step::delayed();
+  }
+  peers_rnr_timer_ = peer.attr.min_rnr_timer;
+  return refused(reply);
+}
+
+Step Connection::collect_errand(const SendEntry& entry, LocalBytes& data) {
+  using enum nic::Errand::State;
+  nic::Errand& errand = visitor_.gate_at(*errand_at_).errand;
+  const bool reachable = nic_.peers().reach(errand_at_->slot()).node == errand_at_;
+  const auto state = errand.state.load();
+  if (state == kRequested && reachable) return Step::delayed();
+  const uint64_t found = errand.result;
+  abandon();
+  if (state == kRefused) {
+    return Step::failure(IBV_WC_REM_ACCESS_ERR,
+                         reject(rule::kMemoryGone, "{:#x} of rkey {:#x} is unmapped, or was withdrawn meanwhile",
+                                entry.remote.address, entry.remote.rkey));
+  }
+  if (state != kDone) return lost(no_process(peer_qpn()));
+  if (entry.info().fetches()) data.put(found);
+  return Step::success();
+}
+
+void Connection::abandon() noexcept {
+  if (errand_at_ != nullptr) nic::abandon(visitor_.gate_at(*std::exchange(errand_at_, nullptr)).errand);
+}
+
+Step Connection::lost(Status cause) const {
+  if (reliable()) return Step::unanswered(cause);
+  warn(cause, "a UC message from QP {:#x} was not delivered", qp_.qpn.raw());
+  return Step::success();
+}
+
+Step Connection::refused(nic::Reply reply) const {
+  if (!reliable())
+    return lost(reply.cause.ok() ? reject(rule::kNoReceive, "QP {:#x} has no receive posted", peer_qpn().raw())
+                                 : reply.cause);
+  switch (reply.answer) {
+    case Answer::kNotReady: return Step::not_ready();
+    case Answer::kInvalidRequest: return Step::failure(IBV_WC_REM_INV_REQ_ERR, reply.cause);
+    case Answer::kAccessError: return Step::failure(IBV_WC_REM_ACCESS_ERR, reply.cause);
+    case Answer::kOperationError: return Step::failure(IBV_WC_REM_OP_ERR, reply.cause);
+    default: return Step::delayed();
+  }
+}
+
+}  // namespace uroce::direct

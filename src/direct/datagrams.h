@@ -1,0 +1,31 @@
+// Carries a UD message to one QP, or to each member of a multicast group.
+#pragma once
+
+#include "direct/step.h"
+#include "nic/gather.h"
+#include "nic/nic.h"
+#include "nic/responder.h"
+
+namespace uroce::direct {
+
+class Datagrams {
+ public:
+  Datagrams(nic::Nic& nic, nic::QpContext& qp, nic::Visitor visitor) : nic_(nic), qp_(qp), visitor_(visitor) {}
+
+  Step attempt(nic::SendEntry& entry) noexcept;
+  void abandon() { next_slot_ = 1; }
+
+ private:
+  Step send_to_one(const nic::SendEntry& entry, const nic::Pieces& pieces);
+  Step send_to_group(const nic::SendEntry& entry, const nic::Pieces& pieces);
+  Status deliver(nic::Node& node, QueueNumber qpn, Endpoint port, const nic::SendEntry& entry,
+                 const nic::Pieces& pieces);
+  void note_loss(Status cause) const;
+
+  nic::Nic& nic_;
+  nic::QpContext& qp_;
+  nic::Visitor visitor_;
+  size_t next_slot_ = 1;  // Of a multicast that was delayed part of the way through.
+};
+
+}  // namespace uroce::direct

@@ -1,0 +1,38 @@
+#include "nic/errands.h"
+
+#include "nic/keys.h"
+
+namespace uroce::nic {
+namespace {
+
+// The requester checked all this, but its visit has ended since.
+bool carry_out(Node& self, Errand& errand) {
+  Segment& segment = self.segment();
+  const QpContext& qp = segment.qps[errand.qpn.index()];
+  if (errand.qpn.slot() == self.slot() && (qp.qpn != errand.qpn || !can_receive(qp.state))) return false;
+  const OpcodeInfo& info = kOpcodes.at(errand.opcode);
+  const KeyEntry* key =
+      look_up(segment, {errand.rkey, info.remote_right, errand.pd, errand.qpn, errand.address, sizeof(uint64_t)});
+  if (key == nullptr) return false;
+  const uint64_t address = place_of(segment, *key, errand.address, sizeof(uint64_t)).address;
+  if (!memory::fault_in({address, address + sizeof(uint64_t)}, true)) return false;
+  errand.result = apply_atomic(pointer_to(address), info.operation, errand.operand, errand.swap);
+  return true;
+}
+
+}  // namespace
+
+void run_errand(Node& self, Errand& errand) {
+  using enum Errand::State;
+  auto state = errand.state.load();
+  if (state == kRequested && errand.state.compare_exchange_strong(state, carry_out(self, errand) ? kDone : kRefused))
+    return;
+  if (state == kAbandoned) errand.state = kIdle;
+}
+
+void abandon(Errand& errand) {
+  auto requested = Errand::State::kRequested;
+  if (!errand.state.compare_exchange_strong(requested, Errand::State::kAbandoned)) errand.state = Errand::State::kIdle;
+}
+
+}  // namespace uroce::nic

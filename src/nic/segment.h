@@ -1,0 +1,174 @@
+// The layout of the memory that a process shares with its peers. All zeros is a valid, empty state.
+// Pointers in it mean something only to the owner; peers follow Offsets.
+#pragma once
+
+#include <infiniband/verbs.h>
+
+#include <array>
+#include <atomic>
+
+#include "base/ids.h"
+#include "base/system.h"
+#include "host/lifeline.h"
+#include "nic/attention.h"
+#include "nic/opcodes.h"
+#include "nic/route.h"
+#include "profile/profile.h"
+
+namespace uroce::nic {
+
+inline constexpr uint64_t kSegmentBytes = uint64_t{1} << 32;
+inline constexpr size_t kTableSize = 1 << 16;
+inline constexpr size_t kKeyTableSize = 1 << 21;
+
+// A process's QPs are dealt among this many locks, so that its threads rarely meet.
+inline constexpr size_t kStripes = 8;
+enum class Stripe : uint8_t {};
+
+enum class Offset : uint32_t { kNone = 0 };
+
+// An atomic on the copied tier, which only the memory's owner can carry out.
+struct Errand {
+  enum class State : uint8_t { kIdle, kRequested, kDone, kRefused, kAbandoned };
+  std::atomic<State> state;
+  uint8_t opcode;
+  QueueNumber qpn;
+  PdId pd;
+  uint32_t rkey;
+  uint64_t address, operand, swap, result;
+};
+
+// One stripe of one visitor. `passes` is odd while that stripe is touching this process's memory or queues.
+struct alignas(kCacheLine) Gate {
+  std::atomic<uint32_t> passes;
+  Errand errand;
+};
+
+enum class KeyKind : uint8_t { kFree, kRegion, kNullRegion, kWindow1, kWindow2 };
+
+// Nothing but `key` and `windows` changes while `key` is set.
+struct alignas(kCacheLine) KeyEntry {
+  std::atomic<uint32_t> key;  // 0 while the entry grants nothing.
+  PdId pd;
+  uint32_t access;
+  QueueNumber only_qp;  // Of a type 2 window; else 0.
+  uint64_t iova;
+  uint64_t length;
+  uint64_t address;
+  Offset spans;
+  uint32_t span_count;
+  uint32_t issued;  // The key last handed out, valid or not.
+  uint32_t region;  // The index of the entry that a window is bound to; else 0.
+  std::atomic<uint32_t> windows;
+  KeyKind kind;
+};
+
+class ReceiveQueue;
+
+// Receives form a chain. A sender claims the first with one compare-and-swap that names it.
+struct ReceiveList {
+  alignas(kCacheLine) std::atomic<uint64_t> head;  // Position << 32 | Offset.
+  std::atomic<uint32_t> limit;                     // An SRQ's, while armed.
+  alignas(kCacheLine) std::atomic<uint32_t> posted;
+  ReceiveQueue* queue;
+};
+
+// Where a QP's incoming messages go.
+struct Inbox {
+  Offset list;  // None for a QP that receives nothing.
+  PdId pd;
+  uint16_t cq;
+  uint16_t srq;
+};
+
+struct QpContext {
+  alignas(kCacheLine) std::atomic<ibv_qp_state> state;
+  ibv_qp_type type;
+  QueueNumber qpn;  // 0 while there is no such QP.
+  PdId pd;
+  Inbox inbox;
+  Pkey pkey;
+  Route route;
+  XrcdId xrcd;
+  ibv_qp_attr attr;
+
+  alignas(kCacheLine) Psn expected_psn;
+  std::atomic<bool> established;
+  std::atomic<uint32_t> events;   // A bit for each ibv_event_type that the owner has yet to raise.
+  std::atomic<uint32_t> handles;  // Of an XRC receive QP, in all processes.
+  Attendee* attendee;
+
+  ReceiveList receives;
+};
+
+struct SrqContext {
+  alignas(kCacheLine) std::atomic<XrcdId> xrcd;  // Set while an XRC SRQ takes messages.
+  Inbox inbox;
+  std::atomic<bool> limit_reached;
+  Attendee* attendee;
+  ReceiveList receives;
+};
+
+class CompletionListener {
+ public:
+  virtual void raise_events() noexcept = 0;
+
+ protected:
+  ~CompletionListener() = default;
+};
+
+// A ring of words, each published by one compare-and-swap: lap << 32 | the Offset of a finished queue entry.
+struct CqContext {
+  enum class Armed : uint8_t { kNo, kForSolicited, kForAny };
+  alignas(kCacheLine) Offset ring;
+  uint32_t ring_order;
+  uint32_t capacity;
+  bool timestamps;
+  std::atomic<bool> overflowed;
+  std::atomic<Armed> armed;
+  std::atomic<uint32_t> events;
+  std::atomic<uint32_t> moderation;  // Completions per event, if more than 1.
+  std::atomic<uint32_t> held_back;   // Those that have come towards the next event.
+  Attendee* attendee;
+  CompletionListener* listener;
+
+  alignas(kCacheLine) std::atomic<uint64_t> tail_hint;
+  std::atomic<uint64_t> room_until;  // Spares producers a look at the consumer's line.
+  alignas(kCacheLine) std::atomic<uint64_t> consumed;
+};
+
+struct MulticastGroup {
+  wire::Gid gid;
+  std::array<std::atomic<QueueNumber>, kMulticastAttachCeiling> members;
+};
+
+struct PortCounters {
+  std::atomic<uint32_t> bad_pkeys;
+  std::atomic<uint32_t> bad_qkeys;
+};
+
+struct Segment {
+  alignas(kCacheLine) host::Lifeline lifeline;
+  std::atomic<bool> paused;  // Visitors come back later.
+  std::atomic<uint32_t> groups_in_use;
+  alignas(kCacheLine) AttentionBoard attention;
+  std::array<std::array<Gate, kStripes>, kSlotCount> gates;
+  std::array<std::array<PortCounters, 256>, kMaxDevices> ports;
+  std::array<MulticastGroup, kMulticastGroupCeiling * kMaxDevices> groups;
+  std::array<QpContext, kTableSize> qps;
+  std::array<SrqContext, kTableSize> srqs;
+  std::array<CqContext, kTableSize> cqs;
+  std::array<KeyEntry, kKeyTableSize> keys;
+  // The heap of queues follows.
+
+  template <class T>
+  T* at(Offset offset) {
+    return reinterpret_cast<T*>(reinterpret_cast<std::byte*>(this) + static_cast<uint32_t>(offset));
+  }
+  Offset offset_of(const void* inside) const { return static_cast<Offset>(address_of(inside) - address_of(this)); }
+};
+static_assert(sizeof(KeyEntry) == kCacheLine && sizeof(Gate) == kCacheLine);
+
+constexpr bool can_receive(ibv_qp_state state) { return state >= IBV_QPS_RTR && state <= IBV_QPS_SQE; }
+
+}  // namespace uroce::nic

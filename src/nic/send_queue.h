@@ -1,0 +1,115 @@
+// Work requests from their post until their completion, or a later one, is polled.
+#pragma once
+
+#include <bit>
+
+#include "nic/completion_ring.h"
+#include "nic/heap.h"
+#include "nic/key_table.h"
+
+namespace uroce::nic {
+
+class SendQueue;
+
+// Its SGEs, or its inline data, follow it.
+struct SendEntry {
+  struct Remote {
+    uint64_t address;
+    uint64_t operand;  // Compared, added or written.
+    uint64_t swap;
+    uint32_t rkey;
+    QueueNumber srq;  // Of XRC.
+  };
+  struct Datagram {
+    Route route;
+    QueueNumber qpn;
+    uint32_t qkey;
+  };
+
+  uint64_t wr_id;
+  SendQueue* queue;
+  uint64_t timestamp;
+  uint32_t position;
+  uint32_t length;
+  uint32_t immediate;  // Or the key to invalidate.
+  uint8_t opcode;
+  uint8_t flags;
+  uint8_t sge_count;
+  uint8_t status;
+  union {
+    Remote remote;
+    Datagram datagram;
+    Binding binding;
+  };
+
+  const OpcodeInfo& info() const { return kOpcodes[opcode]; }
+  bool has(ibv_send_flags flag) const { return (flags & flag) != 0; }
+  std::byte* inline_data() { return reinterpret_cast<std::byte*>(this + 1); }
+  ibv_sge* sges() { return reinterpret_cast<ibv_sge*>(this + 1); }
+};
+
+// Needs its QP's stripe lock, but for release_through.
+class SendQueue : Immovable {
+ public:
+  SendQueue(Node& self, Heap& heap, QueueNumber qpn, CqContext& cq, const ibv_qp_cap& cap)
+      : depth_(cap.max_send_wr),
+        mask_(std::bit_ceil(depth_) - 1),
+        stride_(round_up(sizeof(SendEntry) + std::max<size_t>(cap.max_send_sge * sizeof(ibv_sge), cap.max_inline_data),
+                         kCacheLine)),
+        qpn_(qpn),
+        memory_(heap.allocate(uint64_t{mask_ + 1} * stride_)),
+        self_(self),
+        cq_(cq) {}
+
+  QueueNumber qpn() const { return qpn_; }
+  uint32_t depth() const { return depth_; }
+  uint32_t occupied() const { return posted_ - released_.load(std::memory_order_acquire); }
+  uint32_t unfinished() const { return posted_ - finished_; }
+  uint32_t unpolled() const { return signalled_ - polled_.load(std::memory_order_relaxed); }
+
+  // The caller fills in entries past the end, then commits them.
+  SendEntry& past_end(uint32_t ahead) { return at(posted_ + ahead); }
+  void commit(uint32_t count) { posted_ += count; }
+
+  SendEntry& front() { return at(finished_); }
+  void finish_front(ibv_wc_status status) noexcept {
+    SendEntry& entry = front();
+    const uint32_t position = finished_++;
+    if (status == IBV_WC_SUCCESS && !entry.has(IBV_SEND_SIGNALED)) return;
+    entry.queue = this;
+    entry.position = position;
+    entry.status = status;
+    if (cq_.timestamps) entry.timestamp = device_time();
+    ++signalled_;
+    publish(self_, cq_, static_cast<uint32_t>(self_.segment().offset_of(&entry)) | kSendMark, status != IBV_WC_SUCCESS);
+  }
+
+  // By the poller. As on ConnectX, nothing else frees a slot.
+  void release_through(uint32_t position) {
+    polled_.store(polled_.load(std::memory_order_relaxed) + 1, std::memory_order_relaxed);
+    released_.store(position + 1, std::memory_order_release);
+  }
+
+  // No CQ may point here.
+  void reset() { released_ = polled_ = posted_ = finished_ = signalled_ = 0; }
+
+ private:
+  SendEntry& at(uint32_t position) {
+    return *reinterpret_cast<SendEntry*>(memory_.get() + size_t{position & mask_} * stride_);
+  }
+
+  uint32_t depth_;
+  uint32_t mask_;
+  uint32_t stride_;
+  QueueNumber qpn_;
+  uint32_t posted_ = 0;
+  uint32_t finished_ = 0;
+  uint32_t signalled_ = 0;
+  std::atomic<uint32_t> released_ = 0;
+  std::atomic<uint32_t> polled_ = 0;
+  Heap::Block memory_;
+  Node& self_;
+  CqContext& cq_;
+};
+
+}  // namespace uroce::nic
