@@ -1,0 +1,45 @@
+#include "abi/boundary.h"
+
+#include <cstring>
+
+#include "verbs/domains.h"
+
+namespace uroce::abi {
+namespace {
+
+int failed_with(int error, const char* call, Status status) {
+  const char* name = strerrorname_np(error);
+  explain(status, "{} returned {}", call, name != nullptr ? name : "an error");
+  return errno = error;
+}
+
+}  // namespace
+
+int failed(const char* call, Status status) noexcept { return failed_with(status.broken->default_errno, call, status); }
+
+int failed_with_current_exception(const char* call) noexcept {
+  try {
+    throw;
+  } catch (const Refusal& refusal) {
+    return failed(call, {&refusal.rule()});
+  } catch (const std::system_error& error) {
+    return failed_with(error.code().value(), call, reject(rule::kHostResource, "{}", error.what()));
+  } catch (const std::exception& error) {
+    return failed(call, reject(rule::kHostResource, "{}", error.what()));
+  }
+}
+
+verbs::Context& context_of(const ibv_pd* pd) {
+  find<verbs::Pd>(pd);
+  return verbs::Context::find(pd->context);
+}
+
+Status inherited() noexcept {
+  return reject(rule::kInheritedObject, "the queue was created before this process was forked");
+}
+
+int unsupported(const char* call) noexcept {
+  return failed(call, reject(rule::kUnsupported, "this device does not offer it"));
+}
+
+}  // namespace uroce::abi

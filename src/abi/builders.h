@@ -1,0 +1,10 @@
+#pragma once
+
+#include "verbs/qp_handle.h"
+
+namespace uroce::abi {
+
+// The ibv_wr_ calls.
+extern const verbs::ExtendedQp kBuilders;
+
+}  // namespace uroce::abi

@@ -1,0 +1,95 @@
+// Completion queues and channels.
+#include "abi/boundary.h"
+#include "verbs/cq.h"
+
+using namespace uroce;
+using namespace uroce::abi;
+using verbs::Cq;
+
+namespace {
+
+int poll_cq(ibv_cq* pointer, int count, ibv_wc* completions) noexcept {
+  Cq& cq = Cq::of(pointer);
+  if (cq.inherited()) [[unlikely]]
+    return -failed("ibv_poll_cq", inherited());
+  return cq.poll({completions, static_cast<size_t>(std::max(count, 0))});
+}
+
+int request_notification(ibv_cq* pointer, int solicited_only) noexcept {
+  Cq& cq = Cq::of(pointer);
+  if (cq.inherited()) return failed("ibv_req_notify_cq", inherited());
+  cq.queue().arm(solicited_only != 0);
+  return 0;
+}
+
+Cq::Cursor& cursor(ibv_cq_ex* cq) { return static_cast<Cq*>(cq)->cursor(); }
+
+int next_poll(ibv_cq_ex* cq) noexcept {
+  Cq::Cursor& found = cursor(cq);
+  if (static_cast<Cq*>(cq)->poll({&found.wc, 1}, &found.timestamp) == 0) return ENOENT;
+  cq->wr_id = found.wc.wr_id;
+  cq->status = found.wc.status;
+  return 0;
+}
+
+int start_poll(ibv_cq_ex* cq, ibv_poll_cq_attr* attr) noexcept {
+  if (static_cast<Cq*>(cq)->inherited()) return failed("ibv_start_poll", inherited());
+  if (attr != nullptr && attr->comp_mask != 0)
+    return failed("ibv_start_poll", reject(rule::kUnknownFlag, "comp_mask is {:#x}", attr->comp_mask));
+  cursor(cq).lock.lock();
+  const int result = next_poll(cq);
+  if (result != 0) cursor(cq).lock.unlock();
+  return result;
+}
+
+constexpr ibv_cq_ex kPolling = [] {
+  ibv_cq_ex table{};
+  table.start_poll = start_poll;
+  table.next_poll = next_poll;
+  table.end_poll = [](ibv_cq_ex* cq) { cursor(cq).lock.unlock(); };
+  table.read_opcode = [](ibv_cq_ex* cq) { return cursor(cq).wc.opcode; };
+  table.read_vendor_err = [](ibv_cq_ex* cq) { return cursor(cq).wc.vendor_err; };
+  table.read_byte_len = [](ibv_cq_ex* cq) { return cursor(cq).wc.byte_len; };
+  table.read_imm_data = [](ibv_cq_ex* cq) { return cursor(cq).wc.imm_data; };
+  table.read_qp_num = [](ibv_cq_ex* cq) { return cursor(cq).wc.qp_num; };
+  table.read_src_qp = [](ibv_cq_ex* cq) { return cursor(cq).wc.src_qp; };
+  table.read_wc_flags = [](ibv_cq_ex* cq) { return cursor(cq).wc.wc_flags; };
+  table.read_slid = [](ibv_cq_ex* cq) -> uint32_t { return cursor(cq).wc.slid; };
+  table.read_sl = [](ibv_cq_ex* cq) { return cursor(cq).wc.sl; };
+  table.read_dlid_path_bits = [](ibv_cq_ex* cq) { return cursor(cq).wc.dlid_path_bits; };
+  table.read_completion_ts = table.read_completion_wallclock_ns = [](ibv_cq_ex* cq) { return cursor(cq).timestamp; };
+  return table;
+}();
+
+}  // namespace
+
+void uroce::abi::add_cq_operations(verbs_context& table) {
+  table.context.ops.poll_cq = poll_cq;
+  table.context.ops.req_notify_cq = request_notification;
+  table.create_cq_ex = [](ibv_context* context, ibv_cq_init_attr_ex* attr) {
+    return reinterpret_cast<ibv_cq_ex*>(create<Cq>("ibv_create_cq_ex", context, *attr, kPolling));
+  };
+  table.modify_cq = [](ibv_cq* cq, ibv_modify_cq_attr* attr) {
+    return zero_or_errno("ibv_modify_cq", [&] { find<Cq>(cq).moderate(*attr); });
+  };
+}
+
+UROCE_EXPORT ibv_comp_channel* ibv_create_comp_channel(ibv_context* context) {
+  return create<verbs::CompChannel>(__func__, context);
+}
+UROCE_EXPORT int ibv_destroy_comp_channel(ibv_comp_channel* channel) {
+  return destroy<verbs::CompChannel>(__func__, channel);
+}
+
+UROCE_EXPORT ibv_cq* ibv_create_cq(ibv_context* context, int cqe, void* cq_context, ibv_comp_channel* channel,
+                                   int comp_vector) {
+  const ibv_cq_init_attr_ex attr{
+      static_cast<uint32_t>(cqe), cq_context, channel, static_cast<uint32_t>(comp_vector), 0, 0, 0, nullptr};
+  return create<Cq>(__func__, context, attr, kPolling);
+}
+
+UROCE_EXPORT int ibv_resize_cq(ibv_cq* cq, int cqe) {
+  return zero_or_errno(__func__, [&] { find<Cq>(cq).resize(cqe); });
+}
+
+UROCE_EXPORT int ibv_destroy_cq(ibv_cq* cq) { return destroy<Cq>(__func__, cq); }

@@ -1,0 +1,33 @@
+#include "abi/hooks.h"
+
+#include <fcntl.h>
+
+#include "abi/boundary.h"
+
+using namespace uroce;
+
+UROCE_EXPORT bool uroce_find_path(const char* path, bool follow, verbs::SysfsEntry* entry) noexcept {
+  std::optional<verbs::SysfsEntry> found;
+  abi::zero_or_errno(path, [&] { found = verbs::find_in_sysfs(path, follow); });
+  if (found) *entry = std::move(*found);
+  return found.has_value();
+}
+
+UROCE_EXPORT void uroce_before_discard(void* address, size_t size) noexcept {
+  verbs::Adapter* adapter = verbs::running_adapter();
+  const memory::Arena* arena = adapter == nullptr ? nullptr : adapter->nic().pages().arena();
+  const uint64_t begin = address_of(address);
+  if (arena != nullptr && begin % page_size() == 0) arena->detach({begin, begin + round_up(size, page_size())});
+}
+
+UROCE_EXPORT const char* ibv_get_sysfs_path() { return "/sys"; }
+
+// Without the final newline. Our own files come through the interposer, as they do for the program.
+UROCE_EXPORT int ibv_read_sysfs_file(const char* dir, const char* file, char* buf, size_t size) {
+  const Fd opened{open(fmt::format("{}/{}", dir, file).c_str(), O_RDONLY | O_CLOEXEC)};
+  ssize_t length = opened ? read(opened.get(), buf, size) : -1;
+  if (length > 0 && buf[length - 1] == '\n') --length;
+  if (length < 0 || static_cast<size_t>(length) == size) return -1;
+  buf[length] = '\0';
+  return static_cast<int>(length);
+}

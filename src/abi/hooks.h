@@ -1,0 +1,15 @@
+// What the interposer asks of libibverbs.so.1, which holds all state. The two always come from one build.
+#pragma once
+
+#include <cstddef>
+
+#include "verbs/sysfs.h"
+
+extern "C" {
+
+// False if there is no such path.
+bool uroce_find_path(const char* path, bool follow, uroce::verbs::SysfsEntry* entry) noexcept;
+
+// Call before the kernel discards or zeroes these pages. Takes no lock and allocates nothing.
+void uroce_before_discard(void* address, size_t size) noexcept;
+}

@@ -1,0 +1,52 @@
+# The three objects that `uroce run` preloads, and the tree of stand-in files beside them.
+
+# `link` is a second name that no other package has; see src/cli/environment.cpp.
+function(uroce_preloaded target name link)
+  add_library(${target} SHARED ${ARGN})
+  set_target_properties(${target} PROPERTIES PREFIX "" SUFFIX "" OUTPUT_NAME ${name}
+                                             BUILD_WITH_INSTALL_RPATH ON INSTALL_RPATH $ORIGIN)
+  # The program may bring a newer C++ runtime than the system's, so ours is linked in and hidden.
+  target_link_options(${target} PRIVATE -static-libstdc++ -static-libgcc
+                      LINKER:--exclude-libs,ALL,--gc-sections,--no-undefined,-z,nodelete,-z,now)
+  add_custom_command(TARGET ${target} POST_BUILD
+                     COMMAND ${CMAKE_COMMAND} -E create_symlink ${name} ${CMAKE_LIBRARY_OUTPUT_DIRECTORY}/${link})
+endfunction()
+
+foreach(number RANGE 17 128)
+  string(APPEND PRIVATE_NODES "IBVERBS_PRIVATE_${number} {};\n")
+  string(APPEND registrations "UROCE_DOES_NOTHING(verbs_register_driver_${number})\n")
+endforeach()
+configure_file(abi/libibverbs.map.in ${generated}/libibverbs.map @ONLY)
+file(CONFIGURE OUTPUT ${generated}/driver_registrations.inc CONTENT "${registrations}")
+
+uroce_preloaded(verbs_library libibverbs.so.1 liburoce-verbs.so)
+target_link_libraries(verbs_library PRIVATE uroce_abi)
+target_link_options(verbs_library PRIVATE LINKER:--version-script=${generated}/libibverbs.map,-Bsymbolic-functions)
+set_property(TARGET verbs_library PROPERTY LINK_DEPENDS ${generated}/libibverbs.map)
+
+uroce_preloaded(alias_library libibverbs.so liburoce-alias.so abi/interposer/alias.cpp)
+target_link_options(alias_library PRIVATE LINKER:--no-as-needed)
+target_link_libraries(alias_library PRIVATE verbs_library)
+
+uroce_preloaded(interposer_library liburoce-interposer.so.1 liburoce-interposer.so abi/interposer/virtual_path.cpp
+                abi/interposer/files.cpp abi/interposer/directories.cpp abi/interposer/madvise.cpp)
+target_link_libraries(interposer_library PRIVATE verbs_library)
+set_target_properties(interposer_library PROPERTIES INTERPROCEDURAL_OPTIMIZATION_RELEASE OFF
+                                                    INTERPROCEDURAL_OPTIMIZATION_RELWITHDEBINFO OFF)
+file(CONFIGURE OUTPUT ${generated}/interposer.map CONTENT "{ local: _Z*; };")
+target_link_options(interposer_library PRIVATE LINKER:--version-script=${generated}/interposer.map,-Bsymbolic-functions)
+foreach(twin open64=open openat64=openat __open64_2=__open_2 __openat64_2=__openat_2 fopen64=fopen stat64=stat
+             lstat64=lstat fstatat64=fstatat __xstat64=__xstat __lxstat64=__lxstat __fxstatat64=__fxstatat
+             eaccess=euidaccess readdir64=readdir scandir64=scandir glob64=glob)
+  target_link_options(interposer_library PRIVATE LINKER:--defsym=${twin})
+endforeach()
+
+add_executable(write_tree abi/interposer/write_tree.cpp)
+set_target_properties(write_tree PROPERTIES RUNTIME_OUTPUT_DIRECTORY ${CMAKE_CURRENT_BINARY_DIR})
+target_link_libraries(write_tree PRIVATE verbs_library)
+add_custom_command(TARGET write_tree POST_BUILD COMMAND write_tree ${CMAKE_LIBRARY_OUTPUT_DIRECTORY}/tree VERBATIM)
+foreach(target interposer_library write_tree)
+  target_include_directories(${target} PRIVATE $<TARGET_PROPERTY:uroce_abi,INTERFACE_INCLUDE_DIRECTORIES>)
+endforeach()
+
+install(DIRECTORY ${CMAKE_LIBRARY_OUTPUT_DIRECTORY}/ DESTINATION ${UROCE_LIBRARIES} USE_SOURCE_PERMISSIONS)

@@ -1,0 +1,14 @@
+#pragma once
+
+#include <CLI/CLI.hpp>
+
+namespace uroce::cli {
+
+// Of uroce's own errors, apart from any status that the program could give.
+inline constexpr int kOwnError = 125;
+
+// `program` is what followed `--`.
+void add_run(CLI::App& app, const std::vector<std::string>& program);
+void add_env(CLI::App& app);
+
+}  // namespace uroce::cli

@@ -1,0 +1,89 @@
+#include "cli/environment.h"
+
+#include <fcntl.h>
+#include <fmt/format.h>
+
+#include <CLI/CLI.hpp>
+#include <filesystem>
+
+#include "base/system.h"
+#include "profile/settings.h"
+
+namespace uroce::cli {
+namespace {
+
+namespace fs = std::filesystem;
+using Environment = std::map<std::string, std::string>;
+
+// Each is a link to a library, under a name that no other package has.
+constexpr std::array kPreloaded{"liburoce-verbs.so", "liburoce-alias.so", "liburoce-interposer.so"};
+
+// Keeps what the user had, behind ours. Running under uroce twice adds nothing.
+void prepend(Environment& environment, const char* name, const std::string& value) {
+  const char* before = std::getenv(name);
+  const std::string_view old{before == nullptr ? "" : before};
+  if (old.find(value) != std::string_view::npos) {
+    environment[name] = old;
+  } else {
+    environment[name] = old.empty() ? value : fmt::format("{}:{}", value, old);
+  }
+}
+
+void add_libraries(Environment& environment) {
+  const fs::path folder =
+      (fs::read_symlink("/proc/self/exe").parent_path() / UROCE_LIBRARIES_FROM_BIN).lexically_normal();
+  if (folder.string().find_first_of(":;") != std::string::npos) {
+    throw SettingError(
+        fmt::format("the dynamic loader cannot use a path with ':' or ';' in it; move {}", folder.string()));
+  }
+  // LD_PRELOAD is split at spaces as well, and LD_LIBRARY_PATH is not.
+  const bool has_space = folder.string().find(' ') != std::string::npos;
+  std::vector<std::string> libraries;
+  for (const char* name : kPreloaded) {
+    if (!fs::exists(folder / name))
+      throw SettingError(fmt::format("{} is missing; install uroce again", (folder / name).string()));
+    libraries.push_back(has_space ? name : (folder / fs::read_symlink(folder / name)).string());
+  }
+  if (has_space) prepend(environment, "LD_LIBRARY_PATH", folder);
+  prepend(environment, "LD_PRELOAD", fmt::format("{}", fmt::join(libraries, ":")));
+  prepend(environment, "ASAN_OPTIONS", "verify_asan_link_order=0");
+}
+
+}  // namespace
+
+void add_device_options(CLI::App& command, DeviceOptions& options) {
+  const auto add = [&](const char* option, const char* variable, const char* value_name, const char* help) {
+    const auto store = [&options, option, variable](const std::string& value) {
+      if (value.empty()) throw CLI::ValidationError(option, "the value is empty");
+      options.variables[variable] = value;
+    };
+    command.add_option_function<std::string>(option, store, help)->type_name(value_name)->take_last();
+  };
+  add("--profile", variable::kProfile, "NAME", "The NIC to behave like (default: generic)");
+  command.add_option("--set", options.overrides, "Override one value of the profile, as in max_sge=4")
+      ->type_name("KEY=VALUE")
+      ->allow_extra_args(false);
+  add("--device-name", variable::kDeviceName, "NAME", "The first device's name (default: uroce0)");
+  add("--devices", variable::kDevices, "N", "The number of devices (default: 1)");
+  add("--memory", variable::kMemory, "auto|copy|share", "How peers reach registered memory (default: auto)");
+  command.add_option("--log", options.log, "Append explanations to FILE instead of standard error")->type_name("FILE");
+  command.add_flag("--quiet", options.quiet, "Print no explanations on standard error");
+}
+
+Environment environment_for(const DeviceOptions& options) {
+  Environment environment = options.variables;
+  if (!options.overrides.empty()) environment[variable::kSet] = fmt::format("{}", fmt::join(options.overrides, ","));
+  if (options.quiet) environment[variable::kQuiet] = "1";
+  if (!options.log.empty())
+    environment[variable::kLog] = fs::absolute(options.log);  // The program may change directory.
+  const Settings settings = read_settings([&](const char* name) {
+    const auto chosen = environment.find(name);
+    return chosen == environment.end() ? std::getenv(name) : chosen->second.c_str();
+  });
+  add_libraries(environment);
+  if (!settings.log.empty())
+    Fd{checked(open(settings.log.c_str(), O_WRONLY | O_CREAT | O_APPEND | O_CLOEXEC, 0666), settings.log.c_str())};
+  return environment;
+}
+
+}  // namespace uroce::cli

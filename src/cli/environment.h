@@ -1,0 +1,26 @@
+// Turns the user's options into the environment under which a program finds the device.
+#pragma once
+
+#include <map>
+#include <string>
+#include <vector>
+
+namespace CLI {
+class App;
+}
+
+namespace uroce::cli {
+
+struct DeviceOptions {
+  std::map<std::string, std::string> variables;
+  std::vector<std::string> overrides;
+  std::string log;
+  bool quiet = false;
+};
+
+void add_device_options(CLI::App& command, DeviceOptions& options);
+
+// Checks the settings as the library will. What is already in the environment counts, unless an option replaces it.
+std::map<std::string, std::string> environment_for(const DeviceOptions& options);
+
+}  // namespace uroce::cli

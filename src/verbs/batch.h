@@ -1,0 +1,42 @@
+// Collects the requests of the ibv_wr_ calls, so that they are posted all together or not at all.
+#pragma once
+
+#include <vector>
+
+#include "verbs/sender.h"
+
+namespace uroce::verbs {
+
+class Batch : Immovable {
+ public:
+  explicit Batch(uint64_t send_ops) : send_ops_(send_ops) {}
+
+  void start() noexcept;
+  void abort() noexcept { lock_.unlock(); }
+  Status complete(Sender& sender) noexcept;
+
+  ibv_send_wr& add(const ibv_qp_ex& qp, uint8_t opcode) noexcept;
+  // The request last added, or a dummy after noting the mistake.
+  ibv_send_wr& last() noexcept;
+  void set_sges(std::span<const ibv_sge> sges) noexcept;
+  void set_inline(std::span<const ibv_data_buf> buffers) noexcept;
+  void spoil(Status status) noexcept;
+
+ private:
+  // The vectors may grow, so requests point into them only once the batch is complete.
+  struct Request {
+    ibv_send_wr wr;
+    size_t first_sge;
+  };
+
+  uint64_t send_ops_;
+  Spinlock lock_;
+  std::vector<Request> requests_;
+  std::vector<ibv_sge> sges_;
+  std::vector<std::byte> inline_data_;
+  ibv_send_wr dummy_{};
+  Status mistake_;
+  std::string mistake_reason_;
+};
+
+}  // namespace uroce::verbs

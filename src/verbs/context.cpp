@@ -1,0 +1,83 @@
+#include "verbs/context.h"
+
+#include <sys/stat.h>
+
+#include "verbs/process.h"
+
+namespace uroce::verbs {
+namespace {
+
+std::list<Context>& contexts() {
+  static auto* const all = new std::list<Context>;
+  return *all;
+}
+
+memory::FileId file_of(int fd) {
+  struct stat status {};
+  checked(fstat(fd, &status), "cmd_fd");
+  return {status.st_dev, status.st_ino};
+}
+
+}  // namespace
+
+Context::Context(Device& device, Fd command, const verbs_context& operations)
+    : verbs_context(operations),
+      adapter_(verbs::adapter()),
+      device_(device),
+      command_(std::move(command)),
+      file_(file_of(command_.get())) {
+  sz = sizeof(verbs_context);
+  context.device = &device;
+  context.cmd_fd = command_.get();
+  context.async_fd = events_.descriptor();
+  context.num_comp_vectors = static_cast<int>(profile().num_comp_vectors);
+  context.abi_compat = __VERBS_ABI_IS_EXTENDED;  // NOLINT(performance-no-int-to-ptr)
+}
+
+Context& Context::open(Device& device, const verbs_context& operations) {
+  return contexts().emplace_back(device, make_sparse_file("uroce-context", 0), operations);
+}
+
+Context& Context::import(int cmd_fd, const verbs_context& operations) {
+  const memory::FileId file = file_of(cmd_fd);
+  const auto original = std::ranges::find_if(
+      contexts(), [&](const Context& other) { return other.file_ == file && !other.adapter_.inherited(); });
+  if (original == contexts().end())
+    refuse(rule::kUnsupported, "descriptor {} is no cmd_fd of this process; objects cannot be imported from another",
+           cmd_fd);
+  return contexts().emplace_back(original->device_, Fd{cmd_fd}, operations);
+}
+
+Context& Context::find(const ibv_context* pointer) {
+  const auto found = std::ranges::find_if(
+      contexts(), [&](const Context& other) { return &other.context == pointer && !other.closed_; });
+  if (found == contexts().end())
+    refuse(rule::kStaleObject, "there is no open context at {}", static_cast<const void*>(pointer));
+  if (found->adapter_.inherited())
+    refuse(rule::kInheritedObject, "the context was opened before this process was forked");
+  return *found;
+}
+
+void Context::close() {
+  closed_ = true;
+  const auto same_file = [file = file_](const Context& other) { return other.file_ == file; };
+  if (std::ranges::any_of(contexts(), [&](const Context& other) { return same_file(other) && !other.closed_; })) return;
+  adapter_.groups().detach_all(file_);
+  objects().destroy_all([&](const Object& object) { return same_file(object.owner()); });
+  contexts().remove_if(same_file);
+}
+
+void check_flags(uint64_t flags, uint64_t known, const char* field) {
+  if ((flags & ~known) != 0) refuse(rule::kUnknownFlag, "{} has the unknown bits {:#x}", field, flags & ~known);
+}
+
+void check_supported(uint64_t flags, uint64_t supported, const char* field) {
+  if ((flags & ~supported) != 0)
+    refuse(rule::kUnsupported, "this device does not offer bits {:#x} of {}", flags & ~supported, field);
+}
+
+void check_capacity(uint32_t asked, const char* field, uint32_t limit, const char* limit_name) {
+  if (asked > limit) refuse(rule::kQueueCapacity, "{} is {}, {} is {}", field, asked, limit_name, limit);
+}
+
+}  // namespace uroce::verbs

@@ -1,0 +1,47 @@
+// An open device.
+#pragma once
+
+#include "verbs/adapter.h"
+#include "verbs/device.h"
+#include "verbs/event_queue.h"
+
+namespace uroce::verbs {
+
+class Context final : public verbs_context, Immovable {
+ public:
+  // These need the control lock. `operations` holds the function tables that verbs.h calls through.
+  static Context& open(Device& device, const verbs_context& operations);
+  static Context& import(int cmd_fd, const verbs_context& operations);
+  static Context& find(const ibv_context* pointer);
+  // Once the last context of a file is closed, all of their objects are destroyed.
+  void close();
+
+  static Context& of(ibv_context* pointer) { return *static_cast<Context*>(verbs_get_ctx(pointer)); }
+
+  Adapter& adapter() const { return adapter_; }
+  nic::Nic& nic() const { return adapter_.nic(); }
+  Registry& objects() const { return adapter_.objects(); }
+  Device& device() const { return device_; }
+  const Profile& profile() const { return device_.profile(); }
+  EventQueue<ibv_async_event>& events() { return events_; }
+
+  // An imported context shares its file, and so its objects, with the original.
+  memory::FileId file() const { return file_; }
+
+  Context(Device& device, Fd command, const verbs_context& operations);
+
+ private:
+  Adapter& adapter_;
+  Device& device_;
+  Fd command_;
+  memory::FileId file_;
+  EventQueue<ibv_async_event> events_;
+  bool closed_ = false;
+};
+
+void check_flags(uint64_t flags, uint64_t known, const char* field);
+// For flags that verbs defines and this device may not offer.
+void check_supported(uint64_t flags, uint64_t supported, const char* field);
+void check_capacity(uint32_t asked, const char* field, uint32_t limit, const char* limit_name);
+
+}  // namespace uroce::verbs

@@ -1,0 +1,112 @@
+#include "verbs/cq.h"
+
+#include "verbs/attributes.h"
+#include "verbs/qp.h"
+
+namespace uroce::verbs {
+namespace {
+
+constexpr uint64_t kTimestamps = IBV_WC_EX_WITH_COMPLETION_TIMESTAMP | IBV_WC_EX_WITH_COMPLETION_TIMESTAMP_WALLCLOCK;
+
+uint32_t checked_size(const Profile& profile, int64_t entries) {
+  if (entries < 1 || entries > profile.max_cqe)
+    refuse(rule::kCqSize, "cqe is {}, max_cqe is {}", entries, profile.max_cqe);
+  return static_cast<uint32_t>(entries);
+}
+
+}  // namespace
+
+Cq::Cq(Context& context, const ibv_cq_init_attr_ex& attr, const ibv_cq_ex& operations)
+    : Object(context),
+      ibv_cq_ex(operations),
+      adapter_(context.adapter()),
+      channel_(attr.channel == nullptr ? nullptr : &context.objects().find<CompChannel>(attr.channel, context)),
+      parent_domain_((attr.comp_mask & IBV_CQ_INIT_ATTR_MASK_PD) == 0
+                         ? nullptr
+                         : &context.objects().find<Pd>(attr.parent_domain, context)),
+      quota_(context.device().usage().cqs, context.profile().max_cq, "max_cq"),
+      queue_(context.nic(), checked_size(context.profile(), static_cast<int32_t>(attr.cqe)),
+             (attr.wc_flags & kTimestamps) != 0),
+      stripe_(adapter_.next_stripe()) {
+  check_flags(attr.comp_mask, IBV_CQ_INIT_ATTR_MASK_FLAGS | IBV_CQ_INIT_ATTR_MASK_PD, "comp_mask");
+  check_supported(attr.wc_flags, IBV_WC_STANDARD_FLAGS | kTimestamps, "wc_flags");
+  if ((attr.comp_mask & IBV_CQ_INIT_ATTR_MASK_FLAGS) != 0)
+    check_supported(attr.flags, IBV_CREATE_CQ_ATTR_SINGLE_THREADED, "flags");
+  if (attr.comp_vector >= context.profile().num_comp_vectors) {
+    refuse(rule::kCompVector, "comp_vector is {}, num_comp_vectors is {}", static_cast<int>(attr.comp_vector),
+           context.profile().num_comp_vectors);
+  }
+  this->context = &context.context;
+  channel = attr.channel;
+  cq_context = attr.cq_context;
+  handle = id();
+  cqe = static_cast<int>(attr.cqe);
+  queue_.context().attendee = this;
+  queue_.context().listener = this;
+  if (channel_) ++channel_->refcnt;
+}
+
+Cq::~Cq() {
+  if (channel_) --channel_->refcnt;
+}
+
+void Cq::retire() {
+  queue_.context().attendee = nullptr;
+  if (channel_) channel_->events().withdraw(completion_debt_);
+  owner().events().withdraw(async_debt_);
+}
+
+void Cq::resize(int entries) {
+  if (!queue_.resize(checked_size(owner().profile(), entries)))
+    refuse(rule::kCqSize, "it holds more than {} completions", entries);
+  cqe = entries;
+}
+
+void Cq::moderate(const ibv_modify_cq_attr& attr) {
+  check_flags(attr.attr_mask, IBV_CQ_ATTR_MODERATE, "attr_mask");
+  if (attr.attr_mask == 0) return;
+  const auto [count, period] = attr.moderate;
+  if (period > kMostModerationPeriod)
+    refuse(rule::kBadArgument, "cq_period is {}, max_cq_period is {}", period, kMostModerationPeriod);
+  moderation_period_ = std::chrono::microseconds{period};
+  queue_.context().moderation = period == 0 ? 0 : count;
+}
+
+void Cq::raise_events() noexcept {
+  for (uint32_t left = queue_.context().events.exchange(0); left > 0 && channel_; --left)
+    channel_->events().push(as_public(), completion_debt_);
+}
+
+void Cq::attend() {
+  raise_events();
+  release_held_back_event();
+  if (queue_.context().overflowed && !std::exchange(overflow_reported_, true)) report_overflow();
+}
+
+void Cq::release_held_back_event() {
+  const Instant now = Clock::now();
+  if (queue_.context().held_back == 0) {
+    event_due_ = kNever;
+  } else if (event_due_ == kNever) {
+    event_due_ = now + moderation_period_;
+    adapter_.remind(queue_.index(), event_due_);
+  } else if (event_due_ <= now) {
+    event_due_ = kNever;
+    nic::notify(adapter_.nic().self(), queue_.context());
+  }
+}
+
+void Cq::report_overflow() {
+  explain(reject(rule::kCqOverflow, "all {} entries were waiting to be polled", cqe),
+          "IBV_EVENT_CQ_ERR: a completion was lost, and the CQ's QPs have failed");
+  owner().events().push({{.cq = as_public()}, IBV_EVENT_CQ_ERR}, async_debt_);
+  owner().objects().for_each<Qp>([&](Qp& qp) { qp.fail_if_using(*this); });
+}
+
+void Cq::recover(std::unordered_set<const nic::ReceiveEntry*>& completed) {
+  queue_.collect_receives(completed);
+  if (!queue_.looks_empty()) nic::notify(adapter_.nic().self(), queue_.context());
+  attend();
+}
+
+}  // namespace uroce::verbs

@@ -1,0 +1,91 @@
+// Completion queues and their channels.
+#pragma once
+
+#include "nic/completion_queue.h"
+#include "verbs/domains.h"
+
+namespace uroce::verbs {
+
+class CompChannel final : public Object, public ibv_comp_channel {
+ public:
+  using Public = ibv_comp_channel;
+  static constexpr std::string_view kName = "completion channel";
+  explicit CompChannel(Context& context) : Object(context), ibv_comp_channel{&context.context, -1, 0} {
+    fd = events_.descriptor();
+  }
+  EventQueue<ibv_cq*>& events() { return events_; }
+
+ private:
+  EventQueue<ibv_cq*> events_;
+};
+
+class Cq final : public Object, public ibv_cq_ex, public nic::Attendee, nic::CompletionListener {
+ public:
+  using Public = ibv_cq;
+  static constexpr std::string_view kName = "CQ";
+  Cq(Context& context, const ibv_cq_init_attr_ex& attr, const ibv_cq_ex& operations);
+  ~Cq() override;
+
+  ibv_cq* as_public() { return ibv_cq_ex_to_cq(this); }
+  static Cq& of(ibv_cq* pointer) { return *static_cast<Cq*>(reinterpret_cast<ibv_cq_ex*>(pointer)); }
+
+  nic::CompletionQueue& queue() { return queue_; }
+  nic::Stripe stripe() const { return stripe_; }
+  bool inherited() const { return adapter_.inherited(); }
+
+  int poll(std::span<ibv_wc> completions, uint64_t* timestamp = nullptr) noexcept {
+    adapter_.backlog().drive();
+    const int count = queue_.looks_empty() ? 0 : queue_.take(completions, timestamp);
+    note_poll(count);
+    return count;
+  }
+
+  // What ibv_start_poll and ibv_next_poll found.
+  struct Cursor {
+    Spinlock lock;
+    ibv_wc wc{};
+    uint64_t timestamp = 0;
+  };
+  Cursor& cursor() { return cursor_; }
+
+  void resize(int entries);
+  void moderate(const ibv_modify_cq_attr& attr);
+  void recover(std::unordered_set<const nic::ReceiveEntry*>& completed);
+
+  void attend() override;
+  void retire() override;
+  int32_t events_owed() const override {
+    return std::max(completion_debt_.owed(), 0) + std::max(async_debt_.owed(), 0);
+  }
+
+ private:
+  // The thread that would fill this CQ may be waiting for our core.
+  void note_poll(int found) noexcept {
+    constexpr uint32_t kEmptyPollsBeforeYield = 1024;
+    const uint32_t empty = found > 0 ? 0 : empty_polls_.load(std::memory_order_relaxed) + 1;
+    empty_polls_.store(empty, std::memory_order_relaxed);
+    if (empty >= kEmptyPollsBeforeYield) [[unlikely]] {
+      empty_polls_.store(0, std::memory_order_relaxed);
+      sched_yield();
+    }
+  }
+  void raise_events() noexcept override;
+  void release_held_back_event();
+  void report_overflow();
+
+  Adapter& adapter_;
+  Use<CompChannel> channel_;
+  Use<Pd> parent_domain_;
+  Quota quota_;
+  nic::CompletionQueue queue_;
+  std::atomic<uint32_t> empty_polls_ = 0;
+  nic::Stripe stripe_;
+  Cursor cursor_;
+  EventDebt completion_debt_{comp_events_completed};
+  EventDebt async_debt_{async_events_completed};
+  Duration moderation_period_{};
+  Instant event_due_ = kNever;
+  bool overflow_reported_ = false;
+};
+
+}  // namespace uroce::verbs

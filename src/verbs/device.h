@@ -1,0 +1,60 @@
+// A device and its ports: identity, addresses, and the count of objects against each limit.
+#pragma once
+
+#include <infiniband/verbs.h>
+
+#include <array>
+#include <optional>
+#include <string>
+#include <string_view>
+
+#include "base/system.h"
+#include "nic/route.h"
+#include "profile/profile.h"
+
+namespace uroce::verbs {
+
+inline constexpr std::string_view kNetdev = "lo";
+
+struct Usage {
+  uint64_t pds, mrs, mws, ahs, cqs, qps, srqs, device_memory;
+};
+
+// Holds some of a limited thing for an object's lifetime.
+class Quota : Immovable {
+ public:
+  Quota(uint64_t& used, uint64_t limit, const char* limit_name, uint64_t amount = 1);
+  ~Quota() { used_ -= amount_; }
+
+ private:
+  uint64_t& used_;
+  uint64_t amount_;
+};
+
+class Device : public ibv_device, Immovable {
+ public:
+  Device(uint8_t index, const std::string& device_name, const Profile& profile);
+
+  const Profile& profile() const { return profile_; }
+  Usage& usage() { return usage_; }
+  uint8_t index() const { return index_; }
+  uint64_t guid() const;
+  ibv_mtu active_mtu() const;
+
+  void check_port(uint32_t port) const;
+  // Empty for an unused slot of the table.
+  std::optional<wire::Gid> gid(uint32_t port, uint32_t index) const;
+  Pkey pkey(uint32_t port, uint32_t index) const;
+
+  nic::Route resolve(const ibv_ah_attr& address) const;
+  ibv_ah_attr reply_address(uint8_t port, const ibv_wc& wc, const ibv_grh* grh) const;
+
+ private:
+  // Vendor libraries recognise their own devices by what follows ibv_device. Zeros make them decline.
+  [[maybe_unused]] std::array<std::byte, 256> vendor_fields_{};
+  const Profile& profile_;
+  uint8_t index_;
+  Usage usage_{};
+};
+
+}  // namespace uroce::verbs

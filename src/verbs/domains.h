@@ -1,0 +1,67 @@
+// Protection, thread, parent and XRC domains, and address handles.
+#pragma once
+
+#include "verbs/context.h"
+
+namespace uroce::verbs {
+
+// The QPs of a thread domain post under one stripe lock, and successive domains get different ones.
+class ThreadDomain final : public Object, public ibv_td {
+ public:
+  using Public = ibv_td;
+  static constexpr std::string_view kName = "thread domain";
+  ThreadDomain(Context& context, const ibv_td_init_attr& attr);
+  nic::Stripe stripe() const { return stripe_; }
+
+ private:
+  nic::Stripe stripe_;
+};
+
+class Pd final : public Object, public ibv_pd {
+ public:
+  using Public = ibv_pd;
+  static constexpr std::string_view kName = "PD";
+  explicit Pd(Context& context);
+  // A parent domain: the same protection under another name.
+  Pd(Context& context, const ibv_parent_domain_init_attr& attr);
+
+  PdId protection() const { return static_cast<PdId>(inner_ ? inner_->id() : id()); }
+  const ThreadDomain* thread_domain() const { return thread_domain_.get(); }
+
+ private:
+  std::optional<Quota> quota_;
+  Use<Pd> inner_;
+  Use<ThreadDomain> thread_domain_;
+};
+
+class Xrcd final : public Object, public ibv_xrcd {
+ public:
+  using Public = ibv_xrcd;
+  static constexpr std::string_view kName = "XRC domain";
+  Xrcd(Context& context, const ibv_xrcd_init_attr& attr);
+  XrcdId domain() const { return domain_; }
+
+ private:
+  void join_through_file(int fd, int flags);
+
+  XrcdId domain_{};
+  Fd membership_;
+};
+
+class Ah final : public Object, public ibv_ah {
+ public:
+  using Public = ibv_ah;
+  static constexpr std::string_view kName = "address handle";
+  Ah(Context& context, ibv_pd* domain, const ibv_ah_attr& attr);
+
+  PdId protection() const { return protection_; }
+  const nic::Route& route() const { return route_; }
+
+ private:
+  Use<Pd> pd_;
+  PdId protection_;
+  nic::Route route_;
+  Quota quota_;
+};
+
+}  // namespace uroce::verbs

@@ -1,0 +1,206 @@
+#include "verbs/mr.h"
+
+#include <sys/stat.h>
+
+namespace uroce::verbs {
+namespace {
+
+constexpr uint32_t kKnownAccess = IBV_ACCESS_LOCAL_WRITE | IBV_ACCESS_REMOTE_WRITE | IBV_ACCESS_REMOTE_READ |
+                                  IBV_ACCESS_REMOTE_ATOMIC | IBV_ACCESS_MW_BIND | IBV_ACCESS_ZERO_BASED |
+                                  IBV_ACCESS_ON_DEMAND | IBV_ACCESS_HUGETLB | nic::kAccessFlushGlobal |
+                                  IBV_ACCESS_OPTIONAL_RANGE;
+constexpr uint32_t kAccessFlushPersistent = 1 << 9;
+
+bool is_on_demand(const Mr::HostMemory& memory) { return (memory.access & IBV_ACCESS_ON_DEMAND) != 0; }
+bool needs_write(uint32_t access) { return (access & (IBV_ACCESS_LOCAL_WRITE | IBV_ACCESS_MW_BIND)) != 0; }
+
+void check_access(uint32_t access) {
+  if ((access & kAccessFlushPersistent) != 0)
+    refuse(rule::kUnsupported, "IBV_ACCESS_FLUSH_PERSISTENT needs persistent memory");
+  check_flags(access, kKnownAccess, "access");
+  if ((access & (IBV_ACCESS_REMOTE_WRITE | IBV_ACCESS_REMOTE_ATOMIC)) != 0 && (access & IBV_ACCESS_LOCAL_WRITE) == 0) {
+    refuse(rule::kAccessFlags, "access is {:#x}: peers may write, and the device may not", access);
+  }
+}
+
+void check_extent(const Profile& profile, uint64_t address, uint64_t length, uint64_t iova) {
+  if (length == 0 || length > profile.max_mr_size)
+    refuse(rule::kRegionSize, "the length is {}, max_mr_size is {}", length, profile.max_mr_size);
+  if (length > UINT64_MAX - std::max(address, iova))
+    refuse(rule::kRegionSize, "{} bytes at {:#x} wrap around", length, std::max(address, iova));
+  if (address % page_size() != iova % page_size())
+    refuse(rule::kRegionOffset, "the memory is at {:#x}, the iova is {:#x}", address, iova);
+}
+
+// Reads the map rather than touching the pages, which would make them resident.
+void check_mapped(memory::Range range, bool writable) {
+  memory::AreaReader reader;
+  if (!reader.readable()) checked(-1, "/proc/self/maps");
+  uint64_t covered = range.begin;
+  reader.for_each(range, [&](const memory::Area& area) {
+    if (area.range.begin != covered || (area.protection & PROT_READ) == 0) return;
+    if (writable && (area.protection & PROT_WRITE) == 0)
+      refuse(rule::kRegionUnmapped, "the memory at {:#x} is read-only", covered);
+    covered = area.range.end;
+  });
+  if (covered != range.end) refuse(rule::kRegionUnmapped, "no readable memory is mapped at {:#x}", covered);
+}
+
+void check(const Profile& profile, const Mr::HostMemory& memory) {
+  check_access(memory.access);
+  const bool whole_address_space =
+      is_on_demand(memory) && memory.address == 0 && memory.iova == 0 && memory.length == SIZE_MAX;
+  if (whole_address_space) return;
+  check_extent(profile, memory.address, memory.length, memory.iova);
+  if (!is_on_demand(memory)) check_mapped({memory.address, memory.address + memory.length}, needs_write(memory.access));
+}
+
+}  // namespace
+
+Mr::Pin::Pin(nic::Nic& nic, const HostMemory& memory) : pages_(nic.pages()) {
+  if (!is_on_demand(memory)) spans_ = pages_.share({memory.address, memory.address + memory.length});
+  if (spans_.empty()) return;
+  try {
+    copy_ = nic.heap().allocate(spans_.size() * sizeof(memory::Span));
+  } catch (...) {
+    pages_.release(spans_);
+    throw;
+  }
+  std::ranges::copy(spans_, reinterpret_cast<memory::Span*>(copy_.get()));
+}
+
+Mr::Mr(Context& context, ibv_pd* domain, nic::KeyKind kind)
+    : Object(context),
+      ibv_mr{&context.context, domain, nullptr, 0, id(), 0, 0},
+      pd_(&context.objects().find<Pd>(domain)),
+      quota_(context.device().usage().mrs, context.profile().max_mr, "max_mr"),
+      kind_(kind),
+      key_(context.nic().keys().reserve(kind, pd_->protection())) {
+  lkey = rkey = key_;
+}
+
+Mr::~Mr() { owner().nic().keys().release(key_); }
+
+Mr::Mr(Context& context, ibv_pd* domain, const HostMemory& memory) : Mr(context, domain, nic::KeyKind::kRegion) {
+  check(context.profile(), memory);
+  plain_ = true;
+  addr = pointer_to(memory.address);
+  grant(memory, std::make_unique<Pin>(context.nic(), memory));
+}
+
+Mr::Mr(Context& context, ibv_pd* domain, const OnDevice& memory) : Mr(context, domain, nic::KeyKind::kRegion) {
+  device_memory_ = Use{&context.objects().find<DeviceMemory>(memory.memory, context)};
+  check_access(memory.access);
+  if ((memory.access & (IBV_ACCESS_ZERO_BASED | IBV_ACCESS_ON_DEMAND)) != IBV_ACCESS_ZERO_BASED || memory.length == 0) {
+    refuse(rule::kBadArgument,
+           "a region of device memory needs a length and IBV_ACCESS_ZERO_BASED, and is never on demand");
+  }
+  const HostMemory backing{address_of(device_memory_->bytes(memory.offset, memory.length).data()), memory.length, 0,
+                           memory.access};
+  grant(backing, std::make_unique<Pin>(context.nic(), backing));
+}
+
+Mr::Mr(Context& context, ibv_pd* domain, const DmaBuf& memory) : Mr(context, domain, nic::KeyKind::kRegion) {
+  check_access(memory.access);
+  check_flags(memory.access & (IBV_ACCESS_ON_DEMAND | IBV_ACCESS_HUGETLB | IBV_ACCESS_ZERO_BASED), 0,
+              "a dma-buf's access");
+  const uint64_t start = round_down(memory.offset, page_size());
+  const uint64_t end = memory.offset + memory.length;
+  try {
+    dma_buf_ = Mapping::shared(memory.fd, std::max<uint64_t>(end - start, 1), static_cast<off_t>(start),
+                               PROT_READ | (needs_write(memory.access) ? PROT_WRITE : 0));
+  } catch (const std::system_error& error) {
+    refuse(rule::kUnsupported, "descriptor {} cannot be mapped ({}), and there is no GPU memory", memory.fd,
+           error.code().message());
+  }
+  check_extent(context.profile(), memory.offset, memory.length, memory.iova);
+  struct stat status {};
+  checked(fstat(memory.fd, &status), "fstat");
+  if (end > static_cast<uint64_t>(status.st_size))
+    refuse(rule::kRegionSize, "the region ends at {}, the buffer at {}", end, status.st_size);
+  const HostMemory backing{address_of(dma_buf_.data()) + memory.offset - start, memory.length, memory.iova,
+                           memory.access};
+  addr = pointer_to(memory.offset);
+  grant(backing, std::make_unique<Pin>(context.nic(), backing));
+}
+
+Mr::Mr(Context& context, ibv_pd* domain, Null) : Mr(context, domain, nic::KeyKind::kNullRegion) {
+  rkey = 0;
+  grant({0, SIZE_MAX, 0, IBV_ACCESS_LOCAL_WRITE}, nullptr);
+}
+
+void Mr::grant(const HostMemory& memory, std::unique_ptr<Pin> pin) {
+  const uint64_t iova = (memory.access & IBV_ACCESS_ZERO_BASED) != 0 ? 0 : memory.iova;
+  owner().nic().keys().grant(
+      key_, {kind_, pd_->protection(), memory.access | nic::kAccessLocalRead, iova, memory.length, memory.address,
+             pin ? pin->published() : std::span<const memory::Span>{}});
+  length = memory.length;
+  memory_ = memory;
+  pin_ = std::move(pin);
+}
+
+void Mr::withdraw() {
+  if (const uint32_t windows = owner().nic().keys().withdraw(key_); windows != 0)
+    refuse(rule::kObjectInUse, "{} windows are bound to this region", windows);
+  owner().nic().quiesce();
+}
+
+void Mr::retire() { withdraw(); }
+
+void Mr::reregister(int flags, ibv_pd* domain, const HostMemory& wanted) {
+  if (!plain_) refuse(rule::kBadArgument, "only a region of ordinary memory can be registered again");
+  if (flags == 0) refuse(rule::kBadArgument, "flags is 0");
+  HostMemory memory = (flags & IBV_REREG_MR_CHANGE_TRANSLATION) != 0 ? wanted : memory_;
+  memory.access = (flags & IBV_REREG_MR_CHANGE_ACCESS) != 0 ? wanted.access : memory_.access;
+  const bool moves = (flags & IBV_REREG_MR_CHANGE_PD) != 0;
+  Use new_pd{moves ? &owner().objects().find<Pd>(domain, owner()) : pd_.get()};
+  check(owner().profile(), memory);
+  auto pin = std::make_unique<Pin>(owner().nic(), memory);
+  withdraw();
+  pd_ = std::move(new_pd);
+  if (moves) pd = domain;
+  addr = pointer_to(memory.address);
+  grant(memory, std::move(pin));
+}
+
+void advise(Context& context, const Pd& pd, ibv_advise_mr_advice advice, uint32_t flags,
+            std::span<const ibv_sge> sges) {
+  if (advice > IBV_ADVISE_MR_ADVICE_PREFETCH_NO_FAULT)
+    refuse(rule::kUnsupported, "the advice is {}", static_cast<unsigned>(advice));
+  check_flags(flags, IBV_ADVISE_MR_FLAG_FLUSH, "flags");
+  const bool writing = advice == IBV_ADVISE_MR_ADVICE_PREFETCH_WRITE;
+  nic::Segment& segment = context.nic().segment();
+  for (const ibv_sge& sge : sges) {
+    const uint32_t rights = nic::kAccessLocalRead | IBV_ACCESS_ON_DEMAND | (writing ? IBV_ACCESS_LOCAL_WRITE : 0);
+    const nic::KeyEntry* key =
+        nic::look_up(segment, {sge.lkey, rights, pd.protection(), QueueNumber{0}, sge.addr, sge.length});
+    if (key == nullptr)
+      refuse(rule::kAdviceRange, "lkey {:#x} does not cover {} bytes at {:#x} with those rights", sge.lkey, sge.length,
+             sge.addr);
+    if (advice == IBV_ADVISE_MR_ADVICE_PREFETCH_NO_FAULT) continue;
+    const uint64_t address = nic::place_of(segment, *key, sge.addr, sge.length).address;
+    // Without the flag it is a hint, and a hint cannot fail.
+    if (!memory::fault_in({address, address + sge.length}, writing) && flags != 0)
+      refuse(rule::kAdviceRange, "{:#x} is not mapped", sge.addr);
+  }
+}
+
+Mw::Mw(Context& context, ibv_pd* domain, ibv_mw_type window_type)
+    : Object(context),
+      ibv_mw{&context.context, domain, 0, id(), window_type},
+      pd_(&context.objects().find<Pd>(domain)),
+      quota_(context.device().usage().mws, context.profile().max_mw, "max_mw") {
+  if (type != IBV_MW_TYPE_1 && type != IBV_MW_TYPE_2)
+    refuse(rule::kBadArgument, "the window type is {}", static_cast<unsigned>(type));
+  rkey = first_key_ = context.nic().keys().reserve(
+      type == IBV_MW_TYPE_1 ? nic::KeyKind::kWindow1 : nic::KeyKind::kWindow2, pd_->protection());
+}
+
+void Mw::retire() {
+  nic::Nic& nic = owner().nic();
+  nic.keys().withdraw(first_key_);
+  nic.quiesce();
+  nic.keys().release(first_key_);
+}
+
+}  // namespace uroce::verbs

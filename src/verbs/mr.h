@@ -1,0 +1,92 @@
+// Memory regions and windows.
+#pragma once
+
+#include "verbs/device_memory.h"
+#include "verbs/domains.h"
+
+namespace uroce::verbs {
+
+class Mr final : public Object, public ibv_mr {
+ public:
+  using Public = ibv_mr;
+  static constexpr std::string_view kName = "region";
+
+  struct HostMemory {
+    uint64_t address;
+    uint64_t length;
+    uint64_t iova;
+    uint32_t access;
+  };
+  struct OnDevice {
+    ibv_dm* memory;
+    uint64_t offset;
+    uint64_t length;
+    uint32_t access;
+  };
+  struct DmaBuf {
+    int fd;
+    uint64_t offset;
+    uint64_t length;
+    uint64_t iova;
+    uint32_t access;
+  };
+  struct Null {};
+
+  Mr(Context& context, ibv_pd* domain, const HostMemory& memory);
+  Mr(Context& context, ibv_pd* domain, const OnDevice& memory);
+  Mr(Context& context, ibv_pd* domain, const DmaBuf& memory);
+  Mr(Context& context, ibv_pd* domain, Null);
+  ~Mr() override;
+
+  void retire() override;
+
+  // Keeps the keys. If it is refused, nothing has changed.
+  void reregister(int flags, ibv_pd* domain, const HostMemory& wanted);
+
+ private:
+  // The region's hold on its shared pages, with their list where peers can read it.
+  class Pin : uroce::Immovable {
+   public:
+    Pin(nic::Nic& nic, const HostMemory& memory);
+    ~Pin() { pages_.release(spans_); }
+    std::span<const memory::Span> published() const {
+      return {reinterpret_cast<const memory::Span*>(copy_.get()), spans_.size()};
+    }
+
+   private:
+    memory::SharedPages& pages_;
+    std::vector<memory::Span> spans_;
+    nic::Heap::Block copy_;
+  };
+
+  Mr(Context& context, ibv_pd* domain, nic::KeyKind kind);
+  void grant(const HostMemory& memory, std::unique_ptr<Pin> pin);
+  void withdraw();
+
+  Use<Pd> pd_;
+  Quota quota_;
+  nic::KeyKind kind_;
+  uint32_t key_;
+  bool plain_ = false;
+  HostMemory memory_{};
+  Use<DeviceMemory> device_memory_;
+  Mapping dma_buf_;
+  std::unique_ptr<Pin> pin_;
+};
+
+void advise(Context& context, const Pd& pd, ibv_advise_mr_advice advice, uint32_t flags, std::span<const ibv_sge> sges);
+
+class Mw final : public Object, public ibv_mw {
+ public:
+  using Public = ibv_mw;
+  static constexpr std::string_view kName = "window";
+  Mw(Context& context, ibv_pd* domain, ibv_mw_type window_type);
+  void retire() override;
+
+ private:
+  Use<Pd> pd_;
+  Quota quota_;
+  uint32_t first_key_ = 0;
+};
+
+}  // namespace uroce::verbs

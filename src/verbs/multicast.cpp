@@ -1,0 +1,76 @@
+#include "verbs/multicast.h"
+
+#include <set>
+
+#include "verbs/context.h"
+
+namespace uroce::verbs {
+namespace {
+
+size_t first_missing(const std::set<size_t>& taken) {
+  size_t index = 0;
+  while (taken.contains(index)) ++index;
+  return index;
+}
+
+}  // namespace
+
+void MulticastGroups::attach(const Context& context, QueueNumber qp, const wire::Gid& gid) {
+  const Profile& profile = context.profile();
+  if (profile.max_mcast_grp == 0) refuse(rule::kUnsupported, "max_mcast_grp is 0 on this device");
+  if (!gid.is_multicast()) refuse(rule::kMulticastGroup, "{} is not a multicast GID", gid.text());
+
+  const uint8_t device = context.device().index();
+  std::set<size_t> all_groups;
+  std::set<size_t> device_groups;
+  std::set<size_t> members;
+  std::optional<size_t> group;
+  for (const Attachment& other : attachments_) {
+    all_groups.insert(other.group);
+    if (other.device != device) continue;
+    device_groups.insert(other.group);
+    if (other.gid != gid) continue;
+    if (other.qp == qp) return;  // Attaching twice delivers once.
+    group = other.group;
+    members.insert(other.member);
+  }
+  if (!group && device_groups.size() >= profile.max_mcast_grp)
+    refuse(rule::kObjectLimit, "max_mcast_grp is {}", profile.max_mcast_grp);
+  if (members.size() >= profile.max_mcast_qp_attach)
+    refuse(rule::kObjectLimit, "max_mcast_qp_attach is {}", profile.max_mcast_qp_attach);
+
+  const Attachment& added = attachments_.emplace_back(
+      Attachment{qp, gid, context.file(), device, group.value_or(first_missing(all_groups)), first_missing(members)});
+  nic::Segment& segment = nic_.segment();
+  nic::MulticastGroup& entry = segment.groups.at(added.group);
+  if (!group) entry.gid = gid;
+  entry.members.at(added.member) = qp;
+  segment.groups_in_use = std::max<uint32_t>(segment.groups_in_use, added.group + 1);
+}
+
+void MulticastGroups::remove(const Attachment& attachment) {
+  nic_.segment().groups.at(attachment.group).members.at(attachment.member) = QueueNumber{0};
+  nic_.quiesce();
+}
+
+void MulticastGroups::detach(QueueNumber qp, const wire::Gid& gid) {
+  const auto found =
+      std::ranges::find_if(attachments_, [&](const Attachment& other) { return other.qp == qp && other.gid == gid; });
+  if (found == attachments_.end())
+    refuse(rule::kMulticastGroup, "QP {:#x} is not attached to {}", qp.raw(), gid.text());
+  remove(*found);
+  attachments_.erase(found);
+}
+
+void MulticastGroups::detach_all(memory::FileId file) {
+  std::erase_if(attachments_, [&](const Attachment& attachment) {
+    if (attachment.file == file) remove(attachment);
+    return attachment.file == file;
+  });
+}
+
+bool MulticastGroups::is_attached(QueueNumber qp) const {
+  return std::ranges::find(attachments_, qp, &Attachment::qp) != attachments_.end();
+}
+
+}  // namespace uroce::verbs

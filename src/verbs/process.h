@@ -1,0 +1,35 @@
+// The library's only global state: the settings, the devices, and the adapter with its lock.
+#pragma once
+
+#include <deque>
+
+#include "verbs/adapter.h"
+#include "verbs/device.h"
+
+namespace uroce::verbs {
+
+// Held by every verb but those of the data path, and by the progress thread while it is awake.
+// A thread cannot be cancelled while it holds it.
+class ControlLock : Immovable {
+ public:
+  ControlLock();
+  ~ControlLock();
+
+ private:
+  int cancel_state_ = 0;
+};
+
+class ControlReleased : Immovable {
+ public:
+  ControlReleased();
+  ~ControlReleased();
+};
+
+// These need the control lock. Each creates its result on first use; only adapter() starts a thread.
+std::deque<Device>& devices();
+Adapter& adapter();
+
+// Null until a device is opened.
+Adapter* running_adapter() noexcept;
+
+}  // namespace uroce::verbs

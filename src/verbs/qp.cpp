@@ -1,0 +1,208 @@
+#include "verbs/qp.h"
+
+#include "nic/names.h"
+#include "verbs/attributes.h"
+#include "verbs/xrc_receive_qp.h"
+
+namespace uroce::verbs {
+namespace {
+
+bool receives_messages(const ibv_qp_init_attr_ex& attr) { return attr.qp_type != IBV_QPT_XRC_SEND; }
+bool has_own_receives(const ibv_qp_init_attr_ex& attr) { return receives_messages(attr) && attr.srq == nullptr; }
+
+// As much as was asked for and no more, so that a program which relies on one NIC's rounding finds out.
+ibv_qp_cap granted_capacity(const Profile& profile, const ibv_qp_init_attr_ex& attr) {
+  ibv_qp_cap cap = attr.cap;
+  if (!has_own_receives(attr)) cap.max_recv_wr = cap.max_recv_sge = 0;
+  check_capacity(cap.max_send_wr, "cap.max_send_wr", profile.max_qp_wr, "max_qp_wr");
+  check_capacity(cap.max_recv_wr, "cap.max_recv_wr", profile.max_qp_wr, "max_qp_wr");
+  check_capacity(cap.max_send_sge, "cap.max_send_sge", profile.max_sge, "max_sge");
+  check_capacity(cap.max_recv_sge, "cap.max_recv_sge", profile.max_sge, "max_sge");
+  check_capacity(cap.max_inline_data, "cap.max_inline_data", profile.max_inline_data, "the device's limit");
+  cap.max_inline_data = std::clamp(profile.min_inline_data, cap.max_inline_data, profile.max_inline_data);
+  // No NIC makes a queue entry too small for one SGE.
+  if (cap.max_send_wr != 0) cap.max_send_sge = std::max(cap.max_send_sge, 1U);
+  if (cap.max_recv_wr != 0) cap.max_recv_sge = std::max(cap.max_recv_sge, 1U);
+  return cap;
+}
+
+uint64_t offered_send_ops(const Profile& profile, ibv_qp_type type) {
+  uint64_t flags = 0;
+  for (uint32_t opcodes = offered_opcodes(profile, type); opcodes != 0; opcodes &= opcodes - 1)
+    flags |= nic::kOpcodes[std::countr_zero(opcodes)].send_op_flag;
+  return flags;
+}
+
+ibv_qp_init_attr_ex with_capacity(ibv_qp_init_attr_ex attr, const ibv_qp_cap& cap) {
+  attr.cap = cap;
+  return attr;
+}
+
+}  // namespace
+
+ibv_qp* create_qp(Context& context, ibv_qp_init_attr_ex& attr, const ExtendedQp& operations) {
+  check_supported(
+      attr.comp_mask,
+      IBV_QP_INIT_ATTR_PD | IBV_QP_INIT_ATTR_XRCD | IBV_QP_INIT_ATTR_CREATE_FLAGS | IBV_QP_INIT_ATTR_SEND_OPS_FLAGS,
+      "comp_mask");
+  if ((attr.comp_mask & IBV_QP_INIT_ATTR_CREATE_FLAGS) != 0) check_supported(attr.create_flags, 0, "create_flags");
+  if (attr.qp_type == IBV_QPT_XRC_RECV) return context.objects().create<XrcReceiveQp>(context, attr);
+  if ((nic::type_bit(attr.qp_type) & nic::kSendingTypes) == 0 ||
+      (attr.qp_type == IBV_QPT_XRC_SEND && context.profile().max_srq == 0)) {
+    refuse(rule::kUnsupported, "this device has no QPs of type {} ({})", static_cast<unsigned>(attr.qp_type),
+           nic::name_of(attr.qp_type));
+  }
+  return context.objects().create<Qp>(context, attr, operations);
+}
+
+Qp::Qp(Context& context, ibv_qp_init_attr_ex& attr, const ExtendedQp& operations)
+    : QpHandle(context, operations, attr.qp_type, attr.qp_context),
+      adapter_(context.adapter()),
+      pd_(&context.objects().find<Pd>((attr.comp_mask & IBV_QP_INIT_ATTR_PD) != 0 ? attr.pd : nullptr, context)),
+      send_cq_(&context.objects().find<Cq>(attr.send_cq, context)),
+      recv_cq_(receives_messages(attr) ? &context.objects().find<Cq>(attr.recv_cq, context) : nullptr),
+      srq_(receives_messages(attr) && attr.srq != nullptr ? &context.objects().find<Srq>(attr.srq, context) : nullptr),
+      cap_(granted_capacity(context.profile(), attr)),
+      signal_all_(attr.sq_sig_all != 0),
+      stripe_(pd_->thread_domain() != nullptr ? pd_->thread_domain()->stripe() : send_cq_->stripe()),
+      entry_(context, attr.qp_type),
+      shared_(entry_.shared()),
+      sender_(context, shared_, entry_.number(), *send_cq_.get(), stripe_, with_capacity(attr, cap_)) {
+  if (srq_ && srq_->is_xrc()) refuse(rule::kBadArgument, "an XRC SRQ cannot be attached to a QP");
+  if ((attr.comp_mask & IBV_QP_INIT_ATTR_SEND_OPS_FLAGS) != 0) {
+    check_supported(attr.send_ops_flags, offered_send_ops(context.profile(), attr.qp_type),
+                    "send_ops_flags on this QP type");
+    batch_ = std::make_unique<Batch>(attr.send_ops_flags);
+  }
+  nic::Nic& nic = context.nic();
+  shared_.pd = pd_->protection();
+  if (srq_) {
+    shared_.inbox = srq_->inbox();
+  } else if (recv_cq_) {
+    receives_.emplace(nic.self(), nic.heap(), shared_.receives, nic::ReceiveQueue::Order::kAsPosted, cap_.max_recv_wr,
+                      cap_.max_recv_sge);
+    shared_.inbox = {nic.segment().offset_of(&shared_.receives), shared_.pd, 0, 0};
+  }
+  if (recv_cq_) shared_.inbox.cq = recv_cq_->queue().index();
+  entry_.publish(*this);
+
+  attr.cap = cap_;
+  qp_base.pd = attr.pd;
+  qp_base.send_cq = attr.send_cq;
+  qp_base.recv_cq = attr.recv_cq;
+  qp_base.srq = attr.srq;
+  qp_base.qp_num = entry_.number().raw();
+}
+
+Status Qp::post_receives(ibv_recv_wr*& wr) noexcept {
+  if (!receives_) [[unlikely]]
+    return reject(rule::kRecvQueueAbsent, "QP {:#x} has no receive queue of its own", qp_base.qp_num);
+  std::unique_lock lock{receives_->lock()};
+  const ibv_qp_state state = shared_.state.load(std::memory_order_relaxed);
+  if (state == IBV_QPS_RESET) [[unlikely]]
+    return reject(rule::kRecvState, "QP {:#x} is in RESET", qp_base.qp_num);
+  const Status status = verbs::post_receives(*receives_, wr);
+  lock.unlock();
+  if (state == IBV_QPS_ERR) [[unlikely]]
+    flush();
+  return status;
+}
+
+void Qp::modify(const ibv_qp_attr& attr, int mask) {
+  const QpChange change{owner().device(), shared_, attr, mask};
+  {
+    const std::lock_guard lock{stripe_lock()};
+    direct::Requester& requester = sender_.requester();
+    if (change.from() == IBV_QPS_SQD && change.to() != IBV_QPS_ERR && change.to() != IBV_QPS_RESET &&
+        requester.under_way()) {
+      refuse(rule::kQpTransition, "QP {:#x} has not finished draining", qp_base.qp_num);
+    }
+    change.apply();
+    if (change.has(IBV_QP_SQ_PSN)) requester.next_psn() = Psn{attr.sq_psn};
+    if (change.from() == IBV_QPS_RTS && change.to() == IBV_QPS_SQD && shared_.attr.en_sqd_async_notify != 0 &&
+        !requester.under_way()) {
+      raise(1U << IBV_EVENT_SQ_DRAINED);
+    }
+    requester.run();
+  }
+  qp_base.state = change.to();
+  if (change.to() == IBV_QPS_ERR || change.to() == IBV_QPS_RESET) owner().nic().quiesce();
+  if (change.to() == IBV_QPS_ERR) attend();
+  if (change.to() == IBV_QPS_RESET) discard_work();
+  if (change.has(IBV_QP_DEST_QPN)) adapter_.await_contact(std::array{QueueNumber{attr.dest_qp_num}.slot()});
+}
+
+void Qp::query(ibv_qp_attr& attr, ibv_qp_init_attr& init_attr) {
+  const std::lock_guard lock{stripe_lock()};
+  attr = current_attributes(shared_);
+  attr.cap = cap_;
+  attr.sq_psn = sender_.requester().next_psn().raw();
+  attr.sq_draining = attr.qp_state == IBV_QPS_SQD && sender_.requester().under_way() ? 1 : 0;
+  init_attr = {qp_base.qp_context, qp_base.send_cq,    qp_base.recv_cq, qp_base.srq, cap_,
+               qp_base.qp_type,    signal_all_ ? 1 : 0};
+  qp_base.state = attr.qp_state;
+}
+
+void Qp::attach(const wire::Gid& group) {
+  if (shared_.type != IBV_QPT_UD)
+    refuse(rule::kMulticastGroup, "QP {:#x} is {}", qp_base.qp_num, nic::name_of(shared_.type));
+  adapter_.groups().attach(owner(), entry_.number(), group);
+  // Senders look for members only in processes that they know of.
+  std::array<Slot, kSlotCount - 1> everyone{};
+  for (size_t i = 0; i < everyone.size(); ++i) everyone[i] = static_cast<Slot>(i + 1);
+  adapter_.await_contact(everyone);
+}
+
+void Qp::retire() {
+  if (adapter_.groups().is_attached(entry_.number()))
+    refuse(rule::kObjectInUse, "QP {:#x} is attached to a multicast group", qp_base.qp_num);
+  entry_.withdraw();
+  discard_work();
+  withdraw_events();
+}
+
+// Nothing completes: as on ConnectX, even completions that were waiting to be polled are removed.
+void Qp::discard_work() {
+  const QueueNumber qpn = entry_.number();
+  const std::lock_guard lock{stripe_lock()};
+  sender_.requester().stop();
+  sender_.requester().next_psn() = Psn{0};
+  send_cq_->queue().purge(nic::Subject::kQp, qpn);
+  if (recv_cq_) recv_cq_->queue().purge(nic::Subject::kQp, qpn);
+  sender_.queue().reset();
+  if (receives_) receives_->reset();
+  if (srq_) srq_->queue().drop_orphans(qpn.index());
+  if (sender_.has_bound_windows()) owner().nic().keys().unbind_windows_of(qpn);
+  clear_attributes(owner().device(), shared_);
+  last_receive_reported_ = false;
+}
+
+void Qp::flush() {
+  const std::lock_guard lock{stripe_lock()};
+  if (shared_.state != IBV_QPS_ERR) return;
+  sender_.requester().run();
+  if (receives_) receives_->flush(shared_);
+  if (srq_) srq_->queue().flush_orphans(shared_);
+}
+
+void Qp::attend() {
+  raise(shared_.events.exchange(0));
+  if (shared_.state != IBV_QPS_ERR) return;
+  flush();
+  if (srq_ && !std::exchange(last_receive_reported_, true)) {
+    owner().nic().quiesce();  // The event promises that no more of the SRQ's receives will complete here.
+    raise(1U << IBV_EVENT_QP_LAST_WQE_REACHED);
+  }
+}
+
+void Qp::fail_if_using(const Cq& cq) {
+  if (send_cq_.get() != &cq && recv_cq_.get() != &cq) return;
+  if (nic::fail_qp(owner().nic().self(), shared_)) raise(1U << IBV_EVENT_QP_FATAL);
+}
+
+void Qp::recover(Slot dead, const std::unordered_set<const nic::ReceiveEntry*>& completed) {
+  if (receives_) receives_->reap(dead, completed);
+  attend();
+}
+
+}  // namespace uroce::verbs

@@ -1,0 +1,58 @@
+// An RC, UC, UD or XRC send QP: its queues, and what each change of state does to them.
+#pragma once
+
+#include "verbs/batch.h"
+#include "verbs/qp_handle.h"
+#include "verbs/sender.h"
+#include "verbs/srq.h"
+
+namespace uroce::verbs {
+
+class Qp final : public QpHandle, nic::Attendee {
+ public:
+  // Writes the granted capacities back.
+  Qp(Context& context, ibv_qp_init_attr_ex& attr, const ExtendedQp& operations);
+
+  // For any ibv_qp but an XRC receive QP.
+  static Qp& of(ibv_qp* pointer) { return *static_cast<Qp*>(reinterpret_cast<ibv_qp_ex*>(pointer)); }
+
+  bool inherited() const { return adapter_.inherited(); }
+  Sender& sender() { return sender_; }
+  Batch* batch() { return batch_.get(); }  // Null unless the QP was made with send_ops_flags.
+  Status post_receives(ibv_recv_wr*& wr) noexcept;
+
+  void modify(const ibv_qp_attr& attr, int mask) override;
+  void query(ibv_qp_attr& attr, ibv_qp_init_attr& init_attr) override;
+  void attach(const wire::Gid& group);
+  void detach(const wire::Gid& group) { adapter_.groups().detach(entry_.number(), group); }
+  void retire() override;
+
+  void fail_if_using(const Cq& cq);
+  void recover(Slot dead, const std::unordered_set<const nic::ReceiveEntry*>& completed);
+
+ private:
+  void attend() override;
+  void flush();
+  void discard_work();
+  Spinlock& stripe_lock() const { return adapter_.nic().lock_of(stripe_); }
+
+  Adapter& adapter_;
+  Use<Pd> pd_;
+  Use<Cq> send_cq_;
+  Use<Cq> recv_cq_;
+  Use<Srq> srq_;
+  ibv_qp_cap cap_;
+  bool signal_all_;
+  bool last_receive_reported_ = false;
+  nic::Stripe stripe_;
+  QpEntry entry_;
+  nic::QpContext& shared_;
+  Sender sender_;
+  std::optional<nic::ReceiveQueue> receives_;
+  std::unique_ptr<Batch> batch_;
+};
+
+// Of any type.
+ibv_qp* create_qp(Context& context, ibv_qp_init_attr_ex& attr, const ExtendedQp& operations);
+
+}  // namespace uroce::verbs

@@ -1,0 +1,209 @@
+#include "verbs/qp_change.h"
+
+#include <fmt/format.h>
+
+#include <vector>
+
+#include "diag/explain.h"
+#include "nic/names.h"
+#include "wire/timers.h"
+
+namespace uroce::verbs {
+namespace {
+
+using nic::name_of;
+using nic::type_bit;
+
+constexpr uint32_t kUd = type_bit(IBV_QPT_UD);
+constexpr uint32_t kRc = type_bit(IBV_QPT_RC);
+constexpr uint32_t kXrcSend = type_bit(IBV_QPT_XRC_SEND);
+constexpr uint32_t kXrcReceive = type_bit(IBV_QPT_XRC_RECV);
+constexpr uint32_t kUc = type_bit(IBV_QPT_UC);
+constexpr uint32_t kRequesters = kRc | kXrcSend;
+constexpr uint32_t kResponders = kRc | kXrcReceive;
+constexpr uint32_t kReliable = kRequesters | kResponders;
+constexpr uint32_t kConnected = kReliable | kUc;
+constexpr uint32_t kAll = kConnected | kUd;
+
+// A transition exists if a row names it. A QP's attributes are the union over the rows that name its type.
+struct Row {
+  ibv_qp_state from, to;
+  uint32_t types;
+  int required;
+  int optional;
+};
+
+constexpr int kPath = IBV_QP_ALT_PATH | IBV_QP_ACCESS_FLAGS;
+constexpr int kRunningPath = kPath | IBV_QP_PATH_MIG_STATE;
+constexpr int kRequesterLimits = IBV_QP_RETRY_CNT | IBV_QP_RNR_RETRY | IBV_QP_MAX_QP_RD_ATOMIC;
+constexpr int kResponderLimits = IBV_QP_MAX_DEST_RD_ATOMIC | IBV_QP_MIN_RNR_TIMER;
+
+// clang-format off
+constexpr auto kTransitions = std::to_array<Row>({
+    {IBV_QPS_RESET, IBV_QPS_INIT, kUd,         IBV_QP_PKEY_INDEX | IBV_QP_PORT | IBV_QP_QKEY, 0},
+    {IBV_QPS_RESET, IBV_QPS_INIT, kConnected,  IBV_QP_PKEY_INDEX | IBV_QP_PORT | IBV_QP_ACCESS_FLAGS, 0},
+    {IBV_QPS_INIT,  IBV_QPS_INIT, kUd,         0, IBV_QP_PKEY_INDEX | IBV_QP_PORT | IBV_QP_QKEY},
+    {IBV_QPS_INIT,  IBV_QPS_INIT, kConnected,  0, IBV_QP_PKEY_INDEX | IBV_QP_PORT | IBV_QP_ACCESS_FLAGS},
+    {IBV_QPS_INIT,  IBV_QPS_RTR,  kUd,         0, IBV_QP_PKEY_INDEX | IBV_QP_QKEY},
+    {IBV_QPS_INIT,  IBV_QPS_RTR,  kConnected,  IBV_QP_AV | IBV_QP_PATH_MTU | IBV_QP_DEST_QPN | IBV_QP_RQ_PSN, kPath | IBV_QP_PKEY_INDEX},
+    {IBV_QPS_INIT,  IBV_QPS_RTR,  kResponders, kResponderLimits, 0},
+    {IBV_QPS_RTR,   IBV_QPS_RTS,  kUd,         IBV_QP_SQ_PSN, IBV_QP_CUR_STATE | IBV_QP_QKEY},
+    {IBV_QPS_RTR,   IBV_QPS_RTS,  kConnected,  IBV_QP_SQ_PSN, IBV_QP_CUR_STATE | kRunningPath},
+    {IBV_QPS_RTR,   IBV_QPS_RTS,  kReliable,   IBV_QP_TIMEOUT, IBV_QP_MIN_RNR_TIMER},
+    {IBV_QPS_RTR,   IBV_QPS_RTS,  kRequesters, kRequesterLimits, 0},
+    {IBV_QPS_RTS,   IBV_QPS_RTS,  kUd,         0, IBV_QP_CUR_STATE | IBV_QP_QKEY},
+    {IBV_QPS_RTS,   IBV_QPS_RTS,  kConnected,  0, IBV_QP_CUR_STATE | kRunningPath},
+    {IBV_QPS_RTS,   IBV_QPS_RTS,  kResponders, 0, IBV_QP_MIN_RNR_TIMER},
+    {IBV_QPS_RTS,   IBV_QPS_SQD,  kAll,        0, IBV_QP_EN_SQD_ASYNC_NOTIFY},
+    {IBV_QPS_SQD,   IBV_QPS_RTS,  kUd,         0, IBV_QP_CUR_STATE | IBV_QP_QKEY},
+    {IBV_QPS_SQD,   IBV_QPS_RTS,  kConnected,  0, IBV_QP_CUR_STATE | kRunningPath},
+    {IBV_QPS_SQD,   IBV_QPS_RTS,  kResponders, 0, IBV_QP_MIN_RNR_TIMER},
+    {IBV_QPS_SQD,   IBV_QPS_SQD,  kUd,         0, IBV_QP_PKEY_INDEX | IBV_QP_QKEY},
+    {IBV_QPS_SQD,   IBV_QPS_SQD,  kConnected,  0, IBV_QP_PKEY_INDEX | IBV_QP_AV | kRunningPath},
+    {IBV_QPS_SQD,   IBV_QPS_SQD,  kReliable,   0, IBV_QP_PORT | IBV_QP_TIMEOUT},
+    {IBV_QPS_SQD,   IBV_QPS_SQD,  kRequesters, 0, kRequesterLimits},
+    {IBV_QPS_SQD,   IBV_QPS_SQD,  kResponders, 0, kResponderLimits},
+    {IBV_QPS_SQE,   IBV_QPS_RTS,  kUd,         0, IBV_QP_CUR_STATE | IBV_QP_QKEY},
+    {IBV_QPS_SQE,   IBV_QPS_RTS,  kUc,         0, IBV_QP_CUR_STATE | IBV_QP_ACCESS_FLAGS},
+});
+
+constexpr auto kAttributeNames = std::to_array<std::string_view>({
+    "STATE", "CUR_STATE", "EN_SQD_ASYNC_NOTIFY", "ACCESS_FLAGS", "PKEY_INDEX", "PORT", "QKEY", "AV", "PATH_MTU", "TIMEOUT",
+    "RETRY_CNT", "RNR_RETRY", "RQ_PSN", "MAX_QP_RD_ATOMIC", "ALT_PATH", "MIN_RNR_TIMER", "SQ_PSN", "MAX_DEST_RD_ATOMIC",
+    "PATH_MIG_STATE", "CAP", "DEST_QPN"});
+// clang-format on
+
+std::string attribute_list(unsigned mask) {
+  std::vector<std::string> names;
+  for (; mask != 0; mask &= mask - 1) {
+    const auto bit = static_cast<size_t>(std::countr_zero(mask));
+    names.push_back(bit < kAttributeNames.size() ? fmt::format("IBV_QP_{}", kAttributeNames.at(bit))
+                                                 : fmt::format("bit {}", bit));
+  }
+  return fmt::format("{}", fmt::join(names, ", "));
+}
+
+void check_at_most(unsigned value, const char* field, unsigned limit, const char* limit_name) {
+  if (value > limit) refuse(rule::kQpAttrRange, "{} is {}, {} is {}", field, value, limit_name, limit);
+}
+
+}  // namespace
+
+QpChange::QpChange(const Device& device, nic::QpContext& qp, const ibv_qp_attr& attr, int mask)
+    : qp_(qp),
+      attr_(attr),
+      mask_(mask),
+      from_(qp.state),
+      to_(has(IBV_QP_STATE) ? attr.qp_state : from_),
+      route_(qp.route),
+      pkey_(qp.pkey) {
+  check_mask();
+  check_values(device);
+  const uint8_t port = has(IBV_QP_PORT) ? attr.port_num : qp.attr.port_num;
+  if (has(IBV_QP_PORT) || has(IBV_QP_PKEY_INDEX))
+    pkey_ = device.pkey(port, has(IBV_QP_PKEY_INDEX) ? attr.pkey_index : qp.attr.pkey_index);
+  if (has(IBV_QP_AV)) {
+    route_ = device.resolve(attr.ah_attr);
+    if (attr.ah_attr.port_num != port)
+      refuse(rule::kPortNumber, "ah_attr.port_num is {}, the QP is on port {}", attr.ah_attr.port_num, port);
+  }
+  route_.from = {device.index(), port};
+}
+
+void QpChange::check_mask() const {
+  if ((mask_ & IBV_QP_RATE_LIMIT) != 0) refuse(rule::kUnsupported, "there is no packet pacing");
+  bool exists = to_ == IBV_QPS_RESET || (to_ == IBV_QPS_ERR && from_ != IBV_QPS_RESET);
+  int required = 0;
+  int allowed = IBV_QP_STATE;
+  for (const Row& row : kTransitions) {
+    if (row.from != from_ || row.to != to_ || (row.types & type_bit(qp_.type)) == 0) continue;
+    exists = true;
+    required |= row.required;
+    allowed |= row.required | row.optional;
+  }
+  const auto step = [&] {
+    return fmt::format("{} QP {:#x} from {} to {}", name_of(qp_.type), qp_.qpn.raw(), name_of(from_), name_of(to_));
+  };
+  if (!exists) refuse(rule::kQpTransition, "there is no taking {}", step());
+  if ((required & ~mask_) != 0)
+    refuse(rule::kQpAttrMissing, "taking {} needs {}", step(), attribute_list(required & ~mask_));
+  if ((mask_ & ~allowed) != 0)
+    refuse(rule::kQpAttrSurplus, "taking {} does not allow {}", step(), attribute_list(mask_ & ~allowed));
+  if (has(IBV_QP_CUR_STATE) && attr_.cur_qp_state != from_) {
+    refuse(rule::kQpTransition, "cur_qp_state is {}, but the QP is in {}", name_of(attr_.cur_qp_state), name_of(from_));
+  }
+}
+
+void QpChange::check_values(const Device& device) const {
+  const Profile& profile = device.profile();
+  if (has(IBV_QP_ALT_PATH) || (has(IBV_QP_PATH_MIG_STATE) && attr_.path_mig_state != IBV_MIG_MIGRATED)) {
+    refuse(rule::kQpAttrRange, "a RoCE port has no alternate path");
+  }
+  if (has(IBV_QP_PATH_MTU) && (attr_.path_mtu < IBV_MTU_256 || attr_.path_mtu > device.active_mtu())) {
+    refuse(rule::kQpAttrRange, "path_mtu is {}; it must be from IBV_MTU_256 (1) to IBV_MTU_{} ({})",
+           static_cast<unsigned>(attr_.path_mtu), wire::mtu_bytes(device.active_mtu()),
+           static_cast<unsigned>(device.active_mtu()));
+  }
+  if (has(IBV_QP_MAX_QP_RD_ATOMIC))
+    check_at_most(attr_.max_rd_atomic, "max_rd_atomic", profile.max_qp_init_rd_atom, "max_qp_init_rd_atom");
+  if (has(IBV_QP_MAX_DEST_RD_ATOMIC))
+    check_at_most(attr_.max_dest_rd_atomic, "max_dest_rd_atomic", profile.max_qp_rd_atom, "max_qp_rd_atom");
+  if (has(IBV_QP_DEST_QPN))
+    check_at_most(attr_.dest_qp_num, "dest_qp_num", kMulticastQpn.raw(), "the largest QP number");
+  if (has(IBV_QP_ACCESS_FLAGS) && (attr_.qp_access_flags & IBV_ACCESS_REMOTE_ATOMIC) != 0 && !profile.atomics &&
+      profile.atomic_right_needs_atomics) {
+    refuse(rule::kQpAtomicRight, "qp_access_flags has IBV_ACCESS_REMOTE_ATOMIC, and atomic_cap is NONE");
+  }
+}
+
+// Timers, counts and PSNs are cut to the width of their fields, as ConnectX does.
+void QpChange::copy_attributes() const {
+  ibv_qp_attr& now = qp_.attr;
+  if (has(IBV_QP_ACCESS_FLAGS)) now.qp_access_flags = attr_.qp_access_flags;
+  if (has(IBV_QP_PKEY_INDEX)) now.pkey_index = attr_.pkey_index;
+  if (has(IBV_QP_PORT)) now.port_num = attr_.port_num;
+  if (has(IBV_QP_QKEY)) now.qkey = attr_.qkey;
+  if (has(IBV_QP_AV)) now.ah_attr = attr_.ah_attr;
+  if (has(IBV_QP_PATH_MTU)) now.path_mtu = attr_.path_mtu;
+  if (has(IBV_QP_TIMEOUT)) now.timeout = attr_.timeout & 0x1f;
+  if (has(IBV_QP_RETRY_CNT)) now.retry_cnt = attr_.retry_cnt & 7;
+  if (has(IBV_QP_RNR_RETRY)) now.rnr_retry = attr_.rnr_retry & 7;
+  if (has(IBV_QP_MIN_RNR_TIMER)) now.min_rnr_timer = attr_.min_rnr_timer & 0x1f;
+  if (has(IBV_QP_MAX_QP_RD_ATOMIC)) now.max_rd_atomic = attr_.max_rd_atomic;
+  if (has(IBV_QP_MAX_DEST_RD_ATOMIC)) now.max_dest_rd_atomic = attr_.max_dest_rd_atomic;
+  if (has(IBV_QP_DEST_QPN)) now.dest_qp_num = attr_.dest_qp_num;
+  if (has(IBV_QP_SQ_PSN)) now.sq_psn = Psn{attr_.sq_psn}.raw();
+  if (has(IBV_QP_RQ_PSN)) qp_.expected_psn = Psn{attr_.rq_psn};
+  if (to_ == IBV_QPS_SQD && from_ == IBV_QPS_RTS)
+    now.en_sqd_async_notify = has(IBV_QP_EN_SQD_ASYNC_NOTIFY) ? attr_.en_sqd_async_notify : 0;
+  if (has(IBV_QP_AV) || has(IBV_QP_PORT)) qp_.route = route_;
+  if (has(IBV_QP_PKEY_INDEX) || has(IBV_QP_PORT)) qp_.pkey = pkey_;
+}
+
+void QpChange::apply() const {
+  copy_attributes();
+  if (to_ == IBV_QPS_RESET || to_ == IBV_QPS_ERR) {
+    qp_.state = to_;
+    return;
+  }
+  // If a peer has just failed the QP, it stays failed, as if that had happened a moment later.
+  ibv_qp_state expected = from_;
+  qp_.state.compare_exchange_strong(expected, to_);
+}
+
+ibv_qp_attr current_attributes(const nic::QpContext& qp) {
+  ibv_qp_attr attr = qp.attr;
+  attr.qp_state = attr.cur_qp_state = qp.state;
+  attr.rq_psn = qp.expected_psn.raw();
+  return attr;
+}
+
+void clear_attributes(const Device& device, nic::QpContext& qp) {
+  qp.attr = {};
+  if (qp.type == IBV_QPT_UD) qp.attr.path_mtu = device.active_mtu();
+  qp.route = {};
+  qp.expected_psn = Psn{0};
+  qp.established = false;
+}
+
+}  // namespace uroce::verbs

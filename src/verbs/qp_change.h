@@ -1,0 +1,40 @@
+// The QP state machine: which transitions exist, which attributes each takes, and their ranges.
+#pragma once
+
+#include "nic/segment.h"
+#include "verbs/device.h"
+
+namespace uroce::verbs {
+
+// A call of ibv_modify_qp. Constructing it makes every check, so that applying it cannot fail half way.
+class QpChange {
+ public:
+  QpChange(const Device& device, nic::QpContext& qp, const ibv_qp_attr& attr, int mask);
+
+  ibv_qp_state from() const { return from_; }
+  ibv_qp_state to() const { return to_; }
+  bool has(ibv_qp_attr_mask attribute) const { return (mask_ & attribute) != 0; }
+
+  void apply() const;
+
+ private:
+  void check_mask() const;
+  void check_values(const Device& device) const;
+  void copy_attributes() const;
+
+  nic::QpContext& qp_;
+  const ibv_qp_attr& attr_;
+  int mask_;
+  ibv_qp_state from_;
+  ibv_qp_state to_;
+  nic::Route route_;
+  Pkey pkey_;
+};
+
+// What ibv_query_qp reports of the shared state.
+ibv_qp_attr current_attributes(const nic::QpContext& qp);
+
+// Back to a new QP's attributes. No visitor may be inside.
+void clear_attributes(const Device& device, nic::QpContext& qp);
+
+}  // namespace uroce::verbs

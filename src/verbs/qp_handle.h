@@ -1,0 +1,80 @@
+// What every ibv_qp is, whether or not it has queues.
+#pragma once
+
+#include "verbs/context.h"
+#include "verbs/qp_change.h"
+
+namespace uroce::verbs {
+
+// ibv_qp_ex as rdma-core 65 has it.
+struct ExtendedQp : ibv_qp_ex {
+  void (*wr_flush)(ibv_qp_ex* qp, uint32_t rkey, uint64_t remote_addr, size_t length, uint8_t type, uint8_t level);
+};
+
+class QpHandle : public Object, public ExtendedQp {
+ public:
+  using Public = ibv_qp;
+  static constexpr std::string_view kName = "QP";
+
+  ibv_qp* as_public() { return &qp_base; }
+
+  virtual void modify(const ibv_qp_attr& attr, int mask) = 0;
+  virtual void query(ibv_qp_attr& attr, ibv_qp_init_attr& init_attr) = 0;
+  int32_t events_owed() const override { return debt_.owed(); }
+
+  // `events` has a bit for each ibv_event_type.
+  void raise(uint32_t events) {
+    for (; events != 0; events &= events - 1) {
+      owner().events().push({{.qp = &qp_base}, static_cast<ibv_event_type>(std::countr_zero(events))}, debt_);
+    }
+  }
+
+ protected:
+  QpHandle(Context& context, const ExtendedQp& operations, ibv_qp_type type, void* user_context)
+      : Object(context), ExtendedQp(operations) {
+    qp_base.context = &context.context;
+    qp_base.qp_context = user_context;
+    qp_base.handle = id();
+    qp_base.qp_type = type;
+    qp_base.state = IBV_QPS_RESET;
+  }
+  void withdraw_events() { owner().events().withdraw(debt_); }
+
+ private:
+  EventDebt debt_{qp_base.events_completed};
+};
+
+// A QP's entry in the shared table. Peers find it from publish() until withdraw().
+class QpEntry : Immovable {
+ public:
+  QpEntry(Context& context, ibv_qp_type type)
+      : nic_(context.nic()),
+        quota_(context.device().usage().qps, context.profile().max_qp, "max_qp"),
+        index_(nic_, nic::Subject::kQp),
+        shared_(*std::construct_at(&nic_.segment().qps[index_.get()])) {
+    shared_.type = type;
+    clear_attributes(context.device(), shared_);
+  }
+
+  nic::QpContext& shared() const { return shared_; }
+  QueueNumber number() const { return index_.number(); }
+
+  void publish(nic::Attendee& attendee) {
+    shared_.qpn = number();
+    shared_.attendee = &attendee;
+  }
+  void withdraw() {
+    shared_.state = IBV_QPS_RESET;
+    nic_.quiesce();
+    shared_.qpn = QueueNumber{0};
+    shared_.attendee = nullptr;
+  }
+
+ private:
+  nic::Nic& nic_;
+  Quota quota_;
+  nic::Nic::TableIndex index_;
+  nic::QpContext& shared_;
+};
+
+}  // namespace uroce::verbs

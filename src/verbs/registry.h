@@ -1,0 +1,114 @@
+// Owns every live object, and finds it from the program's pointer without trusting that pointer.
+// Each object type T names the C struct that it extends as T::Public, and itself as T::kName.
+#pragma once
+
+#include <functional>
+#include <map>
+#include <memory>
+#include <unordered_map>
+
+#include "diag/explain.h"
+#include "verbs/object.h"
+
+namespace uroce::verbs {
+
+// What an import gives: a second C struct for one object.
+class AliasBase : public Object {
+ public:
+  AliasBase(Context& context, uint32_t target) : Object(context), target_(target) {}
+  uint32_t target() const { return target_; }
+
+ private:
+  uint32_t target_;
+};
+
+template <class C>
+class Alias final : public AliasBase, public C {
+ public:
+  using Public = C;
+  Alias(Context& context, uint32_t target, const C& fields) : AliasBase(context, target), C(fields) {}
+};
+
+class Registry : Immovable {
+ public:
+  uint32_t next_id() { return ++last_id_; }
+
+  template <class T, class... Args>
+  typename T::Public* create(Args&&... args) {
+    auto object = std::make_unique<T>(std::forward<Args>(args)...);
+    typename T::Public* pointer = nullptr;
+    if constexpr (std::is_base_of_v<typename T::Public, T>) {
+      pointer = object.get();
+    } else {
+      pointer = object->as_public();
+    }
+    const uint32_t id = object->id();
+    objects_.emplace(id, Entry{std::move(object), pointer});
+    ids_.emplace(pointer, id);
+    return pointer;
+  }
+
+  template <class T>
+  T& find(const typename T::Public* pointer) const {
+    if (pointer == nullptr) refuse(rule::kBadArgument, "the {} is NULL", T::kName);
+    auto* object = dynamic_cast<T*>(object_at(pointer));
+    if (object == nullptr)
+      refuse(rule::kStaleObject, "there is no {} at {}: it was destroyed, or belongs to a parent process", T::kName,
+             static_cast<const void*>(pointer));
+    if constexpr (requires { pointer->handle; }) {
+      if (pointer->handle != object->id())
+        refuse(rule::kStaleObject, "the {}'s handle is {}, but was {}", T::kName, pointer->handle, object->id());
+    }
+    return *object;
+  }
+
+  // Also checks that it may be used with `context`.
+  template <class T>
+  T& find(const typename T::Public* pointer, const Context& context) const {
+    T& object = find<T>(pointer);
+    check_same_file(object, context, T::kName);
+    return object;
+  }
+
+  template <class T>
+  T& find_by_handle(uint32_t handle, const Context& context) const {
+    auto* object = dynamic_cast<T*>(object_with(handle));
+    if (object == nullptr) refuse(rule::kStaleObject, "no {} has handle {}", T::kName, handle);
+    check_same_file(*object, context, T::kName);
+    return *object;
+  }
+
+  // May let go of the control lock while it waits for events to be acknowledged.
+  template <class T>
+  void destroy(const typename T::Public* pointer) {
+    destroy(find<T>(pointer), T::kName);
+    forget_alias(pointer);
+  }
+  void forget_alias(const void* pointer);
+  void destroy_all(const std::function<bool(const Object&)>& doomed);
+
+  template <class T, class Visitor>
+  void for_each(Visitor visit) const {
+    for (const auto& [id, entry] : objects_) {
+      if (auto* object = dynamic_cast<T*>(entry.object.get())) visit(*object);
+    }
+  }
+
+ private:
+  struct Entry {
+    std::unique_ptr<Object> object;
+    const void* pointer;
+  };
+
+  Object* object_with(uint32_t id) const;
+  Object* object_at(const void* pointer) const;
+  std::unique_ptr<Object> extract(uint32_t id);
+  void destroy(Object& object, std::string_view name);
+  static void check_same_file(const Object& object, const Context& context, std::string_view name);
+
+  uint32_t last_id_ = 0;
+  std::map<uint32_t, Entry> objects_;
+  std::unordered_map<const void*, uint32_t> ids_;
+};
+
+}  // namespace uroce::verbs

@@ -1,0 +1,157 @@
+#include "verbs/sender.h"
+
+#include "nic/names.h"
+#include "verbs/attributes.h"
+
+namespace uroce::verbs {
+namespace {
+
+using nic::Operation;
+
+// ibv_send_wr has no fields for these.
+constexpr uint32_t kBuilderOnly = 1U << nic::kWrFlush | 1U << IBV_WR_ATOMIC_WRITE;
+
+}  // namespace
+
+Sender::Sender(Context& context, nic::QpContext& qp, QueueNumber qpn, Cq& cq, nic::Stripe stripe,
+               const ibv_qp_init_attr_ex& attr)
+    : lock_(context.nic().lock_of(stripe)),
+      qp_(qp),
+      profile_(context.profile()),
+      cap_(attr.cap),
+      offered_opcodes_(offered_opcodes(profile_, attr.qp_type)),
+      forced_flags_(attr.sq_sig_all != 0 ? IBV_SEND_SIGNALED : 0),
+      queue_(context.nic().self(), context.nic().heap(), qpn, cq.queue().context(), cap_),
+      requester_(context.nic(), context.adapter().backlog(), qp, queue_, stripe) {}
+
+Status Sender::post(ibv_send_wr*& wr, Via via) noexcept {
+  const std::lock_guard lock{lock_};
+  if (const ibv_qp_state state = qp_.state.load(std::memory_order_relaxed); state < IBV_QPS_RTS) [[unlikely]]
+    return reject(rule::kSendState, "QP {:#x} is in {}", qp_.qpn.raw(), nic::name_of(state));
+  Status status;
+  uint32_t accepted = 0;
+  for (; wr != nullptr && (status = accept(*wr, via, accepted)).ok(); wr = wr->next) ++accepted;
+  if (!status.ok()) [[unlikely]] {
+    if (via == Via::kBuilder) return status;
+    const diag::ReasonKept while_earlier_requests_run;
+    queue_.commit(accepted);
+    requester_.run();
+    return status;
+  }
+  queue_.commit(accepted);
+  requester_.run();
+  return {};
+}
+
+Status Sender::refuse_opcode(unsigned opcode) const {
+  if (opcode >= nic::kOpcodes.size() || nic::kOpcodes[opcode].name.empty())
+    return reject(rule::kSendOpcode, "this device has no opcode {}", opcode);
+  const nic::OpcodeInfo& info = nic::kOpcodes[opcode];
+  if ((info.qp_types & nic::type_bit(qp_.type)) == 0)
+    return reject(rule::kSendOpcode, "a {} QP cannot do {}", nic::name_of(qp_.type), info.name);
+  if ((kBuilderOnly >> opcode & 1) != 0)
+    return reject(rule::kSendOpcode, "{} exists only among the ibv_wr_ calls", info.name);
+  return reject(rule::kSendOpcode, "{} is not offered: {}", info.name,
+                info.is_atomic() ? "atomic_cap is NONE" : "max_mw is 0");
+}
+
+Status Sender::accept(const ibv_send_wr& wr, Via via, uint32_t ahead) {
+  const auto opcode = static_cast<unsigned>(wr.opcode);
+  const uint32_t offered = via == Via::kBuilder ? offered_opcodes_ : offered_opcodes_ & ~kBuilderOnly;
+  if (opcode >= nic::kOpcodes.size() || (offered >> opcode & 1) == 0) [[unlikely]]
+    return refuse_opcode(opcode);
+  if (queue_.occupied() + ahead >= queue_.depth()) [[unlikely]] {
+    return reject(
+        rule::kSendQueueFull,
+        "all {} slots of QP {:#x} are taken: {} requests are unfinished, and {} completions wait to be polled",
+        queue_.depth(), qp_.qpn.raw(), queue_.unfinished() + ahead, queue_.unpolled());
+  }
+  nic::SendEntry& entry = queue_.past_end(ahead);
+  entry.wr_id = wr.wr_id;
+  entry.opcode = static_cast<uint8_t>(opcode);
+  entry.flags = static_cast<uint8_t>(wr.send_flags | forced_flags_);
+  entry.immediate = wr.imm_data;
+  if (const Status status = take_data(wr, entry); !status.ok()) [[unlikely]]
+    return status;
+  return take_target(wr, via, entry);
+}
+
+Status Sender::take_data(const ibv_send_wr& wr, nic::SendEntry& entry) const {
+  const nic::OpcodeInfo& info = entry.info();
+  if (static_cast<uint32_t>(wr.num_sge) > cap_.max_send_sge) [[unlikely]]  // A negative count fails too.
+    return reject(rule::kSendSgeLimit, "wr.num_sge is {}, QP {:#x} allows {}", wr.num_sge, qp_.qpn.raw(),
+                  cap_.max_send_sge);
+  const std::span sges{wr.sg_list, info.carries_data() || info.fetches() ? static_cast<size_t>(wr.num_sge) : 0};
+  uint64_t length = 0;
+  for (const ibv_sge& sge : sges) length += sge.length;
+  if (length > profile_.max_msg_sz) [[unlikely]]
+    return reject(rule::kSendLength, "the message is {} bytes, max_msg_sz is {}", length, profile_.max_msg_sz);
+  entry.length = static_cast<uint32_t>(length);
+
+  if (entry.has(IBV_SEND_INLINE)) {
+    if (info.fetches()) [[unlikely]]
+      return reject(rule::kSendInlineOpcode, "{} has no data to carry", info.name);
+    if (length > cap_.max_inline_data) [[unlikely]]
+      return reject(rule::kSendInlineLimit, "the message is {} bytes, QP {:#x} allows {} inline", length, qp_.qpn.raw(),
+                    cap_.max_inline_data);
+    std::byte* end = entry.inline_data();
+    for (const ibv_sge& sge : sges) end = std::copy_n(pointer_to(sge.addr), sge.length, end);
+    return {};
+  }
+  uint8_t count = 0;
+  for (const ibv_sge& sge : sges) {
+    if (sge.length != 0) entry.sges()[count++] = sge;
+  }
+  entry.sge_count = count;
+  if (info.operation == Operation::kRead && count > profile_.max_sge_rd) [[unlikely]]
+    return reject(rule::kSendSgeLimit, "the READ has {} SGEs, max_sge_rd is {}", count, profile_.max_sge_rd);
+  return {};
+}
+
+Status Sender::take_target(const ibv_send_wr& wr, Via via, nic::SendEntry& entry) {
+  if (qp_.type == IBV_QPT_UD) {
+    const auto* ah = static_cast<const Ah*>(wr.wr.ud.ah);
+    if (ah == nullptr || ah->protection() != qp_.pd) [[unlikely]]
+      return reject(rule::kSendAh, "wr.ud.ah is {}", ah == nullptr ? "NULL" : "of another PD than the QP");
+    entry.datagram = {ah->route(), QueueNumber{wr.wr.ud.remote_qpn}, wr.wr.ud.remote_qkey};
+    return {};
+  }
+  const nic::OpcodeInfo& info = entry.info();
+  const QueueNumber srq{wr.qp_type.xrc.remote_srqn};
+  if (info.needs_read_depth() && qp_.attr.max_rd_atomic == 0) [[unlikely]]
+    return reject(rule::kSendReadDepth, "{} needs a read depth, and max_rd_atomic of QP {:#x} is 0", info.name,
+                  qp_.qpn.raw());
+  switch (info.operation) {
+    case Operation::kSend:
+    case Operation::kWrite:
+    case Operation::kRead: entry.remote = {wr.wr.rdma.remote_addr, 0, 0, wr.wr.rdma.rkey, srq}; break;
+    case Operation::kCompareSwap:
+    case Operation::kFetchAdd:
+      if (entry.length != sizeof(uint64_t)) return reject(rule::kAtomicBuffer, "its SGEs hold {} bytes", entry.length);
+      [[fallthrough]];
+    case Operation::kAtomicWrite:
+    case Operation::kFlush:
+      entry.remote = {wr.wr.atomic.remote_addr, wr.wr.atomic.compare_add, wr.wr.atomic.swap, wr.wr.atomic.rkey, srq};
+      entry.length =
+          info.operation == Operation::kFlush ? static_cast<uint32_t>(wr.wr.atomic.compare_add) : sizeof(uint64_t);
+      break;
+    case Operation::kBind: {
+      const auto& [window, new_key, bind] = wr.bind_mw;
+      if (window == nullptr || (bind.mr == nullptr && bind.length != 0))
+        return reject(rule::kBadArgument, "the bind lacks its window or its region");
+      entry.binding = {window->rkey,
+                       new_key,
+                       bind.mr == nullptr ? 0 : bind.mr->lkey,
+                       bind.mw_access_flags,
+                       bind.addr,
+                       bind.length,
+                       via == Via::kBindMw ? nic::KeyKind::kWindow1 : nic::KeyKind::kWindow2};
+      has_bound_windows_ = true;
+      break;
+    }
+    case Operation::kInvalidate: break;
+  }
+  return {};
+}
+
+}  // namespace uroce::verbs

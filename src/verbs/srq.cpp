@@ -1,0 +1,80 @@
+#include "verbs/srq.h"
+
+namespace uroce::verbs {
+namespace {
+
+uint32_t checked_depth(const Profile& profile, uint32_t max_wr) {
+  if (max_wr == 0) refuse(rule::kQueueCapacity, "max_wr is 0");
+  check_capacity(max_wr, "max_wr", profile.max_srq_wr, "max_srq_wr");
+  return max_wr;
+}
+
+uint32_t checked_sges(const Profile& profile, uint32_t max_sge) {
+  check_capacity(max_sge, "max_sge", profile.max_srq_sge, "max_srq_sge");
+  return std::max(max_sge, 1U);
+}
+
+ibv_pd* checked_pd(const ibv_srq_init_attr_ex& attr) {
+  check_supported(attr.comp_mask,
+                  IBV_SRQ_INIT_ATTR_TYPE | IBV_SRQ_INIT_ATTR_PD | IBV_SRQ_INIT_ATTR_XRCD | IBV_SRQ_INIT_ATTR_CQ,
+                  "comp_mask");
+  return (attr.comp_mask & IBV_SRQ_INIT_ATTR_PD) != 0 ? attr.pd : nullptr;
+}
+
+}  // namespace
+
+Srq::Srq(Context& context, ibv_srq_init_attr_ex& attr)
+    : Object(context),
+      ibv_srq{&context.context, attr.srq_context, attr.pd, id(), {}, {}, 0},
+      adapter_(context.adapter()),
+      quota_(context.device().usage().srqs, context.profile().max_srq, "max_srq"),
+      pd_(&context.objects().find<Pd>(checked_pd(attr), context)),
+      index_(context.nic(), nic::Subject::kSrq),
+      shared_(*std::construct_at(&context.nic().segment().srqs[index_.get()])),
+      queue_(context.nic().self(), context.nic().heap(), shared_.receives, nic::ReceiveQueue::Order::kAsFinished,
+             checked_depth(context.profile(), attr.attr.max_wr), checked_sges(context.profile(), attr.attr.max_sge)) {
+  const auto given = [&](uint32_t field) { return (attr.comp_mask & field) != 0; };
+  const ibv_srq_type type = given(IBV_SRQ_INIT_ATTR_TYPE) ? attr.srq_type : IBV_SRQT_BASIC;
+  if (type == IBV_SRQT_XRC) {
+    xrcd_ = Use{&context.objects().find<Xrcd>(given(IBV_SRQ_INIT_ATTR_XRCD) ? attr.xrcd : nullptr, context)};
+    cq_ = Use{&context.objects().find<Cq>(given(IBV_SRQ_INIT_ATTR_CQ) ? attr.cq : nullptr, context)};
+  } else if (type != IBV_SRQT_BASIC) {
+    refuse(rule::kUnsupported, "srq_type is {}; basic and XRC SRQs are offered", static_cast<unsigned>(type));
+  }
+  attr.attr.max_sge = queue_.max_sge();
+  shared_.inbox = {context.nic().segment().offset_of(&shared_.receives), pd_->protection(),
+                   cq_ ? cq_->queue().index() : uint16_t{}, index_.get()};
+  shared_.attendee = this;
+  if (xrcd_) shared_.xrcd = xrcd_->domain();
+}
+
+QueueNumber Srq::number() const {
+  if (!is_xrc()) refuse(rule::kUnsupported, "only an XRC SRQ has a number");
+  return index_.number();
+}
+
+void Srq::modify(const ibv_srq_attr& attr, int mask) {
+  check_flags(mask, IBV_SRQ_MAX_WR | IBV_SRQ_LIMIT, "srq_attr_mask");
+  const uint32_t max_wr =
+      (mask & IBV_SRQ_MAX_WR) != 0 ? checked_depth(owner().profile(), attr.max_wr) : queue_.max_wr();
+  const uint32_t limit = (mask & IBV_SRQ_LIMIT) != 0 ? attr.srq_limit : shared_.receives.limit.load();
+  if (limit > max_wr) refuse(rule::kSrqLimit, "srq_limit is {}, max_wr is {}", limit, max_wr);
+  if (!queue_.resize(max_wr)) refuse(rule::kSrqLimit, "more than {} receives are posted", max_wr);
+  if ((mask & IBV_SRQ_LIMIT) != 0) shared_.receives.limit = limit;
+}
+
+void Srq::attend() {
+  if (shared_.limit_reached.exchange(false)) owner().events().push({{.srq = this}, IBV_EVENT_SRQ_LIMIT_REACHED}, debt_);
+}
+
+void Srq::retire() {
+  shared_.attendee = nullptr;
+  if (is_xrc()) {
+    shared_.xrcd = XrcdId::kNone;
+    owner().nic().quiesce();
+    cq_->queue().purge(nic::Subject::kSrq, index_.number());
+  }
+  owner().events().withdraw(debt_);
+}
+
+}  // namespace uroce::verbs

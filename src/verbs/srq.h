@@ -1,0 +1,52 @@
+#pragma once
+
+#include "verbs/cq.h"
+
+namespace uroce::verbs {
+
+// Posts a chain until one is refused, and leaves `wr` there.
+inline Status post_receives(nic::ReceiveQueue& queue, ibv_recv_wr*& wr) noexcept {
+  for (; wr != nullptr; wr = wr->next) {
+    if (const Status status = queue.post(*wr); !status.ok()) [[unlikely]]
+      return status;
+  }
+  return {};
+}
+
+class Srq final : public Object, public ibv_srq, public nic::Attendee {
+ public:
+  using Public = ibv_srq;
+  static constexpr std::string_view kName = "SRQ";
+  // Writes the granted sizes back.
+  Srq(Context& context, ibv_srq_init_attr_ex& attr);
+
+  nic::ReceiveQueue& queue() { return queue_; }
+  const nic::Inbox& inbox() const { return shared_.inbox; }
+  bool is_xrc() const { return static_cast<bool>(xrcd_); }
+  QueueNumber number() const;
+  bool inherited() const { return adapter_.inherited(); }
+
+  Status post(ibv_recv_wr*& wr) noexcept {
+    const std::lock_guard lock{queue_.lock()};
+    return post_receives(queue_, wr);
+  }
+  void modify(const ibv_srq_attr& attr, int mask);
+  ibv_srq_attr query() const { return {queue_.max_wr(), queue_.max_sge(), shared_.receives.limit}; }
+
+  void attend() override;
+  void retire() override;
+  int32_t events_owed() const override { return debt_.owed(); }
+
+ private:
+  Adapter& adapter_;
+  Quota quota_;
+  Use<Pd> pd_;
+  Use<Xrcd> xrcd_;
+  Use<Cq> cq_;
+  nic::Nic::TableIndex index_;
+  nic::SrqContext& shared_;
+  nic::ReceiveQueue queue_;
+  EventDebt debt_{events_completed};
+};
+
+}  // namespace uroce::verbs

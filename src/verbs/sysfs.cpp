@@ -1,0 +1,135 @@
+#include "verbs/sysfs.h"
+
+#include <fmt/format.h>
+
+#include <filesystem>
+#include <functional>
+#include <map>
+
+#include "verbs/attributes.h"
+#include "verbs/process.h"
+
+namespace uroce::verbs {
+namespace {
+
+using Kind = SysfsEntry::Kind;
+
+// Children are made only when visited, so 254 ports cost no more than one.
+struct Node {
+  using Children = std::map<std::string, std::function<Node()>>;
+  Kind kind;
+  std::string text;
+  Children children;
+};
+
+Node directory(Node::Children children) { return {Kind::kDirectory, {}, std::move(children)}; }
+
+template <class Value>
+std::function<Node()> file(const Value& value) {
+  return [text = fmt::format("{}\n", value)] { return Node{Kind::kFile, text, {}}; };
+}
+
+std::function<Node()> numbered(uint32_t first, uint32_t count, const std::function<Node(uint32_t)>& make) {
+  return [=] {
+    Node::Children children;
+    for (uint32_t number = first; number < first + count; ++number)
+      children[std::to_string(number)] = [=] { return make(number); };
+    return directory(std::move(children));
+  };
+}
+
+std::string in_hex_groups(std::span<const uint8_t> bytes) {
+  std::string text;
+  for (size_t i = 0; i < bytes.size(); i += 2)
+    text += fmt::format("{}{:02x}{:02x}", i == 0 ? "" : ":", bytes[i], bytes[i + 1]);
+  return text;
+}
+
+Node port_node(const Device& device, uint32_t port) {
+  const uint32_t gids = device.profile().gid_tbl_len;
+  const auto of_filled_gids = [&device, port, gids](std::string_view text) {
+    return numbered(0, gids, [&device, port, text](uint32_t index) {
+      return device.gid(port, index) ? file(text)() : Node{Kind::kFile, {}, {}};
+    });
+  };
+  return directory({
+      {"state", file("4: ACTIVE")},
+      {"phys_state", file("5: LinkUp")},
+      {"link_layer", file("Ethernet")},
+      {"rate", file(fmt::format("{} Gb/sec (4X EDR)", kPortGigabits))},
+      {"lid", file("0x0")},
+      {"gids", numbered(0, gids,
+                        [&device, port](uint32_t index) {
+                          return file(in_hex_groups(device.gid(port, index).value_or(wire::Gid{}).bytes))();
+                        })},
+      {"gid_attrs",
+       [=] {
+         return directory({{"types", of_filled_gids("RoCE v2")}, {"ndevs", of_filled_gids(kNetdev)}});
+       }},
+      {"pkeys", numbered(0, device.profile().max_pkeys,
+                         [&device, port](uint32_t index) {
+                           return file(fmt::format("{:#06x}", device.pkey(port, index).raw()))();
+                         })},
+  });
+}
+
+Node device_node(const Device& device) {
+  const ibv_device_attr attr = describe_device(device).orig_attr;
+  const auto guid = file(in_hex_groups(std::bit_cast<std::array<uint8_t, 8>>(attr.node_guid)));
+  return directory({
+      {"node_guid", guid},
+      {"sys_image_guid", guid},
+      {"node_type", file("1: CA")},
+      {"node_desc", file("uroce")},
+      {"fw_ver", file(std::string_view{attr.fw_ver})},
+      {"device",
+       [] {
+         return directory({{"numa_node", file(-1)}});
+       }},
+      {"ports", numbered(1, attr.phys_port_cnt, [&device](uint32_t port) { return port_node(device, port); })},
+  });
+}
+
+std::map<std::string, Node> roots() {
+  std::map<std::string, Node> roots;
+  const auto add = [&](std::string_view root, const char* name, std::function<Node()> make) {
+    roots.try_emplace(std::string{root}, directory({})).first->second.children[name] = std::move(make);
+  };
+  for (const Device& device : devices()) {
+    add(kDevPath, device.dev_name, [] { return Node{Kind::kCharacterDevice, {}, {}}; });
+    add(kDevicesPath, device.name, [&] { return device_node(device); });
+    add(kClassPath, device.name, [&] {
+      return Node{Kind::kLink, fmt::format("../../devices/virtual/infiniband/{}", device.name), {}};
+    });
+    add(kVerbsClassPath, device.dev_name, [&] { return directory({{"ibdev", file(std::string_view{device.name})}}); });
+  }
+  return roots;
+}
+
+}  // namespace
+
+std::optional<SysfsEntry> find_in_sysfs(const std::string& path, bool follow) {
+  namespace fs = std::filesystem;
+  for (auto& [root, top] : roots()) {
+    const fs::path below = fs::path{path}.lexically_normal().lexically_relative(root);
+    if (below.empty() || *below.begin() == "..") continue;
+    fs::path reached = root;
+    Node node = std::move(top);
+    for (auto part = below.begin(); part != below.end(); ++part) {
+      if (part->empty() || *part == ".") continue;
+      const auto child = node.children.find(*part);
+      if (child == node.children.end()) return std::nullopt;
+      node = child->second();
+      if (node.kind == Kind::kLink && (follow || std::next(part) != below.end())) {
+        return find_in_sysfs(reached / node.text / below.lexically_relative(*part), follow);
+      }
+      reached /= *part;
+    }
+    SysfsEntry entry{node.kind, reached, node.text, {}};
+    for (const auto& child : node.children) entry.children.push_back(child.first);
+    return entry;
+  }
+  return std::nullopt;
+}
+
+}  // namespace uroce::verbs

@@ -1,0 +1,100 @@
+#include "verbs/xrc_receive_qp.h"
+
+namespace uroce::verbs {
+namespace {
+
+// Owns itself, since the last handle may be in another process.
+class Home final : public nic::Attendee {
+ public:
+  Home(Context& context, XrcdId domain) : objects_(context.objects()), entry_(context, IBV_QPT_XRC_RECV) {
+    entry_.shared().xrcd = domain;
+    entry_.shared().handles = 1;
+    entry_.publish(*this);
+  }
+  QueueNumber number() const { return entry_.number(); }
+
+  void attend() override {
+    if (const uint32_t events = entry_.shared().events.exchange(0); events != 0) {
+      objects_.for_each<XrcReceiveQp>([&](XrcReceiveQp& handle) {
+        if (handle.qp_base.qp_num == number().raw()) handle.raise(events);
+      });
+    }
+    if (entry_.shared().handles != 0) return;
+    entry_.withdraw();
+    delete this;
+  }
+
+ private:
+  Registry& objects_;
+  QpEntry entry_;
+};
+
+}  // namespace
+
+XrcReceiveQp::XrcReceiveQp(Context& context, ibv_qp_init_attr_ex& attr)
+    : QpHandle(context, {}, IBV_QPT_XRC_RECV, attr.qp_context),
+      xrcd_(
+          &context.objects().find<Xrcd>((attr.comp_mask & IBV_QP_INIT_ATTR_XRCD) != 0 ? attr.xrcd : nullptr, context)),
+      number_((new Home{context, xrcd_->domain()})->number()) {
+  qp_base.qp_num = number_.raw();
+  attr.cap = {};
+}
+
+XrcReceiveQp::XrcReceiveQp(Context& context, const ibv_qp_open_attr& attr)
+    : QpHandle(context, {}, IBV_QPT_XRC_RECV,
+               (attr.comp_mask & IBV_QP_OPEN_ATTR_CONTEXT) != 0 ? attr.qp_context : nullptr),
+      number_(attr.qp_num) {
+  constexpr uint32_t kRequired = IBV_QP_OPEN_ATTR_NUM | IBV_QP_OPEN_ATTR_XRCD | IBV_QP_OPEN_ATTR_TYPE;
+  check_supported(attr.comp_mask, kRequired | IBV_QP_OPEN_ATTR_CONTEXT, "comp_mask");
+  if ((attr.comp_mask & kRequired) != kRequired || attr.qp_type != IBV_QPT_XRC_RECV) {
+    refuse(rule::kBadArgument, "opening a QP needs its number, its XRC domain and the type IBV_QPT_XRC_RECV");
+  }
+  xrcd_ = Use{&context.objects().find<Xrcd>(attr.xrcd, context)};
+  context.adapter().await_contact(std::array{number_.slot()});
+  nic::QpContext* qp = locate();
+  uint32_t handles = qp == nullptr ? 0 : qp->handles.load();
+  while (handles != 0 && !qp->handles.compare_exchange_weak(handles, handles + 1)) {
+  }
+  if (handles == 0) refuse(rule::kXrcDomain, "the domain has no receive QP {:#x}", attr.qp_num);
+  qp_base.qp_num = number_.raw();
+  qp_base.state = qp->state;
+}
+
+nic::QpContext* XrcReceiveQp::locate() const {
+  const nic::Node* node = owner().nic().peers().reach(number_.slot()).node;
+  if (node == nullptr) return nullptr;
+  nic::QpContext& qp = node->segment().qps[number_.index()];
+  return qp.qpn == number_ && qp.xrcd == xrcd_->domain() ? &qp : nullptr;
+}
+
+nic::QpContext& XrcReceiveQp::shared() const {
+  nic::QpContext* qp = locate();
+  if (qp == nullptr) refuse(rule::kStaleObject, "the process that created QP {:#x} has ended", number_.raw());
+  return *qp;
+}
+
+void XrcReceiveQp::modify(const ibv_qp_attr& attr, int mask) {
+  nic::QpContext& qp = shared();
+  const QpChange change{owner().device(), qp, attr, mask};
+  change.apply();
+  if (!nic::can_receive(change.to())) owner().nic().quiesce();
+  if (change.to() == IBV_QPS_RESET) clear_attributes(owner().device(), qp);
+  qp_base.state = change.to();
+}
+
+void XrcReceiveQp::query(ibv_qp_attr& attr, ibv_qp_init_attr& init_attr) {
+  attr = current_attributes(shared());
+  init_attr = {qp_base.qp_context, nullptr, nullptr, nullptr, {}, IBV_QPT_XRC_RECV, 0};
+  qp_base.state = attr.qp_state;
+}
+
+void XrcReceiveQp::retire() {
+  nic::QpContext* qp = locate();
+  if (const nic::Node* node = owner().nic().peers().reach(number_.slot()).node;
+      qp != nullptr && node != nullptr && --qp->handles == 0) {
+    node->is_ours() ? qp->attendee->attend() : node->signal(nic::Subject::kQp, number_.index());
+  }
+  withdraw_events();
+}
+
+}  // namespace uroce::verbs
