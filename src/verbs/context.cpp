@@ -21,17 +21,20 @@ memory::FileId file_of(int fd) {
 }  // namespace
 
 Context::Context(Device& device, Fd command, const verbs_context& operations)
-    : verbs_context(operations),
-      adapter_(verbs::adapter()),
-      device_(device),
-      command_(std::move(command)),
-      file_(file_of(command_.get())) {
+    : verbs_context(operations), device_(device), command_(std::move(command)), file_(file_of(command_.get())) {
   sz = sizeof(verbs_context);
   context.device = &device;
   context.cmd_fd = command_.get();
-  context.async_fd = events_.descriptor();
   context.num_comp_vectors = static_cast<int>(profile().num_comp_vectors);
   context.abi_compat = __VERBS_ABI_IS_EXTENDED;  // NOLINT(performance-no-int-to-ptr)
+  adopt();
+}
+
+// As on hardware, the child of a fork may create objects on a context that it inherited.
+void Context::adopt() {
+  events_ = std::make_unique<EventQueue<ibv_async_event>>();
+  context.async_fd = events_->descriptor();
+  adapter_ = &verbs::adapter();
 }
 
 Context& Context::open(Device& device, const verbs_context& operations) {
@@ -41,7 +44,7 @@ Context& Context::open(Device& device, const verbs_context& operations) {
 Context& Context::import(int cmd_fd, const verbs_context& operations) {
   const memory::FileId file = file_of(cmd_fd);
   const auto original = std::ranges::find_if(
-      contexts(), [&](const Context& other) { return other.file_ == file && !other.adapter_.inherited(); });
+      contexts(), [&](const Context& other) { return other.file_ == file && !other.adapter_->inherited(); });
   if (original == contexts().end())
     refuse(rule::kUnsupported, "descriptor {} is no cmd_fd of this process; objects cannot be imported from another",
            cmd_fd);
@@ -53,8 +56,7 @@ Context& Context::find(const ibv_context* pointer) {
       contexts(), [&](const Context& other) { return &other.context == pointer && !other.closed_; });
   if (found == contexts().end())
     refuse(rule::kStaleObject, "there is no open context at {}", static_cast<const void*>(pointer));
-  if (found->adapter_.inherited())
-    refuse(rule::kInheritedObject, "the context was opened before this process was forked");
+  if (found->adapter_->inherited()) found->adopt();
   return *found;
 }
 
@@ -62,7 +64,7 @@ void Context::close() {
   closed_ = true;
   const auto same_file = [file = file_](const Context& other) { return other.file_ == file; };
   if (std::ranges::any_of(contexts(), [&](const Context& other) { return same_file(other) && !other.closed_; })) return;
-  adapter_.groups().detach_all(file_);
+  adapter_->groups().detach_all(file_);
   objects().destroy_all([&](const Object& object) { return same_file(object.owner()); });
   contexts().remove_if(same_file);
 }

@@ -18,12 +18,12 @@ class Context final : public verbs_context, Immovable {
 
   static Context& of(ibv_context* pointer) { return *static_cast<Context*>(verbs_get_ctx(pointer)); }
 
-  Adapter& adapter() const { return adapter_; }
-  nic::Nic& nic() const { return adapter_.nic(); }
-  Registry& objects() const { return adapter_.objects(); }
+  Adapter& adapter() const { return *adapter_; }
+  nic::Nic& nic() const { return adapter_->nic(); }
+  Registry& objects() const { return adapter_->objects(); }
   Device& device() const { return device_; }
   const Profile& profile() const { return device_.profile(); }
-  EventQueue<ibv_async_event>& events() { return events_; }
+  EventQueue<ibv_async_event>& events() { return *events_; }
 
   // An imported context shares its file, and so its objects, with the original.
   memory::FileId file() const { return file_; }
@@ -31,11 +31,13 @@ class Context final : public verbs_context, Immovable {
   Context(Device& device, Fd command, const verbs_context& operations);
 
  private:
-  Adapter& adapter_;
+  void adopt();
+
+  Adapter* adapter_ = nullptr;
   Device& device_;
   Fd command_;
   memory::FileId file_;
-  EventQueue<ibv_async_event> events_;
+  std::unique_ptr<EventQueue<ibv_async_event>> events_;
   bool closed_ = false;
 };
 

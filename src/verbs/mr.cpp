@@ -91,9 +91,8 @@ Mr::Mr(Context& context, ibv_pd* domain, const HostMemory& memory) : Mr(context,
 Mr::Mr(Context& context, ibv_pd* domain, const OnDevice& memory) : Mr(context, domain, nic::KeyKind::kRegion) {
   device_memory_ = Use{&context.objects().find<DeviceMemory>(memory.memory, context)};
   check_access(memory.access);
-  if ((memory.access & (IBV_ACCESS_ZERO_BASED | IBV_ACCESS_ON_DEMAND)) != IBV_ACCESS_ZERO_BASED || memory.length == 0) {
-    refuse(rule::kBadArgument,
-           "a region of device memory needs a length and IBV_ACCESS_ZERO_BASED, and is never on demand");
+  if ((memory.access & (IBV_ACCESS_ZERO_BASED | IBV_ACCESS_ON_DEMAND)) != IBV_ACCESS_ZERO_BASED) {
+    refuse(rule::kBadArgument, "a region of device memory needs IBV_ACCESS_ZERO_BASED, and is never on demand");
   }
   const HostMemory backing{address_of(device_memory_->bytes(memory.offset, memory.length).data()), memory.length, 0,
                            memory.access};

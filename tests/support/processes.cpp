@@ -1,0 +1,117 @@
+#include "support/processes.h"
+
+#include <poll.h>
+#include <sys/mman.h>
+#include <sys/prctl.h>
+#include <sys/socket.h>
+#include <sys/wait.h>
+
+#include <fstream>
+#include <iostream>
+#include <thread>
+
+namespace uroce::test {
+namespace {
+
+constexpr int kSkipped = 77;
+constexpr unsigned kSecondsPerProcess = 120;
+
+[[noreturn]] void finish(int status) {
+  std::fflush(nullptr);
+  _exit(status);
+}
+
+[[noreturn]] void be(const std::function<void(const Lines&)>& body, std::vector<int> sockets) {
+  prctl(PR_SET_PDEATHSIG, SIGKILL);
+  alarm(kSecondsPerProcess);
+  setenv("UROCE_LOG", ("/proc/self/fd/" + std::to_string(memfd_create("explanations", 0))).c_str(), 1);
+  try {
+    body(Lines{std::move(sockets)});
+  } catch (const std::exception& error) {
+    ADD_FAILURE() << error.what();
+  }
+  if (testing::Test::HasFailure()) std::cout << explanations();
+  finish(testing::Test::HasFailure() ? 1 : 0);
+}
+
+}  // namespace
+
+void Lines::send(size_t line, const void* bytes, size_t size) const {
+  if (::send(sockets_.at(line), bytes, size, MSG_NOSIGNAL) < 0) throw std::runtime_error("the other process has ended");
+}
+
+void Lines::receive(size_t line, void* bytes, size_t size) const {
+  if (recv(sockets_.at(line), bytes, size, 0) != static_cast<ssize_t>(size))
+    throw std::runtime_error("the other process has ended, or is out of step");
+}
+
+void Lines::await_end(size_t line) const {
+  for (char byte = 0; recv(sockets_.at(line), &byte, 1, 0) > 0;) {
+  }
+}
+
+void Lines::part() const {
+  if (sockets_.size() == 1) shutdown(sockets_[0], SHUT_WR);
+  for (size_t line = 0; line < sockets_.size(); ++line) await_end(line);
+}
+
+void run_processes(const std::vector<std::function<void(const Lines&)>>& bodies) {
+  std::vector<std::vector<int>> sockets(bodies.size());
+  for (size_t other = 1; other < bodies.size(); ++other) {
+    std::array<int, 2> ends{};
+    MUST(socketpair(AF_UNIX, SOCK_SEQPACKET, 0, ends.data()));
+    sockets[0].push_back(ends[0]);
+    sockets[other].push_back(ends[1]);
+  }
+  const auto close_all_but = [&](size_t kept) {
+    for (size_t i = 0; i < sockets.size(); ++i) {
+      if (i != kept) std::ranges::for_each(sockets[i], close);
+    }
+  };
+  std::fflush(nullptr);
+  std::vector<pid_t> children;
+  for (size_t i = 0; i < bodies.size(); ++i) {
+    if (children.emplace_back(fork()) != 0) continue;
+    close_all_but(i);
+    be(bodies[i], sockets[i]);
+  }
+  close_all_but(bodies.size());
+
+  std::vector<int> statuses(children.size(), -1);
+  for (size_t i = 0; i < children.size(); ++i) waitpid(children[i], &statuses[i], 0);
+  if (std::ranges::count(statuses, W_EXITCODE(kSkipped, 0)) != 0) GTEST_SKIP();
+  for (size_t i = 0; i < statuses.size(); ++i) {
+    EXPECT_TRUE(statuses[i] == 0 || statuses[i] == SIGKILL)
+        << "process " << i << " ended with wait status " << statuses[i];
+  }
+}
+
+void skip(const std::string& reason) {
+  std::cout << "skipped: " << reason << '\n';
+  finish(kSkipped);
+}
+
+void must(int result, const char* what) {
+  if (result != 0) throw std::system_error(result > 0 ? result : errno, std::generic_category(), what);
+}
+
+bool eventually(const std::function<bool()>& condition) {
+  const auto deadline = std::chrono::steady_clock::now() + kPatience;
+  for (int tries = 0; !condition(); ++tries) {
+    if (std::chrono::steady_clock::now() > deadline) return false;
+    if (tries > 1000) std::this_thread::sleep_for(100us);
+  }
+  return true;
+}
+
+bool is_readable(int fd, std::chrono::milliseconds within) {
+  pollfd entry{fd, POLLIN, 0};
+  return poll(&entry, 1, static_cast<int>(within.count())) == 1;
+}
+
+std::string explanations() {
+  std::ifstream log{std::getenv("UROCE_LOG")};
+  return {std::istreambuf_iterator<char>{log}, {}};
+}
+
+}  // namespace uroce::test
