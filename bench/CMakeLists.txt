@@ -1,1 +1,1 @@
-
+add_executable(floor floor.cpp)

@@ -73,7 +73,7 @@ Status Connection::check_reverse_path(const QpContext& peer) const {
   return {};
 }
 
-Step Connection::deliver_to_srq(Node& node, QpContext& peer, SendEntry& entry, LocalBytes& data) {
+[[gnu::noinline]] Step Connection::deliver_to_srq(Node& node, QpContext& peer, SendEntry& entry, LocalBytes& data) {
   const QueueNumber number = entry.remote.srq;
   const nic::Contact contact = nic_.peers().reach(number.slot());
   if (contact.node == nullptr && contact.pending) return Step::delayed();

@@ -14,7 +14,7 @@ constexpr uint8_t kOverIpv4 = 2;
 
 }  // namespace
 
-Step Datagrams::attempt(nic::SendEntry& entry) noexcept {
+[[gnu::noinline]] Step Datagrams::attempt(nic::SendEntry& entry) noexcept {
   if (const uint32_t mtu = wire::mtu_bytes(qp_.attr.path_mtu); entry.length > mtu) [[unlikely]]
     return Step::failure(IBV_WC_LOC_LEN_ERR,
                          reject(rule::kDatagramLength, "the message is {} bytes, the MTU is {}", entry.length, mtu));

@@ -20,7 +20,7 @@ Requester::Requester(nic::Nic& nic, Backlog& backlog, nic::QpContext& qp, nic::S
       connection_(nic, qp, {nic.self().slot(), stripe}),
       datagrams_(nic, qp, {nic.self().slot(), stripe}) {}
 
-void Requester::run() noexcept {
+[[gnu::flatten]] void Requester::run() noexcept {
   connection_.begin_burst();
   while (queue_.unfinished() != 0) {
     const ibv_qp_state state = qp_.state.load(std::memory_order_relaxed);
@@ -63,7 +63,7 @@ Step Requester::attempt(nic::SendEntry& entry) {
 }
 
 // Completes only once no peer is still using what it withdrew.
-Step Requester::run_locally(const nic::SendEntry& entry) {
+[[gnu::noinline]] Step Requester::run_locally(const nic::SendEntry& entry) {
   const bool binding = entry.info().operation == nic::Operation::kBind;
   if (!hold_) {
     const Status status = binding ? nic_.keys().begin_bind(entry.binding, qp_)
@@ -82,7 +82,7 @@ Requester::Hold& Requester::hold() {
 }
 
 // Returns a finished step if the wait is over.
-Step Requester::wait(Step step) {
+[[gnu::noinline]] Step Requester::wait(Step step) {
   const Instant now = Clock::now();
   Hold& held = hold();
   if (step.kind == Step::Kind::kNotReady) return wait_for_receive(now);
@@ -119,7 +119,7 @@ Step Requester::wait_for_timeout(Instant now) {
   return Step::unanswered({});
 }
 
-void Requester::fail(const nic::SendEntry& entry, Step step) {
+[[gnu::noinline]] void Requester::fail(const nic::SendEntry& entry, Step step) {
   explain(step.cause, "{} {} on QP {:#x} completed with {}", entry.info().name, entry.wr_id, qp_.qpn.raw(),
           nic::name_of(static_cast<ibv_wc_status>(step.status)));
   if ((nic::type_bit(qp_.type) & nic::kReliableTypes) != 0) {
@@ -132,13 +132,13 @@ void Requester::fail(const nic::SendEntry& entry, Step step) {
   }
 }
 
-void Requester::end_hold() {
+[[gnu::noinline]] void Requester::end_hold() {
   hold_.reset();
   backlog_.remove(stripe_, ticket_);
   if (qp_.state == IBV_QPS_SQD && qp_.attr.en_sqd_async_notify != 0) nic_.self().raise_event(qp_, IBV_EVENT_SQ_DRAINED);
 }
 
-void Requester::stop() noexcept {
+[[gnu::noinline]] void Requester::stop() noexcept {
   if (!hold_) return;
   connection_.abandon();
   datagrams_.abandon();

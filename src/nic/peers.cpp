@@ -19,7 +19,7 @@ Peers::Peers(Node& self, host::ProgressThread& progress, std::function<void()> o
   nodes_[index_of(own_slot_)] = &self;
 }
 
-Contact Peers::dial(Slot slot) noexcept {
+[[gnu::noinline]] Contact Peers::dial(Slot slot) noexcept {
   const size_t index = index_of(slot);
   const std::lock_guard lock{lock_};
   if (const Link* link = links_[index]; link != nullptr && (!link->node || link->node->alive()))

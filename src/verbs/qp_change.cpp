@@ -83,6 +83,12 @@ std::string attribute_list(unsigned mask) {
   return fmt::format("{}", fmt::join(names, ", "));
 }
 
+// Linux lets programs use their RC code on the two halves of XRC.
+int without_ignored(int mask, ibv_qp_type type) {
+  if (type == IBV_QPT_XRC_SEND) return mask & ~kResponderLimits;
+  return type == IBV_QPT_XRC_RECV ? mask & ~kRequesterLimits : mask;
+}
+
 void check_at_most(unsigned value, const char* field, unsigned limit, const char* limit_name) {
   if (value > limit) refuse(rule::kQpAttrRange, "{} is {}, {} is {}", field, value, limit_name, limit);
 }
@@ -92,7 +98,7 @@ void check_at_most(unsigned value, const char* field, unsigned limit, const char
 QpChange::QpChange(const Device& device, nic::QpContext& qp, const ibv_qp_attr& attr, int mask)
     : qp_(qp),
       attr_(attr),
-      mask_(mask),
+      mask_(without_ignored(mask, qp.type)),
       from_(qp.state),
       to_(has(IBV_QP_STATE) ? attr.qp_state : from_),
       route_(qp.route),

@@ -1,0 +1,37 @@
+BUILD ?= build
+JOBS ?= $(shell nproc)
+CONFIGURE = cmake -S . -B $(BUILD) -G Ninja --log-level=WARNING $(CMAKE_FLAGS)
+
+.PHONY: all deps demo everything test bench lint format clean
+
+all: deps
+	$(CONFIGURE) -DBUILD_TESTING=OFF
+	cmake --build $(BUILD) -j $(JOBS)
+
+deps:
+	@scripts/install-packages build
+
+demo: all
+	@scripts/install-packages demo
+	@/usr/bin/python3 -B bench/demo.py $(BUILD)
+
+everything:
+	@scripts/install-packages build demo test
+	$(CONFIGURE) -DBUILD_TESTING=ON
+	cmake --build $(BUILD) -j $(JOBS)
+
+test: everything
+	ctest --test-dir $(BUILD) --output-on-failure --no-tests=error -j $(JOBS)
+
+bench: everything
+	/usr/bin/python3 -B bench/compare.py $(BUILD) $(BENCH_FLAGS)
+
+lint:
+	@scripts/install-packages build test lint
+	scripts/lint $(BUILD)/lint
+
+format:
+	git ls-files -z '*.cpp' '*.h' | xargs -0 clang-format -i
+
+clean:
+	rm -rf $(BUILD)

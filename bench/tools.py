@@ -1,0 +1,105 @@
+"""Runs one benchmark program and reads its figure: microseconds for latency, MiB a second for bandwidth."""
+
+import os
+import socket
+import subprocess
+import time
+from dataclasses import dataclass
+from pathlib import Path
+
+SECONDS_PER_RUN = 120
+
+
+class BenchError(Exception):
+    pass
+
+
+@dataclass(frozen=True)
+class Load:
+    size: int
+    iterations: int
+    is_latency: bool
+
+
+def cpus() -> tuple[int, int]:
+    allowed = sorted(os.sched_getaffinity(0))
+    if len(allowed) < 2:
+        raise BenchError("two CPUs are needed, one for each end")
+    return allowed[0], allowed[1]
+
+
+def free_port() -> int:
+    with socket.socket() as probe:
+        probe.bind(("127.0.0.1", 0))
+        port: int = probe.getsockname()[1]
+        return port
+
+
+def output_of(command: list[str]) -> str:
+    try:
+        done = subprocess.run(command, capture_output=True, text=True, timeout=SECONDS_PER_RUN, check=False)
+    except subprocess.TimeoutExpired as error:
+        raise BenchError(str(error)) from error
+    if done.returncode != 0:
+        raise BenchError(f"{' '.join(command)} ended with {done.returncode}:\n{done.stdout}{done.stderr}")
+    return done.stdout
+
+
+def client_output(command: list[str]) -> str:
+    """Runs `command` as a server, and again as its client, each on a CPU of its own."""
+    port = free_port()
+    server_command, client_command = (["taskset", "-c", str(cpu), *command, "-p", str(port)] for cpu in cpus())
+    with subprocess.Popen(server_command, stdout=subprocess.DEVNULL) as server:
+        try:
+            deadline = time.monotonic() + SECONDS_PER_RUN
+            while not output_of(["ss", "-Hltn", f"sport = :{port}"]):
+                if server.poll() is not None or time.monotonic() > deadline:
+                    raise BenchError(f"{' '.join(server_command)} did not start listening")
+                time.sleep(0.02)
+            return output_of([*client_command, "127.0.0.1"])
+        finally:
+            server.kill()
+
+
+def figure(output: str, column: int) -> float:
+    """From the last line that begins with a number."""
+    rows = [words for words in map(str.split, output.splitlines()) if words and words[0][0].isdigit()]
+    if not rows or len(rows[-1]) <= column or not float(rows[-1][column]) > 0:
+        raise BenchError(f"the figure is missing or zero in:\n{output}")
+    return float(rows[-1][column])
+
+
+def perftest(build: Path, program: str, load: Load, memory: str = "auto") -> float:
+    run = [str(build / "bin/uroce"), "run", "--memory", memory, "--"]
+    output = client_output([*run, program, "-F", "-s", str(load.size), "-n", str(load.iterations)])
+    return figure(output, 5 if load.is_latency else 3)  # The averages.
+
+
+def ucx(test: str, load: Load) -> float:
+    command = ["env", "UCX_TLS=sm,self", "ucx_perftest", "-f", "-t", test]
+    output = client_output([*command, "-s", str(load.size), "-n", str(load.iterations)])
+    return figure(output, 3 if load.is_latency else 5)  # The averages over the whole run.
+
+
+def floor(build: Path, load: Load) -> float:
+    kind = "latency" if load.is_latency else "bandwidth"
+    return figure(output_of([str(build / "bench/floor"), kind, *map(str, (load.size, load.iterations, *cpus()))]), 0)
+
+
+def size_text(size: int) -> str:
+    return f"{size // 1024} KiB" if size >= 1024 else f"{size} B"
+
+
+def figure_text(value: float, load: Load) -> str:
+    if load.is_latency:
+        return f"{value:.2f} µs"
+    if load.size < 1024:
+        return f"{value * 2**20 / load.size / 1e6:.1f} M/s"
+    return f"{value * 2**20 / 1e9:.1f} GB/s"
+
+
+def print_table(rows: list[list[str]]) -> None:
+    """As Markdown, with the first row as its heading."""
+    widths = [max(map(len, column)) for column in zip(*rows)]
+    for row in [rows[0], ["-" * width for width in widths], *rows[1:]]:
+        print("| " + " | ".join(cell.ljust(width) for cell, width in zip(row, widths)) + " |")

@@ -1,0 +1,51 @@
+load common
+
+# each "TEST..." ARG...: every run must end in a line of figures.
+each() {
+  local tests=$1 name
+  shift
+  for name in $tests; do
+    pair "ib_$name" -F -n 200 "$@"
+    grep -Eq '^ *[0-9]+ +[0-9]+ +[0-9.]+ +[0-9.]+' client.log
+  done
+}
+
+@test "default options" {
+  each "send_lat write_lat read_lat atomic_lat send_bw write_bw read_bw atomic_bw"
+}
+
+@test "all sizes" {
+  each "send_lat write_lat read_lat send_bw write_bw read_bw" -a -n 5
+}
+
+@test "both directions" {
+  each "send_bw write_bw read_bw atomic_bw" -b
+}
+
+@test "four QPs" {
+  each "send_bw write_bw read_bw atomic_bw" -q 4
+}
+
+@test "UC" {
+  each "send_lat write_lat send_bw write_bw" -c UC
+}
+
+@test "UD" {
+  each "send_lat send_bw" -c UD
+}
+
+@test "XRC" {
+  each "send_lat write_lat read_lat atomic_lat send_bw write_bw read_bw atomic_bw" -c XRC
+}
+
+@test "an SRQ" {
+  each "send_lat send_bw" --use-srq
+}
+
+@test "on-demand paging" {
+  each "send_lat write_lat read_lat send_bw write_bw read_bw" --odp
+}
+
+@test "completion events" {
+  each "send_lat read_lat" -e
+}

@@ -1,0 +1,12 @@
+load common
+
+@test "rdma-core's own suite passes, but for the listed skips" {
+  if [ ! -e /usr/share/doc/rdma-core/tests/__init__.py ]; then
+    skip "dpkg is set up to drop /usr/share/doc, where python3-pyverbs keeps the suite"
+  fi
+  cp "$BATS_TEST_DIRNAME/run-pyverbs.py" .
+  SECONDS_ALLOWED=500 uroce run --quiet -- /usr/bin/python3 run-pyverbs.py --dev uroce0 --gid 1 >outcomes.tsv
+  grep -v '^#' "$BATS_TEST_DIRNAME/pyverbs-skips.tsv" | cut -f 1 | sed 's/.*/^&[^\t]*\tskip/' >expected
+  run -1 grep -Ev -e $'\tpass' -e $'^test\t' -f expected outcomes.tsv
+  [ "$(grep -c $'\tpass' outcomes.tsv)" -ge 130 ]
+}
