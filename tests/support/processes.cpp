@@ -36,6 +36,8 @@ constexpr unsigned kSecondsPerProcess = 120;
 
 }  // namespace
 
+const std::chrono::seconds kPatience{std::getenv("TEST_PATIENCE") != nullptr ? std::stoi(std::getenv("TEST_PATIENCE")) : 20};
+
 void Lines::send(size_t line, const void* bytes, size_t size) const {
   if (::send(sockets_.at(line), bytes, size, MSG_NOSIGNAL) < 0) throw std::runtime_error("the other process has ended");
 }

@@ -14,7 +14,8 @@ namespace uroce::test {
 using namespace std::chrono_literals;
 
 // How long anything that should happen may take, and how long we watch for what should not.
-inline constexpr auto kPatience = 20s;
+// TEST_PATIENCE gives the first in seconds.
+extern const std::chrono::seconds kPatience;
 inline constexpr auto kQuietTime = 30ms;
 
 // The first process has a line to each of the others, numbered from 0. Each of those has one line, to the first.

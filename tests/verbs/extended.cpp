@@ -66,7 +66,8 @@ TEST(Extended, BuildersBindInvalidateAndSendWithInvalidate) {
     receive(plain, {});
     ibv_qp_ex* qp = begin(plain);
     ibv_wr_bind_mw(qp, window, first, &info);
-    ibv_wr_local_inv(qp, first);
+    window->rkey = first;
+ibv_wr_local_inv(qp, first);
     ibv_wr_bind_mw(qp, window, ibv_inc_rkey(first), &info);
     ibv_wr_send_inv(qp, ibv_inc_rkey(first)), ibv_wr_set_sge_list(qp, 0, nullptr);
     ASSERT_EQ(ibv_wr_complete(qp), 0);

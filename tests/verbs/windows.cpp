@@ -23,8 +23,8 @@ uint32_t bind(const Side& side, ibv_qp* qp, ibv_mw* window, const ibv_mw_bind_in
   if (window->type == IBV_MW_TYPE_1) {
     MUST(ibv_bind_mw(qp, window, &request));
   } else {
-    window->rkey = ibv_inc_rkey(window->rkey);
-    Request{IBV_WR_BIND_MW}.bind(window, window->rkey, info).post(qp);
+    Request{IBV_WR_BIND_MW}.bind(window, ibv_inc_rkey(window->rkey), info).post(qp);
+window->rkey = ibv_inc_rkey(window->rkey);
   }
   const ibv_wc wc = side.expect_completion(status);
   EXPECT_TRUE(status != IBV_WC_SUCCESS || wc.opcode == IBV_WC_BIND_MW);
