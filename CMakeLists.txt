@@ -20,6 +20,7 @@ find_package(Threads REQUIRED)
 find_package(fmt REQUIRED)
 find_package(CLI11 REQUIRED)
 find_path(TOMLPLUSPLUS_INCLUDE toml++/toml.h REQUIRED)
+find_library(ISAL_LIBRARY isal REQUIRED)
 find_path(VERBS_INCLUDE infiniband/verbs.h REQUIRED)
 
 add_subdirectory(src)

@@ -13,42 +13,69 @@ target_include_directories(test_support PUBLIC .)
 target_link_libraries(test_support PUBLIC GTest::gmock GTest::gtest_main ${VERBS_LIBRARY})
 target_precompile_headers(test_support PRIVATE support/side.h <thread> <random> <future> <filesystem>)
 
-foreach(suite verbs host unit)
+foreach(suite verbs host wire unit)
   file(GLOB sources CONFIGURE_DEPENDS ${suite}/*.cpp)
   add_executable(${suite}_tests ${sources})
 endforeach()
-foreach(suite verbs host)
+foreach(suite verbs host wire)
   target_link_libraries(${suite}_tests PRIVATE test_support)
-  target_precompile_headers(${suite}_tests REUSE_FROM test_support)
 endforeach()
-target_link_libraries(unit_tests PRIVATE uroce_nic GTest::gtest_main)
-set_target_properties(unit_tests PROPERTIES INTERPROCEDURAL_OPTIMIZATION_RELEASE ON
+target_precompile_headers(verbs_tests REUSE_FROM test_support)
+target_precompile_headers(host_tests REUSE_FROM test_support)
+target_link_libraries(wire_tests PRIVATE uroce_net)
+target_link_libraries(unit_tests PRIVATE uroce_roce GTest::gtest_main)
+target_compile_definitions(unit_tests PRIVATE CAPTURES="${CMAKE_CURRENT_SOURCE_DIR}/wire/captures")
+set_target_properties(unit_tests wire_tests PROPERTIES INTERPROCEDURAL_OPTIMIZATION_RELEASE ON
                                             INTERPROCEDURAL_OPTIMIZATION_RELWITHDEBINFO ON)
 
 add_test(NAME unit COMMAND unit_tests)
 
-# A file's tests are in suites whose names begin with the file's.
-function(add_suites folder variant)
-  file(GLOB sources ${folder}/*.cpp)
-  foreach(source IN LISTS sources)
-    get_filename_component(name ${source} NAME_WE)
-    string(SUBSTRING ${name} 0 1 initial)
-    string(SUBSTRING ${name} 1 -1 rest)
-    string(TOUPPER ${initial} initial)
-    add_test(NAME ${folder}.${variant}.${name}
-             COMMAND ${uroce} run ${ARGN} -- $<TARGET_FILE:${folder}_tests> --gtest_filter=${initial}${rest}*)
-    set_tests_properties(${folder}.${variant}.${name} PROPERTIES TIMEOUT 300 FAIL_REGULAR_EXPRESSION "Running 0 tests")
-  endforeach()
+set(two_hosts ${PROJECT_SOURCE_DIR}/scripts/two-hosts)
+# Alone in a network namespace, since port 4791 of the machine's own loopback may be another user's.
+set(one_host ${two_hosts} env -u HOST_B)
+set(on_net0 ${uroce} run --netdev net0)
+
+# add_suite(NAME FILTER COMMAND...): runs the tests of the folder that NAME begins with.
+function(add_suite name filter)
+  string(REGEX MATCH "^[a-z]+" folder ${name})
+  add_test(NAME ${name} COMMAND ${ARGN} -- $<TARGET_FILE:${folder}_tests> --gtest_filter=${filter})
+  set_tests_properties(${name} PROPERTIES TIMEOUT 600 FAIL_REGULAR_EXPRESSION "Running 0 tests")
 endfunction()
 
-add_suites(verbs shared --memory auto)
-add_suites(verbs copied --memory copy)
-add_suites(host shared)
+add_suite(verbs.shared * ${uroce} run --memory auto)
+add_suite(verbs.copied * ${uroce} run --memory copy)
+add_suite(verbs.wire * ${one_host} ${uroce} run --transport wire)
+add_suite(verbs.ipv4 * ${two_hosts} ${on_net0})
+add_suite(verbs.ipv6 * ${two_hosts} env TEST_GID=2 ${on_net0})
 
-# The programs run from a prefix that was installed and then moved.
-file(GLOB scripts CONFIGURE_DEPENDS programs/*.bats)
-foreach(script IN LISTS scripts)
-  get_filename_component(name ${script} NAME_WE)
-  add_test(NAME programs.${name} COMMAND ${BATS} ${script})
-  set_tests_properties(programs.${name} PROPERTIES TIMEOUT 600 ENVIRONMENT BUILD_DIR=${PROJECT_BINARY_DIR})
+set(traffic Transfer*:Atomics*:Srq*)
+add_suite(verbs.link-local ${traffic} ${two_hosts} env TEST_GID=0 ${on_net0})
+add_suite(verbs.no-gso ${traffic} ${two_hosts} ${on_net0} --gso off)
+add_suite(verbs.loss-1 TransferRc*:Atomics* ${two_hosts} --loss 1 ${on_net0})
+add_suite(verbs.loss-10 TransferRc.ASeededMix*:TransferRc.Read* ${two_hosts} --loss 10 ${on_net0})
+# With three addresses, GIDs 4 to 6 are RoCE v1, 7 to 9 are tagged v2, and 10 to 12 are tagged v1.
+foreach(gid 4 7 8 10)
+  add_suite(verbs.raw-gid-${gid} Transfer*:Datagrams.AreDropped* ${two_hosts} env TEST_KEEP_CAPABILITIES=1 TEST_GID=${gid}
+            ${on_net0} --vlan 5)
 endforeach()
+
+add_suite(host.pages Pages* ${uroce} run)
+add_suite(host.peers Peers* ${uroce} run)
+add_suite(wire.strangers Strangers* ${one_host} ${uroce} run --netdev lo)
+add_suite(wire.hosts Hosts* ${two_hosts} env TEST_KEEP_CAPABILITIES=1 ${on_net0})
+
+# add_script(NAME NETWORK): programs/common.bash says what NETWORK means.
+function(add_script name network)
+  add_test(NAME programs.${name}.${network} COMMAND ${BATS} ${CMAKE_CURRENT_SOURCE_DIR}/programs/${name}.bats)
+  set_tests_properties(programs.${name}.${network} PROPERTIES TIMEOUT 900
+                       ENVIRONMENT "BUILD_DIR=${PROJECT_BINARY_DIR};NETWORK=${network}")
+endfunction()
+
+foreach(name command loading pyverbs)
+  add_script(${name} memory)
+endforeach()
+foreach(network memory wire ipv4 ipv6)
+  add_script(pingpong ${network})
+  add_script(perftest ${network})
+endforeach()
+add_script(capture ipv4)

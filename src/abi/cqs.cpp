@@ -18,7 +18,7 @@ int poll_cq(ibv_cq* pointer, int count, ibv_wc* completions) noexcept {
 int request_notification(ibv_cq* pointer, int solicited_only) noexcept {
   Cq& cq = Cq::of(pointer);
   if (cq.inherited()) return failed("ibv_req_notify_cq", inherited());
-  cq.queue().arm(solicited_only != 0);
+  cq.arm(solicited_only != 0);
   return 0;
 }
 

@@ -55,8 +55,9 @@ int query_rt_values(ibv_context* /*context*/, ibv_values_ex* values) {
 std::optional<ibv_gid_entry> gid_entry(const Device& device, uint32_t port, uint32_t index) {
   const auto gid = device.gid(port, index);
   if (!gid) return std::nullopt;
-  return ibv_gid_entry{std::bit_cast<ibv_gid>(*gid), index, port, IBV_GID_TYPE_ROCE_V2,
-                       if_nametoindex(verbs::kNetdev.data())};
+  return ibv_gid_entry{std::bit_cast<ibv_gid>(gid->gid), index, port,
+                       gid->roce_v1 ? IBV_GID_TYPE_ROCE_V1 : IBV_GID_TYPE_ROCE_V2,
+                       if_nametoindex(device.netdev_name(port).c_str())};
 }
 
 }  // namespace
@@ -120,8 +121,9 @@ UROCE_EXPORT int ibv_query_port_speed(ibv_context* context, uint32_t port_num, u
 }
 
 UROCE_EXPORT int ibv_query_gid(ibv_context* context, uint8_t port_num, int index, ibv_gid* gid) {
-  return zero_or_minus_one(
-      __func__, [&] { *gid = std::bit_cast<ibv_gid>(device_of(context).gid(port_num, index).value_or(wire::Gid{})); });
+  return zero_or_minus_one(__func__, [&] {
+    *gid = std::bit_cast<ibv_gid>(device_of(context).gid(port_num, index).value_or(verbs::GidEntry{}).gid);
+  });
 }
 
 UROCE_EXPORT int _ibv_query_gid_ex(ibv_context* context, uint32_t port_num, uint32_t gid_index, ibv_gid_entry* entry,
@@ -157,7 +159,10 @@ UROCE_EXPORT ssize_t _ibv_query_gid_table(ibv_context* context, ibv_gid_entry* e
 
 // Private to rdma-core, with an enum of its own in which RoCE v2 is 1.
 UROCE_EXPORT int ibv_query_gid_type(ibv_context* context, uint8_t port_num, unsigned index, int* type) {
-  return zero_or_minus_one(__func__, [&] { *type = device_of(context).gid(port_num, index) ? 1 : 0; });
+  return zero_or_minus_one(__func__, [&] {
+    const auto entry = device_of(context).gid(port_num, index);
+    *type = entry && !entry->roce_v1 ? 1 : 0;
+  });
 }
 
 UROCE_EXPORT int ibv_query_pkey(ibv_context* context, uint8_t port_num, int index, __be16* pkey) {

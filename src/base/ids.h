@@ -32,13 +32,16 @@ class Psn {  // No operator<: order on a circle is not transitive.
   Psn() = default;
   constexpr explicit Psn(uint32_t raw) : bits_(raw & 0xff'ffff) {}
   constexpr Psn operator+(uint32_t packets) const { return Psn{bits_ + packets}; }
+  // In [-2^23, 2^23): negative for a duplicate, positive after a gap.
+  constexpr int32_t ahead_of(Psn other) const { return static_cast<int32_t>((bits_ - other.bits_) << 8) >> 8; }
+  constexpr Psn previous() const { return Psn{bits_ - 1}; }
   constexpr uint32_t raw() const { return bits_; }
   bool operator==(const Psn&) const = default;
 
  private:
   uint32_t bits_;
 };
-static_assert(Psn{0xff'ffff} + 1 == Psn{0});
+static_assert(Psn{0xff'ffff} + 1 == Psn{0} && Psn{1}.ahead_of(Psn{0xff'ffff}) == 2);
 
 class Pkey {
  public:

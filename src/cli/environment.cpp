@@ -8,6 +8,7 @@
 
 #include "base/system.h"
 #include "profile/settings.h"
+#include "wire/pcap.h"
 
 namespace uroce::cli {
 namespace {
@@ -49,6 +50,12 @@ void add_libraries(Environment& environment) {
   prepend(environment, "ASAN_OPTIONS", "verify_asan_link_order=0");
 }
 
+void start_capture(const std::string& path) {
+  const Fd file{checked(open(path.c_str(), O_WRONLY | O_CREAT | O_TRUNC | O_CLOEXEC, 0666), path.c_str())};
+  const wire::PcapFileHeader header;
+  checked(write(file.get(), &header, sizeof header), path.c_str());
+}
+
 }  // namespace
 
 void add_device_options(CLI::App& command, DeviceOptions& options) {
@@ -66,6 +73,12 @@ void add_device_options(CLI::App& command, DeviceOptions& options) {
   add("--device-name", variable::kDeviceName, "NAME", "The first device's name (default: uroce0)");
   add("--devices", variable::kDevices, "N", "The number of devices (default: 1)");
   add("--memory", variable::kMemory, "auto|copy|share", "How peers reach registered memory (default: auto)");
+  add("--netdev", variable::kNetdev, "IF", "Reach other hosts through this network interface");
+  add("--vlan", variable::kVlan, "ID", "Add GIDs whose frames carry this VLAN tag");
+  add("--transport", variable::kTransport, "auto|wire", "With wire, send real packets even on one host");
+  add("--gso", variable::kGso, "on|off", "With off, send each packet singly and with no UDP checksum");
+  command.add_option("--pcap", options.capture, "Capture all packets in FILE; implies --transport wire")
+      ->type_name("FILE");
   command.add_option("--log", options.log, "Append explanations to FILE instead of standard error")->type_name("FILE");
   command.add_flag("--quiet", options.quiet, "Print no explanations on standard error");
 }
@@ -76,6 +89,7 @@ Environment environment_for(const DeviceOptions& options) {
   if (options.quiet) environment[variable::kQuiet] = "1";
   if (!options.log.empty())
     environment[variable::kLog] = fs::absolute(options.log);  // The program may change directory.
+  if (!options.capture.empty()) environment[variable::kPcap] = fs::absolute(options.capture);
   const Settings settings = read_settings([&](const char* name) {
     const auto chosen = environment.find(name);
     return chosen == environment.end() ? std::getenv(name) : chosen->second.c_str();
@@ -83,6 +97,7 @@ Environment environment_for(const DeviceOptions& options) {
   add_libraries(environment);
   if (!settings.log.empty())
     Fd{checked(open(settings.log.c_str(), O_WRONLY | O_CREAT | O_APPEND | O_CLOEXEC, 0666), settings.log.c_str())};
+  if (!options.capture.empty()) start_capture(settings.wire.capture);
   return environment;
 }
 

@@ -14,6 +14,7 @@ namespace uroce::cli {
 struct DeviceOptions {
   std::map<std::string, std::string> variables;
   std::vector<std::string> overrides;
+  std::string capture;
   std::string log;
   bool quiet = false;
 };

@@ -16,11 +16,12 @@ void Backlog::retry_at(nic::Stripe stripe, Ticket& ticket, Instant when) noexcep
 
 // Always to the back, which makes retries take turns.
 void Backlog::move(nic::Stripe stripe, Ticket& ticket, List& to) noexcept {
-  const List& eager = lists_[static_cast<size_t>(stripe)].eager;
-  const bool was_empty = eager.empty();
+  const auto& [eager, timed] = lists_[static_cast<size_t>(stripe)];
+  const std::pair were_empty{eager.empty(), timed.empty()};
   to.splice(to.end(), *ticket.list_, ticket.node_);
   ticket.list_ = &to;
-  if (eager.empty() != was_empty) eager_stripes_ ^= 1U << static_cast<size_t>(stripe);
+  if (eager.empty() != were_empty.first) eager_stripes_ ^= 1U << static_cast<size_t>(stripe);
+  if (timed.empty() != were_empty.second) timed_stripes_ ^= 1U << static_cast<size_t>(stripe);
 }
 
 void Backlog::retry(List& list, size_t most) noexcept {
@@ -36,8 +37,9 @@ void Backlog::retry_some() noexcept {
   }
 }
 
-void Backlog::retry_all() noexcept {
-  for (size_t index = 0; index < nic::kStripes; ++index) {
+void Backlog::retry_stripes(uint32_t stripes) noexcept {
+  for (; stripes != 0; stripes &= stripes - 1) {
+    const int index = std::countr_zero(stripes);
     const std::lock_guard lock{nic_.lock_of(static_cast<nic::Stripe>(index))};
     retry(lists_[index].eager, SIZE_MAX);
     retry(lists_[index].timed, SIZE_MAX);

@@ -38,8 +38,9 @@ class Backlog : Immovable {
       retry_some();
   }
 
-  // From the progress thread.
-  void retry_all() noexcept;
+  // From the progress thread. The second passes through every stripe's lock, even those with nothing held.
+  void retry_held() noexcept { retry_stripes(eager_stripes_ | timed_stripes_); }
+  void retry_all() noexcept { retry_stripes((1U << nic::kStripes) - 1); }
 
  private:
   struct alignas(kCacheLine) Lists {
@@ -49,10 +50,12 @@ class Backlog : Immovable {
 
   void move(nic::Stripe stripe, Ticket& ticket, List& to) noexcept;
   void retry_some() noexcept;
+  void retry_stripes(uint32_t stripes) noexcept;
   static void retry(List& list, size_t most) noexcept;
 
   nic::Nic& nic_;
   std::atomic<uint32_t> eager_stripes_ = 0;
+  std::atomic<uint32_t> timed_stripes_ = 0;
   std::array<Lists, nic::kStripes> lists_;
 };
 

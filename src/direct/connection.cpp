@@ -1,7 +1,7 @@
 #include "direct/connection.h"
 
 #include "direct/arrival.h"
-#include "nic/errands.h"
+#include "nic/xrc.h"
 #include "wire/timers.h"
 
 namespace uroce::direct {
@@ -23,9 +23,9 @@ Step Connection::attempt(SendEntry& entry) noexcept {
   LocalBytes data{pieces.data()};
 
   Step step{};
-  if (errand_at_ != nullptr) [[unlikely]] {
+  if (errand_) [[unlikely]] {
     step = collect_errand(entry, data);
-  } else if (qp_.route.to.port == 0) [[unlikely]] {
+  } else if (!qp_.route.is_local()) [[unlikely]] {
     step = lost(leads_nowhere(qp_.route));
   } else if (const nic::Contact contact = nic_.peers().reach(peer_qpn().slot()); contact.node != nullptr) [[likely]] {
     step = deliver(*contact.node, entry, data);
@@ -44,7 +44,8 @@ Step Connection::deliver(Node& node, SendEntry& entry, LocalBytes& data) {
   if (!visit.admitted()) [[unlikely]]
     return Step::delayed();
   const bool xrc = qp_.type == IBV_QPT_XRC_SEND;
-  if (const Status status = check_arrival(node, peer_qpn(), xrc ? IBV_QPT_XRC_RECV : qp_.type, qp_.route.to, qp_.pkey);
+  if (const Status status =
+          nic::check_arrival(node, peer_qpn(), xrc ? IBV_QPT_XRC_RECV : qp_.type, qp_.route.to, qp_.pkey);
       !status.ok())
     return lost(status);
   QpContext& peer = node.segment().qps[peer_qpn().index()];
@@ -55,11 +56,9 @@ Step Connection::deliver(Node& node, SendEntry& entry, LocalBytes& data) {
     return lost(reject(rule::kPsnMismatch, "this request has PSN {:#x}, QP {:#x} expects {:#x}", next_psn.raw(),
                        peer.qpn.raw(), peer.expected_psn.raw()));
   }
-  if (!peer.established.load(std::memory_order_relaxed)) [[unlikely]] {
-    peer.established = true;
-    if (peer.state == IBV_QPS_RTR) node.raise_event(peer, IBV_EVENT_COMM_EST);
-  }
-  return xrc ? deliver_to_srq(node, peer, entry, data) : submit({node, peer, node, peer.inbox, peer.pd}, entry, data);
+  nic::note_first_packet(node, peer);
+  return xrc ? deliver_to_srq(node, peer, entry, data)
+             : submit({node, peer, node, peer.inbox, peer.pd, arriving_}, entry, data);
 }
 
 Status Connection::check_reverse_path(const QpContext& peer) const {
@@ -74,18 +73,9 @@ Status Connection::check_reverse_path(const QpContext& peer) const {
 }
 
 [[gnu::noinline]] Step Connection::deliver_to_srq(Node& node, QpContext& peer, SendEntry& entry, LocalBytes& data) {
-  const QueueNumber number = entry.remote.srq;
-  const nic::Contact contact = nic_.peers().reach(number.slot());
-  if (contact.node == nullptr && contact.pending) return Step::delayed();
-  std::optional<nic::Visit> second_visit;
-  if (contact.node != nullptr && contact.node != &node && !second_visit.emplace(*contact.node, visitor_).admitted())
-    return Step::delayed();
-  if (contact.node == nullptr || contact.node->segment().srqs[number.index()].xrcd != peer.xrcd) {
-    const Status cause = reject(rule::kXrcSrq, "the domain of QP {:#x} has no SRQ {:#x}", peer.qpn.raw(), number.raw());
-    return refused(nic::refuse_request(node, peer, Answer::kInvalidRequest, cause));
-  }
-  const nic::Inbox& inbox = contact.node->segment().srqs[number.index()].inbox;
-  return submit({node, peer, *contact.node, inbox, inbox.pd}, entry, data);
+  const nic::XrcVisit srq{nic_, visitor_, node, peer, entry.remote.srq};
+  return srq.node == nullptr ? refused(srq.refusal)
+                             : submit({node, peer, *srq.node, *srq.inbox, srq.inbox->pd, arriving_}, entry, data);
 }
 
 Status Connection::check_read_depth(const QpContext& peer, const SendEntry& entry) {
@@ -128,7 +118,7 @@ Step Connection::submit(const nic::Target& target, SendEntry& entry, LocalBytes&
     peer.expected_psn = next_psn + wire::packets_for(bytes, mtu);
     if (reply.answer == Answer::kAck) [[likely]]
       return Step::success();
-    errand_at_ = &target.node;
+    errand_.begin(target.node, visitor_);
     return Step::delayed();
   }
   peers_rnr_timer_ = peer.attr.min_rnr_timer;
@@ -136,25 +126,15 @@ Step Connection::submit(const nic::Target& target, SendEntry& entry, LocalBytes&
 }
 
 Step Connection::collect_errand(const SendEntry& entry, LocalBytes& data) {
-  using enum nic::Errand::State;
-  nic::Errand& errand = visitor_.gate_at(*errand_at_).errand;
-  const bool reachable = nic_.peers().reach(errand_at_->slot()).node == errand_at_;
-  const auto state = errand.state.load();
-  if (state == kRequested && reachable) return Step::delayed();
-  const uint64_t found = errand.result;
-  abandon();
-  if (state == kRefused) {
-    return Step::failure(IBV_WC_REM_ACCESS_ERR,
-                         reject(rule::kMemoryGone, "{:#x} of rkey {:#x} is unmapped, or was withdrawn meanwhile",
-                                entry.remote.address, entry.remote.rkey));
-  }
-  if (state != kDone) return lost(no_process(peer_qpn()));
+  using enum nic::PendingErrand::Outcome;
+  uint64_t found = 0;
+  const auto outcome = errand_.collect(nic_.peers(), found);
+  if (outcome == kWaiting) return Step::delayed();
+  if (outcome == kRefused)
+    return Step::failure(IBV_WC_REM_ACCESS_ERR, nic::errand_refusal(entry.remote.address, entry.remote.rkey));
+  if (outcome == kOwnerGone) return lost(no_process(peer_qpn()));
   if (entry.info().fetches()) data.put(found);
   return Step::success();
-}
-
-void Connection::abandon() noexcept {
-  if (errand_at_ != nullptr) nic::abandon(visitor_.gate_at(*std::exchange(errand_at_, nullptr)).errand);
 }
 
 Step Connection::lost(Status cause) const {

@@ -2,6 +2,7 @@
 #pragma once
 
 #include "direct/step.h"
+#include "nic/errands.h"
 #include "nic/gather.h"
 #include "nic/nic.h"
 #include "nic/responder.h"
@@ -17,7 +18,7 @@ class Connection {
   // Requests that are posted together would be in flight together.
   void begin_burst() { reads_in_flight_ = 0; }
   // Gives up the request that is under way.
-  void abandon() noexcept;
+  void abandon() noexcept { errand_.abandon(); }
 
   Psn next_psn{0};
   uint8_t peers_rnr_timer() const { return peers_rnr_timer_; }
@@ -39,7 +40,8 @@ class Connection {
   nic::Visitor visitor_;
   uint8_t peers_rnr_timer_ = 0;
   uint32_t reads_in_flight_ = 0;
-  nic::Node* errand_at_ = nullptr;
+  nic::PendingErrand errand_;
+  nic::ReceiveEntry* arriving_ = nullptr;  // Always null, since messages arrive whole.
 };
 
 }  // namespace uroce::direct

@@ -1,46 +1,51 @@
 #include "direct/datagrams.h"
 
 #include "direct/arrival.h"
+#include "wire/packet.h"
 #include "wire/timers.h"
 
 namespace uroce::direct {
-namespace {
 
-constexpr uint32_t kUseOwnQkey = 1U << 31;
-
-// On RoCE, ConnectX reports the kind of network header in wc.sl, and UCX depends on it.
-constexpr uint8_t kOverIpv6 = 1;
-constexpr uint8_t kOverIpv4 = 2;
-
-}  // namespace
-
-[[gnu::noinline]] Step Datagrams::attempt(nic::SendEntry& entry) noexcept {
+[[gnu::noinline]] Step Datagrams::attempt(nic::SendEntry& entry, Psn& psn) noexcept {
   if (const uint32_t mtu = wire::mtu_bytes(qp_.attr.path_mtu); entry.length > mtu) [[unlikely]]
     return Step::failure(IBV_WC_LOC_LEN_ERR,
                          reject(rule::kDatagramLength, "the message is {} bytes, the MTU is {}", entry.length, mtu));
   nic::Pieces pieces;
   if (const Status status = nic::gather(nic_.segment(), qp_, entry, &pieces[1]); !status.ok()) [[unlikely]]
     return Step::failure(IBV_WC_LOC_PROT_ERR, status);
-  const wire::NetworkHeader& header = entry.datagram.route.header;
-  auto header_bytes = wire::encode(header, wire::datagram_packet_bytes(entry.length, entry.info().immediate));
+  const auto& [route, qpn, qkey] = entry.datagram;
+  const uint8_t opcode =
+      wire::opcode_for(wire::Service::kUd, wire::Kind::kSend, wire::kOnly, entry.info().immediate ? wire::kImm : 0);
+  auto header_bytes = wire::encode(route.header, wire::packet_bytes(wire::kPackets[opcode], entry.length));
   pieces[0] = {header_bytes.data(), header_bytes.size()};
-  return entry.datagram.qpn == kMulticastQpn && header.destination.is_multicast() ? send_to_group(entry, pieces)
-                                                                                  : send_to_one(entry, pieces);
+
+  const bool to_group = qpn == kMulticastQpn && route.header.destination.is_multicast();
+  const nic::Contact contact = route.is_local() && !to_group ? nic_.peers().reach(qpn.slot()) : nic::Contact{};
+  if (contact.node == nullptr && contact.pending) return Step::delayed();
+  using enum nic::DatagramWire::Choice;
+  const auto choice = wire_.choose(entry.datagram, contact.node);
+  if (choice == kNotYet) return Step::delayed();
+  // A group's members on this host are reached directly, and the rest by the wire.
+  const Step step = to_group ? send_to_group(entry, pieces)
+                             : (choice == kWire ? Step::success() : send_to_one(entry, contact, pieces));
+  if (step.kind != Step::Kind::kFinished) return step;
+  if (choice == kWire) {
+    memory::LocalBytes data{&pieces[1]};
+    wire_.send(qp_, entry, psn, data);
+  }
+  psn = psn + 1;
+  return step;
 }
 
-Step Datagrams::send_to_one(const nic::SendEntry& entry, const nic::Pieces& pieces) {
+Step Datagrams::send_to_one(const nic::SendEntry& entry, nic::Contact contact, const nic::Pieces& pieces) {
   const auto& [route, qpn, qkey] = entry.datagram;
-  if (route.to.port == 0) {
-    note_loss(leads_nowhere(route));
-  } else if (const nic::Contact contact = nic_.peers().reach(qpn.slot()); contact.node != nullptr) {
-    const nic::Visit visit{*contact.node, visitor_};
-    if (!visit.admitted()) return Step::delayed();
-    note_loss(deliver(*contact.node, qpn, route.to, entry, pieces));
-  } else if (contact.pending) {
-    return Step::delayed();
-  } else {
-    note_loss(no_process(qpn));
+  if (contact.node == nullptr) {
+    note_loss(route.is_local() ? no_process(qpn) : leads_nowhere(route));
+    return Step::success();
   }
+  const nic::Visit visit{*contact.node, visitor_};
+  if (!visit.admitted()) return Step::delayed();
+  note_loss(deliver(*contact.node, qpn, route.to, entry, pieces));
   return Step::success();
 }
 
@@ -68,23 +73,12 @@ Step Datagrams::send_to_group(const nic::SendEntry& entry, const nic::Pieces& pi
 
 Status Datagrams::deliver(nic::Node& node, QueueNumber qpn, Endpoint port, const nic::SendEntry& entry,
                           const nic::Pieces& pieces) {
-  if (const Status status = check_arrival(node, qpn, IBV_QPT_UD, port, qp_.pkey); !status.ok()) return status;
-  nic::QpContext& peer = node.segment().qps[qpn.index()];
-  const uint32_t qkey = (entry.datagram.qkey & kUseOwnQkey) != 0 ? qp_.attr.qkey : entry.datagram.qkey;
-  if (const Status status = nic::check_qkey(node, peer, qkey); !status.ok()) return status;
-
-  nic::Request request{};
-  request.opcode = entry.opcode;
-  request.solicited = entry.has(IBV_SEND_SOLICITED);
-  request.wc_flags = IBV_WC_GRH;
-  request.service_level = entry.datagram.route.header.source.is_ipv4() ? kOverIpv4 : kOverIpv6;
-  request.length = wire::kNetworkHeaderBytes + entry.length;
-  request.immediate = entry.immediate;
-  request.source_qpn = qp_.qpn;
+  if (const Status status = nic::check_arrival(node, qpn, IBV_QPT_UD, port, qp_.pkey); !status.ok()) return status;
+  const nic::Datagram datagram{nic::qkey_to_send(qp_, entry), qp_.qpn,         entry.opcode,
+                               entry.has(IBV_SEND_SOLICITED), entry.immediate, entry.length};
   memory::LocalBytes data{pieces.data()};
-  const nic::Reply reply = nic::respond({node, peer, node, peer.inbox, peer.pd}, visitor_, request, data);
-  return reply.answer == nic::Answer::kNotReady ? reject(rule::kNoReceive, "QP {:#x} has no receive posted", qpn.raw())
-                                                : reply.cause;
+  return nic::place_datagram(node, node.segment().qps[qpn.index()], visitor_, datagram, entry.datagram.route.header,
+                             data);
 }
 
 void Datagrams::note_loss(Status cause) const {

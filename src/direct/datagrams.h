@@ -5,18 +5,20 @@
 #include "nic/gather.h"
 #include "nic/nic.h"
 #include "nic/responder.h"
+#include "nic/transport.h"
 
 namespace uroce::direct {
 
 class Datagrams {
  public:
-  Datagrams(nic::Nic& nic, nic::QpContext& qp, nic::Visitor visitor) : nic_(nic), qp_(qp), visitor_(visitor) {}
+  Datagrams(nic::Nic& nic, nic::QpContext& qp, nic::Visitor visitor, nic::DatagramWire& wire)
+      : nic_(nic), qp_(qp), wire_(wire), visitor_(visitor) {}
 
-  Step attempt(nic::SendEntry& entry) noexcept;
+  Step attempt(nic::SendEntry& entry, Psn& psn) noexcept;
   void abandon() { next_slot_ = 1; }
 
  private:
-  Step send_to_one(const nic::SendEntry& entry, const nic::Pieces& pieces);
+  Step send_to_one(const nic::SendEntry& entry, nic::Contact contact, const nic::Pieces& pieces);
   Step send_to_group(const nic::SendEntry& entry, const nic::Pieces& pieces);
   Status deliver(nic::Node& node, QueueNumber qpn, Endpoint port, const nic::SendEntry& entry,
                  const nic::Pieces& pieces);
@@ -24,6 +26,7 @@ class Datagrams {
 
   nic::Nic& nic_;
   nic::QpContext& qp_;
+  nic::DatagramWire& wire_;
   nic::Visitor visitor_;
   size_t next_slot_ = 1;  // Of a multicast that was delayed part of the way through.
 };

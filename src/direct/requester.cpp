@@ -1,6 +1,5 @@
 #include "direct/requester.h"
 
-#include "nic/names.h"
 #include "wire/timers.h"
 
 namespace uroce::direct {
@@ -11,14 +10,15 @@ constexpr std::chrono::microseconds kStandInDelay{1000};
 
 }  // namespace
 
-Requester::Requester(nic::Nic& nic, Backlog& backlog, nic::QpContext& qp, nic::SendQueue& queue, nic::Stripe stripe)
+Requester::Requester(nic::Nic& nic, Backlog& backlog, nic::DatagramWire& wire, nic::QpContext& qp,
+                     nic::SendQueue& queue, nic::Stripe stripe)
     : nic_(nic),
       backlog_(backlog),
       qp_(qp),
       queue_(queue),
       stripe_(stripe),
       connection_(nic, qp, {nic.self().slot(), stripe}),
-      datagrams_(nic, qp, {nic.self().slot(), stripe}) {}
+      datagrams_(nic, qp, {nic.self().slot(), stripe}, wire) {}
 
 [[gnu::flatten]] void Requester::run() noexcept {
   connection_.begin_burst();
@@ -39,7 +39,7 @@ Requester::Requester(nic::Nic& nic, Backlog& backlog, nic::QpContext& qp, nic::S
       if (step.kind != Step::Kind::kFinished) return;
     }
     if (step.status != IBV_WC_SUCCESS) [[unlikely]]
-      fail(entry, step);
+      nic::fail_send(nic_.self(), qp_, entry, static_cast<ibv_wc_status>(step.status), step.cause);
     if (hold_) [[unlikely]]
       end_hold();
     queue_.finish_front(static_cast<ibv_wc_status>(step.status));
@@ -58,22 +58,14 @@ Step Requester::attempt(nic::SendEntry& entry) {
     --hold_->retries_left;
     hold_->timeout_at.reset();
   }
-  if (qp_.type == IBV_QPT_UD) return datagrams_.attempt(entry);
+  if (qp_.type == IBV_QPT_UD) return datagrams_.attempt(entry, connection_.next_psn);
   return entry.info().is_local() ? run_locally(entry) : connection_.attempt(entry);
 }
 
-// Completes only once no peer is still using what it withdrew.
 [[gnu::noinline]] Step Requester::run_locally(const nic::SendEntry& entry) {
-  const bool binding = entry.info().operation == nic::Operation::kBind;
-  if (!hold_) {
-    const Status status = binding ? nic_.keys().begin_bind(entry.binding, qp_)
-                                  : nic::invalidate_window(nic_.segment(), entry.immediate, qp_.pd, qp_.qpn);
-    if (!status.ok()) return Step::failure(IBV_WC_MW_BIND_ERR, status);
-    hold().revoked = nic_.visitors().snapshot();
-  }
-  if (auto& revoked = hold().revoked; revoked && !revoked->all_left()) return Step::delayed();
-  const Status status = binding ? nic_.keys().finish_bind(entry.binding, qp_) : Status{};
-  return status.ok() ? Step::success() : Step::failure(IBV_WC_MW_BIND_ERR, status);
+  const std::optional<Status> status = hold().local.attempt(nic_, qp_, entry);
+  if (!status) return Step::delayed();
+  return status->ok() ? Step::success() : Step::failure(IBV_WC_MW_BIND_ERR, *status);
 }
 
 Requester::Hold& Requester::hold() {
@@ -119,23 +111,10 @@ Step Requester::wait_for_timeout(Instant now) {
   return Step::unanswered({});
 }
 
-[[gnu::noinline]] void Requester::fail(const nic::SendEntry& entry, Step step) {
-  explain(step.cause, "{} {} on QP {:#x} completed with {}", entry.info().name, entry.wr_id, qp_.qpn.raw(),
-          nic::name_of(static_cast<ibv_wc_status>(step.status)));
-  if ((nic::type_bit(qp_.type) & nic::kReliableTypes) != 0) {
-    nic::fail_qp(nic_.self(), qp_);
-    return;
-  }
-  // An unreliable QP goes on receiving.
-  for (ibv_qp_state state = qp_.state;
-       nic::can_receive(state) && !qp_.state.compare_exchange_weak(state, IBV_QPS_SQE);) {
-  }
-}
-
 [[gnu::noinline]] void Requester::end_hold() {
   hold_.reset();
   backlog_.remove(stripe_, ticket_);
-  if (qp_.state == IBV_QPS_SQD && qp_.attr.en_sqd_async_notify != 0) nic_.self().raise_event(qp_, IBV_EVENT_SQ_DRAINED);
+  nic::report_if_drained(nic_.self(), qp_);
 }
 
 [[gnu::noinline]] void Requester::stop() noexcept {

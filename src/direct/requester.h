@@ -10,18 +10,16 @@
 
 namespace uroce::direct {
 
-// Every call needs the stripe's lock.
-class Requester : Immovable {
+class Requester final : public nic::Transport, Immovable {
  public:
-  Requester(nic::Nic& nic, Backlog& backlog, nic::QpContext& qp, nic::SendQueue& queue, nic::Stripe stripe);
+  Requester(nic::Nic& nic, Backlog& backlog, nic::DatagramWire& wire, nic::QpContext& qp, nic::SendQueue& queue,
+            nic::Stripe stripe);
 
-  // Does all that can be done now, and arranges to be called again for the rest.
-  void run() noexcept;
-  // Forgets the request that is under way. Must precede destruction.
-  void stop() noexcept;
-
-  bool under_way() const { return hold_.has_value(); }
-  Psn& next_psn() { return connection_.next_psn; }
+  void run() noexcept override;
+  void stop() noexcept override;
+  bool under_way() const override { return hold_.has_value(); }
+  Psn next_psn() const override { return connection_.next_psn; }
+  void start_at(Psn psn) override { connection_.next_psn = psn; }
 
  private:
   // Exists while the first request has been tried and is not finished.
@@ -31,7 +29,7 @@ class Requester : Immovable {
     uint8_t retries_left = 0;
     Status silence;
     std::string silence_reason;
-    std::optional<nic::Visitors::Snapshot> revoked;
+    nic::LocalOperation local;
   };
 
   Step attempt(nic::SendEntry& entry);
@@ -40,7 +38,7 @@ class Requester : Immovable {
   Step wait_for_receive(Instant now);
   Step wait_for_timeout(Instant now);
   Hold& hold();
-  void fail(const nic::SendEntry& entry, Step step);
+
   void end_hold();
 
   nic::Nic& nic_;

@@ -49,6 +49,11 @@ void ProgressThread::forget(const Fd& fd) {
   handlers_.erase(fd.get());
 }
 
+void ProgressThread::mute(const Fd& fd, bool muted) noexcept {
+  epoll_event event{muted ? 0U : EPOLLIN, {.fd = fd.get()}};
+  epoll_ctl(poller_.get(), EPOLL_CTL_MOD, fd.get(), &event);
+}
+
 void ProgressThread::set_alarm(Instant deadline) noexcept {
   const std::lock_guard lock{lock_};
   if (deadline >= alarm_at_.load()) return;

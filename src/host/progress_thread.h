@@ -25,6 +25,7 @@ class ProgressThread : Immovable {
   // Any thread may watch. Only a handler may forget, which it must do before the descriptor is closed.
   void watch(const Fd& fd, Handler on_readable);
   void forget(const Fd& fd);
+  void mute(const Fd& fd, bool muted) noexcept;
 
   // Costs a system call only if the alarm is not already due by then.
   void wake_by(Instant deadline) noexcept {

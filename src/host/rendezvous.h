@@ -9,7 +9,7 @@
 #include <vector>
 
 #include "base/ids.h"
-#include "base/system.h"
+#include "host/local_socket.h"
 
 namespace uroce::host {
 
@@ -30,7 +30,6 @@ struct Greeting {
   pid_t pid;  // 0 if the sender is in a PID namespace that we cannot see into.
 };
 
-bool is_same_user(const Fd& socket);
 bool send_greeting(const Fd& socket, uint64_t build, Slot slot, std::span<const int> files);
 
 // Empty if the other side hung up or sent something else.
@@ -40,6 +39,5 @@ std::optional<Greeting> receive_greeting(const Fd& socket);
 void ring(const Fd& socket) noexcept;
 // False once the other side is gone.
 bool absorb_rings(const Fd& socket);
-bool has_hung_up(const Fd& socket);
 
 }  // namespace uroce::host

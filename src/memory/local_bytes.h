@@ -28,13 +28,25 @@ class LocalBytes {
     return piece;
   }
 
-  void put(uint64_t value) {
-    for (size_t done = 0; done < sizeof value;) {
-      const Piece piece = take(sizeof value - done);
-      if (piece.data != nullptr) std::memcpy(piece.data, reinterpret_cast<const std::byte*>(&value) + done, piece.size);
-      done += piece.size;
+  void skip(size_t size) {
+    while (size > 0) size -= take(size).size;
+  }
+
+  void copy_out(std::byte* to, size_t size) {
+    for (Piece piece{}; size > 0; to += piece.size, size -= piece.size) {
+      piece = take(size);
+      piece.data != nullptr ? std::memcpy(to, piece.data, piece.size) : std::memset(to, 0, piece.size);
     }
   }
+
+  void copy_in(const std::byte* from, size_t size) {
+    for (Piece piece{}; size > 0; from += piece.size, size -= piece.size) {
+      piece = take(size);
+      if (piece.data != nullptr) std::memcpy(piece.data, from, piece.size);
+    }
+  }
+
+  void put(uint64_t value) { copy_in(reinterpret_cast<const std::byte*>(&value), sizeof value); }
 
  private:
   const Piece* next_;

@@ -1,5 +1,6 @@
 #include "nic/errands.h"
 
+#include "diag/explain.h"
 #include "nic/keys.h"
 
 namespace uroce::nic {
@@ -22,6 +23,10 @@ bool carry_out(Node& self, Errand& errand) {
 
 }  // namespace
 
+Status errand_refusal(uint64_t address, uint32_t rkey) {
+  return reject(rule::kMemoryGone, "{:#x} of rkey {:#x} is unmapped, or was withdrawn meanwhile", address, rkey);
+}
+
 void run_errand(Node& self, Errand& errand) {
   using enum Errand::State;
   auto state = errand.state.load();
@@ -30,9 +35,22 @@ void run_errand(Node& self, Errand& errand) {
   if (state == kAbandoned) errand.state = kIdle;
 }
 
-void abandon(Errand& errand) {
+PendingErrand::Outcome PendingErrand::collect(Peers& peers, uint64_t& found) {
+  using enum Errand::State;
+  const bool reachable = peers.reach(owner_->slot()).node == owner_;
+  const auto state = errand_->state.load();
+  if (state == kRequested && reachable) return Outcome::kWaiting;
+  found = errand_->result;
+  abandon();
+  if (state == kDone) return Outcome::kDone;
+  return state == kRefused ? Outcome::kRefused : Outcome::kOwnerGone;
+}
+
+void PendingErrand::abandon() {
+  if (std::exchange(owner_, nullptr) == nullptr) return;
   auto requested = Errand::State::kRequested;
-  if (!errand.state.compare_exchange_strong(requested, Errand::State::kAbandoned)) errand.state = Errand::State::kIdle;
+  if (!errand_->state.compare_exchange_strong(requested, Errand::State::kAbandoned))
+    errand_->state = Errand::State::kIdle;
 }
 
 }  // namespace uroce::nic

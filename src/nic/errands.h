@@ -1,7 +1,7 @@
 // Atomics. No system call does one in another process, so on the copied tier its owner's thread is asked to.
 #pragma once
 
-#include "nic/node.h"
+#include "nic/peers.h"
 
 namespace uroce::nic {
 
@@ -14,10 +14,27 @@ inline uint64_t apply_atomic(std::byte* where, Operation operation, uint64_t ope
   return operand;
 }
 
+[[gnu::cold]] Status errand_refusal(uint64_t address, uint32_t rkey);
+
 // By the owner, with the control lock held.
 void run_errand(Node& self, Errand& errand);
 
-// By a requester that no longer wants the result.
-void abandon(Errand& errand);
+// A visitor's hold on an errand that it asked for. Needs the stripe lock, and to be looked at whenever a peer leaves.
+class PendingErrand {
+ public:
+  enum class Outcome : uint8_t { kWaiting, kDone, kRefused, kOwnerGone };
+
+  explicit operator bool() const { return owner_ != nullptr; }
+  void begin(Node& owner, Visitor visitor) {
+    owner_ = &owner;
+    errand_ = &visitor.gate_at(owner).errand;
+  }
+  Outcome collect(Peers& peers, uint64_t& found);
+  void abandon();
+
+ private:
+  Node* owner_ = nullptr;
+  Errand* errand_ = nullptr;
+};
 
 }  // namespace uroce::nic

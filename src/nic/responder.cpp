@@ -23,10 +23,13 @@ Status memory_gone(uint32_t key, uint64_t iova) {
 }
 
 KeyUse remote_use(const Target& target, const Request& request) {
-  return {request.rkey, request.info().remote_right, target.pd, target.qp.qpn, request.address, request.length};
+  return {request.rkey,    request.info().remote_right,
+          target.pd,       target.qp.qpn,
+          request.address, uint64_t{request.length} + request.still_to_come};
 }
 
 ReceiveEntry* claim(const Target& target, Visitor visitor) {
+  if (target.arriving != nullptr) return std::exchange(target.arriving, nullptr);
   if (target.inbox.list == Offset::kNone) return nullptr;
   return claim_receive(target.node, target.inbox, visitor.slot,
                        target.qp.type == IBV_QPT_RC ? target.qp.qpn.index() : 0);
@@ -47,7 +50,7 @@ void finish_receive(const Target& target, ReceiveEntry& receive, const Request& 
                    {.status = IBV_WC_SUCCESS,
                     .qpn = target.qp.qpn,
                     .opcode = info.operation == Operation::kSend ? IBV_WC_RECV : IBV_WC_RECV_RDMA_WITH_IMM,
-                    .byte_len = request.length,
+                    .byte_len = request.offset + request.length,
                     .immediate = info.immediate || info.invalidates ? request.immediate : 0,
                     .source_qpn = request.source_qpn,
                     .wc_flags = static_cast<uint8_t>(flags),
@@ -56,18 +59,23 @@ void finish_receive(const Target& target, ReceiveEntry& receive, const Request& 
 }
 
 // As on hardware, a key is checked only for the bytes that arrive.
-Status scatter(const Target& target, std::span<const ibv_sge> sges, uint32_t length, LocalBytes& data) {
+Status scatter(const Target& target, std::span<const ibv_sge> sges, uint32_t skip, uint32_t length, LocalBytes& data) {
   Segment& segment = target.node.segment();
   for (auto sge = sges.begin(); length > 0; ++sge) {
-    const uint32_t part = std::min(length, sge->length);
-    const KeyUse use{sge->lkey, IBV_ACCESS_LOCAL_WRITE, target.inbox.pd, target.qp.qpn, sge->addr, part};
+    if (skip >= sge->length) {
+      skip -= sge->length;
+      continue;
+    }
+    const uint32_t part = std::min(length, sge->length - skip);
+    const uint64_t iova = sge->addr + std::exchange(skip, 0);
+    const KeyUse use{sge->lkey, IBV_ACCESS_LOCAL_WRITE, target.inbox.pd, target.qp.qpn, iova, part};
     const KeyEntry* key = look_up(segment, use);
     if (key == nullptr) [[unlikely]]
       return key_refusal(segment, use);
     if (key->kind == KeyKind::kNullRegion) [[unlikely]] {
-      for (size_t left = part; left > 0;) left -= data.take(left).size;
-    } else if (!target.node.memory().write(place_of(segment, *key, sge->addr, part), data)) [[unlikely]] {
-      return memory_gone(sge->lkey, sge->addr);
+      data.skip(part);
+    } else if (!target.node.memory().write(place_of(segment, *key, iova, part), data)) [[unlikely]] {
+      return memory_gone(sge->lkey, iova);
     }
     length -= part;
   }
@@ -80,13 +88,18 @@ Reply place_send(const Target& target, Visitor visitor, const Request& request, 
   const std::span sges{receive->sges(), receive->sge_count};
   uint64_t room = 0;
   for (const ibv_sge& sge : sges) room += sge.length;
-  if (request.length > room) [[unlikely]] {
-    const Status cause = reject(rule::kRecvTooShort, "{} bytes arrived at QP {:#x}, whose receive {} holds {}",
-                                request.length, target.qp.qpn.raw(), receive->wr_id, room);
+  const uint64_t arrived = uint64_t{request.offset} + request.length;
+  if (arrived > room) [[unlikely]] {
+    const Status cause = reject(rule::kRecvTooShort, "{} bytes arrived at QP {:#x}, whose receive {} holds {}", arrived,
+                                target.qp.qpn.raw(), receive->wr_id, room);
     return fail_receive(target, *receive, IBV_WC_LOC_LEN_ERR, {Answer::kInvalidRequest, cause});
   }
-  if (const Status status = scatter(target, sges, request.length, data); !status.ok()) [[unlikely]]
+  if (const Status status = scatter(target, sges, request.offset, request.length, data); !status.ok()) [[unlikely]]
     return fail_receive(target, *receive, IBV_WC_LOC_PROT_ERR, {Answer::kOperationError, status});
+  if (request.more_follows) {
+    target.arriving = receive;
+    return kAck;
+  }
   if (request.info().invalidates) [[unlikely]] {
     // Only this connection could use the window, so there is no other visitor to wait for.
     const Status status = invalidate_window(target.node.segment(), request.immediate, target.pd, target.qp.qpn);
@@ -215,17 +228,32 @@ bool fail_qp(const Node& node, QpContext& qp) noexcept {
   return false;
 }
 
-Status check_pkey(const Node& node, const QpContext& qp, Pkey sent) noexcept {
-  if (qp.pkey.admits(sent)) return {};
+Status refuse_pkey(const Node& node, const QpContext& qp, Pkey sent) noexcept {
   ++counters_of(node, qp).bad_pkeys;
   return reject(rule::kPkeyMismatch, "P_Key {:#x} does not match {:#x} of QP {:#x}", sent.raw(), qp.pkey.raw(),
                 qp.qpn.raw());
 }
 
-Status check_qkey(const Node& node, const QpContext& qp, uint32_t sent) noexcept {
-  if (qp.attr.qkey == sent) return {};
-  ++counters_of(node, qp).bad_qkeys;
-  return reject(rule::kQkeyMismatch, "Q_Key {:#x} is not {:#x} of QP {:#x}", sent, qp.attr.qkey, qp.qpn.raw());
+Status place_datagram(Node& node, QpContext& qp, Visitor visitor, const Datagram& datagram,
+                      const wire::NetworkHeader& header, LocalBytes& data) noexcept {
+  if (qp.attr.qkey != datagram.qkey) {
+    ++counters_of(node, qp).bad_qkeys;
+    return reject(rule::kQkeyMismatch, "Q_Key {:#x} is not {:#x} of QP {:#x}", datagram.qkey, qp.attr.qkey,
+                  qp.qpn.raw());
+  }
+  // On RoCE, ConnectX reports the kind of network header in wc.sl, and UCX depends on it.
+  const uint8_t header_kind = header.is_grh ? 0 : (header.travels_in_ipv4() ? 2 : 1);
+  const Request request{.opcode = datagram.opcode,
+                        .solicited = datagram.solicited,
+                        .wc_flags = IBV_WC_GRH,
+                        .service_level = header_kind,
+                        .length = wire::kNetworkHeaderBytes + datagram.length,
+                        .immediate = datagram.immediate,
+                        .source_qpn = datagram.source};
+  ReceiveEntry* arriving = nullptr;
+  const Reply reply = place_send({node, qp, node, qp.inbox, qp.pd, arriving}, visitor, request, data);
+  return reply.answer == Answer::kNotReady ? reject(rule::kNoReceive, "QP {:#x} has no receive posted", qp.qpn.raw())
+                                           : reply.cause;
 }
 
 }  // namespace uroce::nic

@@ -1,7 +1,7 @@
 #pragma once
 
 #include "base/ids.h"
-#include "wire/network_header.h"
+#include "wire/frame.h"
 
 namespace uroce::nic {
 
@@ -10,6 +10,12 @@ struct Route {
   wire::NetworkHeader header;
   Endpoint from;
   Endpoint to;  // Nowhere if no port of this host has the address.
+  uint16_t vlan_tag;
+  wire::Mac next_hop;  // Only where we make the frames ourselves.
+  bool on_wire;
+
+  bool is_local() const { return to.port != 0; }
+  bool needs_raw_frames() const { return header.is_grh || vlan_tag != 0; }
 };
 
 }  // namespace uroce::nic

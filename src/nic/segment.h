@@ -94,8 +94,10 @@ struct QpContext {
 
   alignas(kCacheLine) Psn expected_psn;
   std::atomic<bool> established;
-  std::atomic<uint32_t> events;   // A bit for each ibv_event_type that the owner has yet to raise.
-  std::atomic<uint32_t> handles;  // Of an XRC receive QP, in all processes.
+  std::atomic<bool> wire_requested;  // Of a UD QP, by a sender on this host.
+  std::atomic<bool> on_wire;         // Its process takes packets for it.
+  std::atomic<uint32_t> events;      // A bit for each ibv_event_type that the owner has yet to raise.
+  std::atomic<uint32_t> handles;     // Of an XRC receive QP, in all processes.
   Attendee* attendee;
 
   ReceiveList receives;
@@ -151,6 +153,8 @@ struct Segment {
   alignas(kCacheLine) host::Lifeline lifeline;
   std::atomic<bool> paused;  // Visitors come back later.
   std::atomic<uint32_t> groups_in_use;
+  bool wants_wire;   // Even from this host.
+  uint64_t capture;  // Equal in processes that write one capture file; else 0.
   alignas(kCacheLine) AttentionBoard attention;
   std::array<std::array<Gate, kStripes>, kSlotCount> gates;
   std::array<std::array<PortCounters, 256>, kMaxDevices> ports;

@@ -71,6 +71,7 @@ class SendQueue : Immovable {
   SendEntry& past_end(uint32_t ahead) { return at(posted_ + ahead); }
   void commit(uint32_t count) { posted_ += count; }
 
+  SendEntry& behind_front(uint32_t places) { return at(finished_ + places); }
   SendEntry& front() { return at(finished_); }
   void finish_front(ibv_wc_status status) noexcept {
     SendEntry& entry = front();

@@ -1,7 +1,5 @@
 #include "nic/visitors.h"
 
-#include <sys/socket.h>
-
 #include <thread>
 
 #include "nic/peers.h"
@@ -62,8 +60,8 @@ void Visitors::ring(Slot slot) const {
 }
 
 void Visitors::accept_guest() {
-  Fd socket{checked(accept4(listener_.get(), nullptr, nullptr, SOCK_NONBLOCK | SOCK_CLOEXEC), "accept4")};
-  if (!host::is_same_user(socket)) return;
+  Fd socket = host::accept_own_user(listener_);
+  if (!socket) return;
   auto guest = std::make_shared<Guest>(Guest{std::move(socket)});
   progress_.watch(guest->socket, [this, guest] { on_readable(*guest); });
 }

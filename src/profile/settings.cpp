@@ -1,6 +1,7 @@
 #include "profile/settings.h"
 
 #include <fmt/core.h>
+#include <net/if.h>
 
 #include <algorithm>
 #include <charconv>
@@ -20,12 +21,31 @@ MemoryChoice parse_memory(std::string_view word) {
   throw SettingError(fmt::format("memory must be auto, copy or share, not '{}'", word));
 }
 
-size_t parse_device_count(std::string_view text) {
-  size_t count = 0;
-  if (std::from_chars(text.begin(), text.end(), count).ptr != text.end() || count < 1 || count > kMaxDevices) {
-    throw SettingError(fmt::format("the number of devices must be from 1 to {}, not '{}'", kMaxDevices, text));
+size_t parse_number(std::string_view text, const char* what, size_t most) {
+  size_t number = 0;
+  if (std::from_chars(text.begin(), text.end(), number).ptr != text.end() || number < 1 || number > most) {
+    throw SettingError(fmt::format("{} must be from 1 to {}, not '{}'", what, most, text));
   }
-  return count;
+  return number;
+}
+
+bool parse_choice(std::string_view word, const char* what, std::string_view no, std::string_view yes) {
+  if (word != no && word != yes) throw SettingError(fmt::format("{} must be {} or {}, not '{}'", what, no, yes, word));
+  return word == yes;
+}
+
+WireSettings parse_wire(const std::function<std::string(const char*, const char*)>& value) {
+  constexpr size_t kLastVlan = 4094;
+  WireSettings wire{.netdev = value(variable::kNetdev, ""), .capture = value(variable::kPcap, "")};
+  if (!wire.netdev.empty() && if_nametoindex(wire.netdev.c_str()) == 0)
+    throw SettingError(fmt::format("there is no network interface '{}'; `ip link` lists them", wire.netdev));
+  if (const std::string vlan = value(variable::kVlan, ""); !vlan.empty()) {
+    wire.vlan = static_cast<uint16_t>(parse_number(vlan, "the VLAN", kLastVlan));
+    if (wire.netdev.empty()) throw SettingError("a VLAN needs an interface; add --netdev");
+  }
+  wire.always = parse_choice(value(variable::kTransport, "auto"), "transport", "auto", "wire") || !wire.capture.empty();
+  wire.segmentation_offload = parse_choice(value(variable::kGso, "on"), "gso", "off", "on");
+  return wire;
 }
 
 // Later devices count on from the first one's number: mlx5_2, mlx5_3.
@@ -57,9 +77,10 @@ Settings read_settings(const std::function<const char*(const char*)>& lookup) {
   for (std::string assignment; std::getline(overrides, assignment, ',');) override_value(profile, assignment);
   return {
       .profile = profile,
-      .device_names =
-          name_devices(value(variable::kDeviceName, "uroce0"), parse_device_count(value(variable::kDevices, "1"))),
+      .device_names = name_devices(value(variable::kDeviceName, "uroce0"),
+                                   parse_number(value(variable::kDevices, "1"), "the number of devices", kMaxDevices)),
       .memory = parse_memory(value(variable::kMemory, "auto")),
+      .wire = parse_wire(value),
       .log = value(variable::kLog, ""),
       .quiet = value(variable::kQuiet, "0") != "0",
   };

@@ -15,16 +15,30 @@ inline constexpr const char* kSet = "UROCE_SET";  // KEY=VALUE, separated by com
 inline constexpr const char* kDeviceName = "UROCE_DEVICE_NAME";
 inline constexpr const char* kDevices = "UROCE_DEVICES";
 inline constexpr const char* kMemory = "UROCE_MEMORY";
+inline constexpr const char* kNetdev = "UROCE_NETDEV";
+inline constexpr const char* kVlan = "UROCE_VLAN";
+inline constexpr const char* kTransport = "UROCE_TRANSPORT";
+inline constexpr const char* kGso = "UROCE_GSO";
+inline constexpr const char* kPcap = "UROCE_PCAP";
 inline constexpr const char* kLog = "UROCE_LOG";
 inline constexpr const char* kQuiet = "UROCE_QUIET";
 }  // namespace variable
 
 enum class MemoryChoice : uint8_t { kAuto, kCopy, kShare };
 
+struct WireSettings {
+  std::string netdev;  // Empty if nothing may leave the host.
+  uint16_t vlan;       // 0 for none.
+  bool always;
+  bool segmentation_offload;
+  std::string capture;
+};
+
 struct Settings {
   Profile profile;
   std::vector<std::string> device_names;
   MemoryChoice memory;
+  WireSettings wire;
   std::string log;
   bool quiet;
 };

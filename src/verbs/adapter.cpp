@@ -2,6 +2,7 @@
 
 #include <thread>
 
+#include "nic/loopback.h"
 #include "verbs/cq.h"
 #include "verbs/process.h"
 #include "verbs/qp.h"
@@ -20,18 +21,26 @@ memory::SharedPages::Policy policy_for(MemoryChoice choice) {
 
 }  // namespace
 
-Adapter::Adapter(std::mutex& control, MemoryChoice memory)
+Adapter::Adapter(std::mutex& control, const Settings& settings)
     : nic_(std::make_unique<nic::Nic>(
-          control, policy_for(memory),
-          nic::Nic::Handlers{[this] { backlog_.retry_all(); }, [this](Slot dead) { clean_up_after(dead); }})),
+          control, policy_for(settings.memory),
+          nic::Nic::Handlers{[this] { on_peer_change(); }, [this](Slot dead) { clean_up_after(dead); }})),
       backlog_(*nic_),
-      groups_(*nic_) {
+      wire_(std::make_unique<net::Wire>(*nic_, settings.wire)),
+      groups_(*nic_, *wire_) {
+  if (wire_->reaches_other_hosts()) {
+    interface_changes_ = net::watch_interfaces();
+    nic_->progress().watch(interface_changes_, [this] { on_interface_change(); });
+    devices().front().refresh_netdev();
+  }
   nic_->start([this] { on_alarm(); });
 }
 
 void Adapter::disinherit() noexcept {
   inherited_ = true;
   nic_->pages().make_all_private();
+  interface_changes_ = {};
+  wire_.reset();
   nic_.reset();
 }
 
@@ -54,8 +63,27 @@ void Adapter::remind(uint16_t cq, Instant when) {
   nic_->progress().wake_by(when);
 }
 
-void Adapter::on_alarm() {
+void Adapter::plan(nic::Route& route, QueueNumber peer) {
+  if (route.is_local()) await_contact(std::array{peer.slot()});
+  wire_->plan(route, peer.slot());
+}
+
+void Adapter::on_peer_change() {
+  wire_->on_peer_change();
   backlog_.retry_all();
+}
+
+void Adapter::on_interface_change() {
+  net::discard_pending(interface_changes_);
+  Device& device = devices().front();
+  for (const ibv_event_type event : device.refresh_netdev())
+    Context::raise_port_event(device, nic::kNetdevPort.port, event);
+  objects_.for_each<Qp>([](Qp& qp) { qp.follow_addresses(); });
+}
+
+void Adapter::on_alarm() {
+  wire_->on_alarm();
+  backlog_.retry_held();
   while (!reminders_.empty()) {
     const auto [when, cq] = *reminders_.begin();
     if (when > Clock::now()) return nic_->progress().wake_by(when);

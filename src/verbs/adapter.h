@@ -5,6 +5,7 @@
 #include <map>
 
 #include "direct/backlog.h"
+#include "net/wire.h"
 #include "nic/nic.h"
 #include "profile/settings.h"
 #include "verbs/multicast.h"
@@ -14,10 +15,11 @@ namespace uroce::verbs {
 
 class Adapter : Immovable {
  public:
-  Adapter(std::mutex& control, MemoryChoice memory);
+  Adapter(std::mutex& control, const Settings& settings);
 
   nic::Nic& nic() { return *nic_; }
   direct::Backlog& backlog() { return backlog_; }
+  net::Wire& wire() { return *wire_; }
   Registry& objects() { return objects_; }
   MulticastGroups& groups() { return groups_; }
 
@@ -28,22 +30,30 @@ class Adapter : Immovable {
 
   // The rest needs the control lock.
 
-  nic::Stripe next_stripe() { return static_cast<nic::Stripe>(stripes_dealt_++ % nic::kStripes); }
+  // Any but the wire's.
+  nic::Stripe next_stripe() { return static_cast<nic::Stripe>(1 + stripes_dealt_++ % (nic::kStripes - 1)); }
 
   // Spares the first request the wait. Lets go of the control lock meanwhile, and gives up on a process that is
   // stopped.
   void await_contact(std::span<const Slot> slots);
+
+  // Chooses the transport for a connection to QP `peer`. May let go of the control lock.
+  void plan(nic::Route& route, QueueNumber peer);
 
   // Has the progress thread attend to a CQ, if it still exists then.
   void remind(uint16_t cq, Instant when);
 
  private:
   void on_alarm();
+  void on_peer_change();
+  void on_interface_change();
   void clean_up_after(Slot dead);
 
   bool inherited_ = false;
   std::unique_ptr<nic::Nic> nic_;
   direct::Backlog backlog_;
+  std::unique_ptr<net::Wire> wire_;
+  Fd interface_changes_;
   Registry objects_;
   MulticastGroups groups_;
   std::multimap<Instant, uint16_t> reminders_;

@@ -82,11 +82,13 @@ ibv_device_attr_ex describe_device(const Device& device) {
 ibv_port_attr describe_port(const Device& device, uint8_t port, const nic::PortCounters& counters) {
   constexpr uint8_t kFourLanes = 2;
   constexpr uint8_t kLaneOf25Gigabits = 32;
+  constexpr uint8_t kDisabled = 3;
   constexpr uint8_t kLinkUp = 5;
   device.check_port(port);
   ibv_port_attr attr{};
-  attr.state = IBV_PORT_ACTIVE;
-  attr.max_mtu = attr.active_mtu = device.active_mtu();
+  attr.state = device.is_up(port) ? IBV_PORT_ACTIVE : IBV_PORT_DOWN;
+  attr.max_mtu = device.max_mtu();
+  attr.active_mtu = device.active_mtu(port);
   attr.gid_tbl_len = clamped(device.profile().gid_tbl_len);
   attr.port_cap_flags = IBV_PORT_IP_BASED_GIDS;
   attr.max_msg_sz = device.profile().max_msg_sz;
@@ -96,7 +98,7 @@ ibv_port_attr describe_port(const Device& device, uint8_t port, const nic::PortC
   attr.max_vl_num = 1;
   attr.active_width = kFourLanes;
   attr.active_speed = kLaneOf25Gigabits;
-  attr.phys_state = kLinkUp;
+  attr.phys_state = device.is_up(port) ? kLinkUp : kDisabled;
   attr.link_layer = IBV_LINK_LAYER_ETHERNET;
   return attr;
 }

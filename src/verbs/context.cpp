@@ -60,6 +60,13 @@ Context& Context::find(const ibv_context* pointer) {
   return *found;
 }
 
+void Context::raise_port_event(const Device& device, uint8_t port, ibv_event_type type) {
+  for (Context& context : contexts()) {
+    if (&context.device_ == &device && !context.closed_ && !context.adapter_->inherited())
+      context.events_->push({{.port_num = port}, type}, context.port_events_);
+  }
+}
+
 void Context::close() {
   closed_ = true;
   const auto same_file = [file = file_](const Context& other) { return other.file_ == file; };

@@ -16,6 +16,8 @@ class Context final : public verbs_context, Immovable {
   // Once the last context of a file is closed, all of their objects are destroyed.
   void close();
 
+  static void raise_port_event(const Device& device, uint8_t port, ibv_event_type type);
+
   static Context& of(ibv_context* pointer) { return *static_cast<Context*>(verbs_get_ctx(pointer)); }
 
   Adapter& adapter() const { return *adapter_; }
@@ -38,6 +40,8 @@ class Context final : public verbs_context, Immovable {
   Fd command_;
   memory::FileId file_;
   std::unique_ptr<EventQueue<ibv_async_event>> events_;
+  uint32_t never_acknowledged_ = 0;  // Nothing waits for port events.
+  EventDebt port_events_{never_acknowledged_};
   bool closed_ = false;
 };
 

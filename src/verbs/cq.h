@@ -35,9 +35,19 @@ class Cq final : public Object, public ibv_cq_ex, public nic::Attendee, nic::Com
 
   int poll(std::span<ibv_wc> completions, uint64_t* timestamp = nullptr) noexcept {
     adapter_.backlog().drive();
+    net::Wire& wire = adapter_.wire();
+    const bool wired = wire.active();
+    if (wired && queue_.looks_empty()) wire.drive();
     const int count = queue_.looks_empty() ? 0 : queue_.take(completions, timestamp);
-    note_poll(count);
+    if (wired) wire.note_poll(count != 0);
+    note_poll(count, wired);
     return count;
+  }
+
+  // The program is about to sleep, so it will not be reading the sockets.
+  void arm(bool solicited_only) noexcept {
+    queue_.arm(solicited_only);
+    adapter_.wire().take_over();
   }
 
   // What ibv_start_poll and ibv_next_poll found.
@@ -60,9 +70,11 @@ class Cq final : public Object, public ibv_cq_ex, public nic::Attendee, nic::Com
 
  private:
   // The thread that would fill this CQ may be waiting for our core.
-  void note_poll(int found) noexcept {
+  void note_poll(int found, bool wired) noexcept {
     constexpr uint32_t kEmptyPollsBeforeYield = 1024;
-    const uint32_t empty = found > 0 ? 0 : empty_polls_.load(std::memory_order_relaxed) + 1;
+    constexpr uint32_t kPollsPerSystemCall = 16;
+    const uint32_t empty =
+        found > 0 ? 0 : empty_polls_.load(std::memory_order_relaxed) + (wired ? kPollsPerSystemCall : 1);
     empty_polls_.store(empty, std::memory_order_relaxed);
     if (empty >= kEmptyPollsBeforeYield) [[unlikely]] {
       empty_polls_.store(0, std::memory_order_relaxed);

@@ -10,11 +10,10 @@
 
 #include "base/system.h"
 #include "nic/route.h"
-#include "profile/profile.h"
+#include "profile/settings.h"
+#include "verbs/netdev_port.h"
 
 namespace uroce::verbs {
-
-inline constexpr std::string_view kNetdev = "lo";
 
 struct Usage {
   uint64_t pds, mrs, mws, ahs, cqs, qps, srqs, device_memory;
@@ -33,28 +32,39 @@ class Quota : Immovable {
 
 class Device : public ibv_device, Immovable {
  public:
-  Device(uint8_t index, const std::string& device_name, const Profile& profile);
+  Device(uint8_t index, const Settings& settings);
 
   const Profile& profile() const { return profile_; }
   Usage& usage() { return usage_; }
   uint8_t index() const { return index_; }
   uint64_t guid() const;
-  ibv_mtu active_mtu() const;
+  ibv_mtu max_mtu() const;
+  ibv_mtu active_mtu(uint32_t port) const;
+  bool is_up(uint32_t port) const { return netdev_at(port) == nullptr || netdev_at(port)->up(); }
+  std::string netdev_name(uint32_t port) const { return netdev_at(port) == nullptr ? "lo" : netdev_at(port)->name(); }
+  std::vector<ibv_event_type> refresh_netdev() { return netdev_ ? netdev_->refresh() : std::vector<ibv_event_type>{}; }
 
   void check_port(uint32_t port) const;
   // Empty for an unused slot of the table.
-  std::optional<wire::Gid> gid(uint32_t port, uint32_t index) const;
+  std::optional<GidEntry> gid(uint32_t port, uint32_t index) const;
+  // Where the port takes UDP packets.
+  std::vector<wire::Gid> ip_addresses(uint32_t port) const;
   Pkey pkey(uint32_t port, uint32_t index) const;
 
   nic::Route resolve(const ibv_ah_attr& address) const;
   ibv_ah_attr reply_address(uint8_t port, const ibv_wc& wc, const ibv_grh* grh) const;
 
  private:
+  const NetdevPort* netdev_at(uint32_t port) const { return netdev_ && port == 1 ? &*netdev_ : nullptr; }
+  Endpoint port_with(const wire::Gid& address) const;
+  std::string filled_gids(uint32_t port) const;
+
   // Vendor libraries recognise their own devices by what follows ibv_device. Zeros make them decline.
   [[maybe_unused]] std::array<std::byte, 256> vendor_fields_{};
   const Profile& profile_;
   uint8_t index_;
   Usage usage_{};
+  std::optional<NetdevPort> netdev_;
 };
 
 }  // namespace uroce::verbs

@@ -63,6 +63,8 @@ Ah::Ah(Context& context, ibv_pd* domain, const ibv_ah_attr& attr)
       pd_(&context.objects().find<Pd>(domain)),
       protection_(pd_->protection()),
       route_(context.device().resolve(attr)),
-      quota_(context.device().usage().ahs, context.profile().max_ah, "max_ah") {}
+      quota_(context.device().usage().ahs, context.profile().max_ah, "max_ah") {
+  if (!route_.is_local()) context.adapter().wire().plan(route_, Slot::kNone);
+}
 
 }  // namespace uroce::verbs

@@ -2,6 +2,7 @@
 
 #include <set>
 
+#include "nic/loopback.h"
 #include "verbs/context.h"
 
 namespace uroce::verbs {
@@ -39,6 +40,7 @@ void MulticastGroups::attach(const Context& context, QueueNumber qp, const wire:
   if (members.size() >= profile.max_mcast_qp_attach)
     refuse(rule::kObjectLimit, "max_mcast_qp_attach is {}", profile.max_mcast_qp_attach);
 
+  if (device == nic::kNetdevPort.device) wire_.join(gid, context.device().ip_addresses(nic::kNetdevPort.port));
   const Attachment& added = attachments_.emplace_back(
       Attachment{qp, gid, context.file(), device, group.value_or(first_missing(all_groups)), first_missing(members)});
   nic::Segment& segment = nic_.segment();
@@ -49,7 +51,10 @@ void MulticastGroups::attach(const Context& context, QueueNumber qp, const wire:
 }
 
 void MulticastGroups::remove(const Attachment& attachment) {
-  nic_.segment().groups.at(attachment.group).members.at(attachment.member) = QueueNumber{0};
+  auto& members = nic_.segment().groups.at(attachment.group).members;
+  members.at(attachment.member) = QueueNumber{0};
+  const bool empty = std::ranges::all_of(members, [](QueueNumber member) { return member.raw() == 0; });
+  if (empty && attachment.device == nic::kNetdevPort.device) wire_.leave(attachment.gid);
   nic_.quiesce();
 }
 

@@ -3,7 +3,7 @@
 
 #include <vector>
 
-#include "nic/nic.h"
+#include "net/wire.h"
 
 namespace uroce::verbs {
 
@@ -11,7 +11,7 @@ class Context;
 
 class MulticastGroups : Immovable {
  public:
-  explicit MulticastGroups(nic::Nic& nic) : nic_(nic) {}
+  MulticastGroups(nic::Nic& nic, net::Wire& wire) : nic_(nic), wire_(wire) {}
 
   void attach(const Context& context, QueueNumber qp, const wire::Gid& gid);
   void detach(QueueNumber qp, const wire::Gid& gid);
@@ -31,6 +31,7 @@ class MulticastGroups : Immovable {
   void remove(const Attachment& attachment);
 
   nic::Nic& nic_;
+  net::Wire& wire_;
   std::vector<Attachment> attachments_;
 };
 

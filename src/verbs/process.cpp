@@ -4,6 +4,7 @@
 #include <pthread.h>
 
 #include <cstdlib>
+#include <thread>
 
 namespace uroce::verbs {
 namespace {
@@ -53,14 +54,21 @@ void after_fork_in_child() {
   control.unlock();
 }
 
+// A peer that lost our last ACK sends its request again, and fails if nobody is left to answer.
+void linger() {
+  Adapter* adapter = current;
+  if (adapter == nullptr || !adapter->wire().active()) return;
+  std::this_thread::sleep_for(adapter->wire().time_to_linger());
+}
+
 Configuration& configured() {
   if (configuration != nullptr) return *configuration;
   try {
     auto fresh = std::make_unique<Configuration>(Configuration{read_settings(std::getenv), {}});
     diag::direct_output(fresh->settings.log, fresh->settings.quiet);
-    for (const std::string& name : fresh->settings.device_names) {
-      fresh->devices.emplace_back(static_cast<uint8_t>(fresh->devices.size()), name, fresh->settings.profile);
-    }
+    for (size_t index = 0; index < fresh->settings.device_names.size(); ++index)
+      fresh->devices.emplace_back(index, fresh->settings);
+    std::atexit(linger);
     pthread_atfork(before_fork, after_fork_in_parent, after_fork_in_child);
     configuration = fresh.release();
     return *configuration;
@@ -87,7 +95,7 @@ ControlReleased::~ControlReleased() { control.lock(); }
 std::deque<Device>& devices() { return configured().devices; }
 
 Adapter& adapter() {
-  if (current == nullptr) current = new Adapter{control, configured().settings.memory};
+  if (current == nullptr) current = new Adapter{control, configured().settings};
   return *current;
 }
 

@@ -33,6 +33,11 @@ uint64_t offered_send_ops(const Profile& profile, ibv_qp_type type) {
   return flags;
 }
 
+nic::Stripe stripe_for(ibv_qp_type type, const Pd& pd, const Cq& send_cq) {
+  if (type == IBV_QPT_UD) return net::kWireStripe;
+  return pd.thread_domain() != nullptr ? pd.thread_domain()->stripe() : send_cq.stripe();
+}
+
 ibv_qp_init_attr_ex with_capacity(ibv_qp_init_attr_ex attr, const ibv_qp_cap& cap) {
   attr.cap = cap;
   return attr;
@@ -64,10 +69,11 @@ Qp::Qp(Context& context, ibv_qp_init_attr_ex& attr, const ExtendedQp& operations
       srq_(receives_messages(attr) && attr.srq != nullptr ? &context.objects().find<Srq>(attr.srq, context) : nullptr),
       cap_(granted_capacity(context.profile(), attr)),
       signal_all_(attr.sq_sig_all != 0),
-      stripe_(pd_->thread_domain() != nullptr ? pd_->thread_domain()->stripe() : send_cq_->stripe()),
+
       entry_(context, attr.qp_type),
       shared_(entry_.shared()),
-      sender_(context, shared_, entry_.number(), *send_cq_.get(), stripe_, with_capacity(attr, cap_)) {
+      sender_(context, shared_, entry_.number(), *send_cq_.get(), stripe_for(attr.qp_type, *pd_.get(), *send_cq_.get()),
+              with_capacity(attr, cap_)) {
   if (srq_ && srq_->is_xrc()) refuse(rule::kBadArgument, "an XRC SRQ cannot be attached to a QP");
   if ((attr.comp_mask & IBV_QP_INIT_ATTR_SEND_OPS_FLAGS) != 0) {
     check_supported(attr.send_ops_flags, offered_send_ops(context.profile(), attr.qp_type),
@@ -109,35 +115,37 @@ Status Qp::post_receives(ibv_recv_wr*& wr) noexcept {
 }
 
 void Qp::modify(const ibv_qp_attr& attr, int mask) {
-  const QpChange change{owner().device(), shared_, attr, mask};
+  const QpChange change{owner(), shared_, attr, mask};
   {
-    const std::lock_guard lock{stripe_lock()};
-    direct::Requester& requester = sender_.requester();
+    const std::lock_guard lock{sender_.lock()};
+    nic::Transport& transport = sender_.transport();
     if (change.from() == IBV_QPS_SQD && change.to() != IBV_QPS_ERR && change.to() != IBV_QPS_RESET &&
-        requester.under_way()) {
+        transport.under_way()) {
       refuse(rule::kQpTransition, "QP {:#x} has not finished draining", qp_base.qp_num);
     }
     change.apply();
-    if (change.has(IBV_QP_SQ_PSN)) requester.next_psn() = Psn{attr.sq_psn};
+    if (change.has(IBV_QP_SQ_PSN)) transport.start_at(Psn{attr.sq_psn});
     if (change.from() == IBV_QPS_RTS && change.to() == IBV_QPS_SQD && shared_.attr.en_sqd_async_notify != 0 &&
-        !requester.under_way()) {
+        !transport.under_way()) {
       raise(1U << IBV_EVENT_SQ_DRAINED);
     }
-    requester.run();
+    transport.run();
   }
   qp_base.state = change.to();
   if (change.to() == IBV_QPS_ERR || change.to() == IBV_QPS_RESET) owner().nic().quiesce();
   if (change.to() == IBV_QPS_ERR) attend();
   if (change.to() == IBV_QPS_RESET) discard_work();
-  if (change.has(IBV_QP_DEST_QPN)) adapter_.await_contact(std::array{QueueNumber{attr.dest_qp_num}.slot()});
+  if (change.to() != IBV_QPS_RTR) return;
+  if (shared_.route.on_wire) sender_.use_wire(adapter_.wire());
+  shared_.on_wire = shared_.type == IBV_QPT_UD && adapter_.wire().enabled();
 }
 
 void Qp::query(ibv_qp_attr& attr, ibv_qp_init_attr& init_attr) {
-  const std::lock_guard lock{stripe_lock()};
+  const std::lock_guard lock{sender_.lock()};
   attr = current_attributes(shared_);
   attr.cap = cap_;
-  attr.sq_psn = sender_.requester().next_psn().raw();
-  attr.sq_draining = attr.qp_state == IBV_QPS_SQD && sender_.requester().under_way() ? 1 : 0;
+  attr.sq_psn = sender_.transport().next_psn().raw();
+  attr.sq_draining = attr.qp_state == IBV_QPS_SQD && sender_.transport().under_way() ? 1 : 0;
   init_attr = {qp_base.qp_context, qp_base.send_cq,    qp_base.recv_cq, qp_base.srq, cap_,
                qp_base.qp_type,    signal_all_ ? 1 : 0};
   qp_base.state = attr.qp_state;
@@ -156,36 +164,49 @@ void Qp::attach(const wire::Gid& group) {
 void Qp::retire() {
   if (adapter_.groups().is_attached(entry_.number()))
     refuse(rule::kObjectInUse, "QP {:#x} is attached to a multicast group", qp_base.qp_num);
-  entry_.withdraw();
+  entry_.stop();
   discard_work();
+  entry_.withdraw();
   withdraw_events();
 }
 
 // Nothing completes: as on ConnectX, even completions that were waiting to be polled are removed.
 void Qp::discard_work() {
   const QueueNumber qpn = entry_.number();
-  const std::lock_guard lock{stripe_lock()};
-  sender_.requester().stop();
-  sender_.requester().next_psn() = Psn{0};
+  sender_.use_shared_memory();
+  const std::lock_guard lock{sender_.lock()};
+  sender_.transport().stop();
+  sender_.transport().start_at(Psn{0});
   send_cq_->queue().purge(nic::Subject::kQp, qpn);
   if (recv_cq_) recv_cq_->queue().purge(nic::Subject::kQp, qpn);
   sender_.queue().reset();
   if (receives_) receives_->reset();
   if (srq_) srq_->queue().drop_orphans(qpn.index());
   if (sender_.has_bound_windows()) owner().nic().keys().unbind_windows_of(qpn);
-  clear_attributes(owner().device(), shared_);
+  clear_attributes(shared_);
   last_receive_reported_ = false;
 }
 
 void Qp::flush() {
-  const std::lock_guard lock{stripe_lock()};
+  const std::lock_guard lock{sender_.lock()};
   if (shared_.state != IBV_QPS_ERR) return;
-  sender_.requester().run();
+  sender_.transport().run();
   if (receives_) receives_->flush(shared_);
   if (srq_) srq_->queue().flush_orphans(shared_);
 }
 
+void Qp::follow_addresses() {
+  if (!shared_.on_wire && !shared_.wire_requested) return;
+  try {
+    adapter_.wire().listen_for_datagrams(owner().device().ip_addresses(shared_.attr.port_num));
+  } catch (const Refusal& refusal) {
+    explain(Status{&refusal.rule()}, "QP {:#x} will miss datagrams", qp_base.qp_num);
+  }
+  shared_.on_wire = true;
+}
+
 void Qp::attend() {
+  if (!shared_.on_wire) follow_addresses();
   raise(shared_.events.exchange(0));
   if (shared_.state != IBV_QPS_ERR) return;
   flush();

@@ -27,6 +27,8 @@ class Qp final : public QpHandle, nic::Attendee {
   void detach(const wire::Gid& group) { adapter_.groups().detach(entry_.number(), group); }
   void retire() override;
 
+  // Has a UD QP that is on the wire listen at each address that its port has now.
+  void follow_addresses();
   void fail_if_using(const Cq& cq);
   void recover(Slot dead, const std::unordered_set<const nic::ReceiveEntry*>& completed);
 
@@ -34,7 +36,6 @@ class Qp final : public QpHandle, nic::Attendee {
   void attend() override;
   void flush();
   void discard_work();
-  Spinlock& stripe_lock() const { return adapter_.nic().lock_of(stripe_); }
 
   Adapter& adapter_;
   Use<Pd> pd_;
@@ -44,7 +45,7 @@ class Qp final : public QpHandle, nic::Attendee {
   ibv_qp_cap cap_;
   bool signal_all_;
   bool last_receive_reported_ = false;
-  nic::Stripe stripe_;
+
   QpEntry entry_;
   nic::QpContext& shared_;
   Sender sender_;

@@ -95,7 +95,7 @@ void check_at_most(unsigned value, const char* field, unsigned limit, const char
 
 }  // namespace
 
-QpChange::QpChange(const Device& device, nic::QpContext& qp, const ibv_qp_attr& attr, int mask)
+QpChange::QpChange(Context& context, nic::QpContext& qp, const ibv_qp_attr& attr, int mask)
     : qp_(qp),
       attr_(attr),
       mask_(without_ignored(mask, qp.type)),
@@ -104,15 +104,22 @@ QpChange::QpChange(const Device& device, nic::QpContext& qp, const ibv_qp_attr& 
       route_(qp.route),
       pkey_(qp.pkey) {
   check_mask();
-  check_values(device);
+  const Device& device = context.device();
   const uint8_t port = has(IBV_QP_PORT) ? attr.port_num : qp.attr.port_num;
+  port_mtu_ = device.active_mtu(port);
+  check_values(device.profile());
   if (has(IBV_QP_PORT) || has(IBV_QP_PKEY_INDEX))
     pkey_ = device.pkey(port, has(IBV_QP_PKEY_INDEX) ? attr.pkey_index : qp.attr.pkey_index);
   if (has(IBV_QP_AV)) {
     route_ = device.resolve(attr.ah_attr);
     if (attr.ah_attr.port_num != port)
       refuse(rule::kPortNumber, "ah_attr.port_num is {}, the QP is on port {}", attr.ah_attr.port_num, port);
+    context.adapter().plan(route_, QueueNumber{has(IBV_QP_DEST_QPN) ? attr.dest_qp_num : qp.attr.dest_qp_num});
+    if (from_ == IBV_QPS_SQD && route_.on_wire != qp.route.on_wire)
+      refuse(rule::kUnsupported, "a QP cannot move between shared memory and the wire without a reset");
   }
+  if (qp.type == IBV_QPT_UD && to_ == IBV_QPS_RTR && context.adapter().wire().enabled())
+    context.adapter().wire().listen_for_datagrams(device.ip_addresses(port));
   route_.from = {device.index(), port};
 }
 
@@ -140,15 +147,13 @@ void QpChange::check_mask() const {
   }
 }
 
-void QpChange::check_values(const Device& device) const {
-  const Profile& profile = device.profile();
+void QpChange::check_values(const Profile& profile) const {
   if (has(IBV_QP_ALT_PATH) || (has(IBV_QP_PATH_MIG_STATE) && attr_.path_mig_state != IBV_MIG_MIGRATED)) {
     refuse(rule::kQpAttrRange, "a RoCE port has no alternate path");
   }
-  if (has(IBV_QP_PATH_MTU) && (attr_.path_mtu < IBV_MTU_256 || attr_.path_mtu > device.active_mtu())) {
+  if (has(IBV_QP_PATH_MTU) && (attr_.path_mtu < IBV_MTU_256 || attr_.path_mtu > port_mtu_)) {
     refuse(rule::kQpAttrRange, "path_mtu is {}; it must be from IBV_MTU_256 (1) to IBV_MTU_{} ({})",
-           static_cast<unsigned>(attr_.path_mtu), wire::mtu_bytes(device.active_mtu()),
-           static_cast<unsigned>(device.active_mtu()));
+           static_cast<unsigned>(attr_.path_mtu), wire::mtu_bytes(port_mtu_), static_cast<unsigned>(port_mtu_));
   }
   if (has(IBV_QP_MAX_QP_RD_ATOMIC))
     check_at_most(attr_.max_rd_atomic, "max_rd_atomic", profile.max_qp_init_rd_atom, "max_qp_init_rd_atom");
@@ -171,6 +176,7 @@ void QpChange::copy_attributes() const {
   if (has(IBV_QP_QKEY)) now.qkey = attr_.qkey;
   if (has(IBV_QP_AV)) now.ah_attr = attr_.ah_attr;
   if (has(IBV_QP_PATH_MTU)) now.path_mtu = attr_.path_mtu;
+  if (has(IBV_QP_PORT) && qp_.type == IBV_QPT_UD) now.path_mtu = port_mtu_;
   if (has(IBV_QP_TIMEOUT)) now.timeout = attr_.timeout & 0x1f;
   if (has(IBV_QP_RETRY_CNT)) now.retry_cnt = attr_.retry_cnt & 7;
   if (has(IBV_QP_RNR_RETRY)) now.rnr_retry = attr_.rnr_retry & 7;
@@ -204,9 +210,9 @@ ibv_qp_attr current_attributes(const nic::QpContext& qp) {
   return attr;
 }
 
-void clear_attributes(const Device& device, nic::QpContext& qp) {
+void clear_attributes(nic::QpContext& qp) {
   qp.attr = {};
-  if (qp.type == IBV_QPT_UD) qp.attr.path_mtu = device.active_mtu();
+  qp.on_wire = qp.wire_requested = false;
   qp.route = {};
   qp.expected_psn = Psn{0};
   qp.established = false;

@@ -2,14 +2,15 @@
 #pragma once
 
 #include "nic/segment.h"
-#include "verbs/device.h"
+#include "verbs/context.h"
 
 namespace uroce::verbs {
 
 // A call of ibv_modify_qp. Constructing it makes every check, so that applying it cannot fail half way.
+// It may let go of the control lock meanwhile.
 class QpChange {
  public:
-  QpChange(const Device& device, nic::QpContext& qp, const ibv_qp_attr& attr, int mask);
+  QpChange(Context& context, nic::QpContext& qp, const ibv_qp_attr& attr, int mask);
 
   ibv_qp_state from() const { return from_; }
   ibv_qp_state to() const { return to_; }
@@ -19,7 +20,7 @@ class QpChange {
 
  private:
   void check_mask() const;
-  void check_values(const Device& device) const;
+  void check_values(const Profile& profile) const;
   void copy_attributes() const;
 
   nic::QpContext& qp_;
@@ -29,12 +30,13 @@ class QpChange {
   ibv_qp_state to_;
   nic::Route route_;
   Pkey pkey_;
+  ibv_mtu port_mtu_{};
 };
 
 // What ibv_query_qp reports of the shared state.
 ibv_qp_attr current_attributes(const nic::QpContext& qp);
 
 // Back to a new QP's attributes. No visitor may be inside.
-void clear_attributes(const Device& device, nic::QpContext& qp);
+void clear_attributes(nic::QpContext& qp);
 
 }  // namespace uroce::verbs

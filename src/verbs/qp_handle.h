@@ -44,7 +44,7 @@ class QpHandle : public Object, public ExtendedQp {
   EventDebt debt_{qp_base.events_completed};
 };
 
-// A QP's entry in the shared table. Peers find it from publish() until withdraw().
+// A QP's entry in the shared table. Peers find it from publish() until stop(); withdraw() comes last.
 class QpEntry : Immovable {
  public:
   QpEntry(Context& context, ibv_qp_type type)
@@ -53,7 +53,6 @@ class QpEntry : Immovable {
         index_(nic_, nic::Subject::kQp),
         shared_(*std::construct_at(&nic_.segment().qps[index_.get()])) {
     shared_.type = type;
-    clear_attributes(context.device(), shared_);
   }
 
   nic::QpContext& shared() const { return shared_; }
@@ -63,9 +62,11 @@ class QpEntry : Immovable {
     shared_.qpn = number();
     shared_.attendee = &attendee;
   }
-  void withdraw() {
+  void stop() {
     shared_.state = IBV_QPS_RESET;
     nic_.quiesce();
+  }
+  void withdraw() {
     shared_.qpn = QueueNumber{0};
     shared_.attendee = nullptr;
   }

@@ -15,17 +15,30 @@ constexpr uint32_t kBuilderOnly = 1U << nic::kWrFlush | 1U << IBV_WR_ATOMIC_WRIT
 
 Sender::Sender(Context& context, nic::QpContext& qp, QueueNumber qpn, Cq& cq, nic::Stripe stripe,
                const ibv_qp_init_attr_ex& attr)
-    : lock_(context.nic().lock_of(stripe)),
+    : nic_(context.nic()),
+      stripe_(stripe),
+      lock_(&nic_.lock_of(stripe)),
       qp_(qp),
       profile_(context.profile()),
       cap_(attr.cap),
       offered_opcodes_(offered_opcodes(profile_, attr.qp_type)),
       forced_flags_(attr.sq_sig_all != 0 ? IBV_SEND_SIGNALED : 0),
       queue_(context.nic().self(), context.nic().heap(), qpn, cq.queue().context(), cap_),
-      requester_(context.nic(), context.adapter().backlog(), qp, queue_, stripe) {}
+      direct_(context.nic(), context.adapter().backlog(), context.adapter().wire(), qp, queue_, stripe) {}
+
+void Sender::use_wire(net::Wire& wire) {
+  transport_ = &on_wire_.emplace(wire, qp_, &queue_);
+  lock_ = &nic_.lock_of(net::kWireStripe);
+}
+
+void Sender::use_shared_memory() {
+  transport_ = &direct_;
+  lock_ = &nic_.lock_of(stripe_);
+  on_wire_.reset();
+}
 
 Status Sender::post(ibv_send_wr*& wr, Via via) noexcept {
-  const std::lock_guard lock{lock_};
+  const std::lock_guard lock{*lock_};
   if (const ibv_qp_state state = qp_.state.load(std::memory_order_relaxed); state < IBV_QPS_RTS) [[unlikely]]
     return reject(rule::kSendState, "QP {:#x} is in {}", qp_.qpn.raw(), nic::name_of(state));
   Status status;
@@ -35,11 +48,11 @@ Status Sender::post(ibv_send_wr*& wr, Via via) noexcept {
     if (via == Via::kBuilder) return status;
     const diag::ReasonKept while_earlier_requests_run;
     queue_.commit(accepted);
-    requester_.run();
+    transport_->run();
     return status;
   }
   queue_.commit(accepted);
-  requester_.run();
+  transport_->run();
   return {};
 }
 

@@ -17,8 +17,14 @@ class Sender : Immovable {
   // Leaves `wr` at the request that is refused. Those before it stay posted, unless they came from a builder.
   Status post(ibv_send_wr*& wr, Via via) noexcept;
 
-  // These need the stripe's lock.
-  direct::Requester& requester() { return requester_; }
+  // Only while the QP cannot send. They need the control lock, and no other.
+  void use_wire(net::Wire& wire);
+  void use_shared_memory();
+
+  Spinlock& lock() { return *lock_; }
+
+  // These need lock().
+  nic::Transport& transport() { return *transport_; }
   nic::SendQueue& queue() { return queue_; }
   bool has_bound_windows() const { return has_bound_windows_; }
 
@@ -28,7 +34,9 @@ class Sender : Immovable {
   Status take_target(const ibv_send_wr& wr, Via via, nic::SendEntry& entry);
   [[gnu::cold]] Status refuse_opcode(unsigned opcode) const;
 
-  Spinlock& lock_;
+  nic::Nic& nic_;
+  nic::Stripe stripe_;
+  Spinlock* lock_;
   nic::QpContext& qp_;
   const Profile& profile_;
   ibv_qp_cap cap_;
@@ -36,7 +44,9 @@ class Sender : Immovable {
   uint8_t forced_flags_;
   bool has_bound_windows_ = false;
   nic::SendQueue queue_;
-  direct::Requester requester_;
+  direct::Requester direct_;
+  std::optional<net::Wire::Attachment> on_wire_;
+  nic::Transport* transport_ = &direct_;
 };
 
 }  // namespace uroce::verbs

@@ -45,26 +45,39 @@ std::string in_hex_groups(std::span<const uint8_t> bytes) {
   return text;
 }
 
+// Of this process, over all of its ports.
+Node wire_counters() {
+  Node::Children files;
+  Adapter* adapter = running_adapter();
+  for (size_t i = 0; i < net::kCounterNames.size(); ++i)
+    files[std::string{net::kCounterNames[i]}] = file(adapter == nullptr ? 0 : adapter->wire().counters().at(i));
+  return directory(std::move(files));
+}
+
 Node port_node(const Device& device, uint32_t port) {
   const uint32_t gids = device.profile().gid_tbl_len;
-  const auto of_filled_gids = [&device, port, gids](std::string_view text) {
+  const auto of_filled_gids = [&device, port, gids](const std::function<std::string(const GidEntry&)>& text) {
     return numbered(0, gids, [&device, port, text](uint32_t index) {
-      return device.gid(port, index) ? file(text)() : Node{Kind::kFile, {}, {}};
+      const auto entry = device.gid(port, index);
+      return entry ? file(text(*entry))() : Node{Kind::kFile, {}, {}};
     });
   };
+  const auto types = of_filled_gids([](const GidEntry& entry) { return entry.roce_v1 ? "IB/RoCE v1" : "RoCE v2"; });
+  const auto netdevs = of_filled_gids([name = device.netdev_name(port)](const GidEntry&) { return name; });
   return directory({
-      {"state", file("4: ACTIVE")},
-      {"phys_state", file("5: LinkUp")},
+      {"state", file(device.is_up(port) ? "4: ACTIVE" : "1: DOWN")},
+      {"phys_state", file(device.is_up(port) ? "5: LinkUp" : "3: Disabled")},
+      {"hw_counters", wire_counters},
       {"link_layer", file("Ethernet")},
       {"rate", file(fmt::format("{} Gb/sec (4X EDR)", kPortGigabits))},
       {"lid", file("0x0")},
       {"gids", numbered(0, gids,
                         [&device, port](uint32_t index) {
-                          return file(in_hex_groups(device.gid(port, index).value_or(wire::Gid{}).bytes))();
+                          return file(in_hex_groups(device.gid(port, index).value_or(GidEntry{}).gid.bytes))();
                         })},
       {"gid_attrs",
        [=] {
-         return directory({{"types", of_filled_gids("RoCE v2")}, {"ndevs", of_filled_gids(kNetdev)}});
+         return directory({{"types", types}, {"ndevs", netdevs}});
        }},
       {"pkeys", numbered(0, device.profile().max_pkeys,
                          [&device, port](uint32_t index) {

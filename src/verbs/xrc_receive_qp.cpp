@@ -6,7 +6,7 @@ namespace {
 // Owns itself, since the last handle may be in another process.
 class Home final : public nic::Attendee {
  public:
-  Home(Context& context, XrcdId domain) : objects_(context.objects()), entry_(context, IBV_QPT_XRC_RECV) {
+  Home(Context& context, XrcdId domain) : adapter_(context.adapter()), entry_(context, IBV_QPT_XRC_RECV) {
     entry_.shared().xrcd = domain;
     entry_.shared().handles = 1;
     entry_.publish(*this);
@@ -15,18 +15,25 @@ class Home final : public nic::Attendee {
 
   void attend() override {
     if (const uint32_t events = entry_.shared().events.exchange(0); events != 0) {
-      objects_.for_each<XrcReceiveQp>([&](XrcReceiveQp& handle) {
+      adapter_.objects().for_each<XrcReceiveQp>([&](XrcReceiveQp& handle) {
         if (handle.qp_base.qp_num == number().raw()) handle.raise(events);
       });
     }
-    if (entry_.shared().handles != 0) return;
+    nic::QpContext& qp = entry_.shared();
+    if (qp.handles == 0) entry_.stop();
+    if (!nic::can_receive(qp.state) || !qp.route.on_wire)
+      on_wire_.reset();
+    else if (!on_wire_)
+      on_wire_.emplace(adapter_.wire(), qp, nullptr);
+    if (qp.handles != 0) return;
     entry_.withdraw();
     delete this;
   }
 
  private:
-  Registry& objects_;
+  Adapter& adapter_;
   QpEntry entry_;
+  std::optional<net::Wire::Attachment> on_wire_;
 };
 
 }  // namespace
@@ -73,12 +80,17 @@ nic::QpContext& XrcReceiveQp::shared() const {
   return *qp;
 }
 
+void XrcReceiveQp::tell_home() const {
+  const nic::Node* node = owner().nic().peers().reach(number_.slot()).node;
+  if (node != nullptr) node->is_ours() ? shared().attendee->attend() : node->signal(nic::Subject::kQp, number_.index());
+}
+
 void XrcReceiveQp::modify(const ibv_qp_attr& attr, int mask) {
-  nic::QpContext& qp = shared();
-  const QpChange change{owner().device(), qp, attr, mask};
+  const QpChange change{owner(), shared(), attr, mask};
   change.apply();
+  tell_home();
   if (!nic::can_receive(change.to())) owner().nic().quiesce();
-  if (change.to() == IBV_QPS_RESET) clear_attributes(owner().device(), qp);
+  if (change.to() == IBV_QPS_RESET) clear_attributes(shared());
   qp_base.state = change.to();
 }
 
@@ -89,11 +101,7 @@ void XrcReceiveQp::query(ibv_qp_attr& attr, ibv_qp_init_attr& init_attr) {
 }
 
 void XrcReceiveQp::retire() {
-  nic::QpContext* qp = locate();
-  if (const nic::Node* node = owner().nic().peers().reach(number_.slot()).node;
-      qp != nullptr && node != nullptr && --qp->handles == 0) {
-    node->is_ours() ? qp->attendee->attend() : node->signal(nic::Subject::kQp, number_.index());
-  }
+  if (nic::QpContext* qp = locate(); qp != nullptr && --qp->handles == 0) tell_home();
   withdraw_events();
 }
 

@@ -19,6 +19,7 @@ class XrcReceiveQp final : public QpHandle {
  private:
   nic::QpContext* locate() const;
   nic::QpContext& shared() const;
+  void tell_home() const;
 
   Use<Xrcd> xrcd_;
   QueueNumber number_{0};

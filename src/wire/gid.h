@@ -18,7 +18,7 @@ struct Gid {
   constexpr std::span<const uint8_t, 4> ipv4() const { return std::span{bytes}.last<4>(); }
   constexpr bool is_ipv4() const { return *this == from_ipv4(ipv4()); }
   constexpr bool is_multicast() const { return bytes[0] == 0xff || (is_ipv4() && bytes[12] >> 4 == 0xe); }
-  constexpr bool is_zero() const { return *this == Gid{}; }
+  constexpr bool is_link_local() const { return bytes[0] == 0xfe && (bytes[1] & 0xc0) == 0x80; }
   bool operator==(const Gid&) const = default;
 
   std::string text() const;

@@ -11,6 +11,8 @@
 namespace uroce::wire {
 namespace {
 
+constexpr uint8_t kBthFollows = 0x1b;
+
 struct PaddedIpv4 {
   std::array<std::byte, 20> spare;
   iphdr header;
@@ -28,14 +30,15 @@ Gid gid_of(uint32_t address) { return Gid::from_ipv4(std::bit_cast<std::array<ui
 
 }  // namespace
 
-NetworkHeaderBytes encode(const NetworkHeader& header, uint32_t udp_payload_bytes) {
-  const uint32_t udp_bytes = sizeof(udphdr) + udp_payload_bytes;
-  if (header.source.is_ipv4()) {
+NetworkHeaderBytes encode(const NetworkHeader& header, size_t packet_bytes, uint16_t ip_id) {
+  const size_t payload_bytes = (header.is_grh ? 0 : sizeof(udphdr)) + packet_bytes;
+  if (header.travels_in_ipv4()) {
     iphdr ip{};
     ip.version = IPVERSION;
     ip.ihl = sizeof ip / 4;
     ip.tos = header.traffic_class;
-    ip.tot_len = htons(sizeof ip + udp_bytes);
+    ip.tot_len = htons(sizeof ip + payload_bytes);
+    ip.id = htons(ip_id);
     ip.frag_off = htons(IP_DF);
     ip.ttl = header.hop_limit;
     ip.protocol = IPPROTO_UDP;
@@ -46,25 +49,28 @@ NetworkHeaderBytes encode(const NetworkHeader& header, uint32_t udp_payload_byte
   }
   ip6_hdr ip{};
   ip.ip6_flow = htonl(6U << 28 | uint32_t{header.traffic_class} << 20 | (header.flow_label & 0xf'ffff));
-  ip.ip6_plen = htons(udp_bytes);
-  ip.ip6_nxt = IPPROTO_UDP;
+  ip.ip6_plen = htons(payload_bytes);
+  ip.ip6_nxt = header.is_grh ? kBthFollows : uint8_t{IPPROTO_UDP};
   ip.ip6_hlim = header.hop_limit;
   ip.ip6_src = std::bit_cast<in6_addr>(header.source);
   ip.ip6_dst = std::bit_cast<in6_addr>(header.destination);
   return std::bit_cast<NetworkHeaderBytes>(ip);
 }
 
-std::optional<NetworkHeader> decode_network_header(const NetworkHeaderBytes& bytes) {
-  // The spare bytes may look like IPv6, so a valid IPv4 header wins.
+std::optional<NetworkHeader> decode_network_header(const NetworkHeaderBytes& bytes, bool may_be_ipv4) {
   const iphdr v4 = std::bit_cast<PaddedIpv4>(bytes).header;
-  if (v4.version == IPVERSION && v4.ihl == sizeof v4 / 4 && checksum(v4) == 0) {
+  if (may_be_ipv4 && v4.version == IPVERSION && v4.ihl == sizeof v4 / 4 && checksum(v4) == 0) {
     return NetworkHeader{gid_of(v4.saddr), gid_of(v4.daddr), 0, v4.tos, v4.ttl};
   }
   const auto v6 = std::bit_cast<ip6_hdr>(bytes);
   const uint32_t flow = ntohl(v6.ip6_flow);
-  if (flow >> 28 != 6) return std::nullopt;
-  return NetworkHeader{std::bit_cast<Gid>(v6.ip6_src), std::bit_cast<Gid>(v6.ip6_dst), flow & 0xf'ffff,
-                       static_cast<uint8_t>(flow >> 20), v6.ip6_hlim};
+  if (flow >> 28 != 6 || (v6.ip6_nxt != IPPROTO_UDP && v6.ip6_nxt != kBthFollows)) return std::nullopt;
+  return NetworkHeader{std::bit_cast<Gid>(v6.ip6_src),
+                       std::bit_cast<Gid>(v6.ip6_dst),
+                       flow & 0xf'ffff,
+                       static_cast<uint8_t>(flow >> 20),
+                       v6.ip6_hlim,
+                       v6.ip6_nxt == kBthFollows};
 }
 
 }  // namespace uroce::wire

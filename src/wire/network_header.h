@@ -18,14 +18,15 @@ struct NetworkHeader {
   uint32_t flow_label;
   uint8_t traffic_class;
   uint8_t hop_limit;
+  bool is_grh;  // RoCE v1: the layout of IPv6, whatever the addresses, and no UDP.
+
+  constexpr bool travels_in_ipv4() const { return !is_grh && source.is_ipv4(); }
+  bool operator==(const NetworkHeader&) const = default;
 };
 
-NetworkHeaderBytes encode(const NetworkHeader& header, uint32_t udp_payload_bytes);
-std::optional<NetworkHeader> decode_network_header(const NetworkHeaderBytes& bytes);
-
-// BTH, DETH, immediate data, padding and ICRC included.
-constexpr uint32_t datagram_packet_bytes(uint32_t message_bytes, bool immediate) {
-  return 12 + 8 + (immediate ? 4 : 0) + (message_bytes + 3) / 4 * 4 + 4;
-}
+// `packet_bytes` counts from the BTH to the end of the ICRC.
+NetworkHeaderBytes encode(const NetworkHeader& header, size_t packet_bytes, uint16_t ip_id = 0);
+// The spare bytes may look like IPv6, so a valid IPv4 header wins unless that is ruled out.
+std::optional<NetworkHeader> decode_network_header(const NetworkHeaderBytes& bytes, bool may_be_ipv4 = true);
 
 }  // namespace uroce::wire

@@ -1,3 +1,4 @@
+# shellcheck disable=SC2030,SC2031 # It takes each test for a subshell.
 load common
 
 @test "run passes on the exit status and signals" {
@@ -33,6 +34,10 @@ refused() {
   refused "no profile is named 'other'" --profile other
   refused "letters, digits" --device-name a/b
   refused "No such file or directory" --log /no/such/folder/log
+  refused "no network interface 'nope0'" --netdev nope0
+  refused "auto or wire, not 'fast'" --transport fast
+  refused "add --netdev" --vlan 5
+  refused "from 1 to 4094" --netdev lo --vlan 5000
   refused "--colour" --colour
 }
 

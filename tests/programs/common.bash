@@ -7,6 +7,7 @@ setup_file() {
   chmod 777 "$WORK"
   cmake --install "$BUILD_DIR" --prefix "$WORK/installed" >/dev/null
   mv "$WORK/installed" "$WORK/moved"
+  cp "$BATS_TEST_DIRNAME/run-pair" "$BATS_TEST_DIRNAME/../../scripts/two-hosts" "$WORK"
   export WORK UROCE="$WORK/moved/bin/uroce"
 }
 
@@ -25,12 +26,13 @@ unprivileged() {
   timeout "${SECONDS_ALLOWED:-90}" "$@"
 }
 
-uroce() {
-  unprivileged "$UROCE" "$@"
+# The GID index that suits NETWORK.
+gid() {
+  if [ "${NETWORK:-}" = ipv6 ]; then echo 2; else echo 1; fi
 }
 
-is_listening() {
-  [ -n "$(ss -Hltn "sport = :$1")" ]
+uroce() {
+  unprivileged "$UROCE" "$@"
 }
 
 # Below the range that the kernel hands out by itself.
@@ -41,14 +43,18 @@ free_port() {
 }
 
 # pair PROGRAM ARG...: a server and a client, as two separate commands. Both must succeed with no word from uroce.
+# NETWORK says what is between them: shared memory (the default), wire, ipv4 or ipv6. The last two mean two hosts,
+# and TWO_HOSTS holds options for those.
 pair() {
-  local port server failed=0
-  port=$(free_port)
-  uroce run -- "$@" -p "$port" >server.log 2>&1 3>&- &
-  server=$!
-  while kill -0 "$server" 2>/dev/null && ! is_listening "$port"; do sleep 0.02; done
-  uroce run -- "$@" -p "$port" 127.0.0.1 >client.log 2>&1 || failed=1
-  wait "$server" || failed=1
+  local failed=0
+  read -ra options <<<"${TWO_HOSTS:-}"
+  if [[ ${NETWORK:-} == ipv? ]]; then
+    UROCE_NETDEV=net0 unprivileged ./two-hosts "${options[@]}" ./run-pair 18515 "$@" || failed=1
+  elif [ "${NETWORK:-}" = wire ]; then  # Port 4791 of the machine's own loopback may be another user's.
+    UROCE_TRANSPORT=wire unprivileged ./two-hosts env -u HOST_B ./run-pair 18515 "$@" || failed=1
+  else
+    unprivileged ./run-pair "$(free_port)" "$@" || failed=1
+  fi
   if [ "$failed" = 1 ] || grep -q "^uroce: ${COMPLAINT:-}" server.log client.log; then
     echo "failed: $*"
     tail -n 20 server.log client.log

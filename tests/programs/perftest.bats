@@ -5,7 +5,7 @@ each() {
   local tests=$1 name
   shift
   for name in $tests; do
-    pair "ib_$name" -F -n 200 "$@"
+    pair "ib_$name" -F -x "$(gid)" -n 200 "$@"
     grep -Eq '^ *[0-9]+ +[0-9]+ +[0-9.]+ +[0-9.]+' client.log
   done
 }
@@ -27,11 +27,12 @@ each() {
 }
 
 @test "UC" {
-  each "send_lat write_lat send_bw write_bw" -c UC
+  each "send_lat write_lat write_bw" -c UC
+  each send_bw -c UC -s 1024 -n 100  # It waits for ever after one lost packet, so it has to fit a socket's buffer.
 }
 
 @test "UD" {
-  each "send_lat send_bw" -c UD
+  each "send_lat send_bw" -c UD -s 1024 -n 100
 }
 
 @test "XRC" {

@@ -1,9 +1,12 @@
 #include "support/processes.h"
 
+#include <fcntl.h>
+#include <linux/capability.h>
 #include <poll.h>
 #include <sys/mman.h>
 #include <sys/prctl.h>
 #include <sys/socket.h>
+#include <sys/syscall.h>
 #include <sys/wait.h>
 
 #include <fstream>
@@ -21,11 +24,23 @@ constexpr unsigned kSecondsPerProcess = 120;
   _exit(status);
 }
 
-[[noreturn]] void be(const std::function<void(const Lines&)>& body, std::vector<int> sockets) {
+// Under scripts/two-hosts, processes take turns between hosts A and B. None keeps a capability.
+void settle(size_t index) {
+  const char* other_host = std::getenv("HOST_B");
+  if (other_host == nullptr) return;
+  if (index % 2 == 1) MUST(setns(open(other_host, O_RDONLY), CLONE_NEWNET));
+  __user_cap_header_struct header{_LINUX_CAPABILITY_VERSION_3, 0};
+  const std::array<__user_cap_data_struct, 2> none{};
+  if (std::getenv("TEST_KEEP_CAPABILITIES") == nullptr)
+    MUST(static_cast<int>(syscall(SYS_capset, &header, none.data())));
+}
+
+[[noreturn]] void be(size_t index, const std::function<void(const Lines&)>& body, std::vector<int> sockets) {
   prctl(PR_SET_PDEATHSIG, SIGKILL);
   alarm(kSecondsPerProcess);
   setenv("UROCE_LOG", ("/proc/self/fd/" + std::to_string(memfd_create("explanations", 0))).c_str(), 1);
   try {
+    settle(index);
     body(Lines{std::move(sockets)});
   } catch (const std::exception& error) {
     ADD_FAILURE() << error.what();
@@ -36,7 +51,8 @@ constexpr unsigned kSecondsPerProcess = 120;
 
 }  // namespace
 
-const std::chrono::seconds kPatience{std::getenv("TEST_PATIENCE") != nullptr ? std::stoi(std::getenv("TEST_PATIENCE")) : 20};
+const std::chrono::seconds kPatience{std::getenv("TEST_PATIENCE") != nullptr ? std::stoi(std::getenv("TEST_PATIENCE"))
+                                                                             : 20};
 
 void Lines::send(size_t line, const void* bytes, size_t size) const {
   if (::send(sockets_.at(line), bytes, size, MSG_NOSIGNAL) < 0) throw std::runtime_error("the other process has ended");
@@ -75,7 +91,7 @@ void run_processes(const std::vector<std::function<void(const Lines&)>>& bodies)
   for (size_t i = 0; i < bodies.size(); ++i) {
     if (children.emplace_back(fork()) != 0) continue;
     close_all_but(i);
-    be(bodies[i], sockets[i]);
+    be(i, bodies[i], sockets[i]);
   }
   close_all_but(bodies.size());
 

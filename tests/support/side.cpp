@@ -22,6 +22,12 @@ ibv_recv_wr receive_request(std::vector<ibv_sge>& sges, uint64_t wr_id) {
 
 }  // namespace
 
+bool is_on_wire() {
+  const char* transport = std::getenv("UROCE_TRANSPORT");
+  return is_on_two_hosts() || std::getenv("UROCE_PCAP") != nullptr ||
+         (transport != nullptr && std::string_view{transport} == "wire");
+}
+
 Bytes pattern(uint64_t seed, size_t size) {
   std::mt19937_64 random{seed};
   std::vector<uint64_t> words(size / 8 + 1);
@@ -58,8 +64,10 @@ void Side::require(bool available, const char* feature) const {
 
 void Side::expect_explained(const std::string& rule, const std::string& words) const {
   if (!is_uroce()) return;
-  EXPECT_TRUE(eventually([&] { return explanations().find("[" + rule + "]") != std::string::npos; }))
-      << "nothing was said of " << rule;
+  const auto said = [](const std::string& id) { return explanations().find("[" + id + "]") != std::string::npos; };
+  // A requester on the wire cannot know the responder's reason.
+  if (is_on_wire() && (said("remote-error") || said("no-answer"))) return;
+  EXPECT_TRUE(eventually([&] { return said(rule); })) << "nothing was said of " << rule;
   EXPECT_THAT(explanations(), testing::HasSubstr(words));
 }
 

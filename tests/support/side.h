@@ -18,6 +18,9 @@ inline constexpr uint32_t kQkey = 0x1234;
 inline constexpr uint32_t kGrhBytes = 40;
 inline constexpr size_t kPage = 4096;
 
+bool is_on_wire();
+inline bool is_on_two_hosts() { return std::getenv("HOST_B") != nullptr; }
+
 using Bytes = std::vector<uint8_t>;
 // Differs from seed to seed, and has no period that a misplaced copy could hide in.
 Bytes pattern(uint64_t seed, size_t size);

@@ -40,7 +40,7 @@ TEST(Devices, TheThreeGidQueriesAgree) {
       EXPECT_EQ(std::memcmp(&entry, &listed, sizeof entry), 0);
       EXPECT_EQ(std::memcmp(&gid, &listed.gid, sizeof gid), 0);
     }
-    EXPECT_EQ(ibv_query_gid_ex(side.context, 1, 15, table.data(), 0), ENODATA);
+    EXPECT_EQ(ibv_query_gid_ex(side.context, 1, 31, table.data(), 0), ENODATA);
     EXPECT_EQ(ibv_query_gid_table(side.context, table.data(), 1, 0), -EINVAL);
   });
 }
@@ -66,6 +66,7 @@ TEST(Devices, EachOfTheFirstFourGidsConnects) {
 }
 
 TEST(Devices, PortsOfDifferentDevicesHaveTheirOwnAddressesAndConnect) {
+  if (is_on_two_hosts()) GTEST_SKIP() << "only the first port is on the network interface";
   const auto on = [](const char* device, uint8_t port) {
     return [=](Side& first) {
       setenv("TEST_DEVICE", device, 1);

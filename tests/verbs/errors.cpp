@@ -71,7 +71,7 @@ TEST_P(Errors, FailThenFlushInOrderAndChangeNothing) {
         receive(link.qp, {}, 10);
         const auto good = Request{kWrite, {link.local.sge(0, 8)}, link.remote};
         ASSERT_EQ(post_chain(link.qp, {Request{kWrite}.id(1), Request{fault.opcode, {local}, remote}.id(2).flags(0),
-                                       Request{good}.id(3).flags(0), Request{good}.id(4)})
+                                       Request{good}.id(3).flags(IBV_SEND_FENCE), Request{good}.id(4)})
                       .first,
                   0);
         std::vector<std::pair<uint64_t, ibv_wc_status>> seen;

@@ -67,7 +67,7 @@ TEST(Extended, BuildersBindInvalidateAndSendWithInvalidate) {
     ibv_qp_ex* qp = begin(plain);
     ibv_wr_bind_mw(qp, window, first, &info);
     window->rkey = first;
-ibv_wr_local_inv(qp, first);
+    ibv_wr_local_inv(qp, first);
     ibv_wr_bind_mw(qp, window, ibv_inc_rkey(first), &info);
     ibv_wr_send_inv(qp, ibv_inc_rkey(first)), ibv_wr_set_sge_list(qp, 0, nullptr);
     ASSERT_EQ(ibv_wr_complete(qp), 0);

@@ -114,8 +114,7 @@ TEST(Retries, TimeOutOnAWrongPsn) {
   expect_timeout([](QpAddress&, QpOptions& options) { options.psn += 50; }, untouched, "psn-mismatch");
 }
 TEST(Retries, TimeOutOnAGidThatLeadsNowhere) {
-  expect_timeout([](QpAddress& peer, QpOptions&) { peer.gid.raw[15] ^= 0x40, peer.gid.raw[14] ^= 0x40; }, untouched,
-                 "peer-address");
+  expect_timeout([](QpAddress& peer, QpOptions&) { peer.gid.raw[15] ^= 0x40; }, untouched, "peer-address");
 }
 
 TEST(Retries, TimeOutOnceThePeerHasExited) {

@@ -109,7 +109,7 @@ TEST(States, ABadValueChangesNothing) {
     const std::vector<std::function<void(ibv_qp_attr&)>> spoilers{
         [](ibv_qp_attr& attr) { attr.ah_attr.is_global = 0; },
         [](ibv_qp_attr& attr) { attr.ah_attr.port_num = 2; },
-        [](ibv_qp_attr& attr) { attr.ah_attr.grh.sgid_index = 15; },
+        [](ibv_qp_attr& attr) { attr.ah_attr.grh.sgid_index = 31; },
         [](ibv_qp_attr& attr) { attr.path_mtu = static_cast<ibv_mtu>(6); },
         [&](ibv_qp_attr& attr) { attr.max_dest_rd_atomic = side.limits.max_qp_rd_atom + 1; },
         [&](ibv_qp_attr& attr) { attr.pkey_index = side.limits.max_pkeys; },

@@ -24,7 +24,7 @@ uint32_t bind(const Side& side, ibv_qp* qp, ibv_mw* window, const ibv_mw_bind_in
     MUST(ibv_bind_mw(qp, window, &request));
   } else {
     Request{IBV_WR_BIND_MW}.bind(window, ibv_inc_rkey(window->rkey), info).post(qp);
-window->rkey = ibv_inc_rkey(window->rkey);
+    window->rkey = ibv_inc_rkey(window->rkey);
   }
   const ibv_wc wc = side.expect_completion(status);
   EXPECT_TRUE(status != IBV_WC_SUCCESS || wc.opcode == IBV_WC_BIND_MW);

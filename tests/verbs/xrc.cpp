@@ -112,15 +112,16 @@ TEST(Xrc, AReceiveQpLivesUntilItsLastHandleIsGone) {
                const uint32_t qpn = qp->qp_num;
                EXPECT_EQ(ibv_close_xrcd(domain), EBUSY);
                EXPECT_EQ(Request{IBV_WR_SEND}.try_post(qp), EINVAL);
-               side.swap(qpn);
-               side.meet();
+               side.swap(qpn, 1);
+               side.meet(1);
                EXPECT_EQ(state_of(qp), IBV_QPS_INIT);
                MUST(ibv_destroy_qp(qp));
-               side.meet();
-               side.meet();
+               side.meet(1);
+               side.meet(1);
                EXPECT_EQ(refusal(try_open_qp(side, domain, qpn)), EINVAL);
                EXPECT_EQ(ibv_close_xrcd(domain), 0);
              },
+             [](Side& /*on_the_other_host*/) {},
              [&](Side& side) {
                const uint32_t qpn = side.swap(0U);
                EXPECT_EQ(refusal(try_open_qp(side, MUST(try_domain(side, -1, O_CREAT)), qpn)), EINVAL);

@@ -1,0 +1,19 @@
+#pragma once
+
+#include <functional>
+
+#include "wire/frame.h"
+
+namespace uroce::net {
+
+// One packet as a link received it, not yet checked.
+struct Arrival {
+  wire::Envelope envelope;
+  std::span<const std::byte> packet;  // With its ICRC.
+  uint16_t vlan_tag;
+  bool id_known;  // A UDP socket does not show the IPv4 ID.
+};
+
+using ArrivalHandler = std::function<void(Arrival&)>;
+
+}  // namespace uroce::net

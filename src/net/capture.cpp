@@ -1,0 +1,48 @@
+#include "net/capture.h"
+
+#include <fcntl.h>
+#include <sys/file.h>
+#include <sys/stat.h>
+#include <sys/uio.h>
+
+#include "nic/completion_ring.h"
+#include "wire/pcap.h"
+
+namespace uroce::net {
+namespace {
+
+// A UDP socket does not show the real ones.
+wire::Mac stand_in_mac(const wire::Gid& gid) {
+  return {0x02, 0, gid.bytes[12], gid.bytes[13], gid.bytes[14], gid.bytes[15]};
+}
+
+}  // namespace
+
+Capture::Capture(const std::string& path)
+    : file_(checked(open(path.c_str(), O_WRONLY | O_CREAT | O_APPEND | O_CLOEXEC, 0666), path.c_str())) {
+  struct stat status {};
+  flock(file_.get(), LOCK_EX);
+  checked(fstat(file_.get(), &status), path.c_str());
+  const wire::PcapFileHeader header;
+  if (status.st_size == 0) checked(write(file_.get(), &header, sizeof header), path.c_str());
+  flock(file_.get(), LOCK_UN);
+  identity_ = (status.st_dev << 40 ^ status.st_ino) << 1 | 1;
+}
+
+void Capture::record(const wire::Envelope& envelope, uint16_t vlan_tag,
+                     std::span<const std::byte> packet) const noexcept {
+  constexpr uint64_t kNanosecondsPerSecond = 1'000'000'000;
+  std::array<std::byte, wire::kMostFrameHeaderBytes> header;
+  const wire::LinkHeader link{stand_in_mac(envelope.header.destination), stand_in_mac(envelope.header.source),
+                              vlan_tag};
+  const size_t header_bytes = wire::write_frame_header(link, envelope, packet.size(), header.data()) - header.data();
+  const auto size = static_cast<uint32_t>(header_bytes + packet.size());
+  const uint64_t now = nic::device_time();
+  wire::PcapRecordHeader record{static_cast<uint32_t>(now / kNanosecondsPerSecond),
+                                static_cast<uint32_t>(now % kNanosecondsPerSecond), size, size};
+  const std::array parts{iovec{&record, sizeof record}, iovec{header.data(), header_bytes},
+                         iovec{const_cast<std::byte*>(packet.data()), packet.size()}};
+  syscall(SYS_writev, file_.get(), parts.data(), parts.size());  // One call, so that records never mix.
+}
+
+}  // namespace uroce::net

@@ -1,0 +1,215 @@
+#include "net/connections.h"
+
+#include "nic/loopback.h"
+
+namespace uroce::net {
+namespace {
+
+using wire::Packet;
+
+constexpr uint8_t kCongestionExperienced = 3;
+constexpr uint8_t kBackwardCongestion = 0x40;
+constexpr size_t kCnpPayloadBytes = 16;
+constexpr std::chrono::microseconds kBetweenCnps{50};
+constexpr uint16_t kVlanIdMask = 0xfff;
+
+bool comes_along(const nic::Route& route, const wire::NetworkHeader& header) {
+  return header.source == route.header.destination && header.destination == route.header.source &&
+         header.is_grh == route.header.is_grh;
+}
+
+bool suits(const nic::QpContext& qp, const Packet& packet) {
+  if (packet.info().kind == wire::Kind::kCnp) return true;
+  const ibv_qp_type other_half = packet.info().is_request() ? IBV_QPT_XRC_SEND : IBV_QPT_XRC_RECV;
+  return wire::service_of(packet.opcode) == roce::service_of(qp.type) && qp.type != other_half;
+}
+
+Endpoint port_at(const wire::Gid& address) { return nic::loopback_port_with(address).value_or(nic::kNetdevPort); }
+
+}  // namespace
+
+Connections::Connections(nic::Nic& nic, nic::Visitor visitor, Links& links, Counters& counters, const Capture* capture)
+    : nic_(nic), visitor_(visitor), links_(links), counters_(counters), capture_(capture) {}
+
+Connections::Connection& Connections::open(nic::QpContext& qp, nic::SendQueue* queue) {
+  const auto [entry, added] = connections_.try_emplace(qp.qpn.index(), nic_, qp, visitor_, links_);
+  if (added && queue != nullptr) entry->second.requester.emplace(nic_, qp, *queue, links_);
+  tombstones_.erase(qp.qpn.raw());
+  return entry->second;
+}
+
+Connections::Connection* Connections::find(const nic::QpContext& qp) {
+  const auto found = connections_.find(static_cast<uint16_t>(&qp - nic_.segment().qps.data()));
+  return found == connections_.end() ? nullptr : &found->second;
+}
+
+void Connections::close(const nic::QpContext& qp, Instant now) {
+  Connection* connection = find(qp);
+  if (connection == nullptr) return;
+  send_acks();
+  connection->responder.abandon();
+  std::erase(timed_, connection);
+  std::erase_if(tombstones_, [&](const auto& entry) { return entry.second.until < now; });
+  if (qp.type != IBV_QPT_UC && now < connection->last_request_at + kLinger) {
+    tombstones_[qp.qpn.raw()] = {qp.route, connection->responder.latest_ack(), now + kLinger};
+  }
+  connections_.erase(qp.qpn.index());
+}
+
+size_t Connections::receive(Instant now) {
+  now_ = now;
+  size_t count = 0;
+  if (const nic::Visit visit{nic_.self(), visitor_}; visit.admitted())
+    count = links_.receive([this](Arrival& arrival) { dispatch(arrival); });
+  for (Connection* connection : touched_) {
+    connection->touched = false;
+    if (connection->responder.owes_ack()) owing_.push_back(connection);
+    if (connection->requester) run(*connection, now);
+  }
+  touched_.clear();
+  return count;
+}
+
+void Connections::dispatch(Arrival& arrival) {
+  wire::NetworkHeader header = arrival.envelope.header;
+  header.source = nic::carried_by(header.source);
+  header.destination = nic::carried_by(header.destination);
+  const auto packet = wire::parse(arrival.packet.first(arrival.packet.size() - wire::kIcrcBytes));
+  if (capture_ != nullptr) record(arrival, packet.value_or(Packet{}), header);
+  if (!packet) {
+    counters_.add(Counter::kMalformed);
+    return warn(reject(rule::kBadPacket, "its opcode is {:#x} and it has {} bytes",
+                       static_cast<unsigned>(arrival.packet[0]), arrival.packet.size()),
+                "a packet from {} was dropped", header.source.text());
+  }
+  if (wire::service_of(packet->opcode) == wire::Service::kUd) {
+    return header.destination.is_multicast() ? deliver_to_group(arrival, *packet, header)
+                                             : deliver_datagram(packet->destination, arrival, *packet, header);
+  }
+  // Early and late packets are part of normal life, so they are only counted.
+  nic::QpContext& qp = nic_.segment().qps[packet->destination.index()];
+  Connection* connection =
+      qp.qpn == packet->destination && nic::can_receive(qp.state) && suits(qp, *packet) ? find(qp) : nullptr;
+  if (connection == nullptr) return answer_for_the_dead(*packet, header);
+  if (!comes_along(qp.route, header) || ((arrival.vlan_tag ^ qp.route.vlan_tag) & kVlanIdMask) != 0) {
+    counters_.add(Counter::kWrongSource);
+    return warn(reject(rule::kPeerAddress, "QP {:#x} is connected to {}, with its own RoCE version and VLAN",
+                       qp.qpn.raw(), qp.route.header.destination.text()),
+                "a packet from {} was dropped", header.source.text());
+  }
+  if (!qp.pkey.admits(packet->pkey))
+    return warn(nic::refuse_pkey(nic_.self(), qp, packet->pkey), "a packet from {} was dropped", header.source.text());
+  deliver(*connection, *packet, header);
+}
+
+// A sender on this host that writes the same file has recorded it already.
+void Connections::record(const Arrival& arrival, const Packet& packet, const wire::NetworkHeader& header) {
+  const nic::QpContext& qp = nic_.segment().qps[packet.destination.index()];
+  const QueueNumber sender = packet.info().has(wire::kDeth) ? packet.source : QueueNumber{qp.attr.dest_qp_num};
+  const bool local = nic::loopback_port_with(header.source) || header.source == header.destination;
+  const nic::Contact contact = local ? nic_.peers().reach(sender.slot()) : nic::Contact{};
+  // One that is gone, or that we do not know yet, most likely shared our command line.
+  if (!local || (contact.node != nullptr && contact.node->segment().capture != capture_->identity())) {
+    capture_->record(arrival.envelope, arrival.vlan_tag, arrival.packet);
+  }
+}
+
+void Connections::deliver(Connection& connection, const Packet& packet, const wire::NetworkHeader& header) {
+  if (!std::exchange(connection.touched, true)) touched_.push_back(&connection);
+  if (packet.info().kind == wire::Kind::kCnp) {
+    counters_.add(Counter::kCnpReceived);
+    if (connection.requester) connection.requester->on_congestion();
+    return;
+  }
+  if ((header.traffic_class & 3) == kCongestionExperienced && now_ >= connection.last_cnp_at + kBetweenCnps) {
+    connection.last_cnp_at = now_;
+    const Packet notice{.opcode = wire::opcode_for(wire::Service::kCongestion, wire::Kind::kCnp),
+                        .migrated = false,
+                        .congestion_bits = kBackwardCongestion,
+                        .pkey = connection.qp.pkey,
+                        .destination = QueueNumber{connection.qp.attr.dest_qp_num}};
+    std::memset(links_.begin(connection.qp.route, notice, kCnpPayloadBytes), 0, kCnpPayloadBytes);
+    links_.send();
+    counters_.add(Counter::kCnpSent);
+  }
+  if (packet.info().is_request()) {
+    last_request_at_ = connection.last_request_at = now_;
+    connection.responder.on_request(packet);
+  } else if (connection.requester) {
+    connection.requester->on_response(packet, now_);
+  }
+}
+
+void Connections::answer_for_the_dead(const Packet& packet, const wire::NetworkHeader& header) {
+  const auto found = tombstones_.find(packet.destination.raw());
+  const wire::Kind kind = packet.info().kind;
+  if (found == tombstones_.end() || found->second.until < now_ || !comes_along(found->second.route, header) ||
+      (kind != wire::Kind::kSend && kind != wire::Kind::kWrite) || packet.psn.ahead_of(found->second.ack.psn) > 0) {
+    return counters_.add(Counter::kNoQp);
+  }
+  if (packet.ack_request) links_.send_headers(found->second.route, found->second.ack);
+}
+
+void Connections::deliver_datagram(QueueNumber qpn, const Arrival& arrival, const Packet& packet,
+                                   const wire::NetworkHeader& header) {
+  nic::QpContext& qp = nic_.segment().qps[qpn.index()];
+  Status status = nic::check_arrival(nic_.self(), qpn, IBV_QPT_UD, port_at(header.destination), packet.pkey);
+  if (status.ok()) {
+    auto header_bytes = wire::encode(header, arrival.packet.size(), arrival.envelope.ip_id);
+    const std::array pieces{memory::Piece{header_bytes.data(), header_bytes.size()},
+                            memory::Piece{const_cast<std::byte*>(packet.payload.data()), packet.payload.size()}};
+    memory::LocalBytes data{pieces.data()};
+    const nic::Datagram datagram{packet.qkey,
+                                 packet.source,
+                                 packet.info().has(wire::kImm) ? uint8_t{IBV_WR_SEND_WITH_IMM} : uint8_t{IBV_WR_SEND},
+                                 packet.solicited,
+                                 packet.immediate,
+                                 static_cast<uint32_t>(packet.payload.size())};
+    status = nic::place_datagram(nic_.self(), qp, visitor_, datagram, header, data);
+  } else if (status.broken != &rule::kPkeyMismatch) {
+    counters_.add(Counter::kNoQp);
+  }
+  if (!status.ok()) warn(status, "a datagram from {} was not delivered", header.source.text());
+}
+
+void Connections::deliver_to_group(const Arrival& arrival, const Packet& packet, const wire::NetworkHeader& header) {
+  const nic::Segment& segment = nic_.segment();
+  for (const nic::MulticastGroup& group : std::span{segment.groups}.first(segment.groups_in_use)) {
+    const wire::Gid address = header.is_grh ? group.gid : ip_group(group.gid, header.source);
+    for (const QueueNumber member : group.members) {
+      if (member.raw() != 0 && address == header.destination && packet.destination == kMulticastQpn)
+        deliver_datagram(member, arrival, packet, header);
+    }
+  }
+}
+
+void Connections::run(Connection& connection, Instant now) {
+  if (!connection.requester) return;
+  roce::Requester& requester = *connection.requester;
+  requester.run(now);
+  counters_.add(Counter::kResent,
+                requester.packets_resent() - std::exchange(connection.resent_counted, requester.packets_resent()));
+  next_deadline_ = std::min(next_deadline_, requester.deadline());
+  if (requester.deadline() != kNever && !std::exchange(connection.timed, true)) timed_.push_back(&connection);
+}
+
+void Connections::run_timers(Instant now) {
+  if (now < next_deadline_) return;
+  next_deadline_ = kNever;
+  std::erase_if(timed_, [&](Connection* connection) {
+    run(*connection, now);
+    connection->timed = connection->requester && connection->requester->deadline() != kNever;
+    return !connection->timed;
+  });
+}
+
+void Connections::send_acks() {
+  for (Connection* connection : owing_) connection->responder.send_ack();
+  owing_.clear();
+}
+
+void Connections::attend_to_errands() {
+  for (auto& [index, connection] : connections_) connection.responder.attend_to_errand();
+}
+
+}  // namespace uroce::net

@@ -1,0 +1,154 @@
+#include "net/links.h"
+
+#include <sys/epoll.h>
+
+#include "diag/explain.h"
+#include "nic/loopback.h"
+#include "wire/icrc.h"
+
+namespace uroce::net {
+namespace {
+
+constexpr uint8_t kDefaultHopLimit = 64;
+constexpr uint8_t kEcnCapable = 2;
+
+}  // namespace
+
+Links::Links(nic::Nic& nic, Spinlock& lock, const WireSettings& settings, Counters& counters, const Capture* capture)
+    : nic_(nic),
+      lock_(lock),
+      settings_(settings),
+      counters_(counters),
+      capture_(capture),
+      interface_(settings.netdev.empty() ? Interface{} : read_interface(settings.netdev)),
+      poller_(checked(epoll_create1(EPOLL_CLOEXEC), "epoll_create1")),
+      sender_(interface_.index, settings.segmentation_offload) {}
+
+void Links::watch(const Fd& socket, const Inbox* inbox) {
+  epoll_event event{EPOLLIN, {.ptr = const_cast<Inbox*>(inbox)}};
+  checked(epoll_ctl(poller_.get(), EPOLL_CTL_ADD, socket.get(), &event), "epoll_ctl");
+}
+
+void Links::add(Inbox inbox) {
+  const std::lock_guard lock{lock_};
+  const Inbox& added = inboxes_.emplace_back(std::move(inbox));
+  watch(added.socket, &added);
+}
+
+void Links::listen_at(const wire::Gid& address) {
+  const wire::Gid carrier = nic::carrier_of(address);
+  if (std::ranges::find(inboxes_, carrier, &Inbox::address) != inboxes_.end()) return;
+  if (!lease_) nic_.progress().watch(lease_.emplace().connection(), [this] { borrow_again(); });
+  add({lease_->borrow({carrier, interface_.index, static_cast<uint32_t>(nic_.self().slot())}), carrier, {}});
+}
+
+// The holder has died, and the kernel has reshuffled its sockets. What is lost meanwhile is sent again.
+void Links::borrow_again() {
+  if (!lease_ || !host::has_hung_up(lease_->connection())) return;  // Woken by an answer that another thread has read.
+  nic_.progress().forget(lease_->connection());
+  lease_.reset();
+  std::vector<wire::Gid> addresses;
+  {
+    const std::lock_guard lock{lock_};
+    inboxes_.remove_if([&](const Inbox& inbox) {
+      if (inbox.group) return false;
+      epoll_ctl(poller_.get(), EPOLL_CTL_DEL, inbox.socket.get(), nullptr);
+      addresses.push_back(inbox.address);
+      return true;
+    });
+  }
+  try {
+    for (const wire::Gid& address : addresses) listen_at(address);
+  } catch (const Refusal& refusal) {
+    explain(Status{&refusal.rule()}, "the holder of the port has died, and this process receives no more packets");
+  }
+}
+
+void Links::open_raw_link() {
+  if (raw_) return;
+  RawLink link{interface_.index, nic_.self().slot(), settings_.vlan != 0};
+  watch(link.socket(), nullptr);
+  const std::lock_guard lock{lock_};
+  raw_ = std::move(link);
+}
+
+// Each socket on a group's address gets its own copy, so no holder is needed.
+void Links::join(const wire::Gid& group, const wire::Gid& source) {
+  const wire::Gid address = ip_group(group, source);
+  if (!address.is_multicast() || std::ranges::any_of(inboxes_, [&](const Inbox& inbox) {
+        return inbox.address == address && inbox.group == group;
+      }))
+    return;
+  const SocketAddress bound{address, wire::kRocePort, interface_.index};
+  Fd socket = bound_udp_socket(bound, SO_REUSEADDR);
+  prepare_to_receive(socket);
+  group_req request{interface_.index, {}};
+  std::memcpy(&request.gr_group, bound.get(), bound.size());
+  checked(
+      setsockopt(socket.get(), bound.is_ipv4() ? IPPROTO_IP : IPPROTO_IPV6, MCAST_JOIN_GROUP, &request, sizeof request),
+      "joining the group");
+  add({std::move(socket), address, group});
+}
+
+void Links::leave(const wire::Gid& group) {
+  const std::lock_guard lock{lock_};
+  inboxes_.remove_if([&](const Inbox& inbox) {
+    return inbox.group == group && epoll_ctl(poller_.get(), EPOLL_CTL_DEL, inbox.socket.get(), nullptr) == 0;
+  });
+}
+
+std::byte* Links::begin(const nic::Route& route, const wire::Packet& packet, size_t payload_bytes) noexcept {
+  begun_route_ = &route;
+  begun_for_ = packet.destination;
+  begun_ = sender_.reserve(wire::packet_bytes(packet.info(), payload_bytes));
+  return wire::encode(packet, payload_bytes, begun_.data());
+}
+
+void Links::send() noexcept {
+  const nic::Route& route = *begun_route_;
+  wire::Envelope envelope{route.header, 0, 0};
+  wire::NetworkHeader& header = envelope.header;
+  if (header.hop_limit == 0) header.hop_limit = kDefaultHopLimit;
+  if (!header.is_grh) {
+    header.traffic_class = (header.traffic_class & ~3) | kEcnCapable;
+    header.destination = header.destination.is_multicast() ? ip_group(header.destination, header.source)
+                                                           : nic::carrier_of(header.destination);
+    header.source = nic::carrier_of(header.source);
+  }
+  if (!route.needs_raw_frames()) {
+    envelope = sender_.commit(header, begun_for_.slot(), begun_);
+  } else if (raw_) {
+    envelope.source_port = 0xc000 | begun_for_.index();
+    wire::seal(envelope, begun_);
+    raw_->send({route.next_hop, interface_.mac, route.vlan_tag}, envelope, begun_);
+  }
+  counters_.add(Counter::kSent);
+  if (capture_ != nullptr) capture_->record(envelope, route.vlan_tag, begun_);
+}
+
+size_t Links::receive(const ArrivalHandler& handle) {
+  const auto check = [&](Arrival& arrival) {
+    counters_.add(Counter::kReceived);
+    if (arrival.id_known ? wire::is_sealed(arrival.envelope, arrival.packet)
+                         : wire::is_sealed_with_some_id(arrival.envelope, arrival.packet))
+      return handle(arrival);
+    const size_t size = arrival.packet.size();
+    const bool malformed = !wire::is_packet_size(size);
+    counters_.add(malformed ? Counter::kMalformed : Counter::kBadIcrc);
+    warn(reject(rule::kBadPacket, "{}", malformed ? "no packet has that size" : "its ICRC is wrong"),
+         "{} bytes from {} were dropped", size, arrival.envelope.header.source.text());
+  };
+  const ArrivalHandler checked_handler{std::cref(check)};
+  const auto read = [&](const Inbox* inbox) {
+    if (inbox == nullptr) return raw_ ? raw_->receive(checked_handler) : 0;
+    return receiver_.receive(inbox->socket, inbox->address, checked_handler);
+  };
+  if (inboxes_.size() == 1 && !raw_) return read(&inboxes_.front());  // Spares a system call.
+  std::array<epoll_event, 8> ready;
+  const long count = syscall(SYS_epoll_pwait, poller_.get(), ready.data(), ready.size(), 0, nullptr, 0);
+  size_t received = 0;
+  for (long i = 0; i < count; ++i) received += read(static_cast<const Inbox*>(ready[i].data.ptr));
+  return received;
+}
+
+}  // namespace uroce::net

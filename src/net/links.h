@@ -1,0 +1,74 @@
+// All of a process's sockets on the wire. Packets go in by their route, and come out with their ICRC checked.
+#pragma once
+
+#include <list>
+
+#include "net/capture.h"
+#include "net/counters.h"
+#include "net/interface.h"
+#include "net/port_lease.h"
+#include "net/raw_link.h"
+#include "net/udp_receiver.h"
+#include "net/udp_sender.h"
+#include "nic/nic.h"
+#include "profile/settings.h"
+#include "roce/sink.h"
+
+namespace uroce::net {
+
+class Links final : public roce::PacketSink, Immovable {
+ public:
+  // Changes need the control lock and take `lock` themselves. Sending and receiving need `lock`.
+  Links(nic::Nic& nic, Spinlock& lock, const WireSettings& settings, Counters& counters, const Capture* capture);
+
+  void listen_at(const wire::Gid& address);
+  void open_raw_link();
+  void join(const wire::Gid& group, const wire::Gid& source);
+  void leave(const wire::Gid& group);
+  unsigned interface_index() const { return interface_.index; }
+
+  // Readable while any socket is.
+  const Fd& readiness() const { return poller_; }
+
+  std::byte* begin(const nic::Route& route, const wire::Packet& packet, size_t payload_bytes) noexcept override;
+  void send() noexcept override;
+  void flush() noexcept { sender_.flush(); }
+
+  // Returns the number of datagrams and frames.
+  size_t receive(const ArrivalHandler& handle);
+
+ private:
+  struct Inbox {
+    Fd socket;
+    wire::Gid address;
+    std::optional<wire::Gid> group;  // As the program names it.
+  };
+
+  void add(Inbox inbox);
+  void watch(const Fd& socket, const Inbox* inbox);
+  void borrow_again();
+
+  nic::Nic& nic_;
+  Spinlock& lock_;
+  const WireSettings& settings_;
+  Counters& counters_;
+  const Capture* capture_;
+  Interface interface_;
+  Fd poller_;
+  std::optional<PortLease> lease_;
+  std::list<Inbox> inboxes_;
+  std::optional<RawLink> raw_;
+  UdpSender sender_;
+  UdpReceiver receiver_;
+
+  const nic::Route* begun_route_ = nullptr;
+  QueueNumber begun_for_{0};
+  std::span<std::byte> begun_;
+};
+
+// An IPv4 group is the last four bytes of its GID.
+inline wire::Gid ip_group(const wire::Gid& group, const wire::Gid& source) {
+  return source.is_ipv4() ? wire::Gid::from_ipv4(group.ipv4()) : group;
+}
+
+}  // namespace uroce::net

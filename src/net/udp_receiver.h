@@ -1,0 +1,32 @@
+// Reads batches of datagrams, and cuts those that the kernel merged back into packets.
+#pragma once
+
+#include "net/arrival.h"
+#include "net/socket_address.h"
+
+namespace uroce::net {
+
+class UdpReceiver : Immovable {
+ public:
+  UdpReceiver();
+  // `address` is what the socket is bound to. Returns the number of datagrams.
+  size_t receive(const Fd& socket, const wire::Gid& address, const ArrivalHandler& handle);
+
+ private:
+  static constexpr size_t kBatch = 8;
+  static constexpr size_t kDatagramBytes = 64 << 10;
+
+  struct Slot {
+    SocketAddress source;
+    iovec data;
+    alignas(cmsghdr) std::array<std::byte, 128> control;
+  };
+
+  void reset(size_t index);
+
+  Mapping buffers_ = Mapping::anonymous(kBatch * kDatagramBytes);
+  std::array<Slot, kBatch> slots_{};
+  std::array<mmsghdr, kBatch> messages_{};
+};
+
+}  // namespace uroce::net

@@ -1,0 +1,195 @@
+#include "net/wire.h"
+
+#include "nic/loopback.h"
+
+namespace uroce::net {
+
+Wire::Running::Running(Wire& wire, const Capture* capture)
+    : links(wire.nic_, wire.lock_, wire.settings_, wire.counters_, capture),
+      connections(wire.nic_, {wire.nic_.self().slot(), kWireStripe}, links, wire.counters_, capture) {}
+
+Wire::Wire(nic::Nic& nic, const WireSettings& settings)
+    : nic_(nic), settings_(settings), lock_(nic.lock_of(kWireStripe)) {
+  nic.segment().wants_wire = settings.always;
+  if (!settings.capture.empty()) nic.segment().capture = capture_.emplace(settings.capture).identity();
+}
+
+Wire::Running& Wire::running() {
+  if (!running_) {
+    auto started = std::make_unique<Running>(*this, capture_ ? &*capture_ : nullptr);
+    nic_.progress().watch(started->links.readiness(), [this] { on_readable(); });
+    running_ = std::move(started);
+    active_ = true;
+  }
+  return *running_;
+}
+
+void Wire::plan(nic::Route& route, Slot peer) {
+  const wire::NetworkHeader& header = route.header;
+  if (route.is_local()) {
+    // Frames that we make ourselves would leave the host and never come back.
+    const nic::Node* node = nic_.peers().reach(peer).node;
+    route.on_wire = !route.needs_raw_frames() && (settings_.always || (node != nullptr && node->segment().wants_wire));
+  } else {
+    route.on_wire = reaches_other_hosts() && route.from == nic::kNetdevPort;
+  }
+  if (!route.on_wire) return;
+  Links& links = running().links;
+  if (route.needs_raw_frames()) {
+    links.open_raw_link();
+    route.next_hop = find_neighbour(header.source, header.destination, links.interface_index());
+    return;
+  }
+  if (!route.is_local() && !header.destination.is_multicast())
+    check_route(header.source, header.destination, links.interface_index());
+  links.listen_at(header.source);
+}
+
+void Wire::listen_for_datagrams(std::span<const wire::Gid> addresses) {
+  for (const wire::Gid& address : addresses) running().links.listen_at(address);
+  try {
+    if (reaches_other_hosts()) running().links.open_raw_link();
+  } catch (const Refusal&) {
+    // Most programs never use a GID that needs it, and one that does is told when it makes an address handle.
+  }
+}
+
+void Wire::join(const wire::Gid& group, std::span<const wire::Gid> sources) {
+  if (!reaches_other_hosts()) return;
+  for (const wire::Gid& source : sources) running().links.join(group, source);
+}
+
+void Wire::leave(const wire::Gid& group) {
+  if (running_) running_->links.leave(group);
+}
+
+// Either end may ask for the wire. The other end's progress thread then has to open its sockets first.
+Wire::Choice Wire::choose(const nic::SendEntry::Datagram& datagram, const nic::Node* local_target) noexcept {
+  if (!datagram.route.is_local()) return datagram.route.on_wire ? Choice::kWire : Choice::kSharedMemory;
+  if (local_target == nullptr || datagram.route.needs_raw_frames() ||
+      (!settings_.always && !local_target->segment().wants_wire))
+    return Choice::kSharedMemory;
+  nic::QpContext& target = local_target->segment().qps[datagram.qpn.index()];
+  if (target.qpn != datagram.qpn || target.type != IBV_QPT_UD || !nic::can_receive(target.state))
+    return Choice::kSharedMemory;  // Which explains the loss.
+  if (!target.on_wire && !target.wire_requested.exchange(true))
+    local_target->signal(nic::Subject::kQp, datagram.qpn.index());
+  if (!active() && !start_requested_.exchange(true)) nic_.progress().wake_by(Clock::now());
+  return target.on_wire && active() ? Choice::kWire : Choice::kNotYet;
+}
+
+void Wire::send(const nic::QpContext& qp, const nic::SendEntry& entry, Psn psn, memory::LocalBytes& data) noexcept {
+  const wire::Packet packet{.opcode = wire::opcode_for(wire::Service::kUd, wire::Kind::kSend, wire::kOnly,
+                                                       entry.info().immediate ? wire::kImm : 0),
+                            .solicited = entry.has(IBV_SEND_SOLICITED),
+                            .pkey = qp.pkey,
+                            .destination = entry.datagram.qpn,
+                            .psn = psn,
+                            .qkey = nic::qkey_to_send(qp, entry),
+                            .source = qp.qpn,
+                            .immediate = entry.immediate};
+  Links& links = running_->links;
+  data.copy_out(links.begin(entry.datagram.route, packet, entry.length), entry.length);
+  links.send();
+  links.flush();
+}
+
+Wire::Attachment::Attachment(Wire& wire, nic::QpContext& qp, nic::SendQueue* queue) : wire_(wire) {
+  Running& running = wire.running();
+  running.links.listen_at(qp.route.header.source);
+  const std::lock_guard lock{wire.lock_};
+  connection_ = &running.connections.open(qp, queue);
+}
+
+Wire::Attachment::~Attachment() {
+  const std::lock_guard lock{wire_.lock_};
+  wire_.running_->connections.close(connection_->qp, Clock::now());
+  wire_.running_->links.flush();
+}
+
+// A reply leaves before the ACK that was held back for it, in the same system call.
+void Wire::Attachment::run() noexcept {
+  Connections& connections = wire_.running_->connections;
+  connections.run(*connection_, Clock::now());
+  if (connection_->qp.state == IBV_QPS_ERR) connection_->responder.abandon();
+  connections.send_acks();
+  wire_.finish_turn();
+}
+
+void Wire::finish_turn() {
+  running_->links.flush();
+  if (!watch_.is_programs()) nic_.progress().wake_by(running_->connections.next_deadline());
+}
+
+void Wire::drive() noexcept {
+  const Instant now = Clock::now();
+  watch_.note_drive(now);
+  const std::unique_lock lock{lock_, std::try_to_lock};
+  if (!lock) return;
+  Connections& connections = running_->connections;
+  connections.send_acks();
+  running_->links.flush();
+  connections.receive(now);
+  connections.run_timers(now);
+  if (!watch_.is_programs()) connections.send_acks();  // Else at the program's next call, or our next look at it.
+  finish_turn();
+}
+
+// Bounded, because the caller holds the control lock.
+void Wire::serve() {
+  constexpr int kBatchesPerTurn = 16;
+  Connections& connections = running_->connections;
+  for (int batch = 0; batch < kBatchesPerTurn; ++batch) {
+    const Instant now = Clock::now();
+    const size_t received = connections.receive(now);
+    connections.run_timers(now);
+    connections.send_acks();
+    finish_turn();
+    if (received == 0) break;
+  }
+}
+
+void Wire::on_readable() {
+  std::unique_lock lock{lock_, std::try_to_lock};
+  const Instant now = Clock::now();
+  if (watch_.should_hand_over(now, !lock)) {
+    nic_.progress().mute(running_->links.readiness(), true);
+    watch_.give_to_program(true);
+    return nic_.progress().wake_by(now + Watch::kCheckEvery);
+  }
+  if (!lock) lock.lock();
+  serve();
+}
+
+void Wire::take_over() noexcept {
+  if (!watch_.is_programs() || !watch_.give_to_program(false)) return;
+  nic_.progress().mute(running_->links.readiness(), false);
+  const std::lock_guard lock{lock_};
+  running_->connections.send_acks();
+  finish_turn();
+}
+
+void Wire::on_alarm() {
+  if (start_requested_) running();
+  if (!running_) return;
+  const Instant now = Clock::now();
+  if (watch_.is_programs() && watch_.program_is_near(now)) return nic_.progress().wake_by(now + Watch::kCheckEvery);
+  take_over();
+  const std::lock_guard lock{lock_};
+  serve();
+}
+
+void Wire::on_peer_change() {
+  if (!running_) return;
+  const std::lock_guard lock{lock_};
+  running_->connections.attend_to_errands();
+  finish_turn();
+}
+
+Duration Wire::time_to_linger() {
+  take_over();
+  const std::lock_guard lock{lock_};
+  return running_->connections.last_request_at() + Connections::kLinger - Clock::now();
+}
+
+}  // namespace uroce::net

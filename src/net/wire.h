@@ -1,0 +1,82 @@
+// The transport between hosts, as the verbs see it. Costs nothing until a QP needs it.
+#pragma once
+
+#include "net/connections.h"
+#include "net/watch.h"
+
+namespace uroce::net {
+
+// Its lock is the wire's. A QP on the wire posts under it, and so does every UD QP.
+inline constexpr nic::Stripe kWireStripe{0};
+
+class Wire final : public nic::DatagramWire, Immovable {
+ public:
+  Wire(nic::Nic& nic, const WireSettings& settings);
+
+  // From ibv_poll_cq and ibv_req_notify_cq.
+  bool active() const { return active_.load(std::memory_order_acquire); }
+  void drive() noexcept;
+  void note_poll(bool found) noexcept { watch_.note_poll(found); }
+  void take_over() noexcept;
+
+  Choice choose(const nic::SendEntry::Datagram& datagram, const nic::Node* local_target) noexcept override;
+  void send(const nic::QpContext& qp, const nic::SendEntry& entry, Psn psn, memory::LocalBytes& data) noexcept override;
+
+  // The rest needs the control lock.
+
+  bool enabled() const { return settings_.always || reaches_other_hosts(); }
+  bool reaches_other_hosts() const { return !settings_.netdev.empty(); }
+  const Counters& counters() const { return counters_; }
+
+  // Decides whether the route is on the wire, and if so gets it ready or refuses. `peer` is the other QP's process.
+  void plan(nic::Route& route, Slot peer);
+  void listen_for_datagrams(std::span<const wire::Gid> addresses);
+  void join(const wire::Gid& group, std::span<const wire::Gid> sources);
+  void leave(const wire::Gid& group);
+
+  // A connected QP's place on the wire, from RTR until it is reset or destroyed.
+  class Attachment final : public nic::Transport, Immovable {
+   public:
+    Attachment(Wire& wire, nic::QpContext& qp, nic::SendQueue* queue);
+    ~Attachment();
+    void run() noexcept override;
+    void stop() noexcept override {}
+    bool under_way() const override { return requester().under_way(); }
+    Psn next_psn() const override { return requester().next_psn(); }
+    void start_at(Psn psn) override { requester().start_at(psn); }
+
+   private:
+    roce::Requester& requester() const { return connection_->requester.value(); }
+    Wire& wire_;
+    Connections::Connection* connection_;
+  };
+
+  void on_alarm();
+  void on_peer_change();
+  // Needs no control lock. At exit: how long a peer may still need an ACK repeated.
+  Duration time_to_linger();
+
+ private:
+  struct Running {
+    Running(Wire& wire, const Capture* capture);
+    Links links;
+    Connections connections;
+  };
+
+  Running& running();
+  void on_readable();
+  void serve();
+  void finish_turn();
+
+  nic::Nic& nic_;
+  const WireSettings& settings_;
+  Spinlock& lock_;
+  Counters counters_;
+  std::optional<Capture> capture_;
+  Watch watch_;
+  std::atomic<bool> active_ = false;
+  std::atomic<bool> start_requested_ = false;
+  std::unique_ptr<Running> running_;
+};
+
+}  // namespace uroce::net

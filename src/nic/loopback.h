@@ -1,0 +1,44 @@
+// The addresses that a port has when it is on no network interface. Any process can compute them.
+#pragma once
+
+#include <optional>
+
+#include "base/ids.h"
+#include "wire/gid.h"
+
+namespace uroce::nic {
+
+// The port that --netdev puts on an interface. Every other address of this host leads to it too.
+inline constexpr Endpoint kNetdevPort{0, 1};
+inline constexpr uint32_t kLoopbackGids = 4;
+
+// Scripts hard-code the IPv4 GID as index 1 (rxe) or index 3 (ConnectX), so it is at both.
+inline wire::Gid loopback_gid(Endpoint port, uint32_t index) {
+  if (index == 0) return {{0xfe, 0x80, 0, 0, 0, 0, 0, 0, 0, 0x75, 0x72, 0xff, 0xfe, 0, port.device, port.port}};
+  if (index == 2) return {{0xfd, 0x75, 0x72, 0x6f, 0x63, 0x65, 0, 0, 0, 0, 0, 0, 0, 0, port.device, port.port}};
+  return wire::Gid::from_ipv4(std::array<uint8_t, 4>{127, port.device, static_cast<uint8_t>(port.port - 1), 1});
+}
+
+inline std::optional<Endpoint> loopback_port_with(const wire::Gid& gid) {
+  const Endpoint candidate = gid.is_ipv4() ? Endpoint{gid.bytes[13], static_cast<uint8_t>(gid.bytes[14] + 1)}
+                                           : Endpoint{gid.bytes[14], gid.bytes[15]};
+  for (uint32_t index = 0; index < kLoopbackGids && candidate.device < kMaxDevices; ++index) {
+    if (loopback_gid(candidate, index) == gid) return candidate;
+  }
+  return std::nullopt;
+}
+
+// The kernel does not have the IPv6 ones, so their packets travel between stand-ins in 127.128.0.0/9.
+inline wire::Gid carrier_of(const wire::Gid& gid) {
+  const auto port = gid.is_ipv4() ? std::nullopt : loopback_port_with(gid);
+  if (!port) return gid;
+  return wire::Gid::from_ipv4(std::array<uint8_t, 4>{127, static_cast<uint8_t>(128 + port->device), port->port,
+                                                     gid.is_link_local() ? uint8_t{1} : uint8_t{3}});
+}
+
+inline wire::Gid carried_by(const wire::Gid& carrier) {
+  if (!carrier.is_ipv4() || carrier.bytes[12] != 127 || carrier.bytes[13] < 128) return carrier;
+  return loopback_gid({static_cast<uint8_t>(carrier.bytes[13] - 128), carrier.bytes[14]}, carrier.bytes[15] - 1);
+}
+
+}  // namespace uroce::nic

@@ -1,0 +1,35 @@
+#include "nic/transport.h"
+
+#include "nic/responder.h"
+
+namespace uroce::nic {
+
+std::optional<Status> LocalOperation::attempt(Nic& nic, const QpContext& qp, const SendEntry& entry) {
+  const bool binding = entry.info().operation == Operation::kBind;
+  if (!revoked_) {
+    const Status status = binding ? nic.keys().begin_bind(entry.binding, qp)
+                                  : invalidate_window(nic.segment(), entry.immediate, qp.pd, qp.qpn);
+    if (!status.ok()) return status;
+    revoked_ = nic.visitors().snapshot();
+  }
+  if (!revoked_->all_left()) return std::nullopt;
+  revoked_.reset();
+  return binding ? nic.keys().finish_bind(entry.binding, qp) : Status{};
+}
+
+void fail_send(const Node& self, QpContext& qp, const SendEntry& entry, ibv_wc_status status, Status cause) noexcept {
+  explain(cause, "{} {} on QP {:#x} completed with {}", entry.info().name, entry.wr_id, qp.qpn.raw(), name_of(status));
+  if ((type_bit(qp.type) & kReliableTypes) != 0) {
+    fail_qp(self, qp);
+    return;
+  }
+  // An unreliable QP goes on receiving.
+  for (ibv_qp_state state = qp.state; can_receive(state) && !qp.state.compare_exchange_weak(state, IBV_QPS_SQE);) {
+  }
+}
+
+void report_if_drained(const Node& self, QpContext& qp) noexcept {
+  if (qp.state == IBV_QPS_SQD && qp.attr.en_sqd_async_notify != 0) self.raise_event(qp, IBV_EVENT_SQ_DRAINED);
+}
+
+}  // namespace uroce::nic

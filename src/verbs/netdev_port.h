@@ -1,0 +1,42 @@
+// The port that --netdev puts on a network interface: its state, MTU and GID table follow the interface's.
+#pragma once
+
+#include <infiniband/verbs.h>
+
+#include <optional>
+#include <vector>
+
+#include "profile/settings.h"
+#include "wire/gid.h"
+
+namespace uroce::verbs {
+
+struct GidEntry {
+  wire::Gid gid;
+  bool roce_v1 = false;
+  uint16_t vlan = 0;
+  bool operator==(const GidEntry&) const = default;
+};
+
+class NetdevPort {
+ public:
+  NetdevPort(const WireSettings& settings, uint32_t table_length);
+
+  // Reads the interface again, and returns the events that follow.
+  std::vector<ibv_event_type> refresh();
+
+  const std::string& name() const { return settings_.netdev; }
+  bool up() const { return up_; }
+  uint32_t largest_payload() const { return largest_payload_; }
+  const std::optional<GidEntry>& gid(uint32_t index) const { return table_.at(index); }
+
+ private:
+  void place(const GidEntry& entry);
+
+  const WireSettings& settings_;
+  std::vector<std::optional<GidEntry>> table_;
+  bool up_ = false;
+  uint32_t largest_payload_ = 0;
+};
+
+}  // namespace uroce::verbs

@@ -1,0 +1,284 @@
+// What packets from a hand-made peer on loopback can and cannot do to a QP.
+#include <netinet/in.h>
+#include <sys/socket.h>
+
+#include <fstream>
+#include <random>
+
+#include "net/socket_address.h"
+#include "support/side.h"
+#include "wire/icrc.h"
+#include "wire/packet.h"
+
+namespace uroce::test {
+namespace {
+
+using wire::Packet;
+
+constexpr uint32_t kTheirQpn = 0x4242;
+constexpr uint32_t kPsn = 0x100;
+
+// 127.100.0.x is no address of uroce's, so --netdev lo takes it for another host.
+wire::Gid host(uint8_t number) { return wire::Gid::from_ipv4(std::array<uint8_t, 4>{127, 100, 0, number}); }
+const wire::Gid kOurs = wire::Gid::from_ipv4(std::array<uint8_t, 4>{127, 0, 0, 1});
+
+class Stranger {
+ public:
+  explicit Stranger(uint8_t number)
+      : address_(host(number)), socket_(net::bound_udp_socket({address_, wire::kRocePort, 0})) {
+    net::set_option(socket_, IPPROTO_IP, IP_MTU_DISCOVER, IP_PMTUDISC_DO);
+  }
+
+  std::vector<std::byte> sealed(const Packet& packet, size_t payload_bytes) const {
+    std::vector<std::byte> bytes(wire::packet_bytes(packet.info(), payload_bytes));
+    std::fill_n(wire::encode(packet, payload_bytes, bytes.data()), payload_bytes, std::byte{0xee});
+    seal(bytes);
+    return bytes;
+  }
+  void seal(std::span<std::byte> bytes) const { wire::seal({{address_, kOurs}, wire::kRocePort, 0}, bytes); }
+  void send(std::span<const std::byte> bytes) const {
+    const net::SocketAddress to{kOurs, wire::kRocePort, 0};
+    must(sendto(socket_.get(), bytes.data(), bytes.size(), 0, to.get(), to.size()) < 0 ? -1 : 0, "sendto");
+  }
+  void send(const Packet& packet, size_t payload_bytes = 0) const { send(sealed(packet, payload_bytes)); }
+  void mark_congestion() const { net::set_option(socket_, IPPROTO_IP, IP_TOS, 3); }
+
+  Packet answer() {
+    if (!is_readable(socket_.get(), kPatience)) throw std::runtime_error("no packet came");
+    const ssize_t size = recv(socket_.get(), buffer_.data(), buffer_.size(), 0);
+    return wire::parse(std::span{buffer_}.first(size - wire::kIcrcBytes)).value();
+  }
+  bool hears_nothing() const { return !is_readable(socket_.get(), kQuietTime); }
+
+ private:
+  wire::Gid address_;
+  Fd socket_;
+  std::array<std::byte, wire::kMostPacketBytes> buffer_{};
+};
+
+uint64_t counter(const std::string& name) {
+  uint64_t value = UINT64_MAX;
+  std::ifstream{"/sys/class/infiniband/uroce0/ports/1/hw_counters/" + name} >> value;
+  return value;
+}
+
+// A QP connected to a stranger, and a region with a guard page on each side.
+struct Target {
+  explicit Target(const Side& side)
+      : pages(map_pages(4 * kPage)), region(side.registered(pages.subspan(kPage, 2 * kPage))), qp(side.new_qp()) {
+    side.connect(qp, {std::bit_cast<ibv_gid>(host(1)), kTheirQpn, kPsn});
+  }
+  Packet request(uint8_t opcode, uint32_t psn = kPsn, uint32_t length = 8) const {
+    return {.opcode = opcode,
+            .ack_request = true,
+            .destination = QueueNumber{qp->qp_num},
+            .psn = Psn{psn},
+            .address = region.address(),
+            .rkey = region.mr->rkey,
+            .length = length,
+            .swap_or_add = 1};
+  }
+
+  std::span<uint8_t> pages;
+  Buffer region;
+  ibv_qp* qp;
+};
+
+constexpr uint8_t kWriteFirst = 0x06, kWriteMiddle = 0x07, kWriteOnly = 0x0a, kReadRequest = 0x0c, kFetchAdd = 0x14,
+                  kCnp = 0x81;
+
+void with_stranger(const std::function<void(Side&, Stranger&)>& body) {
+  alone([&](Side& side) {
+    Stranger stranger{1};
+    body(side, stranger);
+  });
+}
+
+TEST(Strangers, BadPacketsAreCountedAndDropped) {
+  with_stranger([](Side& side, Stranger& peer) {
+    const Target target{side};
+    const auto expect_counted = [](const char* name, uint64_t count) {
+      EXPECT_TRUE(eventually([&] { return counter(name) == count; })) << name;
+    };
+    const auto good = peer.sealed(target.request(kWriteOnly), 8);
+    peer.send(std::span{good}.first(13));
+    std::vector cut(good.begin(), good.begin() + 20);
+    peer.seal(cut);
+    peer.send(cut);
+    auto reserved = good;
+    reserved[0] = std::byte{0x1f};
+    peer.seal(reserved);
+    peer.send(reserved);
+    expect_counted("dropped_malformed", 3);
+
+    auto corrupt = good;
+    corrupt[30] ^= std::byte{1};
+    peer.send(corrupt);
+    expect_counted("dropped_bad_icrc", 1);
+
+    Packet astray = target.request(kWriteOnly);
+    astray.destination = QueueNumber{target.qp->qp_num ^ 0x4000};
+    peer.send(astray, 8);
+    peer.send(target.request(0x20 | kWriteOnly), 8);  // UC.
+    expect_counted("dropped_no_qp", 2);
+
+    Stranger{2}.send(target.request(kWriteOnly), 8);
+    expect_counted("dropped_wrong_source", 1);
+
+    Packet foreign = target.request(kWriteOnly);
+    foreign.pkey = Pkey{0x8005};
+    peer.send(foreign, 8);
+    ibv_port_attr port{};
+    EXPECT_TRUE(eventually([&] { return ibv_query_port(side.context, 1, &port) == 0 && port.bad_pkey_cntr == 1; }));
+
+    EXPECT_TRUE(peer.hears_nothing());
+    EXPECT_TRUE(holds(target.pages, Bytes(4 * kPage)));
+    peer.send(good);
+    EXPECT_EQ(peer.answer().syndrome, wire::Syndrome::kAck);
+    side.expect_explained("bad-packet");
+  });
+}
+
+TEST(Strangers, ARequestThatBreaksTheRulesIsNaked) {
+  struct Case {
+    uint8_t opcode;
+    uint32_t length;
+    size_t payload_bytes;
+    wire::Syndrome syndrome;
+  };
+  using enum wire::Syndrome;
+  with_stranger([](Side& side, Stranger& peer) {
+    for (const Case& bad : {Case{kWriteMiddle, 0, 1024, kInvalidRequest},
+                            {kWriteOnly, 8, 16, kInvalidRequest},
+                            {kWriteOnly, 16, 8, kInvalidRequest},
+                            {kWriteOnly, 2048, 2048, kInvalidRequest},
+                            {kWriteFirst, 4096, 512, kInvalidRequest},
+                            {kReadRequest, 8, 8, kInvalidRequest},
+                            {kWriteFirst, 2 * kPage + 1, 1024, kAccessError},
+                            {kReadRequest, 2 * kPage + 1, 0, kAccessError}}) {
+      const Target target{side};
+      peer.send(target.request(bad.opcode, kPsn, bad.length), bad.payload_bytes);
+      const Packet nak = peer.answer();
+      EXPECT_EQ(std::tuple(nak.syndrome, nak.psn.raw(), nak.destination.raw()),
+                std::tuple(bad.syndrome, kPsn, kTheirQpn));
+      EXPECT_EQ(state_of(target.qp), IBV_QPS_ERR);
+      EXPECT_TRUE(holds(target.pages, Bytes(4 * kPage)));
+    }
+  });
+}
+
+TEST(Strangers, AGapIsNakedOnceAndDuplicatesAreAnsweredButNotRun) {
+  with_stranger([](Side& side, Stranger& peer) {
+    const Target target{side};
+    for (const uint32_t psn : {kPsn + 1, kPsn + 2}) peer.send(target.request(kFetchAdd, psn));
+    const Packet nak = peer.answer();
+    EXPECT_EQ(std::pair(nak.syndrome, nak.psn.raw()), std::pair(wire::Syndrome::kSequenceError, kPsn));
+    EXPECT_TRUE(peer.hears_nothing());
+    for (const uint32_t psn : {kPsn, kPsn + 1, kPsn, kPsn + 1}) {
+      peer.send(target.request(kFetchAdd, psn));
+      EXPECT_EQ(peer.answer().original, psn - kPsn);
+    }
+    for (int twice = 0; twice < 2; ++twice) {
+      peer.send(target.request(kReadRequest, kPsn + 2));
+      EXPECT_EQ(peer.answer().payload[0], std::byte{2});
+    }
+  });
+}
+
+TEST(Strangers, ADestroyedQpAndAnExitingProcessStillAcknowledgeADuplicate) {
+  run_sides({[](Side& side) {
+               const Target target{side};
+               side.swap(target.request(kWriteOnly));
+               side.meet();
+               MUST(ibv_destroy_qp(target.qp));
+               side.tell('d');
+               std::exit(0);
+             },
+             [](Side& side) {
+               Stranger peer{1};
+               const Packet write = side.swap(Packet{});
+               peer.send(write, 8);
+               peer.answer();
+               side.meet();
+               side.hear<char>();
+               peer.send(write, 8);
+               EXPECT_EQ(peer.answer().psn.raw(), kPsn);
+             }});
+}
+
+TEST(Strangers, ACongestionMarkDrawsANoticeAndANoticeIsTaken) {
+  with_stranger([](Side& side, Stranger& peer) {
+    const Target target{side};
+    peer.mark_congestion();
+    peer.send(target.request(kWriteOnly), 8);
+    const Packet notice = peer.answer();
+    EXPECT_EQ(std::tuple(notice.opcode, notice.destination.raw(), notice.congestion_bits, notice.payload.size()),
+              std::tuple(kCnp, kTheirQpn, 0x40, 16U));
+    peer.send(target.request(kCnp), 16);
+    EXPECT_TRUE(eventually([] { return counter("cnp_received") == 1; }));
+  });
+}
+
+TEST(Strangers, AQpThatFailsInMidMessageFlushesThatReceive) {
+  with_stranger([](Side& side, Stranger& peer) {
+    ibv_srq* srq = side.new_srq(4);
+    ibv_qp* qp = side.new_qp({.srq = srq});
+    side.connect(qp, {std::bit_cast<ibv_gid>(host(1)), kTheirQpn, kPsn});
+    receive(srq, {side.buffer(kPage).sge(0, kPage)}, 1);
+    receive(srq, {}, 2);
+    peer.send({.opcode = 0, .ack_request = true, .destination = QueueNumber{qp->qp_num}, .psn = Psn{kPsn}}, 1024);
+    peer.answer();
+    MUST(move_to(qp, IBV_QPS_ERR));
+    side.expect_event(IBV_EVENT_QP_LAST_WQE_REACHED);
+    side.expect_completion(IBV_WC_WR_FLUSH_ERR, 1);
+    side.expect_no_completion();
+  });
+}
+
+// Each has the right key and a good ICRC, so it gets as far as its other fields allow.
+TEST(Strangers, RandomPacketsNeverTouchMemoryOutsideTheRegion) {
+  with_stranger([](Side& side, Stranger& peer) {
+    std::mt19937_64 random{7};
+    size_t regions_written = 0;
+    for (int round = 0; round < 400; ++round) {
+      const Target target{side};
+      receive(target.qp, {target.region.sge(kPage, kPage)});
+      Request{IBV_WR_RDMA_READ, {target.region.sge(2 * kPage - 1500, 1500)}}.post(target.qp);
+      const auto near_edge = [&](uint64_t edge) { return edge + (random() % 2 == 0 ? 0 : random() % 17 - 8); };
+      const uint64_t received = counter("packets_received");
+      for (uint32_t i = 0; i < 4; ++i) {
+        const size_t size = std::array{0, 8, 476, 1023, 1024, 1024, 1028}.at(random() % 7);
+        Packet packet = target.request(random() % 0x1e, kPsn + i - random() % 4 / 3,
+                                       random() % 2 == 0 ? size : near_edge(1024 * (random() % 9)));
+        packet.address = near_edge(target.region.address() + 1024 * (random() % 9));
+        peer.send(packet, size);
+      }
+      ASSERT_TRUE(eventually([&] { return counter("packets_received") >= received + 4; }));
+      MUST(ibv_destroy_qp(target.qp));
+      MUST(ibv_dereg_mr(target.region.mr));
+      ASSERT_TRUE(holds(target.pages.first(kPage), Bytes(kPage)) && holds(target.pages.last(kPage), Bytes(kPage)));
+      regions_written += holds(target.region.bytes, Bytes(2 * kPage)) ? 0 : 1;
+    }
+    EXPECT_GT(regions_written, 0U);
+  });
+}
+
+TEST(Strangers, ABusyPortIsExplained) {
+  alone([](Side& side) {
+    Fd squatter;
+    ASSERT_TRUE(eventually([&] {  // The holder may be a moment in letting go.
+      try {
+        squatter = net::bound_udp_socket({kOurs, wire::kRocePort, 0});
+      } catch (const std::system_error&) {
+      }
+      return static_cast<bool>(squatter);
+    }));
+    ibv_qp* qp = side.new_qp();
+    EXPECT_THROW(side.connect(qp, {std::bit_cast<ibv_gid>(host(1)), kTheirQpn, kPsn}), std::system_error);
+    EXPECT_EQ(state_of(qp), IBV_QPS_INIT);
+    side.expect_explained("wire-port", "ibv_modify_qp returned EADDRINUSE");
+  });
+}
+
+}  // namespace
+}  // namespace uroce::test
