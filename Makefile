@@ -2,7 +2,7 @@ BUILD ?= build
 JOBS ?= $(shell nproc)
 CONFIGURE = cmake -S . -B $(BUILD) -G Ninja --log-level=WARNING $(CMAKE_FLAGS)
 
-.PHONY: all deps demo everything test bench lint format clean
+.PHONY: all deps demo everything test interop verbs-on-rxe bench lint format clean
 
 all: deps
 	$(CONFIGURE) -DBUILD_TESTING=OFF
@@ -22,6 +22,12 @@ everything:
 
 test: everything
 	ctest --test-dir $(BUILD) --output-on-failure --no-tests=error -j $(JOBS)
+
+interop: everything
+	tests/interop/against-rxe $(BUILD)
+
+verbs-on-rxe: everything
+	tests/interop/verbs-on-rxe $(BUILD)
 
 bench: everything
 	/usr/bin/python3 -B bench/compare.py $(BUILD) $(BENCH_FLAGS)

@@ -1,5 +1,6 @@
 """Runs one benchmark program and reads its figure: microseconds for latency, MiB a second for bandwidth."""
 
+import json
 import os
 import socket
 import subprocess
@@ -45,20 +46,33 @@ def output_of(command: list[str]) -> str:
     return done.stdout
 
 
-def client_output(command: list[str]) -> str:
-    """Runs `command` as a server, and again as its client, each on a CPU of its own."""
+def on_two_hosts() -> bool:
+    return "HOST_B" in os.environ
+
+
+def client_output(server_words: list[str], client_words: list[str] | None = None) -> str:
+    """Runs a server and its client, each on a CPU of its own. Under two-hosts, the client is on host B."""
     port = free_port()
-    server_command, client_command = (["taskset", "-c", str(cpu), *command, "-p", str(port)] for cpu in cpus())
-    with subprocess.Popen(server_command, stdout=subprocess.DEVNULL) as server:
+    server_command, client_command = (["taskset", "-c", str(cpu), *words, "-p", str(port)]
+                                      for cpu, words in zip(cpus(), (server_words, client_words or server_words)))
+    if on_two_hosts():
+        client_command[:0] = ["nsenter", f"--net={os.environ['HOST_B']}"]
+    if client_words is None:
+        client_command.append(server_address())
+    with subprocess.Popen(server_command, stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL) as server:
         try:
             deadline = time.monotonic() + SECONDS_PER_RUN
             while not output_of(["ss", "-Hltn", f"sport = :{port}"]):
                 if server.poll() is not None or time.monotonic() > deadline:
                     raise BenchError(f"{' '.join(server_command)} did not start listening")
                 time.sleep(0.02)
-            return output_of([*client_command, "127.0.0.1"])
+            return output_of(client_command)
         finally:
             server.kill()
+
+
+def server_address() -> str:
+    return "192.0.2.1" if on_two_hosts() else "127.0.0.1"
 
 
 def figure(output: str, column: int) -> float:
@@ -70,15 +84,21 @@ def figure(output: str, column: int) -> float:
 
 
 def perftest(build: Path, program: str, load: Load, memory: str = "auto") -> float:
-    run = [str(build / "bin/uroce"), "run", "--memory", memory, "--"]
+    run = [str(build / "bin/uroce"), "run", "--memory", memory, *(["--netdev", "net0"] if on_two_hosts() else []), "--"]
     output = client_output([*run, program, "-F", "-s", str(load.size), "-n", str(load.iterations)])
     return figure(output, 5 if load.is_latency else 3)  # The averages.
 
 
 def ucx(test: str, load: Load) -> float:
-    command = ["env", "UCX_TLS=sm,self", "ucx_perftest", "-f", "-t", test]
+    transports = ["UCX_TLS=tcp", "UCX_NET_DEVICES=net0"] if on_two_hosts() else ["UCX_TLS=sm,self"]
+    command = ["env", *transports, "ucx_perftest", "-f", "-t", test]
     output = client_output([*command, "-s", str(load.size), "-n", str(load.iterations)])
     return figure(output, 3 if load.is_latency else 5)  # The averages over the whole run.
+
+
+def iperf3() -> float:
+    output = client_output(["iperf3", "-s", "-1"], ["iperf3", "-c", server_address(), "-t", "1", "--json"])
+    return figure(str(json.loads(output)["end"]["sum_received"]["bits_per_second"] / 8 / 2**20), 0)
 
 
 def floor(build: Path, load: Load) -> float:

@@ -8,6 +8,24 @@
 
 namespace uroce::host {
 
+namespace {
+
+// From Linux 6.12, a thread with a short time slice displaces a spinning one as soon as it wakes. Needs no privilege.
+void ask_for_short_turns() {
+  struct {
+    uint32_t size, policy;
+    uint64_t flags;
+    int32_t nice;
+    uint32_t priority;
+    uint64_t slice_ns, deadline, period;
+  } attributes{};
+  if (syscall(SYS_sched_getattr, 0, &attributes, sizeof attributes, 0) != 0 || attributes.policy != SCHED_OTHER) return;
+  attributes.slice_ns = 100'000;
+  syscall(SYS_sched_setattr, 0, &attributes, 0);
+}
+
+}  // namespace
+
 ProgressThread::ProgressThread(std::mutex& control)
     : control_(control),
       poller_(checked(epoll_create1(EPOLL_CLOEXEC), "epoll_create1")),
@@ -29,6 +47,7 @@ void ProgressThread::start(Handler on_start, Handler on_alarm) {
   const SignalsBlocked inherited_by_the_thread;
   std::thread{[this, &started] {
     pthread_setname_np(pthread_self(), "uroce");
+    ask_for_short_turns();
     on_start_();
     started = true;
     run();
@@ -70,10 +89,9 @@ void ProgressThread::run() {
   for (;;) {
     // One event at a time: a handler may close a descriptor that a longer list still names.
     epoll_event event{};
-    if (epoll_wait(poller, &event, 1, -1) < 0) {
-      if (errno == EINTR) continue;
-      return;  // The program closed our descriptors. Peers now see this process as dead.
-    }
+    const int ready = epoll_wait(poller, &event, 1, Clock::now() < awake_until_ ? 0 : -1);
+    if (ready < 0 && errno != EINTR) return;  // The program closed our descriptors. Peers now see this process as dead.
+    if (ready <= 0) continue;
     const std::lock_guard awake{control};
     try {
       std::unique_lock lock{lock_};

@@ -27,6 +27,9 @@ class ProgressThread : Immovable {
   void forget(const Fd& fd);
   void mute(const Fd& fd, bool muted) noexcept;
 
+  // From a handler: the next event is so near that sleeping until then would cost its sender more than it saves.
+  void stay_awake_until(Instant deadline) { awake_until_ = deadline; }
+
   // Costs a system call only if the alarm is not already due by then.
   void wake_by(Instant deadline) noexcept {
     if (deadline < alarm_at_.load()) set_alarm(deadline);
@@ -40,6 +43,7 @@ class ProgressThread : Immovable {
   Fd poller_;
   Fd alarm_;
   Handler on_start_;
+  Instant awake_until_{};
   Spinlock lock_;
   std::atomic<Instant> alarm_at_ = kNever;
   std::unordered_map<int, Handler> handlers_;

@@ -36,6 +36,8 @@ void Capture::record(const wire::Envelope& envelope, uint16_t vlan_tag,
   const wire::LinkHeader link{stand_in_mac(envelope.header.destination), stand_in_mac(envelope.header.source),
                               vlan_tag};
   const size_t header_bytes = wire::write_frame_header(link, envelope, packet.size(), header.data()) - header.data();
+  if (!envelope.header.is_grh && !envelope.header.source.is_ipv4())
+    wire::fill_ipv6_udp_checksum(header.data() + header_bytes, packet);
   const auto size = static_cast<uint32_t>(header_bytes + packet.size());
   const uint64_t now = nic::device_time();
   wire::PcapRecordHeader record{static_cast<uint32_t>(now / kNanosecondsPerSecond),

@@ -31,7 +31,7 @@ class Counters {
     auto& value = values_[static_cast<size_t>(counter)];
     value.store(value.load(std::memory_order_relaxed) + amount, std::memory_order_relaxed);
   }
-  uint64_t at(size_t index) const { return values_.at(index); }
+  uint64_t of(Counter counter) const { return values_[static_cast<size_t>(counter)]; }
 
  private:
   std::array<std::atomic<uint64_t>, kCounterNames.size()> values_{};

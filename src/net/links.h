@@ -34,7 +34,7 @@ class Links final : public roce::PacketSink, Immovable {
   void send() noexcept override;
   void flush() noexcept { sender_.flush(); }
 
-  // Returns the number of datagrams and frames.
+  // Returns the number of packets.
   size_t receive(const ArrivalHandler& handle);
 
  private:

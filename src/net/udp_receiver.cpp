@@ -41,8 +41,10 @@ void UdpReceiver::reset(size_t index) {
 }
 
 size_t UdpReceiver::receive(const Fd& socket, const wire::Gid& address, const ArrivalHandler& handle) {
-  const auto count = static_cast<size_t>(
-      std::max(syscall(SYS_recvmmsg, socket.get(), messages_.data(), kBatch, MSG_DONTWAIT, nullptr), 0L));
+  const auto count = static_cast<size_t>(std::max(
+      syscall(SYS_recvmmsg, socket.get(), messages_.data(), streaming_ ? kBatch : 1, MSG_DONTWAIT, nullptr), 0L));
+  streaming_ = count != 0;
+  size_t packets = 0;
   for (size_t index = 0; index < count; ++index) {
     const Slot& slot = slots_[index];
     wire::Envelope envelope{{gid_of(slot.source.get()).value_or(wire::Gid{}), address}, slot.source.port(), 0};
@@ -52,12 +54,13 @@ size_t UdpReceiver::receive(const Fd& socket, const wire::Gid& address, const Ar
       const size_t size = segment_bytes == 0 ? left.size() : std::min(segment_bytes, left.size());
       Arrival arrival{envelope, left.first(size), 0, false};
       handle(arrival);
+      ++packets;
       left = left.subspan(size);
       ++envelope.ip_id;  // The likeliest.
     } while (!left.empty());
     reset(index);
   }
-  return count;
+  return packets;
 }
 
 }  // namespace uroce::net

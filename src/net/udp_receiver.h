@@ -9,7 +9,7 @@ namespace uroce::net {
 class UdpReceiver : Immovable {
  public:
   UdpReceiver();
-  // `address` is what the socket is bound to. Returns the number of datagrams.
+  // `address` is what the socket is bound to. Returns the number of packets.
   size_t receive(const Fd& socket, const wire::Gid& address, const ArrivalHandler& handle);
 
  private:
@@ -27,6 +27,7 @@ class UdpReceiver : Immovable {
   Mapping buffers_ = Mapping::anonymous(kBatch * kDatagramBytes);
   std::array<Slot, kBatch> slots_{};
   std::array<mmsghdr, kBatch> messages_{};
+  bool streaming_ = false;  // After silence, looking for a second datagram would only delay the first.
 };
 
 }  // namespace uroce::net

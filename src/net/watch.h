@@ -11,7 +11,7 @@ namespace uroce::net {
 class Watch {
  public:
   // How often the progress thread looks in on a polling program.
-  static constexpr std::chrono::microseconds kCheckEvery{1000};
+  static constexpr std::chrono::microseconds kCheckEvery{2000};
 
   // From ibv_poll_cq.
   void note_drive(Instant now) { last_drive_.store(now, std::memory_order_relaxed); }

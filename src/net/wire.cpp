@@ -138,14 +138,19 @@ void Wire::drive() noexcept {
 // Bounded, because the caller holds the control lock.
 void Wire::serve() {
   constexpr int kBatchesPerTurn = 16;
+  constexpr size_t kStreamPackets = 8;
+  constexpr std::chrono::microseconds kStreamGap{100};
   Connections& connections = running_->connections;
   for (int batch = 0; batch < kBatchesPerTurn; ++batch) {
     const Instant now = Clock::now();
+    const uint64_t sent_before = counters_.of(Counter::kSent);
     const size_t received = connections.receive(now);
     connections.run_timers(now);
     connections.send_acks();
     finish_turn();
     if (received == 0) break;
+    if (received + counters_.of(Counter::kSent) - sent_before >= kStreamPackets)
+      nic_.progress().stay_awake_until(now + kStreamGap);
   }
 }
 

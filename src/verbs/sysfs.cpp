@@ -50,7 +50,8 @@ Node wire_counters() {
   Node::Children files;
   Adapter* adapter = running_adapter();
   for (size_t i = 0; i < net::kCounterNames.size(); ++i)
-    files[std::string{net::kCounterNames[i]}] = file(adapter == nullptr ? 0 : adapter->wire().counters().at(i));
+    files[std::string{net::kCounterNames[i]}] =
+        file(adapter == nullptr ? 0 : adapter->wire().counters().of(static_cast<net::Counter>(i)));
   return directory(std::move(files));
 }
 

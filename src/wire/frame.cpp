@@ -71,6 +71,14 @@ std::byte* write_frame_header(const LinkHeader& link, const Envelope& envelope, 
   return write_envelope(envelope, packet_bytes, put(out, htons(ethertype_of(envelope.header))));
 }
 
+void fill_ipv6_udp_checksum(std::byte* header_end, std::span<const std::byte> packet) {
+  constexpr size_t kAddressesAndUdp = 2 * sizeof(in6_addr) + sizeof(udphdr);
+  const std::array<uint16_t, 2> rest_of_pseudo_header{htons(sizeof(udphdr) + packet.size()), htons(IPPROTO_UDP)};
+  const uint16_t sum = internet_checksum({std::span{header_end - kAddressesAndUdp, kAddressesAndUdp},
+                                          std::as_bytes(std::span{rest_of_pseudo_header}), packet});
+  put(header_end - sizeof sum, sum == 0 ? uint16_t{0xffff} : sum);
+}
+
 std::optional<Frame> parse_frame(std::span<const std::byte> bytes) {
   Frame frame{};
   uint16_t type = 0;

@@ -28,6 +28,9 @@ struct LinkHeader {
 std::byte* write_envelope(const Envelope& envelope, size_t packet_bytes, std::byte* out);
 std::byte* write_frame_header(const LinkHeader& link, const Envelope& envelope, size_t packet_bytes, std::byte* out);
 
+// RoCE leaves it 0, which IPv6 does not strictly allow. `header_end` is what write_frame_header returned.
+void fill_ipv6_udp_checksum(std::byte* header_end, std::span<const std::byte> packet);
+
 struct Frame {
   LinkHeader link;
   Envelope envelope;

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <array>
+#include <bit>
 #include <cstdint>
 #include <span>
 #include <string>
@@ -19,7 +20,15 @@ struct Gid {
   constexpr bool is_ipv4() const { return *this == from_ipv4(ipv4()); }
   constexpr bool is_multicast() const { return bytes[0] == 0xff || (is_ipv4() && bytes[12] >> 4 == 0xe); }
   constexpr bool is_link_local() const { return bytes[0] == 0xfe && (bytes[1] & 0xc0) == 0x80; }
-  bool operator==(const Gid&) const = default;
+  // As two words: the default calls memcmp, several times for each packet.
+  constexpr bool operator==(const Gid& other) const {
+    struct Words {
+      uint64_t first, second;
+    };
+    const auto ours = std::bit_cast<Words>(bytes);
+    const auto theirs = std::bit_cast<Words>(other.bytes);
+    return ours.first == theirs.first && ours.second == theirs.second;
+  }
 
   std::string text() const;
 };

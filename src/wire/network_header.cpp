@@ -6,7 +6,6 @@
 
 #include <bit>
 #include <cstring>
-#include <numeric>
 
 namespace uroce::wire {
 namespace {
@@ -18,17 +17,20 @@ struct PaddedIpv4 {
   iphdr header;
 };
 
-// 0 over a header whose checksum is right.
-uint16_t checksum(const iphdr& header) {
-  const auto words = std::bit_cast<std::array<uint16_t, sizeof header / 2>>(header);
-  uint32_t sum = std::accumulate(words.begin(), words.end(), 0U);
-  sum = (sum & 0xffff) + (sum >> 16);
-  return static_cast<uint16_t>(~(sum + (sum >> 16)));
-}
+uint16_t checksum(const iphdr& header) { return internet_checksum({std::as_bytes(std::span{&header, 1})}); }
 
 Gid gid_of(uint32_t address) { return Gid::from_ipv4(std::bit_cast<std::array<uint8_t, 4>>(address)); }
 
 }  // namespace
+
+uint16_t internet_checksum(std::initializer_list<std::span<const std::byte>> parts) {
+  uint32_t sum = 0;
+  for (const auto part : parts) {
+    for (size_t i = 0; i < part.size(); i += 2) sum += std::bit_cast<uint16_t>(std::array{part[i], part[i + 1]});
+  }
+  sum = (sum & 0xffff) + (sum >> 16);
+  return static_cast<uint16_t>(~(sum + (sum >> 16)));
+}
 
 NetworkHeaderBytes encode(const NetworkHeader& header, size_t packet_bytes, uint16_t ip_id) {
   const size_t payload_bytes = (header.is_grh ? 0 : sizeof(udphdr)) + packet_bytes;

@@ -24,6 +24,9 @@ struct NetworkHeader {
   bool operator==(const NetworkHeader&) const = default;
 };
 
+// Each part is of even length. 0 over data whose checksum is right.
+uint16_t internet_checksum(std::initializer_list<std::span<const std::byte>> parts);
+
 // `packet_bytes` counts from the BTH to the end of the ICRC.
 NetworkHeaderBytes encode(const NetworkHeader& header, size_t packet_bytes, uint16_t ip_id = 0);
 // The spare bytes may look like IPv6, so a valid IPv4 header wins unless that is ruled out.

@@ -2,7 +2,7 @@
 load common
 
 count() {
-  tshark -r traffic.pcap -o ip.check_checksum:TRUE -Y "$1" 2>/dev/null | wc -l
+  tshark -r traffic.pcap -o ip.check_checksum:TRUE -o udp.check_checksum:TRUE -Y "$1" 2>/dev/null | wc -l
 }
 
 # captured FILTER PROGRAM ARG...: the client's capture holds both directions, all RoCE, and all matching FILTER.

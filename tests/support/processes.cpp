@@ -1,7 +1,9 @@
 #include "support/processes.h"
 
+#include <arpa/inet.h>
 #include <fcntl.h>
 #include <linux/capability.h>
+#include <netinet/tcp.h>
 #include <poll.h>
 #include <sys/mman.h>
 #include <sys/prctl.h>
@@ -49,6 +51,35 @@ void settle(size_t index) {
   finish(testing::Test::HasFailure() ? 1 : 0);
 }
 
+// Side 0 listens on TEST_PORT, and side 1 calls it at TEST_PEER.
+int line_to_other_machine(size_t side) {
+  sockaddr_in address{AF_INET, htons(std::stoi(MUST(std::getenv("TEST_PORT")))), {}, {}};
+  const auto* generic = reinterpret_cast<sockaddr*>(&address);
+  if (side == 0) {
+    static const int listener = socket(AF_INET, SOCK_STREAM, 0);
+    static const bool listening = bind(listener, generic, sizeof address) == 0 && listen(listener, 8) == 0;
+    return listening && is_readable(listener, kPatience) ? accept(listener, nullptr, nullptr) : -1;
+  }
+  inet_aton(MUST(std::getenv("TEST_PEER")), &address.sin_addr);
+  const int line = socket(AF_INET, SOCK_STREAM, 0);
+  return eventually([&] { return connect(line, generic, sizeof address) == 0; }) ? line : -1;
+}
+
+void run_one_side(size_t side, const std::vector<std::function<void(const Lines&)>>& bodies) {
+  ASSERT_EQ(bodies.size(), 2U);
+  const int line = line_to_other_machine(side);
+  ASSERT_GE(line, 0) << "the other machine does not answer";
+  const int yes = 1;
+  setsockopt(line, IPPROTO_TCP, TCP_NODELAY, &yes, sizeof yes);
+  std::fflush(nullptr);
+  const pid_t child = fork();
+  if (child == 0) be(0, bodies[side], {line});
+  close(line);
+  int status = -1;
+  waitpid(child, &status, 0);
+  EXPECT_EQ(status, 0);
+}
+
 }  // namespace
 
 const std::chrono::seconds kPatience{std::getenv("TEST_PATIENCE") != nullptr ? std::stoi(std::getenv("TEST_PATIENCE"))
@@ -59,7 +90,7 @@ void Lines::send(size_t line, const void* bytes, size_t size) const {
 }
 
 void Lines::receive(size_t line, void* bytes, size_t size) const {
-  if (recv(sockets_.at(line), bytes, size, 0) != static_cast<ssize_t>(size))
+  if (recv(sockets_.at(line), bytes, size, MSG_WAITALL) != static_cast<ssize_t>(size))
     throw std::runtime_error("the other process has ended, or is out of step");
 }
 
@@ -74,6 +105,7 @@ void Lines::part() const {
 }
 
 void run_processes(const std::vector<std::function<void(const Lines&)>>& bodies) {
+  if (const char* side = std::getenv("TEST_SIDE")) return run_one_side(std::stoul(side), bodies);
   std::vector<std::vector<int>> sockets(bodies.size());
   for (size_t other = 1; other < bodies.size(); ++other) {
     std::array<int, 2> ends{};

@@ -52,6 +52,7 @@ class Lines {
 };
 
 // A process that ends by SIGKILL is taken to have been killed on purpose.
+// With TEST_SIDE set to 0 or 1, only that one of two runs here; the other is on another machine.
 void run_processes(const std::vector<std::function<void(const Lines&)>>& bodies);
 
 // Ends the calling process, and has the test count as skipped.

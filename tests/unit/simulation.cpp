@@ -39,7 +39,8 @@ class Network final : public PacketSink {
     wire::seal({}, staged_);
     if (happens(weather.corruption)) staged_[random_() % staged_.size()] ^= std::byte{0x10};
     for (int copies = (happens(weather.loss) ? 0 : 1) + (happens(weather.duplication) ? 1 : 0); copies > 0; --copies) {
-      in_flight.emplace(now + 20us + (happens(weather.reordering) ? 1us * static_cast<int>(random_() % 3000) : 0us), staged_);
+      in_flight.emplace(now + 20us + (happens(weather.reordering) ? 1us * static_cast<int>(random_() % 3000) : 0us),
+                        staged_);
     }
   }
 
