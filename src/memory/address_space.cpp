@@ -16,7 +16,7 @@ AddressSpace::~AddressSpace() {
 }
 
 // Null when no window can be had; the copied tier reaches the same pages.
-std::byte* AddressSpace::find_window(uint64_t number) {
+[[gnu::noinline]] std::byte* AddressSpace::find_window(uint64_t number) {
   const std::lock_guard lock{mapping_};
   for (size_t probe = 0; probe < kWindows; ++probe) {
     Window& window = windows_[(number + probe) % kWindows];
@@ -33,7 +33,7 @@ std::byte* AddressSpace::find_window(uint64_t number) {
   return nullptr;
 }
 
-bool AddressSpace::write_slowly(std::byte* mapped, uint64_t address, Piece piece) {
+[[gnu::noinline]] bool AddressSpace::write_slowly(std::byte* mapped, uint64_t address, Piece piece) {
   if (piece.data != nullptr) return copy_by_kernel(Direction::kToOwner, address, piece);
   if (mapped != nullptr) {
     std::memset(mapped, 0, piece.size);
@@ -47,7 +47,7 @@ bool AddressSpace::write_slowly(std::byte* mapped, uint64_t address, Piece piece
   return true;
 }
 
-bool AddressSpace::copy_by_kernel(Direction direction, uint64_t address, Piece piece) {
+[[gnu::noinline]] bool AddressSpace::copy_by_kernel(Direction direction, uint64_t address, Piece piece) {
   constexpr size_t kMostPerCall = size_t{1} << 30;
   const bool writing = direction == Direction::kToOwner;
   while (piece.size > 0) {

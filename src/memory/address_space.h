@@ -16,7 +16,8 @@ namespace uroce::memory {
 
 // Bytes of a region, at its owner's addresses.
 struct Place {
-  std::span<const Span> shared;
+  const Span* shared;
+  uint32_t span_count;
   uint64_t address;
   uint64_t size;
 };
@@ -28,38 +29,36 @@ class AddressSpace : Immovable {
   ~AddressSpace();
 
   // False if the memory is gone.
-  [[nodiscard]] bool write(Place place, LocalBytes& source) {
-    while (place.size > 0) {
-      const Piece target = next_stretch(place);
+  [[nodiscard]] bool write(const Place& place, LocalBytes& source) {
+    for (uint64_t address = place.address, end = address + place.size; address < end;) {
+      const Piece target = stretch_at(place, address, end - address);
       const Piece piece = source.take(target.size);
       if (target.data != nullptr && piece.data != nullptr) [[likely]] {
         copy_tail_last(target.data, piece.data, piece.size);
-      } else if (!write_slowly(target.data, place.address, piece)) {
+      } else if (!write_slowly(target.data, address, piece)) {
         return false;
       }
-      place.address += piece.size;
-      place.size -= piece.size;
+      address += piece.size;
     }
     return true;
   }
 
-  [[nodiscard]] bool read(Place place, LocalBytes& sink) {
-    while (place.size > 0) {
-      const Piece source = next_stretch(place);
+  [[nodiscard]] bool read(const Place& place, LocalBytes& sink) {
+    for (uint64_t address = place.address, end = address + place.size; address < end;) {
+      const Piece source = stretch_at(place, address, end - address);
       const Piece piece = sink.take(source.size);
       if (piece.data != nullptr && source.data != nullptr) [[likely]] {
         copy_tail_last(piece.data, source.data, piece.size);
-      } else if (piece.data != nullptr && !copy_by_kernel(Direction::kFromOwner, place.address, piece)) {
+      } else if (piece.data != nullptr && !copy_by_kernel(Direction::kFromOwner, address, piece)) {
         return false;
       }
-      place.address += piece.size;
-      place.size -= piece.size;
+      address += piece.size;
     }
     return true;
   }
 
   // Null on the copied tier.
-  std::byte* mapped(const Place& place) { return next_stretch(place).data; }
+  std::byte* mapped(const Place& place) { return stretch_at(place, place.address, place.size).data; }
 
  private:
   enum class Direction : uint8_t { kToOwner, kFromOwner };
@@ -71,19 +70,20 @@ class AddressSpace : Immovable {
     std::byte* data;
   };
 
-  // The longest start of `place` that is on one tier. Its data is null on the copied tier.
-  Piece next_stretch(const Place& place) {
-    const auto span =
-        std::ranges::partition_point(place.shared, [&](const Span& s) { return s.range.end <= place.address; });
-    if (span == place.shared.end()) return {nullptr, place.size};
-    if (place.address < span->range.begin) return {nullptr, std::min(place.size, span->range.begin - place.address)};
-    const uint64_t offset = span->layer_base + place.address;
+  // As many of the bytes as are on one tier. Its data is null on the copied tier.
+  Piece stretch_at(const Place& place, uint64_t address, uint64_t size) {
+    const Span* span = place.shared;
+    const Span* const end = span + place.span_count;
+    while (span != end && span->range.end <= address) ++span;  // Nearly always there is just one.
+    if (span == end) return {nullptr, size};
+    if (address < span->range.begin) return {nullptr, std::min(size, span->range.begin - address)};
+    const uint64_t offset = span->layer_base + address;
     const uint64_t number = offset / kWindowBytes;
     const Window& guess = windows_[number % kWindows];
     std::byte* window =
         guess.number_plus_one.load(std::memory_order_acquire) == number + 1 ? guess.data : find_window(number);
-    return {window == nullptr ? nullptr : window + offset % kWindowBytes,
-            std::min({place.size, span->range.end - place.address, kWindowBytes - offset % kWindowBytes})};
+    size = std::min(std::min(size, span->range.end - address), kWindowBytes - offset % kWindowBytes);
+    return {window == nullptr ? nullptr : window + offset % kWindowBytes, size};
   }
 
   std::byte* find_window(uint64_t number);

@@ -21,10 +21,11 @@ class LocalBytes {
 
   // Up to `wanted` bytes. The caller knows how many there are in all.
   Piece take(size_t wanted) {
-    while (current_.size == 0) current_ = *next_++;
-    const Piece piece{current_.data, std::min(wanted, current_.size)};
-    if (current_.data != nullptr) current_.data += piece.size;
-    current_.size -= piece.size;
+    // Field by field: a wide load of what was just stored in halves would stall.
+    for (; size_ == 0; ++next_) data_ = next_->data, size_ = next_->size;
+    const Piece piece{data_, std::min(wanted, size_)};
+    if (data_ != nullptr) data_ += piece.size;
+    size_ -= piece.size;
     return piece;
   }
 
@@ -50,7 +51,8 @@ class LocalBytes {
 
  private:
   const Piece* next_;
-  Piece current_{};
+  std::byte* data_ = nullptr;
+  size_t size_ = 0;
 };
 
 inline constexpr size_t kTailBytes = 8;

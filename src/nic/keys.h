@@ -39,7 +39,7 @@ inline const KeyEntry* look_up(const Segment& segment, const KeyUse& use) {
 [[gnu::cold]] Status key_refusal(const Segment& segment, KeyUse use) noexcept;
 
 inline memory::Place place_of(Segment& segment, const KeyEntry& entry, uint64_t iova, uint64_t length) {
-  return {{segment.at<memory::Span>(entry.spans), entry.span_count}, entry.address + (iova - entry.iova), length};
+  return {segment.at<memory::Span>(entry.spans), entry.span_count, entry.address + (iova - entry.iova), length};
 }
 
 // Unbinds the type 2 window that `qp` bound. Visits that began earlier may still be using it.
