@@ -19,7 +19,7 @@ function(uroce_folder name type)
   file(GLOB sources CONFIGURE_DEPENDS ${name}/*.cpp)
   add_library(uroce_${name} ${type} ${sources})
   # One unit per folder: parsing the standard headers is most of the time that a build takes.
-  set_target_properties(uroce_${name} PROPERTIES UNITY_BUILD ${UROCE_UNITY} UNITY_BUILD_BATCH_SIZE 0)
+  set_target_properties(uroce_${name} PROPERTIES UNITY_BUILD ON UNITY_BUILD_BATCH_SIZE 0)
   set(view ${CMAKE_CURRENT_BINARY_DIR}/include/${name})
   file(MAKE_DIRECTORY ${view})
   file(CREATE_LINK ${CMAKE_CURRENT_SOURCE_DIR}/${name} ${view}/${name} SYMBOLIC)

@@ -1,6 +1,7 @@
 // Atomics. No system call does one in another process, so on the copied tier its owner's thread is asked to.
 #pragma once
 
+#include "base/status.h"
 #include "nic/peers.h"
 
 namespace uroce::nic {

@@ -14,10 +14,9 @@ namespace {
 
 ibv_mtu mtu_within(uint32_t bytes) { return static_cast<ibv_mtu>(std::bit_width(std::max(bytes, 256U) / 256)); }
 
-template <size_t kSize, class... Args>
-void set_text(char (&field)[kSize], fmt::format_string<Args...> text,
-              Args&&... args) {  // NOLINT(modernize-avoid-c-arrays)
-  fmt::format_to_n(field, kSize - 1, text, std::forward<Args>(args)...);
+template <class... Args>
+void set_text(std::span<char> field, fmt::format_string<Args...> text, Args&&... args) {
+  fmt::format_to_n(field.data(), field.size() - 1, text, std::forward<Args>(args)...);
 }
 
 }  // namespace
