@@ -69,7 +69,7 @@ Step Requester::attempt(nic::SendEntry& entry) {
 }
 
 Requester::Hold& Requester::hold() {
-  if (!hold_) hold_.emplace().retries_left = qp_.attr.retry_cnt;
+  if (!hold_) hold_ = Hold{.retries_left = qp_.attr.retry_cnt};
   return *hold_;
 }
 

@@ -26,7 +26,7 @@ class Requester final : public nic::Transport, Immovable {
   struct Hold {
     std::optional<Instant> rnr_deadline;
     std::optional<Instant> timeout_at;
-    uint8_t retries_left = 0;
+    uint8_t retries_left;
     Status silence;
     std::string silence_reason;
     nic::LocalOperation local;

@@ -113,14 +113,15 @@ bool Arena::copy_out(const Area& area) const noexcept {
   // SEEK_HOLE would walk all the data that follows, however little of it is wanted.
   for (uint64_t begin = data_from(area.range.begin); begin < area.range.end;) {
     uint64_t end = begin + page;
-    uint64_t next = 0;
-    while ((next = end < area.range.end ? data_from(end) : area.range.end) == end && end < area.range.end) end += page;
+    while (end < area.range.end && data_from(end) == end) end += page;
     if (!transfer(SYS_pread64, file, {begin, end}, begin - shift)) {
-      mmap(pointer_to(area.range.begin), area.range.size(), area.protection, MAP_SHARED | MAP_FIXED, file,
-           static_cast<off_t>(area.file_offset));
+      // With neither copy in place the program would go on with zeros for its data.
+      if (mmap(pointer_to(area.range.begin), area.range.size(), area.protection, MAP_SHARED | MAP_FIXED, file,
+               static_cast<off_t>(area.file_offset)) == MAP_FAILED)
+        std::abort();
       return false;
     }
-    begin = next;
+    begin = data_from(end);
   }
   mprotect(pointer_to(area.range.begin), area.range.size(), area.protection);
   return true;

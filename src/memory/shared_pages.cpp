@@ -166,7 +166,7 @@ void SharedPages::sweep() {
     const auto extent = extents_.find(unused_.front());
     const Instant began = Clock::now();
     if (!move_out(extent->second)) {
-      std::ranges::rotate(unused_, unused_.begin() + 1);
+      std::rotate(unused_.begin(), unused_.begin() + 1, unused_.end());
       ++kept;
       continue;
     }

@@ -174,7 +174,8 @@ void CompletionQueue::purge(Subject kind, QueueNumber queue) {
 
 void CompletionQueue::collect_receives(std::unordered_set<const ReceiveEntry*>& entries) {
   const std::lock_guard lock{lock_};
-  for (uint64_t position = context_.consumed; const uint32_t entry = ring().entry_at(position); ++position) {
+  for (uint64_t position = context_.consumed, last = end(); position < last; ++position) {
+    const uint32_t entry = ring().entry_at(position);
     if ((entry & kSendMark) == 0) entries.insert(&receive_entry(entry));
   }
 }

@@ -98,10 +98,10 @@ void ReceiveQueue::flush(const QpContext& qp) noexcept {
 
 std::vector<ReceiveEntry*> ReceiveQueue::take_orphans(uint16_t qp) {
   const std::lock_guard lock{lock_};
-  const auto taken =
-      std::ranges::partition(orphans_, [&](const ReceiveEntry* entry) { return entry->claim.load().qp != qp; });
-  std::vector<ReceiveEntry*> entries{taken.begin(), taken.end()};
-  orphans_.erase(taken.begin(), taken.end());
+  const auto taken = std::partition(orphans_.begin(), orphans_.end(),
+                                    [&](const ReceiveEntry* entry) { return entry->claim.load().qp != qp; });
+  std::vector<ReceiveEntry*> entries{taken, orphans_.end()};
+  orphans_.erase(taken, orphans_.end());
   return entries;
 }
 

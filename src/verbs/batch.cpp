@@ -59,11 +59,11 @@ Status Batch::complete(Sender& sender) noexcept {
   const std::lock_guard lock{lock_, std::adopt_lock};
   if (!mistake_.ok()) return reject(*mistake_.broken, "{}", std::string_view{mistake_reason_});
   ibv_send_wr* first = nullptr;
-  for (auto request = requests_.rbegin(); request != requests_.rend(); ++request) {
-    ibv_send_wr& wr = request->wr;
-    wr.sg_list = sges_.data() + request->first_sge;
+  ibv_send_wr** link = &first;
+  for (auto& [wr, first_sge] : requests_) {
+    wr.sg_list = sges_.data() + first_sge;
     if ((wr.send_flags & IBV_SEND_INLINE) != 0) wr.sg_list->addr += address_of(inline_data_.data());
-    wr.next = std::exchange(first, &wr);
+    *std::exchange(link, &wr.next) = &wr;
   }
   return first == nullptr ? Status{} : sender.post(first, Sender::Via::kBuilder);
 }

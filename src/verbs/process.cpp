@@ -34,7 +34,7 @@ void after_fork_in_parent() {
   const int saved_errno = errno;
   if (Adapter* adapter = current) {
     const Fd done{fork_pipe[0]};
-    Fd{fork_pipe[1]};
+    if (done) syscall(SYS_close, fork_pipe[1]);
     char byte = 0;
     while (done && syscall(SYS_read, done.get(), &byte, 1) < 0 && errno == EINTR) {
     }

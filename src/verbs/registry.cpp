@@ -61,9 +61,10 @@ void Registry::forget_alias(const void* pointer) {
 // Newest first is nearly the order of dependence. Further passes take what had to wait.
 void Registry::destroy_all(const std::function<bool(const Object&)>& doomed) {
   std::vector<Object*> left;
-  for (auto entry = objects_.rbegin(); entry != objects_.rend(); ++entry) {
-    if (doomed(*entry->second.object)) left.push_back(entry->second.object.get());
+  for (const auto& [id, entry] : objects_) {
+    if (doomed(*entry.object)) left.push_back(entry.object.get());
   }
+  std::reverse(left.begin(), left.end());
   const auto destroyed = [&](Object* object) {
     if (object->users() != 0) return false;
     try {
