@@ -79,3 +79,7 @@ foreach(network memory wire ipv4 ipv6)
   add_script(perftest ${network})
 endforeach()
 add_script(capture ipv4)
+
+# A process that joins a multicast group visits all others of its network namespace, and some tests count descriptors.
+set_tests_properties(verbs.shared verbs.copied host.pages host.peers programs.perftest.memory programs.pingpong.memory
+                     programs.pyverbs.memory programs.loading.memory PROPERTIES RESOURCE_LOCK own_namespace)

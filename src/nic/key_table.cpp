@@ -14,12 +14,14 @@ bool is_window(const KeyEntry& entry) { return entry.kind == KeyKind::kWindow1 |
 
 }  // namespace
 
-KeyTable::KeyTable(Segment& segment) : segment_(segment), indexes_(1, kKeyTableSize - 1, 0), salt_(random_bits() | 1) {}
+// Every bit of a process's first key is random, so a stranger on the wire cannot guess it.
+KeyTable::KeyTable(Segment& segment)
+    : segment_(segment), indexes_(1, kKeyTableSize - 1, random_bits()), salt_(random_bits() | 1) {}
 
 uint32_t KeyTable::reserve(KeyKind kind, PdId pd) {
   const auto index = indexes_.take();
   if (!index) refuse(rule::kObjectLimit, "a process can hold {} regions and windows", kKeyTableSize - 1);
-  highest_index_ = std::max(highest_index_, *index);
+  if (kind == KeyKind::kWindow2) type_2_windows_.insert(*index);
   KeyEntry& entry = segment_.keys[*index];
   // Processes differ in their keys, so using one's own rkey for the peer's memory fails as it would on hardware.
   const auto variant = entry.issued == 0 ? static_cast<uint32_t>(*index * salt_ >> 32) : entry.issued + kGenerationStep;
@@ -59,6 +61,7 @@ uint32_t KeyTable::withdraw(uint32_t key) {
 
 void KeyTable::release(uint32_t key) {
   segment_.keys[key_index(key)].kind = KeyKind::kFree;
+  type_2_windows_.erase(key_index(key));
   indexes_.give_back(key_index(key));
 }
 
@@ -68,8 +71,8 @@ void KeyTable::unbind(KeyEntry& window) {
 
 void KeyTable::unbind_windows_of(QueueNumber qp) {
   const std::lock_guard lock{lock_};
-  for (KeyEntry& entry : std::span{segment_.keys}.first(highest_index_ + 1)) {
-    if (entry.kind == KeyKind::kWindow2 && entry.only_qp == qp) unbind(entry);
+  for (const uint32_t index : type_2_windows_) {
+    if (KeyEntry& window = segment_.keys[index]; window.only_qp == qp) unbind(window);
   }
 }
 

@@ -2,6 +2,7 @@
 #pragma once
 
 #include <span>
+#include <unordered_set>
 
 #include "base/index_pool.h"
 #include "base/spinlock.h"
@@ -54,7 +55,7 @@ class KeyTable : Immovable {
 
   Segment& segment_;
   IndexPool indexes_;
-  uint32_t highest_index_ = 0;
+  std::unordered_set<uint32_t> type_2_windows_;  // Their indexes.
   uint64_t salt_;
   Spinlock lock_;
 };

@@ -97,6 +97,18 @@ TEST(Regions, AFreedKeyStaysDeadWhenItsSlotIsUsedAgain) {
   });
 }
 
+TEST(Regions, KeysOfDifferentProcessesHaveNothingInCommon) {
+  const auto tell_key = [](Side& side) { side.tell(side.buffer(8).mr->rkey); };
+  std::vector<SideBody> bodies(9, tell_key);
+  bodies.front() = [](Side& side) {
+    const uint32_t first = side.hear<uint32_t>(0);
+    uint32_t differing = 0;
+    for (size_t line = 1; line < 8; ++line) differing |= first ^ side.hear<uint32_t>(line);
+    EXPECT_GE(std::popcount(differing), 24);
+  };
+  run_configured({{"UROCE_PROFILE", "generic"}}, bodies);
+}
+
 TEST(Regions, AnIovaReplacesTheAddress) {
   with_writer([](Link& link) {
     const auto bytes = link.local.bytes;
