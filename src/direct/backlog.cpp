@@ -28,7 +28,7 @@ void Backlog::retry(List& list, size_t most) noexcept {
   for (size_t left = std::min(list.size(), most); left > 0 && !list.empty(); --left) list.front()->run();
 }
 
-void Backlog::retry_some() noexcept {
+[[gnu::noinline]] void Backlog::retry_some() noexcept {
   constexpr size_t kPerPoll = 4;
   for (uint32_t stripes = eager_stripes_; stripes != 0; stripes &= stripes - 1) {
     const int index = std::countr_zero(stripes);

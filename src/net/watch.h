@@ -22,11 +22,14 @@ class Watch {
     return now - last_drive_.load(std::memory_order_relaxed) < std::chrono::microseconds{200};
   }
 
-  // From the progress thread, when a packet has woken it. A program that spins on its memory between polls was
-  // last seen finding something, and never gets the watch.
-  bool should_hand_over(Instant now, bool program_is_inside) {
-    constexpr int kNeedlessWakes = 8;
-    const bool needless = program_is_inside || (waiting_.load(std::memory_order_relaxed) && program_is_near(now));
+  // A program that spins on its memory between polls was last seen finding something, and so is not waiting.
+  bool program_is_waiting(Instant now) const {
+    return waiting_.load(std::memory_order_relaxed) && program_is_near(now);
+  }
+
+  // From the progress thread, each time that a packet has woken it.
+  bool should_hand_over(bool needless) {
+    constexpr int kNeedlessWakes = 4;
     streak_ = needless ? streak_ + 1 : 0;
     if (streak_ < kNeedlessWakes) return false;
     streak_ = 0;

@@ -121,7 +121,7 @@ void Wire::finish_turn() {
   if (!watch_.is_programs()) nic_.progress().wake_by(running_->connections.next_deadline());
 }
 
-void Wire::drive() noexcept {
+[[gnu::noinline]] void Wire::drive() noexcept {
   const Instant now = Clock::now();
   watch_.note_drive(now);
   const std::unique_lock lock{lock_, std::try_to_lock};
@@ -135,8 +135,8 @@ void Wire::drive() noexcept {
   finish_turn();
 }
 
-// Bounded, because the caller holds the control lock.
-void Wire::serve() {
+// Bounded, because the caller holds the control lock. False if there was no packet.
+bool Wire::serve() {
   constexpr int kBatchesPerTurn = 16;
   constexpr size_t kStreamPackets = 8;
   constexpr std::chrono::microseconds kStreamGap{100};
@@ -148,22 +148,22 @@ void Wire::serve() {
     connections.run_timers(now);
     connections.send_acks();
     finish_turn();
-    if (received == 0) break;
+    if (received == 0) return batch > 0;
     if (received + counters_.of(Counter::kSent) - sent_before >= kStreamPackets)
       nic_.progress().stay_awake_until(now + kStreamGap);
   }
+  return true;
 }
 
 void Wire::on_readable() {
   std::unique_lock lock{lock_, std::try_to_lock};
-  const Instant now = Clock::now();
-  if (watch_.should_hand_over(now, !lock)) {
-    nic_.progress().mute(running_->links.readiness(), true);
-    watch_.give_to_program(true);
-    return nic_.progress().wake_by(now + Watch::kCheckEvery);
-  }
+  const bool program_would_read = !lock || watch_.program_is_waiting(Clock::now());
   if (!lock) lock.lock();
-  serve();
+  const bool program_has_read = !serve();
+  if (!watch_.should_hand_over(program_would_read || program_has_read)) return;
+  nic_.progress().mute(running_->links.readiness(), true);
+  watch_.give_to_program(true);
+  nic_.progress().wake_by(Clock::now() + Watch::kCheckEvery);
 }
 
 void Wire::take_over() noexcept {

@@ -65,7 +65,7 @@ class Wire final : public nic::DatagramWire, Immovable {
 
   Running& running();
   void on_readable();
-  void serve();
+  bool serve();
   void finish_turn();
 
   nic::Nic& nic_;

@@ -70,7 +70,7 @@ bool CompletionQueue::is_due(uint32_t entry) const {
   return (entry & kSendMark) != 0 || queue_of(receive_entry(entry)).is_due(receive_entry(entry));
 }
 
-int CompletionQueue::take(std::span<ibv_wc> completions, uint64_t* timestamp) noexcept {
+[[gnu::flatten, gnu::noinline]] int CompletionQueue::take(std::span<ibv_wc> completions, uint64_t* timestamp) noexcept {
   const std::lock_guard lock{lock_};
   const CompletionRing cells = ring();
   const uint64_t first = context_.consumed.load(std::memory_order_relaxed);
@@ -105,7 +105,7 @@ int CompletionQueue::take(std::span<ibv_wc> completions, uint64_t* timestamp) no
 }
 
 // Producers never touch a cell between its publication and its consumption, so we may rearrange those.
-uint32_t CompletionQueue::bring_forward_first_due(uint64_t front) {
+[[gnu::noinline]] uint32_t CompletionQueue::bring_forward_first_due(uint64_t front) {
   const CompletionRing cells = ring();
   uint64_t position = front;
   uint32_t entry = 0;

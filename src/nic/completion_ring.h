@@ -39,6 +39,11 @@ class CompletionRing {
 void notify(const Node& node, CqContext& cq) noexcept;
 void notify_if_armed(const Node& node, CqContext& cq, bool solicited) noexcept;
 
+// The poller has the line. Asking for it early overlaps the wait with placing the data.
+inline void prepare_to_publish(const Node& node, const CqContext& cq) noexcept {
+  __builtin_prefetch(&CompletionRing{node.segment(), cq}.cell(cq.tail_hint.load(std::memory_order_relaxed)), 1);
+}
+
 // An error completion counts as solicited.
 inline void publish(const Node& node, CqContext& cq, uint32_t entry, bool solicited) noexcept {
   const CompletionRing ring{node.segment(), cq};

@@ -1,6 +1,7 @@
 #include "nic/receive_queue.h"
 
 #include <mutex>
+#include <numeric>
 
 #include "diag/explain.h"
 
@@ -26,11 +27,15 @@ ReceiveQueue::ReceiveQueue(Node& self, Heap& heap, ReceiveList& list, Order orde
   reset();
 }
 
+// In a scattered order, which becomes the chain's. If the next entry were the next line, the poller's hardware
+// prefetcher would take it from the sender that is about to claim it.
 template <class Visitor>
 void ReceiveQueue::for_each_entry(Visitor visit) {
   for (const Block& block : blocks_) {
+    uint64_t step = uint64_t{block.entries} * 618 / 1000;
+    while (std::gcd(step, block.entries) != 1) ++step;
     for (uint64_t i = 0; i < block.entries; ++i)
-      visit(*reinterpret_cast<ReceiveEntry*>(block.memory.get() + i * stride_));
+      visit(*reinterpret_cast<ReceiveEntry*>(block.memory.get() + i * step % block.entries * stride_));
   }
 }
 
@@ -83,7 +88,7 @@ void ReceiveQueue::retire(ReceiveEntry& entry) noexcept {
   ++next_due_;
 }
 
-bool ReceiveQueue::skip_to(uint32_t position) noexcept {
+[[gnu::noinline]] bool ReceiveQueue::skip_to(uint32_t position) noexcept {
   const std::lock_guard lock{lock_};
   while (skipped_.erase(next_due_) != 0) ++next_due_;
   return position == next_due_;

@@ -31,6 +31,7 @@ KeyUse remote_use(const Target& target, const Request& request) {
 ReceiveEntry* claim(const Target& target, Visitor visitor) {
   if (target.arriving != nullptr) return std::exchange(target.arriving, nullptr);
   if (target.inbox.list == Offset::kNone) return nullptr;
+  prepare_to_publish(target.node, target.node.segment().cqs[target.inbox.cq]);
   return claim_receive(target.node, target.inbox, visitor.slot,
                        target.qp.type == IBV_QPT_RC ? target.qp.qpn.index() : 0);
 }
