@@ -177,12 +177,12 @@ TEST(Datagrams, FromManySendersCompleteInTheOrderOfTheReceives) {
              sender, sender, sender});
 }
 
-ibv_gid group(uint8_t number) { return {{0xff, 0x0e, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 1, number}}; }
+// As librdmacm writes an IPv4 group. It serves as an IPv6 one too.
+ibv_gid group(uint8_t number) { return {{0xff, 0x0e, 0, 0, 0, 0, 0, 0, 0, 0, 0xff, 0xff, 239, 1, 1, number}}; }
 
 TEST(Datagrams, ToAGroupReachEachMemberOnce) {
   const ibv_gid ours = group(getpid() % 200);
   const auto member = [&](Side& side) {
-    side.gid_index = 2;
     ibv_qp* qp = side.new_qp(kUd);
     side.connect(qp, {});
     const Buffer inbox = side.buffer(100);
@@ -201,7 +201,6 @@ TEST(Datagrams, ToAGroupReachEachMemberOnce) {
     EXPECT_EQ(ibv_destroy_qp(qp), 0);
   };
   run_sides({[&](Side& side) {
-               side.gid_index = 2;
                ibv_qp* qp = side.new_qp(kUd);
                side.connect(qp, {});
                const Buffer data = side.buffer(9);
