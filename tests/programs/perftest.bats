@@ -1,5 +1,9 @@
 load common
 
+# ib_send_bw waits for ever after one lost UC or UD packet, so on the wire its burst has to fit a socket's buffer.
+LOSSLESS=(-n 1000)
+[ "$NETWORK" = memory ] || LOSSLESS=(-s 1024 -n 100)
+
 # each "TEST..." ARG...: every run must end in a line of figures.
 each() {
   local tests=$1 name
@@ -28,11 +32,11 @@ each() {
 
 @test "UC" {
   each "send_lat write_lat write_bw" -c UC
-  each send_bw -c UC -s 1024 -n 100  # It waits for ever after one lost packet, so it has to fit a socket's buffer.
+  each send_bw -c UC "${LOSSLESS[@]}"
 }
 
 @test "UD" {
-  each "send_lat send_bw" -c UD -s 1024 -n 100
+  each "send_lat send_bw" -c UD "${LOSSLESS[@]}"
 }
 
 @test "XRC" {
