@@ -83,3 +83,5 @@ add_script(capture ipv4)
 # A process that joins a multicast group visits all others of its network namespace, and some tests count descriptors.
 set_tests_properties(verbs.shared verbs.copied host.pages host.peers programs.perftest.memory programs.pingpong.memory
                      programs.pyverbs.memory programs.loading.memory PROPERTIES RESOURCE_LOCK own_namespace)
+
+include(cm/suites.cmake)

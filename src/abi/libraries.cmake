@@ -10,6 +10,7 @@ function(uroce_preloaded target name link)
                       LINKER:--exclude-libs,ALL,--gc-sections,--no-undefined,-z,nodelete,-z,now)
   add_custom_command(TARGET ${target} POST_BUILD
                      COMMAND ${CMAKE_COMMAND} -E create_symlink ${name} ${CMAKE_LIBRARY_OUTPUT_DIRECTORY}/${link})
+set_property(GLOBAL APPEND PROPERTY preloaded "\"${link}\"")
 endfunction()
 
 foreach(number RANGE 17 128)
@@ -50,3 +51,7 @@ foreach(target interposer_library write_tree)
 endforeach()
 
 install(DIRECTORY ${CMAKE_LIBRARY_OUTPUT_DIRECTORY}/ DESTINATION ${UROCE_LIBRARIES} USE_SOURCE_PERMISSIONS)
+
+get_property(preloaded GLOBAL PROPERTY preloaded)
+list(JOIN preloaded , preloaded)
+target_compile_definitions(uroce_cli PRIVATE UROCE_PRELOADED=${preloaded})

@@ -17,7 +17,7 @@ namespace fs = std::filesystem;
 using Environment = std::map<std::string, std::string>;
 
 // Each is a link to a library, under a name that no other package has.
-constexpr std::array kPreloaded{"liburoce-verbs.so", "liburoce-alias.so", "liburoce-interposer.so"};
+constexpr std::array kPreloaded{UROCE_PRELOADED};
 
 // Keeps what the user had, behind ours. Running under uroce twice adds nothing.
 void prepend(Environment& environment, const char* name, const std::string& value) {
@@ -75,6 +75,7 @@ void add_device_options(CLI::App& command, DeviceOptions& options) {
   add("--memory", variable::kMemory, "auto|copy|share", "How peers reach registered memory (default: auto)");
   add("--netdev", variable::kNetdev, "IF", "Reach other hosts through this network interface");
   add("--vlan", variable::kVlan, "ID", "Add GIDs whose frames carry this VLAN tag");
+  add("--cm-roce", variable::kCmRoce, "v2|v1", "The kind of GID that librdmacm connects from (default: v2)");
   add("--transport", variable::kTransport, "auto|wire", "With wire, send real packets even on one host");
   add("--gso", variable::kGso, "on|off", "With off, send each packet singly and with no UDP checksum");
   command.add_option("--pcap", options.capture, "Capture all packets in FILE; implies --transport wire")

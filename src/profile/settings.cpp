@@ -45,6 +45,8 @@ WireSettings parse_wire(const std::function<std::string(const char*, const char*
   }
   wire.always = parse_choice(value(variable::kTransport, "auto"), "transport", "auto", "wire") || !wire.capture.empty();
   wire.segmentation_offload = parse_choice(value(variable::kGso, "on"), "gso", "off", "on");
+  wire.cm_uses_roce_v1 = parse_choice(value(variable::kCmRoce, "v2"), "cm-roce", "v2", "v1");
+  if (wire.cm_uses_roce_v1 && wire.netdev.empty()) throw SettingError("RoCE v1 needs an interface; add --netdev");
   return wire;
 }
 

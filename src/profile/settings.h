@@ -19,6 +19,7 @@ inline constexpr const char* kNetdev = "UROCE_NETDEV";
 inline constexpr const char* kVlan = "UROCE_VLAN";
 inline constexpr const char* kTransport = "UROCE_TRANSPORT";
 inline constexpr const char* kGso = "UROCE_GSO";
+inline constexpr const char* kCmRoce = "UROCE_CM_ROCE";
 inline constexpr const char* kPcap = "UROCE_PCAP";
 inline constexpr const char* kLog = "UROCE_LOG";
 inline constexpr const char* kQuiet = "UROCE_QUIET";
@@ -31,6 +32,7 @@ struct WireSettings {
   uint16_t vlan;       // 0 for none.
   bool always;
   bool segmentation_offload;
+  bool cm_uses_roce_v1;
   std::string capture;
 };
 

@@ -51,12 +51,14 @@ class Device : public ibv_device, Immovable {
   std::vector<wire::Gid> ip_addresses(uint32_t port) const;
   Pkey pkey(uint32_t port, uint32_t index) const;
 
+  // Nowhere if the address is not of this host.
+  Endpoint port_with(const wire::Gid& address) const;
   nic::Route resolve(const ibv_ah_attr& address) const;
   ibv_ah_attr reply_address(uint8_t port, const ibv_wc& wc, const ibv_grh* grh) const;
 
  private:
   const NetdevPort* netdev_at(uint32_t port) const { return netdev_ && port == 1 ? &*netdev_ : nullptr; }
-  Endpoint port_with(const wire::Gid& address) const;
+
   std::string filled_gids(uint32_t port) const;
 
   // Vendor libraries recognise their own devices by what follows ibv_device. Zeros make them decline.

@@ -97,8 +97,11 @@ Node device_node(const Device& device) {
       {"node_desc", file("uroce")},
       {"fw_ver", file(std::string_view{attr.fw_ver})},
       {"device",
-       [] {
-         return directory({{"numa_node", file(-1)}});
+       [&device] {
+         const auto interfaces = [&device] {
+           return directory({{device.netdev_name(1), [] { return directory({}); }}});
+         };
+         return directory({{"numa_node", file(-1)}, {"net", interfaces}});
        }},
       {"ports", numbered(1, attr.phys_port_cnt, [&device](uint32_t port) { return port_node(device, port); })},
   });
