@@ -108,6 +108,14 @@ def measure(build: Path, chosen: list[Comparison], rounds: int) -> list[list[str
     return [row[:4] + row[5:] for row in rows] if tools.on_two_hosts() else rows
 
 
+def measure_connections(build: Path, rounds: int) -> list[list[str]]:
+    samples = [tools.connections(build) for _ in range(rounds)]
+    ours, tcp = sorted(samples, key=lambda sample: sample[0] / sample[1])[rounds // 2]
+    return [["Connect and disconnect, one host", "Ours", "TCP on loopback", "Ratio", "Target"],
+            ["librdmacm, with a QP each", f"{ours:.0f}/s", f"{tcp:.0f}/s", f"{ours / tcp:.2f}",
+             f"at least 2000/s: {'met' if ours >= 2000 else 'MISSED'}"]]
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("build", type=Path)
@@ -115,6 +123,9 @@ def main() -> None:
     parser.add_argument("--table", default="", metavar="REGEX", help="choose tables by their heading")
     parser.add_argument("--row", default="", metavar="REGEX", help="choose rows by their first column")
     options = parser.parse_args()
+    if re.search(options.table, "Connections") and not options.row and not tools.on_two_hosts():
+        print("\nConnections\n", flush=True)
+        tools.print_table(measure_connections(options.build, options.rounds))
     for heading, table in TABLES.items():
         chosen = [comparison for comparison in table.comparisons if re.search(options.row, comparison.title())]
         if not chosen or not re.search(options.table, heading):

@@ -106,6 +106,12 @@ def floor(build: Path, load: Load) -> float:
     return figure(output_of([str(build / "bench/floor"), kind, *map(str, (load.size, load.iterations, *cpus()))]), 0)
 
 
+def connections(build: Path) -> tuple[float, float]:
+    """A second, through librdmacm and through TCP."""
+    output = output_of([str(build / "bin/uroce"), "run", "--", str(build / "bench/connections"), "5000"])
+    return figure(output, 0), figure(output, 1)
+
+
 def size_text(size: int) -> str:
     return f"{size // 1024} KiB" if size >= 1024 else f"{size} B"
 

@@ -1,4 +1,4 @@
-# The three objects that `uroce run` preloads, and the tree of stand-in files beside them.
+# The objects that `uroce run` preloads, and the tree of stand-in files beside them.
 
 # `link` is a second name that no other package has; see src/cli/environment.cpp.
 function(uroce_preloaded target name link)
@@ -29,8 +29,31 @@ uroce_preloaded(alias_library libibverbs.so liburoce-alias.so abi/interposer/ali
 target_link_options(alias_library PRIVATE LINKER:--no-as-needed)
 target_link_libraries(alias_library PRIVATE verbs_library)
 
+uroce_folder(cm STATIC verbs)
+uroce_folder(rdmacm OBJECT abi cm)
+target_link_libraries(verbs_library PRIVATE uroce_rdmacm)
+
+set(rsockets rsocket rbind rlisten raccept rconnect rshutdown rclose rrecv rrecvfrom rrecvmsg rsend rsendto rsendmsg rread
+    rreadv rwrite rwritev rgetpeername rgetsockname rsetsockopt rgetsockopt rfcntl riomap riounmap riowrite)
+set(repolls repoll_create repoll_ctl repoll_wait)
+foreach(name IN LISTS rsockets repolls)
+  string(APPEND refusals "UROCE_RSOCKET(${name})\n")
+endforeach()
+file(CONFIGURE OUTPUT ${generated}/rsockets.inc CONTENT "${refusals}")
+configure_file(rdmacm/library/librdmacm.map.in ${generated}/librdmacm.map @ONLY)
+
+uroce_preloaded(cm_library librdmacm.so.1 liburoce-cm.so rdmacm/library/exports.cpp)
+target_link_libraries(cm_library PRIVATE verbs_library)
+target_include_directories(cm_library PRIVATE $<TARGET_PROPERTY:uroce_rdmacm,INTERFACE_INCLUDE_DIRECTORIES>)
+target_link_options(cm_library PRIVATE LINKER:--version-script=${generated}/librdmacm.map)
+set_property(TARGET cm_library PROPERTY LINK_DEPENDS ${generated}/librdmacm.map)
+
+uroce_preloaded(cm_alias_library librdmacm.so liburoce-cm-alias.so abi/interposer/alias.cpp)
+target_link_options(cm_alias_library PRIVATE LINKER:--no-as-needed)
+target_link_libraries(cm_alias_library PRIVATE cm_library)
+
 uroce_preloaded(interposer_library liburoce-interposer.so.1 liburoce-interposer.so abi/interposer/virtual_path.cpp
-                abi/interposer/files.cpp abi/interposer/directories.cpp abi/interposer/madvise.cpp)
+                abi/interposer/files.cpp abi/interposer/directories.cpp abi/interposer/madvise.cpp abi/interposer/exit.cpp)
 target_link_libraries(interposer_library PRIVATE verbs_library)
 set_target_properties(interposer_library PROPERTIES INTERPROCEDURAL_OPTIMIZATION_RELEASE OFF
                                                     INTERPROCEDURAL_OPTIMIZATION_RELWITHDEBINFO OFF)
@@ -38,7 +61,7 @@ file(CONFIGURE OUTPUT ${generated}/interposer.map CONTENT "{ local: _Z*; };")
 target_link_options(interposer_library PRIVATE LINKER:--version-script=${generated}/interposer.map,-Bsymbolic-functions)
 foreach(twin open64=open openat64=openat __open64_2=__open_2 __openat64_2=__openat_2 fopen64=fopen stat64=stat
              lstat64=lstat fstatat64=fstatat __xstat64=__xstat __lxstat64=__lxstat __fxstatat64=__fxstatat
-             eaccess=euidaccess readdir64=readdir scandir64=scandir glob64=glob)
+             _Exit=_exit eaccess=euidaccess readdir64=readdir scandir64=scandir glob64=glob)
   target_link_options(interposer_library PRIVATE LINKER:--defsym=${twin})
 endforeach()
 

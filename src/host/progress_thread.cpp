@@ -26,6 +26,13 @@ void ask_for_short_turns() {
 
 }  // namespace
 
+void set_timer(const Fd& timer, Instant deadline) noexcept {
+  const auto since_boot = std::max(deadline.time_since_epoch(), Duration{1});  // Zero would disarm it.
+  const auto seconds = std::chrono::floor<std::chrono::seconds>(since_boot);
+  const itimerspec when{{}, {seconds.count(), std::chrono::nanoseconds{since_boot - seconds}.count()}};
+  timerfd_settime(timer.get(), TFD_TIMER_ABSTIME, &when, nullptr);
+}
+
 ProgressThread::ProgressThread(std::mutex& control)
     : control_(control),
       poller_(checked(epoll_create1(EPOLL_CLOEXEC), "epoll_create1")),
@@ -77,10 +84,7 @@ void ProgressThread::set_alarm(Instant deadline) noexcept {
   const std::lock_guard lock{lock_};
   if (deadline >= alarm_at_.load()) return;
   alarm_at_ = deadline;
-  const auto since_boot = std::max(deadline.time_since_epoch(), Duration{1});  // Zero would disarm it.
-  const auto seconds = std::chrono::floor<std::chrono::seconds>(since_boot);
-  const itimerspec when{{}, {seconds.count(), std::chrono::nanoseconds{since_boot - seconds}.count()}};
-  timerfd_settime(alarm_.get(), TFD_TIMER_ABSTIME, &when, nullptr);
+  set_timer(alarm_, deadline);
 }
 
 void ProgressThread::run() {

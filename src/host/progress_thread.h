@@ -12,6 +12,9 @@
 
 namespace uroce::host {
 
+// Of a timerfd.
+void set_timer(const Fd& timer, Instant deadline) noexcept;
+
 class ProgressThread : Immovable {
  public:
   using Handler = std::function<void()>;

@@ -11,7 +11,8 @@ struct Arrival {
   wire::Envelope envelope;
   std::span<const std::byte> packet;  // With its ICRC.
   uint16_t vlan_tag;
-  bool id_known;  // A UDP socket does not show the IPv4 ID.
+  bool id_known;           // A UDP socket does not show the IPv4 ID.
+  wire::Mac source_mac{};  // Only from a packet socket.
 };
 
 using ArrivalHandler = std::function<void(Arrival&)>;

@@ -71,11 +71,9 @@ size_t Connections::receive(Instant now) {
 }
 
 void Connections::dispatch(Arrival& arrival) {
-  wire::NetworkHeader header = arrival.envelope.header;
-  header.source = nic::carried_by(header.source);
-  header.destination = nic::carried_by(header.destination);
+  const wire::NetworkHeader header = as_addressed(arrival.envelope.header);
   const auto packet = wire::parse(arrival.packet.first(arrival.packet.size() - wire::kIcrcBytes));
-  if (capture_ != nullptr) record(arrival, packet.value_or(Packet{}), header);
+  if (capture_ != nullptr) record(arrival, sender_of(packet.value_or(Packet{})));
   if (!packet) {
     counters_.add(Counter::kMalformed);
     return warn(reject(rule::kBadPacket, "its opcode is {:#x} and it has {} bytes",
@@ -102,12 +100,17 @@ void Connections::dispatch(Arrival& arrival) {
   deliver(*connection, *packet, header);
 }
 
-// A sender on this host that writes the same file has recorded it already.
-void Connections::record(const Arrival& arrival, const Packet& packet, const wire::NetworkHeader& header) {
+Slot Connections::sender_of(const Packet& packet) const {
   const nic::QpContext& qp = nic_.segment().qps[packet.destination.index()];
-  const QueueNumber sender = packet.info().has(wire::kDeth) ? packet.source : QueueNumber{qp.attr.dest_qp_num};
-  const bool local = nic::loopback_port_with(header.source) || header.source == header.destination;
-  const nic::Contact contact = local ? nic_.peers().reach(sender.slot()) : nic::Contact{};
+  return (packet.info().has(wire::kDeth) ? packet.source : QueueNumber{qp.attr.dest_qp_num}).slot();
+}
+
+// A sender on this host that writes the same file has recorded it already.
+void Connections::record(const Arrival& arrival, Slot sender) {
+  const wire::NetworkHeader header = as_addressed(arrival.envelope.header);
+  const bool local =
+      sender != Slot::kNone && (nic::loopback_port_with(header.source) || header.source == header.destination);
+  const nic::Contact contact = local ? nic_.peers().reach(sender) : nic::Contact{};
   // One that is gone, or that we do not know yet, most likely shared our command line.
   if (!local || (contact.node != nullptr && contact.node->segment().capture != capture_->identity())) {
     capture_->record(arrival.envelope, arrival.vlan_tag, arrival.packet);

@@ -41,6 +41,8 @@ class Connections : Immovable {
   void run_timers(Instant now);
   void send_acks();
   void attend_to_errands();
+  // Only while there is a capture.
+  void record(const Arrival& arrival, Slot sender);
 
   Instant next_deadline() const { return next_deadline_; }
   Instant last_request_at() const { return last_request_at_; }
@@ -53,7 +55,7 @@ class Connections : Immovable {
   };
 
   void dispatch(Arrival& arrival);
-  void record(const Arrival& arrival, const wire::Packet& packet, const wire::NetworkHeader& header);
+  Slot sender_of(const wire::Packet& packet) const;
   void deliver_datagram(QueueNumber qpn, const Arrival& arrival, const wire::Packet& packet,
                         const wire::NetworkHeader& header);
   void deliver_to_group(const Arrival& arrival, const wire::Packet& packet, const wire::NetworkHeader& header);

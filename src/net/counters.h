@@ -16,13 +16,15 @@ enum class Counter : uint8_t {
   kNoQp,
   kWrongSource,
   kCnpSent,
-  kCnpReceived
+  kCnpReceived,
+  kCmUnexpected,
+  kCmBacklogFull
 };
 
 // Their files under a port's hw_counters.
 inline constexpr auto kCounterNames = std::to_array<std::string_view>(
     {"packets_sent", "packets_received", "packets_retransmitted", "dropped_malformed", "dropped_bad_icrc",
-     "dropped_no_qp", "dropped_wrong_source", "cnp_sent", "cnp_received"});
+     "dropped_no_qp", "dropped_wrong_source", "cnp_sent", "cnp_received", "cm_unexpected", "cm_backlog_full"});
 
 // Changed only under the wire's lock.
 class Counters {

@@ -115,6 +115,14 @@ void discard_pending(const Fd& socket) {
   }
 }
 
+wire::Gid source_towards(const wire::Gid& destination, unsigned interface) {
+  const wire::Gid any = destination.is_ipv4() ? wire::Gid::from_ipv4(std::array<uint8_t, 4>{}) : wire::Gid{};
+  SocketAddress chosen;
+  socklen_t size = sizeof chosen;
+  checked(getsockname(routed_socket(any, destination, interface).get(), chosen.get(), &size), "getsockname");
+  return gid_of(chosen.get()).value_or(any);
+}
+
 void check_route(const wire::Gid& source, const wire::Gid& destination, unsigned interface) {
   routed_socket(source, destination, interface);
 }

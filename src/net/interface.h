@@ -27,6 +27,7 @@ Fd watch_interfaces();
 void discard_pending(const Fd& socket);
 
 // Each refuses with an explanation.
+wire::Gid source_towards(const wire::Gid& destination, unsigned interface);
 void check_route(const wire::Gid& source, const wire::Gid& destination, unsigned interface);
 wire::Mac find_neighbour(const wire::Gid& source, const wire::Gid& destination, unsigned interface);
 

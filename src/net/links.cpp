@@ -9,10 +9,25 @@
 namespace uroce::net {
 namespace {
 
-constexpr uint8_t kDefaultHopLimit = 64;
 constexpr uint8_t kEcnCapable = 2;
 
 }  // namespace
+
+wire::NetworkHeader as_sent(wire::NetworkHeader header) {
+  if (header.hop_limit == 0) header.hop_limit = kDefaultHopLimit;
+  if (header.is_grh) return header;
+  header.traffic_class = (header.traffic_class & ~3) | kEcnCapable;
+  header.destination = header.destination.is_multicast() ? ip_group(header.destination, header.source)
+                                                         : nic::carrier_of(header.destination);
+  header.source = nic::carrier_of(header.source);
+  return header;
+}
+
+wire::NetworkHeader as_addressed(wire::NetworkHeader header) {
+  header.source = nic::carried_by(header.source);
+  header.destination = nic::carried_by(header.destination);
+  return header;
+}
 
 Links::Links(nic::Nic& nic, Spinlock& lock, const WireSettings& settings, Counters& counters, const Capture* capture)
     : nic_(nic),
@@ -106,17 +121,9 @@ std::byte* Links::begin(const nic::Route& route, const wire::Packet& packet, siz
 
 void Links::send() noexcept {
   const nic::Route& route = *begun_route_;
-  wire::Envelope envelope{route.header, 0, 0};
-  wire::NetworkHeader& header = envelope.header;
-  if (header.hop_limit == 0) header.hop_limit = kDefaultHopLimit;
-  if (!header.is_grh) {
-    header.traffic_class = (header.traffic_class & ~3) | kEcnCapable;
-    header.destination = header.destination.is_multicast() ? ip_group(header.destination, header.source)
-                                                           : nic::carrier_of(header.destination);
-    header.source = nic::carrier_of(header.source);
-  }
+  wire::Envelope envelope{as_sent(route.header), 0, 0};
   if (!route.needs_raw_frames()) {
-    envelope = sender_.commit(header, begun_for_.slot(), begun_);
+    envelope = sender_.commit(envelope.header, begun_for_.slot(), begun_);
   } else if (raw_) {
     envelope.source_port = 0xc000 | begun_for_.index();
     wire::seal(envelope, begun_);
@@ -126,19 +133,24 @@ void Links::send() noexcept {
   if (capture_ != nullptr) capture_->record(envelope, route.vlan_tag, begun_);
 }
 
+bool Links::check(Arrival& arrival) {
+  counters_.add(Counter::kReceived);
+  if (arrival.id_known ? wire::is_sealed(arrival.envelope, arrival.packet)
+                       : wire::is_sealed_with_some_id(arrival.envelope, arrival.packet))
+    return true;
+  const size_t size = arrival.packet.size();
+  const bool malformed = !wire::is_packet_size(size);
+  counters_.add(malformed ? Counter::kMalformed : Counter::kBadIcrc);
+  warn(reject(rule::kBadPacket, "{}", malformed ? "no packet has that size" : "its ICRC is wrong"),
+       "{} bytes from {} were dropped", size, arrival.envelope.header.source.text());
+  return false;
+}
+
 size_t Links::receive(const ArrivalHandler& handle) {
-  const auto check = [&](Arrival& arrival) {
-    counters_.add(Counter::kReceived);
-    if (arrival.id_known ? wire::is_sealed(arrival.envelope, arrival.packet)
-                         : wire::is_sealed_with_some_id(arrival.envelope, arrival.packet))
-      return handle(arrival);
-    const size_t size = arrival.packet.size();
-    const bool malformed = !wire::is_packet_size(size);
-    counters_.add(malformed ? Counter::kMalformed : Counter::kBadIcrc);
-    warn(reject(rule::kBadPacket, "{}", malformed ? "no packet has that size" : "its ICRC is wrong"),
-         "{} bytes from {} were dropped", size, arrival.envelope.header.source.text());
+  const auto if_sound = [&](Arrival& arrival) {
+    if (check(arrival)) handle(arrival);
   };
-  const ArrivalHandler checked_handler{std::cref(check)};
+  const ArrivalHandler checked_handler{std::cref(if_sound)};
   const auto read = [&](const Inbox* inbox) {
     if (inbox == nullptr) return raw_ ? raw_->receive(checked_handler) : 0;
     return receiver_.receive(inbox->socket, inbox->address, checked_handler);

@@ -34,6 +34,8 @@ class Links final : public roce::PacketSink, Immovable {
   void send() noexcept override;
   void flush() noexcept { sender_.flush(); }
 
+  // Counts a packet, and explains why if it is not sound.
+  bool check(Arrival& arrival);
   // Returns the number of packets.
   size_t receive(const ArrivalHandler& handle);
 
@@ -65,6 +67,12 @@ class Links final : public roce::PacketSink, Immovable {
   QueueNumber begun_for_{0};
   std::span<std::byte> begun_;
 };
+
+inline constexpr uint8_t kDefaultHopLimit = 64;
+
+// Between the header that the program sees and the one that travels; see nic::carrier_of.
+wire::NetworkHeader as_sent(wire::NetworkHeader header);
+wire::NetworkHeader as_addressed(wire::NetworkHeader header);
 
 // An IPv4 group is the last four bytes of its GID.
 inline wire::Gid ip_group(const wire::Gid& group, const wire::Gid& source) {

@@ -9,7 +9,7 @@
 namespace uroce::net {
 
 // A change to these needs a new name, since one holder serves all builds.
-inline constexpr const char* kHolderName = "port-4791-v1";
+inline constexpr const char* kHolderName = "port-4791-v2";
 struct LeaseRequest {
   wire::Gid address;
   uint32_t interface;

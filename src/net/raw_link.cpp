@@ -80,7 +80,7 @@ size_t RawLink::receive(const ArrivalHandler& handle) const {
     tpacket_auxdata details{};
     std::memcpy(&details, CMSG_DATA(reinterpret_cast<cmsghdr*>(control.data())), sizeof details);
     if (const auto frame = wire::parse_frame(std::span{bytes}.first(size))) {
-      Arrival arrival{frame->envelope, frame->packet, details.tp_vlan_tci, true};
+      Arrival arrival{frame->envelope, frame->packet, details.tp_vlan_tci, true, frame->link.source};
       handle(arrival);
     }
   }

@@ -94,9 +94,34 @@ void Wire::send(const nic::QpContext& qp, const nic::SendEntry& entry, Psn psn, 
   links.flush();
 }
 
+void Wire::send_packet(const nic::Route& route, const wire::Packet& packet, std::span<const std::byte> payload) {
+  Links& links = running().links;
+  if (route.needs_raw_frames()) links.open_raw_link();
+  const std::lock_guard lock{lock_};
+  std::ranges::copy(payload, links.begin(route, packet, payload.size()));
+  links.send();
+  links.flush();
+}
+
+bool Wire::check_arrival(Arrival& arrival) {
+  Links& links = running().links;
+  const std::lock_guard lock{lock_};
+  return links.check(arrival);
+}
+
+void Wire::record(const Arrival& arrival, Slot sender) {
+  if (capture_) running().connections.record(arrival, sender);
+}
+
+void Wire::count(Counter counter) {
+  const std::lock_guard lock{lock_};
+  counters_.add(counter);
+}
+
 Wire::Attachment::Attachment(Wire& wire, nic::QpContext& qp, nic::SendQueue* queue) : wire_(wire) {
   Running& running = wire.running();
-  running.links.listen_at(qp.route.header.source);
+  // Another process may have planned the route of an XRC receive QP.
+  qp.route.needs_raw_frames() ? running.links.open_raw_link() : running.links.listen_at(qp.route.header.source);
   const std::lock_guard lock{wire.lock_};
   connection_ = &running.connections.open(qp, queue);
 }
@@ -189,6 +214,16 @@ void Wire::on_peer_change() {
   const std::lock_guard lock{lock_};
   running_->connections.attend_to_errands();
   finish_turn();
+}
+
+void Wire::send_last_acks() noexcept {
+  if (!active() || getpid() != pid_) return;
+  for (const Instant deadline = Clock::now() + Connections::kLinger; !lock_.try_lock(); sched_yield()) {
+    if (Clock::now() > deadline) return;  // This very thread may be holding it.
+  }
+  const std::lock_guard lock{lock_, std::adopt_lock};
+  running_->connections.send_acks();
+  running_->links.flush();
 }
 
 Duration Wire::time_to_linger() {

@@ -26,13 +26,22 @@ class Wire final : public nic::DatagramWire, Immovable {
 
   bool enabled() const { return settings_.always || reaches_other_hosts(); }
   bool reaches_other_hosts() const { return !settings_.netdev.empty(); }
+  const WireSettings& settings() const { return settings_; }
   const Counters& counters() const { return counters_; }
 
   // Decides whether the route is on the wire, and if so gets it ready or refuses. `peer` is the other QP's process.
   void plan(nic::Route& route, Slot peer);
+  void listen_at(const wire::Gid& address) { running().links.listen_at(address); }
   void listen_for_datagrams(std::span<const wire::Gid> addresses);
   void join(const wire::Gid& group, std::span<const wire::Gid> sources);
   void leave(const wire::Gid& group);
+
+  // For QP1, whose packets come by way of the holder.
+  unsigned interface_index() { return running().links.interface_index(); }
+  void send_packet(const nic::Route& route, const wire::Packet& packet, std::span<const std::byte> payload);
+  bool check_arrival(Arrival& arrival);
+  void record(const Arrival& arrival, Slot sender);
+  void count(Counter counter);
 
   // A connected QP's place on the wire, from RTR until it is reset or destroyed.
   class Attachment final : public nic::Transport, Immovable {
@@ -55,6 +64,8 @@ class Wire final : public nic::DatagramWire, Immovable {
   void on_peer_change();
   // Needs no control lock. At exit: how long a peer may still need an ACK repeated.
   Duration time_to_linger();
+  // The same, for _exit: it may be in a signal handler or the child of a vfork.
+  void send_last_acks() noexcept;
 
  private:
   struct Running {
@@ -71,6 +82,7 @@ class Wire final : public nic::DatagramWire, Immovable {
   nic::Nic& nic_;
   const WireSettings& settings_;
   Spinlock& lock_;
+  pid_t pid_ = getpid();
   Counters counters_;
   std::optional<Capture> capture_;
   Watch watch_;

@@ -1,1 +1,20 @@
 # The tests of librdmacm.
+find_library(RDMACM_LIBRARY rdmacm REQUIRED)
+add_executable(cm_tests cm/peer.cpp cm/addresses.cpp cm/connections.cpp cm/datagrams.cpp cm/lives.cpp)
+target_link_libraries(cm_tests PRIVATE test_support ${RDMACM_LIBRARY})
+target_precompile_headers(cm_tests REUSE_FROM test_support)
+
+target_sources(wire_tests PRIVATE cm/peer.cpp)
+target_link_libraries(wire_tests PRIVATE ${RDMACM_LIBRARY})
+target_sources(unit_tests PRIVATE cm/simulation.cpp ${PROJECT_SOURCE_DIR}/src/cm/protocol.cpp)
+target_include_directories(unit_tests PRIVATE $<TARGET_PROPERTY:uroce_cm,INTERFACE_INCLUDE_DIRECTORIES>)
+
+add_suite(cm.memory * ${one_host} ${uroce} run)
+add_suite(cm.wire *-Lives.TenThousand* ${one_host} ${uroce} run --transport wire)
+add_suite(cm.ipv4 *-Lives.TenThousand* ${two_hosts} ${on_net0})
+add_suite(cm.ipv6 Connections*:Lookups* ${two_hosts} env TEST_ADDRESS=2001:db8::1 ${on_net0})
+add_suite(cm.loopback-ipv6 Connections*:Lookups* ${one_host} TEST_ADDRESS=::1 ${uroce} run)
+foreach(network memory ipv4)
+  add_script(cm ${network})
+endforeach()
+add_script(cm-capture ipv4)

@@ -4,17 +4,20 @@ python() {
   uroce run "${OPTIONS[@]}" -- /usr/bin/python3 -c "$1"
 }
 
-@test "every public symbol of the system's libibverbs is here with its version" {
-  symbols() { objdump -T "$1" | awk '/ D[FO] \.(text|bss|data)/ && $(NF-1) ~ /^IBVERBS_1/ { print $(NF-1), $NF }' | sort; }
-  symbols "$(ldconfig -p | awk '/libibverbs.so.1 / { print $NF; exit }')" >theirs
-  symbols moved/lib/uroce/libibverbs.so.1 >ours
-  [ "$(wc -l <theirs)" -gt 70 ]
-  run -0 comm -23 theirs ours
-  [ -z "$output" ]
+@test "every public symbol of the system's libraries is here with its version" {
+  symbols() { objdump -T "$1" | awk '/ D[FO] \.(text|bss|data)/ && $(NF-1) ~ /^(IBVERBS|RDMACM)_1/ { print $(NF-1), $NF }' | sort; }
+  for library in libibverbs.so.1 librdmacm.so.1; do
+    symbols "$(ldconfig -p | awk -v name="$library" '$1 == name { print $NF; exit }')" >theirs
+    symbols "moved/lib/uroce/$library" >ours
+    [ "$(wc -l <theirs)" -gt 60 ]
+    run -0 comm -23 theirs ours
+    [ -z "$output" ]
+  done
+  [ "$(wc -l <ours)" = 74 ]
 }
 
 @test "no C++ symbol is exported or needed" {
-  for library in libibverbs.so.1 liburoce-interposer.so; do
+  for library in libibverbs.so.1 librdmacm.so.1 liburoce-interposer.so; do
     run -0 nm -D "moved/lib/uroce/$library"
     [[ $output != *" _Z"* ]]
   done

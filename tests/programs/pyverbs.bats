@@ -8,5 +8,5 @@ load common
   SECONDS_ALLOWED=500 uroce run --quiet -- /usr/bin/python3 run-pyverbs.py --dev uroce0 --gid 1 >outcomes.tsv
   grep -v '^#' "$BATS_TEST_DIRNAME/pyverbs-skips.tsv" | cut -f 1 | sed 's/.*/^&[^\t]*\tskip/' >expected
   run -1 grep -Ev -e $'\tpass' -e $'^test\t' -f expected outcomes.tsv
-  [ "$(grep -c $'\tpass' outcomes.tsv)" -ge 130 ]
+  [ "$(grep -c $'\tpass' outcomes.tsv)" -ge 140 ]
 }

@@ -6,6 +6,7 @@
 #include <fstream>
 #include <random>
 
+#include "wire/cm_message.h"
 #include "wire/icrc.h"
 #include "wire/packet.h"
 #include "wire/pcap.h"
@@ -68,6 +69,22 @@ TEST(Captures, AFrameCutShortIsRefused) {
     const size_t headers = kPackets.at(static_cast<size_t>(frame.packet[0])).payload_offset();
     for (size_t size = 0; size < headers; ++size) EXPECT_FALSE(parse(frame.packet.first(size)));
   }
+}
+
+TEST(Captures, EachCmMessageEncodesToTheSameBytes) {
+  std::set<CmKind> kinds;
+  for (const Bytes& original : all_frames()) {
+    const Frame frame = parse_frame(original).value();
+    const Packet packet = parse(frame.packet.first(frame.packet.size() - kIcrcBytes)).value();
+    if (packet.destination != kQp1) continue;
+    const CmMessage message = parse_cm(packet).value();
+    kinds.insert(message.kind);
+    EXPECT_TRUE(std::ranges::equal(encode(message), packet.payload)) << name_of(message.kind);
+    if (!message.is_request()) continue;
+    EXPECT_EQ(read_ip_header(message).value().source, frame.envelope.header.source);
+    EXPECT_EQ(read_ip_header(message).value().destination, frame.envelope.header.destination);
+  }
+  EXPECT_EQ(kinds.size(), 8U);  // All but MRA.
 }
 
 }  // namespace

@@ -1,12 +1,15 @@
 // What packets from a hand-made peer on loopback can and cannot do to a QP.
+#include <malloc.h>
 #include <netinet/in.h>
 #include <sys/socket.h>
 
 #include <fstream>
 #include <random>
 
+#include "cm/peer.h"
 #include "net/socket_address.h"
 #include "support/side.h"
+#include "wire/cm_message.h"
 #include "wire/icrc.h"
 #include "wire/packet.h"
 
@@ -41,6 +44,11 @@ class Stranger {
     must(sendto(socket_.get(), bytes.data(), bytes.size(), 0, to.get(), to.size()) < 0 ? -1 : 0, "sendto");
   }
   void send(const Packet& packet, size_t payload_bytes = 0) const { send(sealed(packet, payload_bytes)); }
+  void send_cm(const wire::CmMessage& message) const {
+    auto bytes = encode(message, Psn{0});
+    seal(bytes);
+    send(bytes);
+  }
   void mark_congestion() const { net::set_option(socket_, IPPROTO_IP, IP_TOS, 3); }
 
   Packet answer() {
@@ -277,6 +285,77 @@ TEST(Strangers, ABusyPortIsExplained) {
     EXPECT_THROW(side.connect(qp, {std::bit_cast<ibv_gid>(host(1)), kTheirQpn, kPsn}), std::system_error);
     EXPECT_EQ(state_of(qp), IBV_QPS_INIT);
     side.expect_explained("wire-port", "ibv_modify_qp returned EADDRINUSE");
+  });
+}
+
+using wire::CmKind;
+
+wire::CmMessage request_for(uint16_t port, uint32_t number) {
+  wire::CmMessage request{.kind = CmKind::kReq,
+                          .sender = wire::CommId{number},
+                          .service = uint64_t{RDMA_PS_TCP} << 16 | port,
+                          .qpn = number,
+                          .mtu = IBV_MTU_1024};
+  write_ip_header({host(1), kOurs, 5000}, request);
+  return request;
+}
+
+void with_listener(int backlog, const std::function<void(Peer&, Stranger&)>& body) {
+  run_peers({[&](Peer& peer) {
+    rdma_cm_id* listener = peer.new_id();
+    MUST(rdma_bind_addr(listener, Address{"127.0.0.1", 7000}.get()));
+    MUST(rdma_listen(listener, backlog));
+    Stranger stranger{1};
+    body(peer, stranger);
+  }});
+}
+
+TEST(Strangers, BadCmMessagesAreCountedAndDropped) {
+  with_listener(8, [](Peer& peer, Stranger& stranger) {
+    // The Q_Key, the base version, the class, and the attribute.
+    for (const size_t offset : {12, 20, 21, 37}) {
+      auto bytes = encode(request_for(7000, 1), Psn{0});
+      bytes.at(offset) ^= std::byte{0x40};
+      stranger.seal(bytes);
+      stranger.send(bytes);
+    }
+    stranger.send(wire::qp1_packet(Psn{0}), 100);
+    stranger.send(encode(request_for(7000, 1), Psn{0}));
+    stranger.send_cm({.kind = CmKind::kRtu, .receiver = wire::CommId{5}});
+    EXPECT_TRUE(eventually([] { return counter("cm_unexpected") == 1; }));
+    EXPECT_EQ(counter("dropped_malformed"), 5U);
+    EXPECT_EQ(counter("dropped_bad_icrc"), 1U);
+    expect_cm_explained("cm-message", "127.100.0.1");
+    peer.expect_quiet();
+    EXPECT_TRUE(stranger.hears_nothing());
+
+    stranger.send_cm(request_for(7001, 1));
+    EXPECT_EQ(parse_cm(stranger.answer()).value().reason, wire::CmReason::kInvalidService);
+    stranger.send_cm(request_for(7000, 1));
+    stranger.send_cm(request_for(7000, 1));
+    EXPECT_EQ(parse_cm(stranger.answer()).value().kind, CmKind::kMra);
+    peer.expect(RDMA_CM_EVENT_CONNECT_REQUEST);
+    peer.expect_quiet();
+  });
+}
+
+TEST(Strangers, AFloodOfRequestsStopsAtTheBacklog) {
+  with_listener(4, [](Peer& peer, Stranger& stranger) {
+    uint32_t sent = 0;
+    const auto heap_after = [&](int bursts) {
+      for (int burst = 0; burst < bursts; ++burst) {
+        for (int count = 0; count < 100; ++count) stranger.send_cm(request_for(7000, ++sent));
+        EXPECT_TRUE(eventually([&] { return counter("cm_backlog_full") == sent - 4; }));
+      }
+      return static_cast<long>(mallinfo2().uordblks);
+    };
+    const long early = heap_after(1);
+    EXPECT_LT(heap_after(200) - early, 32 << 10);
+    expect_cm_explained("cm-backlog", "port 7000");
+    for (int taken = 0; taken < 4; ++taken) peer.expect(RDMA_CM_EVENT_CONNECT_REQUEST);
+    peer.expect_quiet();
+    stranger.send_cm(request_for(7000, sent));
+    peer.expect(RDMA_CM_EVENT_CONNECT_REQUEST);
   });
 }
 

@@ -8,8 +8,10 @@
 #include <map>
 
 #include "host/local_socket.h"
+#include "net/holder/relay.h"
 #include "net/port_lease.h"
 #include "net/socket_address.h"
+#include "net/udp_receiver.h"
 #include "wire/packet.h"
 
 namespace uroce::net {
@@ -18,13 +20,23 @@ namespace {
 constexpr int kIdleMs = 500;
 constexpr int kNobody = -1;
 
-// The sockets of one address, in the kernel's order. The first takes what is for no process.
+// The sockets of one address, in the kernel's order. The first takes what is for QP1 or for no process.
 class Group {
  public:
-  explicit Group(const SocketAddress& address) : address_(address) {
-    bound_udp_socket(address);  // Fails if the port is taken, even by sockets that we could have joined.
+  explicit Group(const LeaseRequest& request)
+      : gid_(request.address), interface_(request.interface), address_(gid_, wire::kRocePort, interface_) {
+    bound_udp_socket(address_);  // Fails if the port is taken, even by sockets that we could have joined.
     add_socket();
-    set_option(members_[0].socket, SOL_SOCKET, SO_RCVBUF, 0);
+  }
+
+  const Fd& own_socket() const { return members_[0].socket; }
+
+  void relay_from(UdpReceiver& receiver, Relay& relay) const {
+    std::vector<Slot> slots;
+    for (const Member& member : members_) {
+      if (member.client != kNobody) slots.push_back(static_cast<Slot>(member.slot));
+    }
+    receiver.receive(own_socket(), gid_, [&](Arrival& arrival) { relay.pass_on(arrival, interface_, slots); });
   }
 
   const Fd& lend(int client, uint32_t slot) {
@@ -76,6 +88,8 @@ class Group {
     setsockopt(members_[0].socket.get(), SOL_SOCKET, SO_ATTACH_REUSEPORT_CBPF, &program, sizeof program);
   }
 
+  wire::Gid gid_;
+  unsigned interface_;
   SocketAddress address_;
   std::vector<Member> members_;
 };
@@ -84,10 +98,15 @@ class Holder {
  public:
   void serve(const Fd& listener) {
     for (;;) {
-      std::vector<pollfd> watched{{listener.get(), POLLIN, 0}};
+      std::vector<pollfd> watched{{listener.get(), POLLIN, 0}, {relay_.readiness().get(), POLLIN, 0}};
+      for (const auto& [key, group] : groups_) watched.push_back({group.own_socket().get(), POLLIN, 0});
       for (const Fd& client : clients_) watched.push_back({client.get(), POLLIN, 0});
       if (poll(watched.data(), watched.size(), clients_.empty() ? kIdleMs : -1) == 0) return;
-      auto state = watched.begin();
+      auto state = watched.begin() + 1;
+      if (state->revents != 0) relay_.serve();
+      for (const auto& [key, group] : groups_) {
+        if ((++state)->revents != 0) group.relay_from(receiver_, relay_);
+      }
       clients_.remove_if([&](const Fd& client) { return (++state)->revents != 0 && !answer(client); });
       if (watched[0].revents == 0) continue;
       const LeaseReply welcome{};
@@ -109,8 +128,7 @@ class Holder {
     int error = 0;
     try {
       const std::pair key{request.address.bytes, request.address.is_link_local() ? request.interface : 0};
-      Group& group =
-          groups_.try_emplace(key, SocketAddress{request.address, wire::kRocePort, request.interface}).first->second;
+      Group& group = groups_.try_emplace(key, request).first->second;
       files.push_back(group.lend(client.get(), request.slot).get());
     } catch (const std::system_error& failure) {
       error = failure.code().value();
@@ -120,6 +138,8 @@ class Holder {
     return true;
   }
 
+  Relay relay_;
+  UdpReceiver receiver_;
   std::list<Fd> clients_;
   std::map<std::pair<std::array<uint8_t, 16>, uint32_t>, Group> groups_;
 };
@@ -142,7 +162,9 @@ void let_go_of_parent() {
 int main() try {
   uroce::net::let_go_of_parent();
   const uroce::Fd listener = uroce::host::listen_as(uroce::net::kHolderName);
-  if (listener && daemon(0, 1) == 0) uroce::net::Holder{}.serve(listener);
+  if (!listener) return 0;
+  uroce::net::Holder holder;
+  if (daemon(0, 1) == 0) holder.serve(listener);
 } catch (const std::exception&) {
   return 1;
 }

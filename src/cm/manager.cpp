@@ -1,0 +1,151 @@
+#include "cm/manager.h"
+
+#include <sys/timerfd.h>
+
+#include "net/interface.h"
+#include "verbs/process.h"
+
+namespace uroce::cm {
+namespace {
+
+// Never destroyed, like the adapter.
+constinit Manager* current_manager = nullptr;
+
+}  // namespace
+
+Manager::Manager(verbs::Adapter& adapter, const verbs_context& operations)
+    : adapter_(adapter),
+      operations_(operations),
+      ports_(adapter.nic().self().slot()),
+      protocol_(*this, adapter.nic().self().slot(), static_cast<uint32_t>(random_bits())),
+      alarm_(checked(timerfd_create(CLOCK_MONOTONIC, TFD_CLOEXEC | TFD_NONBLOCK), "timerfd_create")),
+      interface_changes_(settings().netdev.empty() ? Fd{} : net::watch_interfaces()),
+      qp1_(std::make_unique<net::Qp1>(
+          adapter.nic(), adapter.wire(), ports_,
+          [this](const auto& message, const auto& path) { with_protocol(&Protocol::receive, message, path); })) {
+  adapter.nic().progress().watch(alarm_, [this] { on_alarm(); });
+  if (interface_changes_) adapter.nic().progress().watch(interface_changes_, [this] { on_interface_change(); });
+}
+
+Manager& Manager::instance(const verbs_context& operations) {
+  [[maybe_unused]] static const int registered = pthread_atfork(nullptr, nullptr, disinherit);
+  if (current_manager == nullptr) current_manager = new Manager{verbs::adapter(), operations};
+  return *current_manager;
+}
+
+Manager* Manager::running() { return current_manager; }
+
+// A child that kept these open would hide its parent's death, and keep its ports.
+void Manager::disinherit() {
+  Manager* parents = std::exchange(current_manager, nullptr);
+  if (parents == nullptr) return;
+  parents->ports_.disinherit();
+  parents->qp1_.reset();
+  parents->alarm_ = {};
+  parents->interface_changes_ = {};
+}
+
+Id& Manager::create(Channel* events, void* user_context, rdma_port_space space, ibv_qp_type type) {
+  auto id = std::make_unique<Id>(*this, events, user_context, space, type);
+  return *(ids_[id.get()] = std::move(id));
+}
+
+Id& Manager::find(const rdma_cm_id* pointer) const {
+  if (pointer == nullptr) refuse(rule::kBadArgument, "the rdma_cm_id is NULL");
+  const auto found = ids_.find(pointer);
+  if (found == ids_.end()) {
+    refuse(rule::kStaleObject, "there is no rdma_cm_id at {}: it was destroyed, or belongs to a parent process",
+           static_cast<const void*>(pointer));
+  }
+  return *found->second;
+}
+
+// It can still be found while it waits: the thread that holds its event may be using it.
+void Manager::destroy(Id& id) {
+  id.close();
+  id.await_acknowledgements();
+  ids_.erase(&id);
+}
+
+void Manager::close_all_on(const Channel& events) {
+  std::vector<const rdma_cm_id*> orphans;
+  for (const auto& [pointer, id] : ids_) {
+    if (id->uses(events)) orphans.push_back(pointer);
+  }
+  for (const rdma_cm_id* pointer : orphans) {
+    if (const auto found = ids_.find(pointer); found != ids_.end()) found->second->close();
+  }
+}
+
+std::shared_ptr<DefaultDomains> Manager::domains_of(verbs::Device& device) {
+  std::weak_ptr<DefaultDomains>& known = domains_.at(device.index());
+  std::shared_ptr<DefaultDomains> domains = known.lock();
+  if (!domains) known = domains = std::make_shared<DefaultDomains>(shared_context(device, operations_));
+  return domains;
+}
+
+void Manager::set_alarm() {
+  const Instant deadline = protocol_.next_deadline();
+  if (deadline >= alarm_at_) return;
+  alarm_at_ = deadline;
+  host::set_timer(alarm_, deadline);
+}
+
+void Manager::on_alarm() {
+  uint64_t expirations = 0;
+  if (read(alarm_.get(), &expirations, sizeof expirations) < 0) return;
+  alarm_at_ = kNever;
+  with_protocol(&Protocol::run_timers);
+}
+
+void Manager::on_interface_change() {
+  net::discard_pending(interface_changes_);
+
+  try {
+    for (Id* listener : listeners_) listener->follow_addresses();
+  } catch (const Refusal& refusal) {
+    explain(Status{&refusal.rule()}, "a listener will miss requests to the interface's new address");
+  }
+}
+
+Protocol::Host::Admission Manager::admit(Exchange& exchange) {
+  const auto header = read_ip_header(exchange.request);
+  const auto listener = std::ranges::find_if(
+      listeners_, [&](const Id* id) { return header && id->listens_for(exchange.request, header->destination); });
+  if (!header || listener == listeners_.end()) return Admission::kNoListener;
+  const auto port = static_cast<uint16_t>(exchange.request.service);
+  try {
+    const Admission admission = (*listener)->admit(exchange, *header);
+    if (admission != Admission::kBacklogFull) return admission;
+    warn(reject(rule::kCmBacklog, "the backlog of port {} is full", port),
+         "a request was dropped, and will come again");
+  } catch (const Refusal& refusal) {
+    warn(Status{&refusal.rule()}, "a request for port {} was dropped", port);
+  } catch (const std::exception& error) {
+    warn(reject(rule::kHostResource, "{}", error.what()), "a request for port {} was dropped", port);
+  }
+  adapter_.wire().count(net::Counter::kCmBacklogFull);
+  return Admission::kBacklogFull;
+}
+
+// The protocol takes a message that cannot be sent for one that was lost.
+void Manager::send(const net::CmPath& path, const wire::CmMessage& message) {
+  try {
+    qp1_->send(path, message);
+  } catch (const std::exception& error) {
+    warn(reject(rule::kHostResource, "{}", error.what()), "a {} was lost", name_of(message.kind));
+  }
+}
+
+void Manager::leave_will(const net::CmPath& path, wire::CommId key, const std::optional<wire::CmMessage>& will) {
+  try {
+    qp1_->leave_will(path, key, will);
+  } catch (const std::exception& error) {
+    warn(reject(rule::kHostResource, "{}", error.what()), "a peer will not be told if this process dies");
+  }
+}
+
+// Repeated and late messages are part of normal life, so they are only counted.
+void Manager::on_unexpected(const wire::CmMessage& /*message*/) { adapter_.wire().count(net::Counter::kCmUnexpected); }
+
+}  // namespace uroce::cm

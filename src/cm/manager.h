@@ -1,0 +1,65 @@
+// All that librdmacm has in a process: the ids, and the protocol joined to QP1 and a clock. Needs the control lock.
+#pragma once
+
+#include <unordered_map>
+
+#include "cm/id.h"
+#include "verbs/adapter.h"
+
+namespace uroce::cm {
+
+class Manager final : Protocol::Host, Immovable {
+ public:
+  // Made on first use, and anew in the child of a fork. `operations` is for the contexts that it opens.
+  static Manager& instance(const verbs_context& operations);
+  // Null if this process has made no id.
+  static Manager* running();
+
+  Id& create(Channel* events, void* user_context, rdma_port_space space, ibv_qp_type type);
+  Id& find(const rdma_cm_id* pointer) const;
+  // May let go of the control lock while it waits for events to be acknowledged.
+  void destroy(Id& id);
+  void close_all_on(const Channel& events);
+
+  // Calls a method of the protocol with the time added, then sees to its timers.
+  template <class Method, class... Args>
+  decltype(auto) with_protocol(Method method, Args&&... args) {
+    const auto rearm = [](Manager* manager) { manager->set_alarm(); };
+    const std::unique_ptr<Manager, decltype(rearm)> afterwards{this, rearm};
+    return (protocol_.*method)(std::forward<Args>(args)..., Clock::now());
+  }
+
+  void start_listening(Id& id) { listeners_.push_back(&id); }
+  void stop_listening(Id& id) { std::erase(listeners_, &id); }
+  std::shared_ptr<DefaultDomains> domains_of(verbs::Device& device);
+  net::CmPorts& ports() { return ports_; }
+  net::Qp1& qp1() { return *qp1_; }
+  const WireSettings& settings() const { return adapter_.wire().settings(); }
+  Framing framing() const { return {settings().cm_uses_roce_v1, settings().vlan}; }
+
+ private:
+  Manager(verbs::Adapter& adapter, const verbs_context& operations);
+  static void disinherit();
+  void set_alarm();
+  void on_alarm();
+  void on_interface_change();
+
+  Admission admit(Exchange& exchange) override;
+  void send(const net::CmPath& path, const wire::CmMessage& message) override;
+  void leave_will(const net::CmPath& path, wire::CommId key, const std::optional<wire::CmMessage>& will) override;
+  void on_unexpected(const wire::CmMessage& message) override;
+
+  verbs::Adapter& adapter_;
+  const verbs_context& operations_;
+  net::CmPorts ports_;
+  Protocol protocol_;
+  Fd alarm_;
+  Instant alarm_at_ = kNever;
+  Fd interface_changes_;
+  std::unique_ptr<net::Qp1> qp1_;
+  std::unordered_map<const rdma_cm_id*, std::unique_ptr<Id>> ids_;
+  std::vector<Id*> listeners_;
+  std::array<std::weak_ptr<DefaultDomains>, kMaxDevices> domains_;
+};
+
+}  // namespace uroce::cm

@@ -1,0 +1,134 @@
+// The InfiniBand connection protocol, for peers near and far. Messages and time go in; there is no socket or clock.
+#pragma once
+
+#include <map>
+#include <memory>
+#include <optional>
+#include <set>
+#include <unordered_map>
+
+#include "base/clock.h"
+#include "net/qp1.h"
+#include "wire/cm_message.h"
+
+namespace uroce::cm {
+
+enum class Notice : uint8_t {
+  kReply,
+  kEstablished,
+  kRejected,
+  kTimedOut,
+  kDisconnected,
+  kUnansweredDisconnect,
+  kTimeWaitOver
+};
+
+class Party {
+ public:
+  // `cause` is the message that brought it, or else the one that we sent last.
+  virtual void notice(Notice notice, const wire::CmMessage& cause) = 0;
+
+ protected:
+  ~Party() = default;
+};
+
+// One end of a connection, or of a look-up of a UD service.
+struct Exchange {
+  enum class State : uint8_t {
+    kRequestSent,
+    kRequestReceived,
+    kReplySent,
+    kReplyReceived,
+    kEstablished,
+    kDisconnectSent,
+    kDisconnectReceived,
+    kTimeWait,
+    kClosed,
+  };
+  State state;
+  bool passive;
+  wire::CommId id;
+  wire::CommId peers_id;
+  net::CmPath path;
+  wire::CmMessage request;
+  wire::CmMessage reply;
+  wire::CmMessage last_sent;
+  Party* party = nullptr;  // Null once it has let go.
+  Instant deadline = kNever;
+  uint8_t retries_left = 0;
+  uint8_t pauses = 0;
+  bool acknowledged = false;  // By an MRA.
+
+  bool is_lookup() const { return request.kind == wire::CmKind::kSidrReq; }
+  uint32_t peers_qpn() const { return passive ? request.qpn : (is_xrc() ? reply.xrc_qpn : reply.qpn); }
+  bool is_xrc() const { return request.transport == wire::CmTransport::kExtended; }
+};
+
+class Protocol : Immovable {
+ public:
+  class Host {
+   public:
+    enum class Admission : uint8_t { kAdmitted, kNoListener, kWrongType, kBacklogFull };
+    // Gives the exchange a party if it is admitted.
+    virtual Admission admit(Exchange& exchange) = 0;
+    virtual void send(const net::CmPath& path, const wire::CmMessage& message) = 0;
+    virtual void leave_will(const net::CmPath& path, wire::CommId key, const std::optional<wire::CmMessage>& will) = 0;
+    virtual void on_unexpected(const wire::CmMessage& message) = 0;
+
+   protected:
+    ~Host() = default;
+  };
+
+  Protocol(Host& host, Slot slot, uint32_t first_id) : host_(host), slot_(slot), last_id_(first_id) {}
+
+  // The caller fills in what describes its QP and path, and the private data.
+  Exchange& request(Party& party, const net::CmPath& path, wire::CmMessage message, Instant now);
+  // Each is false, with nothing done, in a state that does not allow it.
+  bool reply(Exchange& exchange, wire::CmMessage message, Instant now);
+  bool refuse(Exchange& exchange, wire::CmMessage message, Instant now);
+  bool confirm(Exchange& exchange, Instant now);
+  // A packet has reached the QP, so the confirmation was lost or is late.
+  bool assume_confirmed(Exchange& exchange, Instant now);
+  void disconnect(Exchange& exchange, Instant now);
+  // Closes what is open. The exchange lives on for as long as the other side needs it.
+  void release(Exchange& exchange, Instant now);
+
+  void receive(const wire::CmMessage& message, const net::CmPath& path, Instant now);
+  void run_timers(Instant now);
+  Instant next_deadline() const;
+  size_t size() const { return exchanges_.size() + finished_.size(); }
+
+ private:
+  using State = Exchange::State;
+  // A number of the other side's, which is unique only at its address.
+  using PeerKey = std::pair<std::array<uint8_t, 16>, uint32_t>;
+
+  Exchange& create(bool passive, const net::CmPath& path, const wire::CmMessage& request);
+  void erase(Exchange& exchange);
+  void enter(Exchange& exchange, State state, Instant now);
+  void set_deadline(Exchange& exchange, Instant deadline);
+  void send(Exchange& exchange, const wire::CmMessage& message);
+  void answer_for_nobody(const wire::CmMessage& message, const net::CmPath& path);
+  bool claim_peers_qp(Exchange& exchange, Instant now);
+  void on_request(const wire::CmMessage& message, const net::CmPath& path, Instant now);
+  void on_repeated_request(Exchange& exchange);
+  bool on_message(Exchange& exchange, const wire::CmMessage& message, Instant now);
+  bool on_reply(Exchange& exchange, const wire::CmMessage& message, Instant now);
+  bool on_rejection(Exchange& exchange, const wire::CmMessage& message, Instant now);
+  bool on_disconnect_request(Exchange& exchange, const wire::CmMessage& message, Instant now);
+  void on_deadline(Exchange& exchange, Instant now);
+  void move_on(Exchange& exchange, State state, Notice notice, const wire::CmMessage& cause, Instant now);
+
+  Host& host_;
+  Slot slot_;
+  uint32_t last_id_;
+  std::unordered_map<wire::CommId, Exchange> exchanges_;
+  std::map<PeerKey, Exchange*> by_peers_id_;  // Passive ones.
+  std::map<PeerKey, Exchange*> by_peers_qp_;  // Open ones.
+  std::set<std::pair<Instant, wire::CommId>> deadlines_;
+  // All that is kept of a passive exchange in time-wait once its party has let go: a late REQ is no new request.
+  std::set<PeerKey> finished_;
+  std::multimap<Instant, PeerKey> finished_until_;
+};
+
+}  // namespace uroce::cm
