@@ -25,6 +25,7 @@ test: everything
 
 interop: everything
 	tests/interop/against-rxe $(BUILD)
+	tests/interop/profile-against-rxe $(BUILD)
 
 verbs-on-rxe: everything
 	tests/interop/verbs-on-rxe $(BUILD)

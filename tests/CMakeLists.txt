@@ -13,15 +13,18 @@ target_include_directories(test_support PUBLIC .)
 target_link_libraries(test_support PUBLIC GTest::gmock GTest::gtest_main ${VERBS_LIBRARY})
 target_precompile_headers(test_support PRIVATE support/side.h <thread> <random> <future> <filesystem>)
 
-foreach(suite verbs host wire unit)
+foreach(suite verbs host wire profiles unit)
   file(GLOB sources CONFIGURE_DEPENDS ${suite}/*.cpp)
   add_executable(${suite}_tests ${sources})
 endforeach()
-foreach(suite verbs host wire)
+foreach(suite verbs host wire profiles)
   target_link_libraries(${suite}_tests PRIVATE test_support)
 endforeach()
 target_precompile_headers(verbs_tests REUSE_FROM test_support)
 target_precompile_headers(host_tests REUSE_FROM test_support)
+target_precompile_headers(profiles_tests REUSE_FROM test_support)
+add_executable(probe interop/probe.cpp)
+target_link_libraries(probe PRIVATE test_support)
 target_link_libraries(wire_tests PRIVATE uroce_net)
 target_link_libraries(unit_tests PRIVATE uroce_roce GTest::gtest_main)
 target_compile_definitions(unit_tests PRIVATE CAPTURES="${CMAKE_CURRENT_SOURCE_DIR}/wire/captures")
@@ -59,6 +62,9 @@ foreach(gid 4 7 8 10)
             ${on_net0} --vlan 5)
 endforeach()
 
+add_suite(profiles.shared * ${one_host} ${uroce} run)
+add_suite(profiles.wire *:-*Counts*:*Sizes*:*Multicast* ${one_host} ${uroce} run --transport wire)
+
 add_suite(host.pages Pages* ${uroce} run)
 add_suite(host.peers Peers* ${uroce} run)
 add_suite(wire.strangers Strangers* ${one_host} ${uroce} run --netdev lo)
@@ -71,7 +77,7 @@ function(add_script name network)
                        ENVIRONMENT "BUILD_DIR=${PROJECT_BINARY_DIR};NETWORK=${network}")
 endfunction()
 
-foreach(name command loading pyverbs)
+foreach(name command loading pyverbs profile import matrix nics)
   add_script(${name} memory)
 endforeach()
 foreach(network memory wire ipv4 ipv6)
@@ -82,6 +88,7 @@ add_script(capture ipv4)
 
 # A process that joins a multicast group visits all others of its network namespace, and some tests count descriptors.
 set_tests_properties(verbs.shared verbs.copied host.pages host.peers programs.perftest.memory programs.pingpong.memory
-                     programs.pyverbs.memory programs.loading.memory PROPERTIES RESOURCE_LOCK own_namespace)
+                     programs.pyverbs.memory programs.loading.memory programs.nics.memory
+                     PROPERTIES RESOURCE_LOCK own_namespace)
 
 include(cm/suites.cmake)

@@ -8,14 +8,17 @@ namespace uroce::abi {
 namespace {
 
 int failed_with(int error, const char* call, Status status) {
-  const char* name = strerrorname_np(error);
-  explain(status, "{} returned {}", call, name != nullptr ? name : "an error");
-  return errno = error;
+  const char* name = strerrorname_np(std::abs(error));
+  explain(status, "{} returned {}{}", call, error < 0 ? "-" : "", name != nullptr ? name : "an error");
+  errno = std::abs(error);
+  return error;
 }
 
 }  // namespace
 
-int failed(const char* call, Status status) noexcept { return failed_with(status.broken->default_errno, call, status); }
+int failed(const char* call, Status status) noexcept {
+  return failed_with(verbs::error_of(*status.broken), call, status);
+}
 
 int failed_with_current_exception(const char* call) noexcept {
   try {

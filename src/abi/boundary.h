@@ -10,7 +10,7 @@
 
 namespace uroce::abi {
 
-// Explains, sets errno and returns it.
+// Explains, sets errno and returns it, with the sign that the profile gives the rule.
 [[gnu::cold]] int failed(const char* call, Status status) noexcept;
 [[gnu::cold]] int failed_with_current_exception(const char* call) noexcept;
 

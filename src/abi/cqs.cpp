@@ -57,7 +57,10 @@ constexpr ibv_cq_ex kPolling = [] {
   table.read_slid = [](ibv_cq_ex* cq) -> uint32_t { return cursor(cq).wc.slid; };
   table.read_sl = [](ibv_cq_ex* cq) { return cursor(cq).wc.sl; };
   table.read_dlid_path_bits = [](ibv_cq_ex* cq) { return cursor(cq).wc.dlid_path_bits; };
-  table.read_completion_ts = table.read_completion_wallclock_ns = [](ibv_cq_ex* cq) { return cursor(cq).timestamp; };
+  table.read_completion_ts = [](ibv_cq_ex* cq) {
+    return static_cast<Cq*>(cq)->owner().device().ticks_at(cursor(cq).timestamp);
+  };
+  table.read_completion_wallclock_ns = [](ibv_cq_ex* cq) { return cursor(cq).timestamp; };
   return table;
 }();
 
@@ -67,7 +70,11 @@ void uroce::abi::add_cq_operations(verbs_context& table) {
   table.context.ops.poll_cq = poll_cq;
   table.context.ops.req_notify_cq = request_notification;
   table.create_cq_ex = [](ibv_context* context, ibv_cq_init_attr_ex* attr) {
-    return reinterpret_cast<ibv_cq_ex*>(create<Cq>("ibv_create_cq_ex", context, *attr, kPolling));
+    return reinterpret_cast<ibv_cq_ex*>(pointer_or_null("ibv_create_cq_ex", [&] {
+      verbs::Context& open = verbs::Context::find(context);
+      verbs::check_offered(open.profile(), OptionalVerb::kCreateCqEx);
+      return open.objects().create<Cq>(open, *attr, kPolling);
+    }));
   };
   table.modify_cq = [](ibv_cq* cq, ibv_modify_cq_attr* attr) {
     return zero_or_errno("ibv_modify_cq", [&] { find<Cq>(cq).moderate(*attr); });

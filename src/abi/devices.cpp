@@ -45,16 +45,20 @@ int query_device_ex(ibv_context* context, const ibv_query_device_ex_input* input
   });
 }
 
-int query_rt_values(ibv_context* /*context*/, ibv_values_ex* values) {
+int query_rt_values(ibv_context* context, ibv_values_ex* values) {
   return zero_or_errno("ibv_query_rt_values_ex", [&] {
+    const Device& device = device_of(context);
+    if (device.profile().hca_core_clock == 0) refuse(rule::kUnsupported, "this device has no core clock");
     verbs::check_flags(values->comp_mask, IBV_VALUES_MASK_RAW_CLOCK, "comp_mask");
-    values->raw_clock = {0, static_cast<long>(nic::device_time())};  // Ticks go in tv_nsec, as on ConnectX.
+    values->raw_clock = {
+        0, static_cast<long>(device.ticks_at(nic::device_time()))};  // Ticks go in tv_nsec, as on ConnectX.
   });
 }
 
 std::optional<ibv_gid_entry> gid_entry(const Device& device, uint32_t port, uint32_t index) {
   const auto gid = device.gid(port, index);
   if (!gid) return std::nullopt;
+  if (!device.is_roce()) return ibv_gid_entry{std::bit_cast<ibv_gid>(gid->gid), index, port, IBV_GID_TYPE_IB, 0};
   return ibv_gid_entry{std::bit_cast<ibv_gid>(gid->gid), index, port,
                        gid->roce_v1 ? IBV_GID_TYPE_ROCE_V1 : IBV_GID_TYPE_ROCE_V2,
                        if_nametoindex(device.netdev_name(port).c_str())};
@@ -116,7 +120,7 @@ UROCE_EXPORT int ibv_query_port(ibv_context* context, uint8_t port_num, _compat_
 UROCE_EXPORT int ibv_query_port_speed(ibv_context* context, uint32_t port_num, uint64_t* port_speed) {
   return zero_or_errno(__func__, [&] {
     device_of(context).check_port(port_num);
-    *port_speed = uint64_t{verbs::kPortGigabits} * 10;  // In units of 100 Mbit/s.
+    *port_speed = verbs::link_rate(device_of(context).profile()).hundred_megabits;
   });
 }
 
@@ -161,7 +165,7 @@ UROCE_EXPORT ssize_t _ibv_query_gid_table(ibv_context* context, ibv_gid_entry* e
 UROCE_EXPORT int ibv_query_gid_type(ibv_context* context, uint8_t port_num, unsigned index, int* type) {
   return zero_or_minus_one(__func__, [&] {
     const auto entry = device_of(context).gid(port_num, index);
-    *type = entry && !entry->roce_v1 ? 1 : 0;
+    *type = entry && !entry->roce_v1 && device_of(context).is_roce() ? 1 : 0;
   });
 }
 
@@ -173,8 +177,9 @@ UROCE_EXPORT int ibv_get_pkey_index(ibv_context* context, uint8_t port_num, __be
   uint32_t index = 0;
   const int error = zero_or_errno(__func__, [&] {
     const Device& device = device_of(context);
-    while (index < device.profile().max_pkeys && device.pkey(port_num, index).raw() != be16toh(pkey)) ++index;
-    if (index == device.profile().max_pkeys) refuse(rule::kPkeyIndex, "P_Key {:#x} is not in the table", be16toh(pkey));
+    while (index < device.profile().pkey_tbl_len && device.pkey(port_num, index).raw() != be16toh(pkey)) ++index;
+    if (index == device.profile().pkey_tbl_len)
+      refuse(rule::kPkeyIndex, "P_Key {:#x} is not in the table", be16toh(pkey));
   });
   return error != 0 ? -1 : static_cast<int>(index);
 }

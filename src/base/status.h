@@ -14,6 +14,12 @@ struct Rule {
   int default_errno;  // 0 for a rule that shows in a completion or an event.
   std::string_view fix;
   Severity severity = Severity::kError;
+  // Of one case of a rule, which NICs answer apart from its other cases. It is explained under the rule's id.
+  const Rule* general = nullptr;
+  std::string_view case_name = {};
+
+  // In a profile's [rules].
+  constexpr std::string_view key() const { return case_name.empty() ? id : case_name; }
 };
 
 struct [[nodiscard]] Status {

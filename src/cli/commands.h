@@ -9,6 +9,8 @@ inline constexpr int kOwnError = 125;
 
 // `program` is what followed `--`.
 void add_run(CLI::App& app, const std::vector<std::string>& program);
+void add_matrix(CLI::App& app, const std::vector<std::string>& program);
 void add_env(CLI::App& app);
+void add_profile(CLI::App& app);
 
 }  // namespace uroce::cli

@@ -7,6 +7,7 @@
 #include <filesystem>
 
 #include "base/system.h"
+#include "profile/files.h"
 #include "profile/settings.h"
 #include "wire/pcap.h"
 
@@ -56,7 +57,21 @@ void start_capture(const std::string& path) {
   checked(write(file.get(), &header, sizeof header), path.c_str());
 }
 
+// Each process reads the profile again, perhaps in another directory. A pipe can be read only once, so its text goes.
+std::string lasting_form(const std::string& profile, Words& notes) {
+  std::error_code unreadable;
+  if (is_builtin(profile) || !fs::exists(profile, unreadable)) return profile;
+  if (fs::is_regular_file(profile)) return fs::canonical(profile);
+  Description description = load_description(profile, &notes);
+  description.settle();
+  return to_toml(description.statements());
+}
+
 }  // namespace
+
+void print_notes(const std::vector<std::string>& notes) {
+  for (const std::string& note : notes) fmt::print(stderr, "uroce: note: {}\n", note);
+}
 
 void add_device_options(CLI::App& command, DeviceOptions& options) {
   const auto add = [&](const char* option, const char* variable, const char* value_name, const char* help) {
@@ -66,9 +81,13 @@ void add_device_options(CLI::App& command, DeviceOptions& options) {
     };
     command.add_option_function<std::string>(option, store, help)->type_name(value_name)->take_last();
   };
-  add("--profile", variable::kProfile, "NAME", "The NIC to behave like (default: generic)");
+  add("--profile", variable::kProfile, "NAME|FILE",
+      "The NIC to behave like: see `uroce profile list` (default: generic)");
   command.add_option("--set", options.overrides, "Override one value of the profile, as in max_sge=4")
       ->type_name("KEY=VALUE")
+      ->allow_extra_args(false);
+  command.add_option("--fault", options.faults, "Inject a fault: caps-query")
+      ->type_name("SPEC")
       ->allow_extra_args(false);
   add("--device-name", variable::kDeviceName, "NAME", "The first device's name (default: uroce0)");
   add("--devices", variable::kDevices, "N", "The number of devices (default: 1)");
@@ -87,6 +106,12 @@ void add_device_options(CLI::App& command, DeviceOptions& options) {
 Environment environment_for(const DeviceOptions& options) {
   Environment environment = options.variables;
   if (!options.overrides.empty()) environment[variable::kSet] = fmt::format("{}", fmt::join(options.overrides, ","));
+  if (!options.faults.empty()) environment[variable::kFault] = fmt::format("{}", fmt::join(options.faults, ";"));
+  Words notes;
+  if (const char* inherited = std::getenv(variable::kProfile); inherited != nullptr && *inherited != '\0')
+    environment.try_emplace(variable::kProfile, inherited);
+  if (const auto chosen = environment.find(variable::kProfile); chosen != environment.end())
+    chosen->second = lasting_form(chosen->second, notes);
   if (options.quiet) environment[variable::kQuiet] = "1";
   if (!options.log.empty())
     environment[variable::kLog] = fs::absolute(options.log);  // The program may change directory.
@@ -96,6 +121,7 @@ Environment environment_for(const DeviceOptions& options) {
     return chosen == environment.end() ? std::getenv(name) : chosen->second.c_str();
   });
   add_libraries(environment);
+  if (!settings.quiet) print_notes(notes.empty() ? settings.notes : notes);
   if (!settings.log.empty())
     Fd{checked(open(settings.log.c_str(), O_WRONLY | O_CREAT | O_APPEND | O_CLOEXEC, 0666), settings.log.c_str())};
   if (!options.capture.empty()) start_capture(settings.wire.capture);

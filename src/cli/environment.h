@@ -14,12 +14,16 @@ namespace uroce::cli {
 struct DeviceOptions {
   std::map<std::string, std::string> variables;
   std::vector<std::string> overrides;
+  std::vector<std::string> faults;
   std::string capture;
   std::string log;
   bool quiet = false;
 };
 
 void add_device_options(CLI::App& command, DeviceOptions& options);
+
+// On standard error.
+void print_notes(const std::vector<std::string>& notes);
 
 // Checks the settings as the library will. What is already in the environment counts, unless an option replaces it.
 std::map<std::string, std::string> environment_for(const DeviceOptions& options);

@@ -1,16 +1,18 @@
 #include <fmt/core.h>
 
+#include <csignal>
+
+#include "cli/child.h"
 #include "cli/commands.h"
 
 namespace {
 
 // The program starts after `--`, or at the first word that is neither an option of ours nor its value.
 // The parser never sees it, so none of its words can be taken for ours.
-std::vector<std::string> cut_off_program(const CLI::App& run, std::vector<std::string>& words) {
-  if (words.empty() || words.front() != run.get_name()) return {};
+std::vector<std::string> cut_off_program(const CLI::App& command, std::vector<std::string>& words) {
   auto start = words.begin() + 1;
   while (start != words.end() && start->starts_with('-') && *start != "--") {
-    const CLI::Option* option = run.get_option_no_throw(*start++);
+    const CLI::Option* option = command.get_option_no_throw(*start++);
     if (option != nullptr && option->get_items_expected_min() > 0 && start != words.end()) ++start;
   }
   std::vector<std::string> program{start != words.end() && *start == "--" ? start + 1 : start, words.end()};
@@ -24,16 +26,21 @@ int run_command(std::vector<std::string> words) {
   std::vector<std::string> program;
   uroce::cli::add_run(app, program);
   uroce::cli::add_env(app);
+  uroce::cli::add_matrix(app, program);
+  uroce::cli::add_profile(app);
   app.require_subcommand(0, 1);
   if (words.empty()) {
     fmt::print(stderr, "{}", app.help());
     return uroce::cli::kOwnError;
   }
-  program = cut_off_program(*app.get_subcommand("run"), words);
+  if (words.front() == "run" || words.front() == "matrix")
+    program = cut_off_program(*app.get_subcommand(words.front()), words);
   try {
     app.parse(std::vector<std::string>{words.rbegin(), words.rend()});
   } catch (const CLI::Success& request) {
     return app.exit(request);
+  } catch (const CLI::RuntimeError& failure) {
+    return failure.get_exit_code();
   }
   return 0;
 }
@@ -42,6 +49,9 @@ int run_command(std::vector<std::string> words) {
 
 int main(int argc, char** argv) try {
   return run_command({argv + 1, argv + argc});
+} catch (const uroce::cli::Interrupted& interruption) {
+  std::signal(interruption.signal, SIG_DFL);
+  return std::raise(interruption.signal);
 } catch (const std::exception& error) {
   std::fprintf(stderr, "uroce: %s\n", error.what());
   return uroce::cli::kOwnError;

@@ -32,7 +32,14 @@ thread_local FixedText<kReasonBytes> last_reason;
 std::atomic<int> output = STDERR_FILENO;
 std::array<std::array<std::atomic<unsigned>, 2>, rule::kCatalogue.size()> times_shown;
 
+std::atomic<unsigned>& shown_of(const Rule& rule, Severity severity) {
+  const auto* position = std::ranges::find(rule::kCatalogue, rule.general != nullptr ? rule.general : &rule);
+  return times_shown[position - rule::kCatalogue.begin()][severity == Severity::kError ? 0 : 1];
+}
+
 }  // namespace
+
+bool would_show(const Rule& rule) noexcept { return output >= 0 && shown_of(rule, Severity::kError) < kErrorsShown; }
 
 void direct_output(const std::string& path, bool quiet) {
   if (!path.empty()) {
@@ -49,8 +56,7 @@ std::string_view noted_reason() noexcept { return last_reason.view(); }
 void print(const Rule& rule, Severity severity, fmt::string_view outcome, fmt::format_args args) noexcept {
   const bool error = severity == Severity::kError;
   const unsigned limit = error ? kErrorsShown : kWarningsShown;
-  const auto position = std::ranges::find(rule::kCatalogue, &rule) - rule::kCatalogue.begin();
-  auto& shown = times_shown[position][error ? 0 : 1];
+  auto& shown = shown_of(rule, severity);
   if (output < 0 || shown >= limit) return;
   const bool last = ++shown == limit && error;
 

@@ -18,6 +18,9 @@ void note_reason(fmt::string_view text, fmt::format_args args) noexcept;
 std::string_view noted_reason() noexcept;
 void print(const Rule& rule, Severity severity, fmt::string_view outcome, fmt::format_args args) noexcept;
 
+// False once a rule has been explained often enough, for a reason that is costly to work out.
+bool would_show(const Rule& rule) noexcept;
+
 // Keeps this thread's reason across work that may note others.
 class ReasonKept : Immovable {
  public:

@@ -12,6 +12,8 @@ namespace uroce::direct {
 }
 
 [[gnu::cold]] inline Status leads_nowhere(const nic::Route& route) {
+  if (route.by_lid)
+    return reject(rule::kPeerAddress, "no port of this host has ah_attr.dlid, and a LID reaches no other");
   return reject(rule::kPeerAddress, "no port of this host has GID {}, and without --netdev nothing leaves the host",
                 route.header.destination.text());
 }

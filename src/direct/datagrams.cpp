@@ -61,8 +61,9 @@ Step Datagrams::send_to_group(const nic::SendEntry& entry, const nic::Pieces& pi
     const nic::Visit visit{*contact.node, visitor_};
     if (!visit.admitted()) return Step::delayed();
     for (const nic::MulticastGroup& group : std::span{segment.groups}.first(segment.groups_in_use)) {
+      if (group.gid != entry.datagram.route.header.destination) continue;
       for (const QueueNumber member : group.members) {
-        if (member.raw() == 0 || group.gid != entry.datagram.route.header.destination) continue;
+        if (member.raw() == 0 || group.gid != entry.datagram.route.header.destination) continue;  // It may be reused.
         note_loss(deliver(*contact.node, member, segment.qps[member.index()].route.from, entry, pieces));
       }
     }
@@ -74,8 +75,14 @@ Step Datagrams::send_to_group(const nic::SendEntry& entry, const nic::Pieces& pi
 Status Datagrams::deliver(nic::Node& node, QueueNumber qpn, Endpoint port, const nic::SendEntry& entry,
                           const nic::Pieces& pieces) {
   if (const Status status = nic::check_arrival(node, qpn, IBV_QPT_UD, port, qp_.pkey); !status.ok()) return status;
-  const nic::Datagram datagram{nic::qkey_to_send(qp_, entry), qp_.qpn,         entry.opcode,
-                               entry.has(IBV_SEND_SOLICITED), entry.immediate, entry.length};
+  const nic::Datagram datagram{nic::qkey_to_send(qp_, entry),
+                               qp_.qpn,
+                               entry.opcode,
+                               entry.has(IBV_SEND_SOLICITED),
+                               entry.immediate,
+                               entry.length,
+                               entry.datagram.route.by_lid,
+                               entry.datagram.route.service_level};
   memory::LocalBytes data{pieces.data()};
   return nic::place_datagram(node, node.segment().qps[qpn.index()], visitor_, datagram, entry.datagram.route.header,
                              data);

@@ -58,14 +58,15 @@ Step Requester::attempt(nic::SendEntry& entry) {
     --hold_->retries_left;
     hold_->timeout_at.reset();
   }
-  if (qp_.type == IBV_QPT_UD) return datagrams_.attempt(entry, connection_.next_psn);
-  return entry.info().is_local() ? run_locally(entry) : connection_.attempt(entry);
+  if (entry.info().is_local()) [[unlikely]]
+    return run_locally(entry);
+  return qp_.type == IBV_QPT_UD ? datagrams_.attempt(entry, connection_.next_psn) : connection_.attempt(entry);
 }
 
 [[gnu::noinline]] Step Requester::run_locally(const nic::SendEntry& entry) {
-  const std::optional<Status> status = hold().local.attempt(nic_, qp_, entry);
-  if (!status) return Step::delayed();
-  return status->ok() ? Step::success() : Step::failure(IBV_WC_MW_BIND_ERR, *status);
+  const auto result = hold().local.attempt(nic_, qp_, entry);
+  if (!result) return Step::delayed();
+  return result->status == IBV_WC_SUCCESS ? Step::success() : Step::failure(result->status, result->cause);
 }
 
 Requester::Hold& Requester::hold() {

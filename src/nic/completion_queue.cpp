@@ -32,7 +32,8 @@ void describe(const ReceiveEntry& entry, ibv_wc& wc) {
   wc.byte_len = entry.byte_len;
   wc.imm_data = entry.immediate;
   wc.qp_num = entry.qpn;
-  wc.src_qp = entry.source_qpn.raw();
+  wc.src_qp = entry.source_qpn;
+  wc.slid = entry.source_lid;
   wc.wc_flags = entry.wc_flags;
   wc.sl = entry.service_level;
 }
@@ -62,7 +63,7 @@ void CompletionQueue::set_consumed(uint64_t position) {
 }
 
 ReceiveQueue& CompletionQueue::queue_of(const ReceiveEntry& entry) const {
-  return *(entry.srq != 0 ? segment_.srqs[entry.srq].receives : segment_.qps[QueueNumber{entry.qpn}.index()].receives)
+  return *(entry.srq != 0 ? segment_.srqs[entry.srq].receives : segment_.qps[QueueNumber(entry.qpn).index()].receives)
               .queue;
 }
 
@@ -162,7 +163,7 @@ void CompletionQueue::purge(Subject kind, QueueNumber queue) {
     const bool sent = (entry & kSendMark) != 0;
     const bool doomed = kind == Subject::kSrq
                             ? !sent && receive_entry(entry).srq == queue.index()
-                            : (sent ? send_entry(entry).queue->qpn() : QueueNumber{receive_entry(entry).qpn}) == queue;
+                            : (sent ? send_entry(entry).queue->qpn() : QueueNumber(receive_entry(entry).qpn)) == queue;
     if (!doomed) {
       cells.overwrite(--kept_from, entry);
     } else if (!sent) {

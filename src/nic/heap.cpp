@@ -12,7 +12,7 @@ Heap::Block Heap::allocate(uint64_t size) {
   size = round_up(std::max<uint64_t>(size, 1), kCacheLine);
   const auto fit = by_size_.lower_bound({size, 0});
   if (fit == by_size_.end()) {
-    throw std::system_error(ENOMEM, std::generic_category(), "the queues of one process cannot exceed 4 GiB");
+    throw std::system_error(ENOMEM, std::generic_category(), "uroce's own ceiling is 4 GiB of queues in a process");
   }
   const auto [gap_size, offset] = *fit;
   remove_gap(gaps_.find(offset));

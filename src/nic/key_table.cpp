@@ -20,7 +20,9 @@ KeyTable::KeyTable(Segment& segment)
 
 uint32_t KeyTable::reserve(KeyKind kind, PdId pd) {
   const auto index = indexes_.take();
-  if (!index) refuse(rule::kObjectLimit, "a process can hold {} regions and windows", kKeyTableSize - 1);
+  if (!index)
+    refuse(rule::kObjectLimit, "whatever the NIC allows, uroce's own ceiling is {} regions and windows in a process",
+           kKeyTableSize - 1);
   if (kind == KeyKind::kWindow2) type_2_windows_.insert(*index);
   KeyEntry& entry = segment_.keys[*index];
   // Processes differ in their keys, so using one's own rkey for the peer's memory fails as it would on hardware.

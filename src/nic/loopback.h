@@ -28,6 +28,14 @@ inline std::optional<Endpoint> loopback_port_with(const wire::Gid& gid) {
   return std::nullopt;
 }
 
+// On InfiniBand. LIDs count from 1 through every port that there could be.
+inline constexpr uint32_t kMaxPorts = 254;
+constexpr uint16_t lid_of(Endpoint port) { return static_cast<uint16_t>(port.device * kMaxPorts + port.port); }
+constexpr Endpoint port_with_lid(uint16_t lid) {
+  if (lid == 0 || lid > kMaxDevices * kMaxPorts) return {};
+  return {static_cast<uint8_t>((lid - 1) / kMaxPorts), static_cast<uint8_t>((lid - 1) % kMaxPorts + 1)};
+}
+
 // The kernel does not have the IPv6 ones, so their packets travel between stand-ins in 127.128.0.0/9.
 inline wire::Gid carrier_of(const wire::Gid& gid) {
   const auto port = gid.is_ipv4() ? std::nullopt : loopback_port_with(gid);

@@ -63,7 +63,9 @@ std::vector<int> Nic::files_for_visitors() const {
 
 Nic::TableIndex::TableIndex(Nic& nic, Subject table) : pool_(nic.indexes_.at(static_cast<size_t>(table))) {
   const auto index = pool_.take();
-  if (!index) refuse(rule::kObjectLimit, "a process can hold {} queues of one kind over all devices", kLastIndex);
+  if (!index)
+    refuse(rule::kObjectLimit, "whatever the NIC allows, uroce's own ceiling is {} queues of one kind in a process",
+           kLastIndex);
   number_ = {nic.self_.slot(), static_cast<uint16_t>(*index)};
 }
 

@@ -15,6 +15,9 @@ inline constexpr auto kWcFlush = static_cast<ibv_wc_opcode>(8);
 inline constexpr uint64_t kQpExWithFlush = 1 << 11;
 inline constexpr uint32_t kAccessFlushGlobal = 1 << 8;
 
+// Ours: takes the place of a request whose status was decided at the post.
+inline constexpr uint8_t kWrDecided = 13;
+
 enum class Operation : uint8_t {
   kSend,
   kWrite,
@@ -24,7 +27,8 @@ enum class Operation : uint8_t {
   kAtomicWrite,
   kFlush,
   kBind,
-  kInvalidate
+  kInvalidate,
+  kDecided
 };
 
 constexpr uint32_t type_bit(ibv_qp_type type) { return type < 32 ? 1U << type : 0; }
@@ -45,7 +49,7 @@ struct OpcodeInfo {
   constexpr bool is_atomic() const { return operation == Operation::kCompareSwap || operation == Operation::kFetchAdd; }
   constexpr bool fetches() const { return operation == Operation::kRead || is_atomic(); }
   constexpr bool carries_data() const { return operation == Operation::kSend || operation == Operation::kWrite; }
-  constexpr bool is_local() const { return operation == Operation::kBind || operation == Operation::kInvalidate; }
+  constexpr bool is_local() const { return operation >= Operation::kBind; }
   constexpr bool needs_read_depth() const { return !carries_data() && !is_local(); }
 };
 
@@ -67,6 +71,7 @@ inline constexpr auto kOpcodes = [] {
   table[kWrFlush] =                    {"FLUSH", kFlush, kWcFlush, kReliableTypes, kQpExWithFlush, kAccessFlushGlobal};
   table[IBV_WR_BIND_MW] =              {"BIND_MW", kBind, IBV_WC_BIND_MW, kConnectedTypes, IBV_QP_EX_WITH_BIND_MW};
   table[IBV_WR_LOCAL_INV] =            {"LOCAL_INV", kInvalidate, IBV_WC_LOCAL_INV, kConnectedTypes, IBV_QP_EX_WITH_LOCAL_INV};
+  table[kWrDecided] =                  {"", kDecided, IBV_WC_SEND};
   // clang-format on
   return table;
 }();

@@ -27,9 +27,10 @@ struct alignas(kCacheLine) ReceiveEntry {
   uint8_t wc_flags;
   uint32_t byte_len;
   uint32_t immediate;
-  uint32_t qpn : 24;
-  uint32_t service_level : 8;
-  QueueNumber source_qpn;
+  uint64_t qpn : 24;
+  uint64_t source_qpn : 24;
+  uint64_t source_lid : 12;
+  uint64_t service_level : 4;
   uint64_t srq : 16;        // Its index; 0 for a QP's own queue.
   uint64_t timestamp : 48;  // The low bits, good for three days. The poller knows the rest.
   ibv_sge first_sge;        // Any others follow it.
@@ -80,6 +81,7 @@ struct ReceiveOutcome {
   QueueNumber source_qpn{0};
   uint8_t wc_flags = 0;
   uint8_t service_level = 0;
+  uint16_t source_lid = 0;
   bool solicited = true;
 };
 
@@ -92,9 +94,10 @@ inline void complete_receive(const Node& node, const Inbox& inbox, ReceiveEntry&
   entry.byte_len = outcome.byte_len;
   entry.immediate = outcome.immediate;
   entry.qpn = outcome.qpn.raw();
-  entry.source_qpn = outcome.source_qpn;
-  entry.srq = inbox.srq;
+  entry.source_qpn = outcome.source_qpn.raw();
+  entry.source_lid = outcome.source_lid;
   entry.service_level = outcome.service_level;
+  entry.srq = inbox.srq;
   if (cq.timestamps) entry.timestamp = device_time();
   publish(node, cq, static_cast<uint32_t>(node.segment().offset_of(&entry)), outcome.solicited);
 }

@@ -2,6 +2,7 @@
 
 #include "diag/explain.h"
 #include "nic/errands.h"
+#include "nic/loopback.h"
 #include "nic/names.h"
 
 namespace uroce::nic {
@@ -56,6 +57,7 @@ void finish_receive(const Target& target, ReceiveEntry& receive, const Request& 
                     .source_qpn = request.source_qpn,
                     .wc_flags = static_cast<uint8_t>(flags),
                     .service_level = request.service_level,
+                    .source_lid = request.source_lid,
                     .solicited = request.solicited});
 }
 
@@ -91,8 +93,9 @@ Reply place_send(const Target& target, Visitor visitor, const Request& request, 
   for (const ibv_sge& sge : sges) room += sge.length;
   const uint64_t arrived = uint64_t{request.offset} + request.length;
   if (arrived > room) [[unlikely]] {
-    const Status cause = reject(rule::kRecvTooShort, "{} bytes arrived at QP {:#x}, whose receive {} holds {}", arrived,
-                                target.qp.qpn.raw(), receive->wr_id, room);
+    const Status cause = reject(rule::kRecvTooShort, "{} bytes arrived at QP {:#x}{}, whose receive {} holds {}",
+                                arrived, target.qp.qpn.raw(),
+                                target.qp.type == IBV_QPT_UD ? ", 40 of them for the GRH" : "", receive->wr_id, room);
     return fail_receive(target, *receive, IBV_WC_LOC_LEN_ERR, {Answer::kInvalidRequest, cause});
   }
   if (const Status status = scatter(target, sges, request.offset, request.length, data); !status.ok()) [[unlikely]]
@@ -244,13 +247,18 @@ Status place_datagram(Node& node, QpContext& qp, Visitor visitor, const Datagram
   }
   // On RoCE, ConnectX reports the kind of network header in wc.sl, and UCX depends on it.
   const uint8_t header_kind = header.is_grh ? 0 : (header.travels_in_ipv4() ? 2 : 1);
-  const Request request{.opcode = datagram.opcode,
-                        .solicited = datagram.solicited,
-                        .wc_flags = IBV_WC_GRH,
-                        .service_level = header_kind,
-                        .length = wire::kNetworkHeaderBytes + datagram.length,
-                        .immediate = datagram.immediate,
-                        .source_qpn = datagram.source};
+  Request request{.opcode = datagram.opcode,
+                  .solicited = datagram.solicited,
+                  .wc_flags = IBV_WC_GRH,
+                  .service_level = header_kind,
+                  .length = wire::kNetworkHeaderBytes + datagram.length,
+                  .immediate = datagram.immediate,
+                  .source_qpn = datagram.source};
+  if (qp.route.infiniband) {
+    request.wc_flags = datagram.without_grh ? 0 : IBV_WC_GRH;
+    request.service_level = datagram.service_level;
+    request.source_lid = lid_of(loopback_port_with(header.source).value_or(kNetdevPort));
+  }
   ReceiveEntry* arriving = nullptr;
   const Reply reply = place_send({node, qp, node, qp.inbox, qp.pd, arriving}, visitor, request, data);
   return reply.answer == Answer::kNotReady ? reject(rule::kNoReceive, "QP {:#x} has no receive posted", qp.qpn.raw())

@@ -28,6 +28,7 @@ struct Request {
   uint32_t offset = 0;
   uint32_t still_to_come = 0;  // Of a WRITE or READ, so that its first packet checks the whole range.
   bool more_follows = false;
+  uint16_t source_lid = 0;
 
   const OpcodeInfo& info() const { return kOpcodes[opcode]; }
 };
@@ -74,6 +75,9 @@ struct Datagram {
   bool solicited;
   uint32_t immediate;
   uint32_t length;
+  // InfiniBand's, which packets do not carry.
+  bool without_grh = false;
+  uint8_t service_level = 0;
 };
 Status place_datagram(Node& node, QpContext& qp, Visitor visitor, const Datagram& datagram,
                       const wire::NetworkHeader& header, memory::LocalBytes& data) noexcept;

@@ -4,21 +4,27 @@
 
 namespace uroce::nic {
 
-std::optional<Status> LocalOperation::attempt(Nic& nic, const QpContext& qp, const SendEntry& entry) {
+std::optional<LocalOperation::Result> LocalOperation::attempt(Nic& nic, const QpContext& qp, const SendEntry& entry) {
+  if (entry.opcode == kWrDecided) return Result{static_cast<ibv_wc_status>(entry.status), {}};
+  const auto result_of = [](Status status) {
+    return Result{status.ok() ? IBV_WC_SUCCESS : IBV_WC_MW_BIND_ERR, status};
+  };
   const bool binding = entry.info().operation == Operation::kBind;
   if (!revoked_) {
     const Status status = binding ? nic.keys().begin_bind(entry.binding, qp)
                                   : invalidate_window(nic.segment(), entry.immediate, qp.pd, qp.qpn);
-    if (!status.ok()) return status;
+    if (!status.ok()) return result_of(status);
     revoked_ = nic.visitors().snapshot();
   }
   if (!revoked_->all_left()) return std::nullopt;
   revoked_.reset();
-  return binding ? nic.keys().finish_bind(entry.binding, qp) : Status{};
+  return result_of(binding ? nic.keys().finish_bind(entry.binding, qp) : Status{});
 }
 
 void fail_send(const Node& self, QpContext& qp, const SendEntry& entry, ibv_wc_status status, Status cause) noexcept {
-  explain(cause, "{} {} on QP {:#x} completed with {}", entry.info().name, entry.wr_id, qp.qpn.raw(), name_of(status));
+  if (!cause.ok())
+    explain(cause, "{} {} on QP {:#x} completed with {}", entry.info().name, entry.wr_id, qp.qpn.raw(),
+            name_of(status));
   if ((type_bit(qp.type) & kReliableTypes) != 0) {
     fail_qp(self, qp);
     return;

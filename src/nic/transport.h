@@ -34,18 +34,23 @@ class DatagramWire {
   ~DatagramWire() = default;
 };
 
-// A bind or an invalidation. It is done only once no peer is still using what it withdrew.
+// A bind, an invalidation, or a request that was decided at the post. It is done only once no peer is still using what
+// it withdrew.
 class LocalOperation {
  public:
+  struct Result {
+    ibv_wc_status status;
+    Status cause;
+  };
   // Empty while it has to wait.
-  std::optional<Status> attempt(Nic& nic, const QpContext& qp, const SendEntry& entry);
+  std::optional<Result> attempt(Nic& nic, const QpContext& qp, const SendEntry& entry);
   void abandon() { revoked_.reset(); }
 
  private:
   std::optional<Visitors::Snapshot> revoked_;
 };
 
-// Explains the failure and changes the QP's state. The caller completes the entry.
+// Explains the failure, if that is still to do, and changes the QP's state. The caller completes the entry.
 [[gnu::cold]] void fail_send(const Node& self, QpContext& qp, const SendEntry& entry, ibv_wc_status status,
                              Status cause) noexcept;
 

@@ -1,36 +1,106 @@
-// What a NIC offers, as data. One value is both advertised and enforced.
+// What a NIC offers and how it refuses, as data. One value is both advertised and enforced.
+// docs/profiles.md explains each key.
 #pragma once
 
 #include <cstdint>
 #include <stdexcept>
-#include <string_view>
+#include <string>
+#include <vector>
+
+#include "base/status.h"
 
 namespace uroce {
 
-// The most that any profile may state, set by the size of tables and stack arrays.
+// What uroce can hold, whatever a profile states.
 inline constexpr uint32_t kSgeCeiling = 128;
+inline constexpr uint32_t kInlineCeiling = 4096;
+inline constexpr uint32_t kDepthCeiling = 1 << 20;
+inline constexpr uint32_t kCqeCeiling = 1 << 24;
+inline constexpr uint32_t kMessageCeiling = 1U << 31;
 inline constexpr uint32_t kMulticastGroupCeiling = 256;
-inline constexpr uint32_t kMulticastAttachCeiling = 16;
+inline constexpr uint32_t kMulticastAttachCeiling = 256;
+
+inline constexpr uint32_t kSgeBytes = 16;
+
+// The order of each enum is that of its words in keys.cpp.
+enum class Fabric : uint8_t { kInfiniBand, kIwarp };
+enum class LinkLayer : uint8_t { kEthernet, kInfiniBand };
+enum class AtomicCap : uint8_t { kNone, kHca, kGlobal };
+enum class AtomicBuffer : uint8_t { kExact, kAtLeast, kFirstAligned };
+enum class Rounding : uint8_t { kNone, kPowerOfTwo, kPowerOfTwoLessOne, kBlocks };
+enum class InlineRounding : uint8_t { kNone, kZero, kSharedWithSges };
+enum class GidKind : uint8_t { kEmpty, kLinkLocal, kIpv4, kIpv6, kLinkLocalV1, kIpv4V1, kIpv6V1, kMac };
+enum class OptionalVerb : uint8_t {
+  kQueryQp,
+  kResizeCq,
+  kCreateCqEx,
+  kBuilders,
+  kReregMr,
+  kRegDmabufMr,
+  kAllocNullMr,
+  kAllocTd,
+  kAllocParentDomain,
+  kImportDevice
+};
+
+// What a NIC does when a rule is broken.
+struct Outcome {
+  enum class When : uint8_t { kAtCall, kInCompletion, kNever };
+  When when;
+  int code;  // What the call returns, sign included; or the ibv_wc_status, with 0 for the rule's usual one.
+};
 
 struct Profile {
-  uint32_t vendor_id, vendor_part_id, hw_ver;
-  uint32_t phys_port_cnt, num_comp_vectors;
-  uint32_t max_qp, max_qp_wr, max_sge, max_sge_rd, max_inline_data, min_inline_data;
-  uint32_t max_qp_rd_atom, max_qp_init_rd_atom;
-  uint32_t max_cq, max_cqe, max_srq, max_srq_wr, max_srq_sge;
-  uint32_t max_pd, max_mr, max_mw, max_dm_size, max_ah, max_mcast_grp, max_mcast_qp_attach;
-  uint64_t max_mr_size;
-  uint32_t max_mtu, max_msg_sz, max_pkeys, gid_tbl_len;
-  bool atomics, atomic_right_needs_atomics;
+  std::string name, summary, fw_ver, board_id;
+  uint32_t vendor_id, pci_vendor_id, vendor_part_id, hw_ver;
+  uint32_t device_cap_flags, local_ca_ack_delay, phys_port_cnt, num_comp_vectors;
+
+  uint32_t max_qp, max_qp_wr, max_send_wr, max_recv_wr;
+  uint32_t max_sge, max_send_sge, max_recv_sge, max_sge_rd, max_inline_data, min_inline_data;
+  uint32_t max_qp_rd_atom, max_qp_init_rd_atom, max_res_rd_atom;
+  uint32_t max_cq, max_cqe, max_cq_count, max_cq_period, max_srq, max_srq_wr, max_srq_sge;
+  uint32_t max_pd, max_mr, max_mw, max_fmr, max_map_per_fmr, max_dm_size;
+  uint32_t max_ah, max_mcast_grp, max_mcast_qp_attach, max_total_mcast_qp_attach;
+  uint64_t max_mr_size, page_size_cap, completion_timestamp_mask, hca_core_clock;
+
+  // Of the hardware's queues; 0 where not known. The limits above are already lowered to fit them.
+  uint32_t max_sq_id, max_rq_id, max_cq_id;
+  uint32_t max_requester_sq_size, max_responder_sq_size, max_requester_rq_size, max_responder_rq_size;
+  uint32_t max_send_wqe_size, max_recv_wqe_size, send_wqe_header, recv_wqe_header;
+
+  Rounding send_queue_rounding, recv_queue_rounding, cq_rounding, srq_rounding;
+  InlineRounding inline_rounding;
+  bool reports_rounded_depths, inline_flag_ignored, srq_limit_event, srq_qp_checks_recv_wr;
+
+  // A bit for each ibv_qp_type, ibv_wr_opcode, OptionalVerb and ibv_odp_ capability.
+  uint32_t qp_types, opcodes, optional_verbs;
+  uint32_t general_odp_caps, rc_odp_caps, uc_odp_caps, ud_odp_caps, xrc_odp_caps;
+
+  // `atomics` ends up true only if the hardware's atomics are the ones that verbs defines.
+  bool atomics, atomics_are_global, atomics_reply_big_endian, atomic_right_needs_atomics;
+  uint32_t atomic_operations, atomic_sizes;
+  AtomicBuffer atomic_buffer;
+
+  Fabric transport;
+  LinkLayer link_layer;
+  uint32_t max_mtu, active_mtu, max_msg_sz, max_pkeys, pkey_tbl_len, gid_tbl_len;
+  uint32_t port_cap_flags, max_vl_num, subnet_timeout, active_width, active_speed;
+  bool grh_required;
+  std::vector<GidKind> gid_table;
+
+  std::vector<std::pair<const Rule*, Outcome>> outcomes;
+
+  bool offers(OptionalVerb verb) const { return (optional_verbs >> static_cast<unsigned>(verb) & 1) != 0; }
+  AtomicCap atomic_cap() const {
+    return atomics ? (atomics_are_global ? AtomicCap::kGlobal : AtomicCap::kHca) : AtomicCap::kNone;
+  }
+  // A search: not for a check that passes on the data path.
+  Outcome outcome(const Rule& rule) const;
+  bool ignores(const Rule& rule) const { return outcome(rule).when == Outcome::When::kNever; }
 };
 
 class SettingError : public std::runtime_error {
   using std::runtime_error::runtime_error;
 };
-
-Profile builtin_profile(std::string_view name);
-
-// `assignment` is KEY=VALUE.
-void override_value(Profile& profile, std::string_view assignment);
 
 }  // namespace uroce

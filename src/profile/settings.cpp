@@ -1,6 +1,6 @@
 #include "profile/settings.h"
 
-#include <fmt/core.h>
+#include <fmt/format.h>
 #include <net/if.h>
 
 #include <algorithm>
@@ -8,6 +8,8 @@
 #include <sstream>
 
 #include "base/ids.h"
+#include "profile/files.h"
+#include "profile/keys.h"
 
 namespace uroce {
 namespace {
@@ -67,6 +69,42 @@ std::vector<std::string> name_devices(const std::string& first, size_t count) {
   return names;
 }
 
+// A comma inside brackets or quotes is part of a value.
+Words split_assignments(std::string_view text) {
+  Words assignments{{}};
+  char closer = 0;
+  for (const char c : text) {
+    if (closer == 0 && c == ',') {
+      assignments.emplace_back();
+      continue;
+    }
+    closer = closer != 0 ? (c == closer ? '\0' : closer) : (c == '[' ? ']' : (c == '"' ? c : '\0'));
+    assignments.back() += c;
+  }
+  if (assignments.back().empty()) assignments.pop_back();
+  return assignments;
+}
+
+bool fails_caps_query(const std::string& faults) {
+  std::istringstream specs{faults};
+  bool fails = false;
+  for (std::string spec; std::getline(specs, spec, ';'); fails = true) {
+    if (spec != "caps-query") throw SettingError(fmt::format("there is no fault '{}'; there is caps-query", spec));
+  }
+  return fails;
+}
+
+std::string fall_back(Description& description) {
+  Words defaults;
+  for (const auto& [key, statement] : description.statements()) {
+    if (key.starts_with(kDefaultsPrefix))
+      defaults.push_back(fmt::format("{} is {}", key.substr(kDefaultsPrefix.size()), text_of(key, statement.value)));
+  }
+  description.fall_back_to_driver_defaults();
+  if (defaults.empty()) return fmt::format("{} states none of its own, so its limits stand", description.name);
+  return fmt::format("{}", fmt::join(defaults, ", "));
+}
+
 }  // namespace
 
 Settings read_settings(const std::function<const char*(const char*)>& lookup) {
@@ -74,17 +112,21 @@ Settings read_settings(const std::function<const char*(const char*)>& lookup) {
     const char* text = lookup(name);
     return text != nullptr && *text != '\0' ? text : otherwise;
   };
-  Profile profile = builtin_profile(value(variable::kProfile, "generic"));
-  std::istringstream overrides{value(variable::kSet, "")};
-  for (std::string assignment; std::getline(overrides, assignment, ',');) override_value(profile, assignment);
+  Words notes;
+  Description description = load_description(value(variable::kProfile, "generic"), &notes);
+  for (const std::string& assignment : split_assignments(value(variable::kSet, "")))
+    description.override_value(assignment);
+  const std::string caps_fallback = fails_caps_query(value(variable::kFault, "")) ? fall_back(description) : "";
   return {
-      .profile = profile,
+      .profile = description.profile(),
       .device_names = name_devices(value(variable::kDeviceName, "uroce0"),
                                    parse_number(value(variable::kDevices, "1"), "the number of devices", kMaxDevices)),
       .memory = parse_memory(value(variable::kMemory, "auto")),
       .wire = parse_wire(value),
       .log = value(variable::kLog, ""),
       .quiet = value(variable::kQuiet, "0") != "0",
+      .caps_fallback = caps_fallback,
+      .notes = notes,
   };
 }
 

@@ -21,6 +21,7 @@ inline constexpr const char* kTransport = "UROCE_TRANSPORT";
 inline constexpr const char* kGso = "UROCE_GSO";
 inline constexpr const char* kCmRoce = "UROCE_CM_ROCE";
 inline constexpr const char* kPcap = "UROCE_PCAP";
+inline constexpr const char* kFault = "UROCE_FAULT";  // Separated by semicolons.
 inline constexpr const char* kLog = "UROCE_LOG";
 inline constexpr const char* kQuiet = "UROCE_QUIET";
 }  // namespace variable
@@ -43,6 +44,8 @@ struct Settings {
   WireSettings wire;
   std::string log;
   bool quiet;
+  std::string caps_fallback;       // Under the caps-query fault, what the device has instead; else empty.
+  std::vector<std::string> notes;  // On a pasted profile.
 };
 
 // `lookup` answers as getenv does. Throws SettingError.

@@ -118,15 +118,15 @@ bool Requester::may_start(const SendEntry& entry) const {
 // Only at the front, so that completions stay in order and it is never done twice.
 bool Requester::run_locally(const SendEntry& entry, Instant now) {
   if (cursor_.entry != 0) return false;
-  const std::optional<Status> status = local_.attempt(nic_, qp_, entry);
-  if (!status) {
+  const auto result = local_.attempt(nic_, qp_, entry);
+  if (!result) {
     paused_until_ = now + 1ms;
-  } else if (!status->ok()) {
-    fail(IBV_WC_MW_BIND_ERR, *status);
+  } else if (result->status != IBV_WC_SUCCESS) {
+    fail(result->status, result->cause);
   } else {
     queue_.finish_front(IBV_WC_SUCCESS);
   }
-  return status && status->ok();
+  return result && result->status == IBV_WC_SUCCESS;
 }
 
 bool Requester::send_data(SendEntry& entry) {

@@ -64,6 +64,7 @@ void Adapter::remind(uint16_t cq, Instant when) {
 }
 
 void Adapter::plan(nic::Route& route, QueueNumber peer) {
+  if (route.by_lid && !route.is_local()) return;  // A LID reaches no other host.
   if (route.is_local()) await_contact(std::array{peer.slot()});
   wire_->plan(route, peer.slot());
 }

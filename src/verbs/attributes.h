@@ -6,12 +6,21 @@
 
 namespace uroce::verbs {
 
-inline constexpr uint16_t kMostModerationCount = 65535;
-inline constexpr uint16_t kMostModerationPeriod = 4095;  // Microseconds.
-inline constexpr unsigned kPortGigabits = 100;
-
 ibv_device_attr_ex describe_device(const Device& device);
 ibv_port_attr describe_port(const Device& device, uint8_t port, const nic::PortCounters& counters);
+
+struct LinkRate {
+  unsigned lanes;
+  unsigned hundred_megabits;  // Of all lanes together.
+  std::string_view generation;
+};
+LinkRate link_rate(const Profile& profile);
+
+// A bit for each ibv_qp_type that the device offers; XRC's is that of its send half.
+uint32_t offered_qp_types(const Profile& profile);
+inline bool offers_xrc(const Profile& profile) {
+  return (offered_qp_types(profile) & nic::type_bit(IBV_QPT_XRC_SEND)) != 0;
+}
 
 // A bit for each ibv_wr_opcode that the device offers on this QP type.
 uint32_t offered_opcodes(const Profile& profile, ibv_qp_type type);

@@ -38,6 +38,7 @@ void Context::adopt() {
 }
 
 Context& Context::open(Device& device, const verbs_context& operations) {
+  device.explain_fallback();
   return contexts().emplace_back(device, make_sparse_file("uroce-context", 0), operations);
 }
 
@@ -48,6 +49,7 @@ Context& Context::import(int cmd_fd, const verbs_context& operations) {
   if (original == contexts().end())
     refuse(rule::kUnsupported, "descriptor {} is no cmd_fd of this process; objects cannot be imported from another",
            cmd_fd);
+  check_offered(original->profile(), OptionalVerb::kImportDevice);
   return contexts().emplace_back(original->device_, Fd{cmd_fd}, operations);
 }
 
@@ -85,8 +87,8 @@ void check_supported(uint64_t flags, uint64_t supported, const char* field) {
     refuse(rule::kUnsupported, "this device does not offer bits {:#x} of {}", flags & ~supported, field);
 }
 
-void check_capacity(uint32_t asked, const char* field, uint32_t limit, const char* limit_name) {
-  if (asked > limit) refuse(rule::kQueueCapacity, "{} is {}, {} is {}", field, asked, limit_name, limit);
+void check_offered(const Profile& profile, OptionalVerb verb) {
+  if (!profile.offers(verb)) refuse(rule::kUnsupported, "this device does not offer it");
 }
 
 }  // namespace uroce::verbs

@@ -48,6 +48,6 @@ class Context final : public verbs_context, Immovable {
 void check_flags(uint64_t flags, uint64_t known, const char* field);
 // For flags that verbs defines and this device may not offer.
 void check_supported(uint64_t flags, uint64_t supported, const char* field);
-void check_capacity(uint32_t asked, const char* field, uint32_t limit, const char* limit_name);
+void check_offered(const Profile& profile, OptionalVerb verb);
 
 }  // namespace uroce::verbs

@@ -1,6 +1,6 @@
 #include "verbs/cq.h"
 
-#include "verbs/attributes.h"
+#include "verbs/capacity.h"
 #include "verbs/qp.h"
 
 namespace uroce::verbs {
@@ -8,10 +8,10 @@ namespace {
 
 constexpr uint64_t kTimestamps = IBV_WC_EX_WITH_COMPLETION_TIMESTAMP | IBV_WC_EX_WITH_COMPLETION_TIMESTAMP_WALLCLOCK;
 
-uint32_t checked_size(const Profile& profile, int64_t entries) {
-  if (entries < 1 || entries > profile.max_cqe)
-    refuse(rule::kCqSize, "cqe is {}, max_cqe is {}", entries, profile.max_cqe);
-  return static_cast<uint32_t>(entries);
+uint64_t offered_wc_flags(const Profile& profile) {
+  if (profile.completion_timestamp_mask == 0) return IBV_WC_STANDARD_FLAGS;
+  return IBV_WC_STANDARD_FLAGS |
+         (profile.hca_core_clock != 0 ? kTimestamps : uint64_t{IBV_WC_EX_WITH_COMPLETION_TIMESTAMP});
 }
 
 }  // namespace
@@ -25,11 +25,11 @@ Cq::Cq(Context& context, const ibv_cq_init_attr_ex& attr, const ibv_cq_ex& opera
                          ? nullptr
                          : &context.objects().find<Pd>(attr.parent_domain, context)),
       quota_(context.device().usage().cqs, context.profile().max_cq, "max_cq"),
-      queue_(context.nic(), checked_size(context.profile(), static_cast<int32_t>(attr.cqe)),
+      queue_(context.nic(), cq_capacity(context.profile(), static_cast<int32_t>(attr.cqe)),
              (attr.wc_flags & kTimestamps) != 0),
       stripe_(adapter_.next_stripe()) {
   check_flags(attr.comp_mask, IBV_CQ_INIT_ATTR_MASK_FLAGS | IBV_CQ_INIT_ATTR_MASK_PD, "comp_mask");
-  check_supported(attr.wc_flags, IBV_WC_STANDARD_FLAGS | kTimestamps, "wc_flags");
+  check_supported(attr.wc_flags, offered_wc_flags(context.profile()), "wc_flags");
   if ((attr.comp_mask & IBV_CQ_INIT_ATTR_MASK_FLAGS) != 0)
     check_supported(attr.flags, IBV_CREATE_CQ_ATTR_SINGLE_THREADED, "flags");
   if (attr.comp_vector >= context.profile().num_comp_vectors) {
@@ -40,7 +40,7 @@ Cq::Cq(Context& context, const ibv_cq_init_attr_ex& attr, const ibv_cq_ex& opera
   channel = attr.channel;
   cq_context = attr.cq_context;
   handle = id();
-  cqe = static_cast<int>(attr.cqe);
+  cqe = static_cast<int>(queue_.context().capacity);
   queue_.context().attendee = this;
   queue_.context().listener = this;
   if (channel_) ++channel_->refcnt;
@@ -57,17 +57,22 @@ void Cq::retire() {
 }
 
 void Cq::resize(int entries) {
-  if (!queue_.resize(checked_size(owner().profile(), entries)))
+  check_offered(owner().profile(), OptionalVerb::kResizeCq);
+  if (!queue_.resize(cq_capacity(owner().profile(), entries)))
     refuse(rule::kCqSize, "it holds more than {} completions", entries);
-  cqe = entries;
+  cqe = static_cast<int>(queue_.context().capacity);
 }
 
 void Cq::moderate(const ibv_modify_cq_attr& attr) {
+  const Profile& profile = owner().profile();
+  if (profile.max_cq_count == 0) refuse(rule::kUnsupported, "this device has no CQ moderation");
   check_flags(attr.attr_mask, IBV_CQ_ATTR_MODERATE, "attr_mask");
   if (attr.attr_mask == 0) return;
   const auto [count, period] = attr.moderate;
-  if (period > kMostModerationPeriod)
-    refuse(rule::kBadArgument, "cq_period is {}, max_cq_period is {}", period, kMostModerationPeriod);
+  if (period > profile.max_cq_period)
+    refuse(rule::kBadArgument, "cq_period is {}, max_cq_period is {}", period, profile.max_cq_period);
+  if (count > profile.max_cq_count)
+    refuse(rule::kBadArgument, "cq_count is {}, max_cq_count is {}", count, profile.max_cq_count);
   moderation_period_ = std::chrono::microseconds{period};
   queue_.context().moderation = period == 0 ? 0 : count;
 }

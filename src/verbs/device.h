@@ -38,6 +38,13 @@ class Device : public ibv_device, Immovable {
   Usage& usage() { return usage_; }
   uint8_t index() const { return index_; }
   uint64_t guid() const;
+  bool is_iwarp() const { return profile_.transport == Fabric::kIwarp; }
+  bool is_infiniband() const { return profile_.link_layer == LinkLayer::kInfiniBand; }
+  bool is_roce() const { return !is_iwarp() && !is_infiniband(); }
+  // What the device's clock shows at that time.
+  uint64_t ticks_at(uint64_t nanoseconds) const;
+  // Says so if the device's capabilities could not be read.
+  void explain_fallback() const;
   ibv_mtu max_mtu() const;
   ibv_mtu active_mtu(uint32_t port) const;
   bool is_up(uint32_t port) const { return netdev_at(port) == nullptr || netdev_at(port)->up(); }
@@ -45,6 +52,8 @@ class Device : public ibv_device, Immovable {
   std::vector<ibv_event_type> refresh_netdev() { return netdev_ ? netdev_->refresh() : std::vector<ibv_event_type>{}; }
 
   void check_port(uint32_t port) const;
+  // 0 on Ethernet.
+  uint16_t lid(uint32_t port) const;
   // Empty for an unused slot of the table.
   std::optional<GidEntry> gid(uint32_t port, uint32_t index) const;
   // Where the port takes UDP packets.
@@ -54,16 +63,21 @@ class Device : public ibv_device, Immovable {
   // Nowhere if the address is not of this host.
   Endpoint port_with(const wire::Gid& address) const;
   nic::Route resolve(const ibv_ah_attr& address) const;
+  // Refuses a route that the profile's NIC would find dead during the call.
+  void check_reachable(const ibv_ah_attr& address, const nic::Route& route) const;
   ibv_ah_attr reply_address(uint8_t port, const ibv_wc& wc, const ibv_grh* grh) const;
 
  private:
   const NetdevPort* netdev_at(uint32_t port) const { return netdev_ && port == 1 ? &*netdev_ : nullptr; }
 
+  nic::Route route_by_lid(const ibv_ah_attr& address) const;
   std::string filled_gids(uint32_t port) const;
+  std::string advice_on_gids(uint32_t port, const wire::Gid& destination) const;
 
   // Vendor libraries recognise their own devices by what follows ibv_device. Zeros make them decline.
   [[maybe_unused]] std::array<std::byte, 256> vendor_fields_{};
   const Profile& profile_;
+  const std::string& caps_fallback_;
   uint8_t index_;
   Usage usage_{};
   std::optional<NetdevPort> netdev_;

@@ -3,10 +3,13 @@
 #include <fcntl.h>
 #include <sys/stat.h>
 
+#include "verbs/attributes.h"
+
 namespace uroce::verbs {
 
 ThreadDomain::ThreadDomain(Context& context, const ibv_td_init_attr& attr)
     : Object(context), ibv_td{&context.context}, stripe_(context.adapter().next_stripe()) {
+  check_offered(context.profile(), OptionalVerb::kAllocTd);
   check_flags(attr.comp_mask, 0, "comp_mask");
 }
 
@@ -20,6 +23,7 @@ Pd::Pd(Context& context, const ibv_parent_domain_init_attr& attr)
       ibv_pd{&context.context, id()},
       inner_(&context.objects().find<Pd>(attr.pd, context)),
       thread_domain_(attr.td == nullptr ? nullptr : &context.objects().find<ThreadDomain>(attr.td, context)) {
+  check_offered(context.profile(), OptionalVerb::kAllocParentDomain);
   check_flags(attr.comp_mask, IBV_PARENT_DOMAIN_INIT_ATTR_ALLOCATORS | IBV_PARENT_DOMAIN_INIT_ATTR_PD_CONTEXT,
               "comp_mask");
   if (inner_->inner_) refuse(rule::kBadArgument, "a parent domain cannot wrap another");
@@ -28,6 +32,7 @@ Pd::Pd(Context& context, const ibv_parent_domain_init_attr& attr)
 Xrcd::Xrcd(Context& context, const ibv_xrcd_init_attr& attr) : Object(context), ibv_xrcd{&context.context} {
   constexpr uint32_t kBoth = IBV_XRCD_INIT_ATTR_FD | IBV_XRCD_INIT_ATTR_OFLAGS;
   if (context.profile().max_srq == 0) refuse(rule::kUnsupported, "XRC needs SRQs, and max_srq is 0");
+  if (!offers_xrc(context.profile())) refuse(rule::kUnsupported, "device_cap_flags lacks IBV_DEVICE_XRC");
   check_supported(attr.comp_mask, kBoth, "comp_mask");
   if (attr.comp_mask != kBoth) refuse(rule::kBadArgument, "comp_mask needs both IBV_XRCD_INIT_ATTR_FD and _OFLAGS");
   if (attr.fd == -1) {
@@ -64,7 +69,8 @@ Ah::Ah(Context& context, ibv_pd* domain, const ibv_ah_attr& attr)
       protection_(pd_->protection()),
       route_(context.device().resolve(attr)),
       quota_(context.device().usage().ahs, context.profile().max_ah, "max_ah") {
-  if (!route_.is_local()) context.adapter().wire().plan(route_, Slot::kNone);
+  context.device().check_reachable(attr, route_);
+  if (!route_.is_local() && !route_.by_lid) context.adapter().wire().plan(route_, Slot::kNone);
 }
 
 }  // namespace uroce::verbs

@@ -24,8 +24,13 @@ void check_access(uint32_t access) {
 }
 
 void check_extent(const Profile& profile, uint64_t address, uint64_t length, uint64_t iova) {
-  if (length == 0 || length > profile.max_mr_size)
-    refuse(rule::kRegionSize, "the length is {}, max_mr_size is {}", length, profile.max_mr_size);
+  if (length == 0) refuse(rule::kRegionSize, "the length is 0");
+  if (length > profile.max_mr_size) {
+    const Status cause =
+        reject(rule::kRegionTooLarge, "the length is {}, max_mr_size is {}", length, profile.max_mr_size);
+    if (!profile.ignores(rule::kRegionTooLarge)) throw Refusal{*cause.broken};
+    warn(cause, "this NIC registers a region that others refuse");
+  }
   if (length > UINT64_MAX - std::max(address, iova))
     refuse(rule::kRegionSize, "{} bytes at {:#x} wrap around", length, std::max(address, iova));
   if (address % page_size() != iova % page_size())
@@ -50,6 +55,9 @@ void check(const Profile& profile, const Mr::HostMemory& memory) {
   check_access(memory.access);
   const bool whole_address_space =
       is_on_demand(memory) && memory.address == 0 && memory.iova == 0 && memory.length == SIZE_MAX;
+  const uint32_t needed = IBV_ODP_SUPPORT | (whole_address_space ? IBV_ODP_SUPPORT_IMPLICIT : 0);
+  if (is_on_demand(memory) && (profile.general_odp_caps & needed) != needed)
+    refuse(rule::kOnDemandUnsupported, "this device has no {}on-demand paging", whole_address_space ? "implicit " : "");
   if (whole_address_space) return;
   check_extent(profile, memory.address, memory.length, memory.iova);
   if (!is_on_demand(memory)) check_mapped({memory.address, memory.address + memory.length}, needs_write(memory.access));
@@ -100,6 +108,7 @@ Mr::Mr(Context& context, ibv_pd* domain, const OnDevice& memory) : Mr(context, d
 }
 
 Mr::Mr(Context& context, ibv_pd* domain, const DmaBuf& memory) : Mr(context, domain, nic::KeyKind::kRegion) {
+  check_offered(context.profile(), OptionalVerb::kRegDmabufMr);
   check_access(memory.access);
   check_flags(memory.access & (IBV_ACCESS_ON_DEMAND | IBV_ACCESS_HUGETLB | IBV_ACCESS_ZERO_BASED), 0,
               "a dma-buf's access");
@@ -124,6 +133,7 @@ Mr::Mr(Context& context, ibv_pd* domain, const DmaBuf& memory) : Mr(context, dom
 }
 
 Mr::Mr(Context& context, ibv_pd* domain, Null) : Mr(context, domain, nic::KeyKind::kNullRegion) {
+  check_offered(context.profile(), OptionalVerb::kAllocNullMr);
   rkey = 0;
   grant({0, SIZE_MAX, 0, IBV_ACCESS_LOCAL_WRITE}, nullptr);
 }
@@ -147,6 +157,7 @@ void Mr::withdraw() {
 void Mr::retire() { withdraw(); }
 
 void Mr::reregister(int flags, ibv_pd* domain, const HostMemory& wanted) {
+  check_offered(owner().profile(), OptionalVerb::kReregMr);
   if (!plain_) refuse(rule::kBadArgument, "only a region of ordinary memory can be registered again");
   if (flags == 0) refuse(rule::kBadArgument, "flags is 0");
   HostMemory memory = (flags & IBV_REREG_MR_CHANGE_TRANSLATION) != 0 ? wanted : memory_;
@@ -164,6 +175,7 @@ void Mr::reregister(int flags, ibv_pd* domain, const HostMemory& wanted) {
 
 void advise(Context& context, const Pd& pd, ibv_advise_mr_advice advice, uint32_t flags,
             std::span<const ibv_sge> sges) {
+  if (context.profile().general_odp_caps == 0) refuse(rule::kUnsupported, "this device has no on-demand paging");
   if (advice > IBV_ADVISE_MR_ADVICE_PREFETCH_NO_FAULT)
     refuse(rule::kUnsupported, "the advice is {}", static_cast<unsigned>(advice));
   check_flags(flags, IBV_ADVISE_MR_FLAG_FLUSH, "flags");

@@ -14,6 +14,11 @@ size_t first_missing(const std::set<size_t>& taken) {
   return index;
 }
 
+void check_room(size_t used, const char* name, uint32_t limit, size_t ceiling) {
+  if (used >= limit) refuse(rule::kMulticastLimit, "{} is {}", name, limit);
+  if (used >= ceiling) refuse(rule::kMulticastLimit, "{} is {}, but uroce's own ceiling is {}", name, limit, ceiling);
+}
+
 }  // namespace
 
 void MulticastGroups::attach(const Context& context, QueueNumber qp, const wire::Gid& gid) {
@@ -26,19 +31,20 @@ void MulticastGroups::attach(const Context& context, QueueNumber qp, const wire:
   std::set<size_t> device_groups;
   std::set<size_t> members;
   std::optional<size_t> group;
+  size_t attached = 0;
   for (const Attachment& other : attachments_) {
     all_groups.insert(other.group);
     if (other.device != device) continue;
     device_groups.insert(other.group);
+    ++attached;
     if (other.gid != gid) continue;
     if (other.qp == qp) return;  // Attaching twice delivers once.
     group = other.group;
     members.insert(other.member);
   }
-  if (!group && device_groups.size() >= profile.max_mcast_grp)
-    refuse(rule::kObjectLimit, "max_mcast_grp is {}", profile.max_mcast_grp);
-  if (members.size() >= profile.max_mcast_qp_attach)
-    refuse(rule::kObjectLimit, "max_mcast_qp_attach is {}", profile.max_mcast_qp_attach);
+  if (!group) check_room(device_groups.size(), "max_mcast_grp", profile.max_mcast_grp, kMulticastGroupCeiling);
+  check_room(members.size(), "max_mcast_qp_attach", profile.max_mcast_qp_attach, kMulticastAttachCeiling);
+  check_room(attached, "max_total_mcast_qp_attach", profile.max_total_mcast_qp_attach, SIZE_MAX);
 
   if (device == nic::kNetdevPort.device) wire_.join(gid, context.device().ip_addresses(nic::kNetdevPort.port));
   const Attachment& added = attachments_.emplace_back(

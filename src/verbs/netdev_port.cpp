@@ -5,8 +5,23 @@
 
 namespace uroce::verbs {
 
-NetdevPort::NetdevPort(const WireSettings& settings, uint32_t table_length)
-    : settings_(settings), table_(table_length) {
+namespace {
+
+GidKind kind_of(const GidEntry& entry) {
+  using enum GidKind;
+  if (entry.gid.is_ipv4()) return entry.roce_v1 ? kIpv4V1 : kIpv4;
+  if (entry.gid.is_link_local()) return entry.roce_v1 ? kLinkLocalV1 : kLinkLocal;
+  return entry.roce_v1 ? kIpv6V1 : kIpv6;
+}
+
+}  // namespace
+
+// Packets between hosts are RoCE under every profile, so there the first GID has to be an IP address.
+NetdevPort::NetdevPort(const WireSettings& settings, const Profile& profile)
+    : settings_(settings),
+      roce_(profile.transport != Fabric::kIwarp && profile.link_layer == LinkLayer::kEthernet),
+      layout_(roce_ ? profile.gid_table : std::vector{GidKind::kIpv4}),
+      table_(profile.gid_tbl_len) {
   refresh();
 }
 
@@ -15,6 +30,7 @@ std::vector<ibv_event_type> NetdevPort::refresh() {
   std::vector<GidEntry> wanted;
   for (const uint16_t vlan : {uint16_t{0}, settings_.vlan}) {
     for (const bool roce_v1 : {false, true}) {
+      if (!roce_ && (roce_v1 || vlan != 0)) continue;
       for (const wire::Gid& address : interface.addresses) wanted.push_back({address, roce_v1, vlan});
     }
   }
@@ -33,16 +49,17 @@ std::vector<ibv_event_type> NetdevPort::refresh() {
   return events;
 }
 
-// An entry never moves. The first four slots are kept for the kinds that loopback ports have there.
+// An entry never moves. The first slots are kept for the kinds that the profile has there.
 void NetdevPort::place(const GidEntry& entry) {
   if (std::ranges::find(table_, entry) != table_.end()) return;
-  const size_t usual = entry.gid.is_ipv4() ? 1 : (entry.gid.is_link_local() ? 0 : 2);
-  if (!entry.roce_v1 && entry.vlan == 0 && !table_[usual]) {
-    table_[usual] = entry;
-    if (usual == 1) table_[3] = entry;
-  } else if (const auto free = std::find(table_.begin() + 4, table_.end(), std::nullopt); free != table_.end()) {
-    *free = entry;
+  bool placed = false;
+  for (size_t index = 0; index < layout_.size() && entry.vlan == 0; ++index) {
+    if (layout_[index] != kind_of(entry) || table_[index]) continue;
+    table_[index] = entry;
+    placed = true;
   }
+  const auto free = std::find(table_.begin() + static_cast<ptrdiff_t>(layout_.size()), table_.end(), std::nullopt);
+  if (!placed && free != table_.end()) *free = entry;
 }
 
 }  // namespace uroce::verbs

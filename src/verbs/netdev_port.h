@@ -20,7 +20,7 @@ struct GidEntry {
 
 class NetdevPort {
  public:
-  NetdevPort(const WireSettings& settings, uint32_t table_length);
+  NetdevPort(const WireSettings& settings, const Profile& profile);
 
   // Reads the interface again, and returns the events that follow.
   std::vector<ibv_event_type> refresh();
@@ -34,6 +34,8 @@ class NetdevPort {
   void place(const GidEntry& entry);
 
   const WireSettings& settings_;
+  bool roce_;
+  std::vector<GidKind> layout_;
   std::vector<std::optional<GidEntry>> table_;
   bool up_ = false;
   uint32_t largest_payload_ = 0;

@@ -99,6 +99,12 @@ Adapter& adapter() {
   return *current;
 }
 
+int error_of(const Rule& rule) noexcept {
+  if (configuration == nullptr) return rule.default_errno;
+  const Outcome outcome = configuration->settings.profile.outcome(rule);
+  return outcome.when == Outcome::When::kAtCall ? outcome.code : rule.default_errno;
+}
+
 Adapter* running_adapter() noexcept { return current; }
 
 }  // namespace uroce::verbs

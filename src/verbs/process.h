@@ -29,6 +29,9 @@ class ControlReleased : Immovable {
 std::deque<Device>& devices();
 Adapter& adapter();
 
+// What a call returns when it is refused by this rule: the profile's number, which may be negative. Needs no lock.
+int error_of(const Rule& rule) noexcept;
+
 // Null until a device is opened.
 Adapter* running_adapter() noexcept;
 

@@ -1,5 +1,7 @@
 #include "verbs/qp.h"
 
+#include <fmt/format.h>
+
 #include "nic/names.h"
 #include "verbs/attributes.h"
 #include "verbs/xrc_receive_qp.h"
@@ -8,22 +10,16 @@ namespace uroce::verbs {
 namespace {
 
 bool receives_messages(const ibv_qp_init_attr_ex& attr) { return attr.qp_type != IBV_QPT_XRC_SEND; }
-bool has_own_receives(const ibv_qp_init_attr_ex& attr) { return receives_messages(attr) && attr.srq == nullptr; }
 
-// As much as was asked for and no more, so that a program which relies on one NIC's rounding finds out.
-ibv_qp_cap granted_capacity(const Profile& profile, const ibv_qp_init_attr_ex& attr) {
-  ibv_qp_cap cap = attr.cap;
-  if (!has_own_receives(attr)) cap.max_recv_wr = cap.max_recv_sge = 0;
-  check_capacity(cap.max_send_wr, "cap.max_send_wr", profile.max_qp_wr, "max_qp_wr");
-  check_capacity(cap.max_recv_wr, "cap.max_recv_wr", profile.max_qp_wr, "max_qp_wr");
-  check_capacity(cap.max_send_sge, "cap.max_send_sge", profile.max_sge, "max_sge");
-  check_capacity(cap.max_recv_sge, "cap.max_recv_sge", profile.max_sge, "max_sge");
-  check_capacity(cap.max_inline_data, "cap.max_inline_data", profile.max_inline_data, "the device's limit");
-  cap.max_inline_data = std::clamp(profile.min_inline_data, cap.max_inline_data, profile.max_inline_data);
-  // No NIC makes a queue entry too small for one SGE.
-  if (cap.max_send_wr != 0) cap.max_send_sge = std::max(cap.max_send_sge, 1U);
-  if (cap.max_recv_wr != 0) cap.max_recv_sge = std::max(cap.max_recv_sge, 1U);
-  return cap;
+void check_type(const Profile& profile, ibv_qp_type type) {
+  const uint32_t offered = offered_qp_types(profile);
+  if ((offered & nic::type_bit(type == IBV_QPT_XRC_RECV ? IBV_QPT_XRC_SEND : type)) != 0) return;
+  std::vector<std::string_view> names;
+  for (const ibv_qp_type other : {IBV_QPT_RC, IBV_QPT_UC, IBV_QPT_UD, IBV_QPT_XRC_SEND}) {
+    if ((offered & nic::type_bit(other)) != 0) names.push_back(other == IBV_QPT_XRC_SEND ? "XRC" : nic::name_of(other));
+  }
+  refuse(rule::kUnsupported, "this device has no QPs of type {} ({}); it has {}", static_cast<unsigned>(type),
+         nic::name_of(type), fmt::to_string(fmt::join(names, ", ")));
 }
 
 uint64_t offered_send_ops(const Profile& profile, ibv_qp_type type) {
@@ -51,12 +47,10 @@ ibv_qp* create_qp(Context& context, ibv_qp_init_attr_ex& attr, const ExtendedQp&
       IBV_QP_INIT_ATTR_PD | IBV_QP_INIT_ATTR_XRCD | IBV_QP_INIT_ATTR_CREATE_FLAGS | IBV_QP_INIT_ATTR_SEND_OPS_FLAGS,
       "comp_mask");
   if ((attr.comp_mask & IBV_QP_INIT_ATTR_CREATE_FLAGS) != 0) check_supported(attr.create_flags, 0, "create_flags");
+  if ((attr.comp_mask & IBV_QP_INIT_ATTR_SEND_OPS_FLAGS) != 0 && !context.profile().offers(OptionalVerb::kBuilders))
+    refuse(rule::kUnsupported, "send_ops_flags is set, and this device has no ibv_wr_ calls");
+  check_type(context.profile(), attr.qp_type);
   if (attr.qp_type == IBV_QPT_XRC_RECV) return context.objects().create<XrcReceiveQp>(context, attr);
-  if ((nic::type_bit(attr.qp_type) & nic::kSendingTypes) == 0 ||
-      (attr.qp_type == IBV_QPT_XRC_SEND && context.profile().max_srq == 0)) {
-    refuse(rule::kUnsupported, "this device has no QPs of type {} ({})", static_cast<unsigned>(attr.qp_type),
-           nic::name_of(attr.qp_type));
-  }
   return context.objects().create<Qp>(context, attr, operations);
 }
 
@@ -67,13 +61,14 @@ Qp::Qp(Context& context, ibv_qp_init_attr_ex& attr, const ExtendedQp& operations
       send_cq_(&context.objects().find<Cq>(attr.send_cq, context)),
       recv_cq_(receives_messages(attr) ? &context.objects().find<Cq>(attr.recv_cq, context) : nullptr),
       srq_(receives_messages(attr) && attr.srq != nullptr ? &context.objects().find<Srq>(attr.srq, context) : nullptr),
-      cap_(granted_capacity(context.profile(), attr)),
+      cap_(qp_capacity(context.profile(), attr)),
       signal_all_(attr.sq_sig_all != 0),
+      refuses_receives_in_error_(!context.profile().ignores(rule::kRecvInError)),
 
       entry_(context, attr.qp_type),
       shared_(entry_.shared()),
       sender_(context, shared_, entry_.number(), *send_cq_.get(), stripe_for(attr.qp_type, *pd_.get(), *send_cq_.get()),
-              with_capacity(attr, cap_)) {
+              with_capacity(attr, cap_.usable)) {
   if (srq_ && srq_->is_xrc()) refuse(rule::kBadArgument, "an XRC SRQ cannot be attached to a QP");
   if ((attr.comp_mask & IBV_QP_INIT_ATTR_SEND_OPS_FLAGS) != 0) {
     check_supported(attr.send_ops_flags, offered_send_ops(context.profile(), attr.qp_type),
@@ -85,14 +80,19 @@ Qp::Qp(Context& context, ibv_qp_init_attr_ex& attr, const ExtendedQp& operations
   if (srq_) {
     shared_.inbox = srq_->inbox();
   } else if (recv_cq_) {
-    receives_.emplace(nic.self(), nic.heap(), shared_.receives, nic::ReceiveQueue::Order::kAsPosted, cap_.max_recv_wr,
-                      cap_.max_recv_sge);
+    receives_.emplace(nic.self(), nic.heap(), shared_.receives, nic::ReceiveQueue::Order::kAsPosted,
+                      cap_.usable.max_recv_wr, cap_.usable.max_recv_sge);
     shared_.inbox = {nic.segment().offset_of(&shared_.receives), shared_.pd, 0, 0};
   }
   if (recv_cq_) shared_.inbox.cq = recv_cq_->queue().index();
   entry_.publish(*this);
 
-  attr.cap = cap_;
+  if (cap_.reported.max_inline_data < attr.cap.max_inline_data) {
+    explain(reject(rule::kInlineNotGranted, "cap.max_inline_data was {}, and {} was written back",
+                   attr.cap.max_inline_data, cap_.reported.max_inline_data),
+            "QP {:#x} was granted less than was asked", entry_.number().raw());
+  }
+  attr.cap = cap_.reported;
   qp_base.pd = attr.pd;
   qp_base.send_cq = attr.send_cq;
   qp_base.recv_cq = attr.recv_cq;
@@ -107,6 +107,8 @@ Status Qp::post_receives(ibv_recv_wr*& wr) noexcept {
   const ibv_qp_state state = shared_.state.load(std::memory_order_relaxed);
   if (state == IBV_QPS_RESET) [[unlikely]]
     return reject(rule::kRecvState, "QP {:#x} is in RESET", qp_base.qp_num);
+  if (state == IBV_QPS_ERR && refuses_receives_in_error_) [[unlikely]]
+    return reject(rule::kRecvInError, "QP {:#x} is in ERR, where this NIC flushes nothing new", qp_base.qp_num);
   const Status status = verbs::post_receives(*receives_, wr);
   lock.unlock();
   if (state == IBV_QPS_ERR) [[unlikely]]
@@ -143,11 +145,11 @@ void Qp::modify(const ibv_qp_attr& attr, int mask) {
 void Qp::query(ibv_qp_attr& attr, ibv_qp_init_attr& init_attr) {
   const std::lock_guard lock{sender_.lock()};
   attr = current_attributes(shared_);
-  attr.cap = cap_;
+  attr.cap = cap_.reported;
   attr.sq_psn = sender_.transport().next_psn().raw();
   attr.sq_draining = attr.qp_state == IBV_QPS_SQD && sender_.transport().under_way() ? 1 : 0;
-  init_attr = {qp_base.qp_context, qp_base.send_cq,    qp_base.recv_cq, qp_base.srq, cap_,
-               qp_base.qp_type,    signal_all_ ? 1 : 0};
+  init_attr = {qp_base.qp_context, qp_base.send_cq, qp_base.recv_cq,    qp_base.srq,
+               cap_.reported,      qp_base.qp_type, signal_all_ ? 1 : 0};
   qp_base.state = attr.qp_state;
 }
 

@@ -2,6 +2,7 @@
 #pragma once
 
 #include "verbs/batch.h"
+#include "verbs/capacity.h"
 #include "verbs/qp_handle.h"
 #include "verbs/sender.h"
 #include "verbs/srq.h"
@@ -42,8 +43,9 @@ class Qp final : public QpHandle, nic::Attendee {
   Use<Cq> send_cq_;
   Use<Cq> recv_cq_;
   Use<Srq> srq_;
-  ibv_qp_cap cap_;
+  QpCapacity cap_;
   bool signal_all_;
+  bool refuses_receives_in_error_;
   bool last_receive_reported_ = false;
 
   QpEntry entry_;

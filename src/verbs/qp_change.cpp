@@ -89,8 +89,16 @@ int without_ignored(int mask, ibv_qp_type type) {
   return type == IBV_QPT_XRC_RECV ? mask & ~kRequesterLimits : mask;
 }
 
-void check_at_most(unsigned value, const char* field, unsigned limit, const char* limit_name) {
-  if (value > limit) refuse(rule::kQpAttrRange, "{} is {}, {} is {}", field, value, limit_name, limit);
+void check_at_most(unsigned value, const char* field, unsigned limit, const char* limit_name,
+                   const Rule& rule = rule::kQpAttrRange) {
+  if (value > limit) refuse(rule, "{} is {}, {} is {}", field, value, limit_name, limit);
+}
+
+Pkey pkey_for_qp(const Device& device, uint8_t port, uint32_t index) {
+  const uint32_t length = device.profile().pkey_tbl_len;
+  if (index == 0 || index < length) return device.pkey(port, index);
+  if (device.profile().ignores(rule::kQpPkeyIndex)) return device.pkey(port, 0);
+  refuse(rule::kQpPkeyIndex, "the P_Key index is {}, pkey_tbl_len is {}", index, length);
 }
 
 }  // namespace
@@ -109,11 +117,12 @@ QpChange::QpChange(Context& context, nic::QpContext& qp, const ibv_qp_attr& attr
   port_mtu_ = device.active_mtu(port);
   check_values(device.profile());
   if (has(IBV_QP_PORT) || has(IBV_QP_PKEY_INDEX))
-    pkey_ = device.pkey(port, has(IBV_QP_PKEY_INDEX) ? attr.pkey_index : qp.attr.pkey_index);
+    pkey_ = pkey_for_qp(device, port, has(IBV_QP_PKEY_INDEX) ? attr.pkey_index : qp.attr.pkey_index);
   if (has(IBV_QP_AV)) {
     route_ = device.resolve(attr.ah_attr);
     if (attr.ah_attr.port_num != port)
       refuse(rule::kPortNumber, "ah_attr.port_num is {}, the QP is on port {}", attr.ah_attr.port_num, port);
+    device.check_reachable(attr.ah_attr, route_);
     context.adapter().plan(route_, QueueNumber{has(IBV_QP_DEST_QPN) ? attr.dest_qp_num : qp.attr.dest_qp_num});
     if (from_ == IBV_QPS_SQD && route_.on_wire != qp.route.on_wire)
       refuse(rule::kUnsupported, "a QP cannot move between shared memory and the wire without a reset");
@@ -121,6 +130,7 @@ QpChange::QpChange(Context& context, nic::QpContext& qp, const ibv_qp_attr& attr
   if (qp.type == IBV_QPT_UD && to_ == IBV_QPS_RTR && context.adapter().wire().enabled())
     context.adapter().wire().listen_for_datagrams(device.ip_addresses(port));
   route_.from = {device.index(), port};
+  route_.infiniband = device.is_infiniband();
 }
 
 void QpChange::check_mask() const {
@@ -149,16 +159,18 @@ void QpChange::check_mask() const {
 
 void QpChange::check_values(const Profile& profile) const {
   if (has(IBV_QP_ALT_PATH) || (has(IBV_QP_PATH_MIG_STATE) && attr_.path_mig_state != IBV_MIG_MIGRATED)) {
-    refuse(rule::kQpAttrRange, "a RoCE port has no alternate path");
+    refuse(rule::kQpAttrRange, "this port has no alternate path");
   }
-  if (has(IBV_QP_PATH_MTU) && (attr_.path_mtu < IBV_MTU_256 || attr_.path_mtu > port_mtu_)) {
-    refuse(rule::kQpAttrRange, "path_mtu is {}; it must be from IBV_MTU_256 (1) to IBV_MTU_{} ({})",
-           static_cast<unsigned>(attr_.path_mtu), wire::mtu_bytes(port_mtu_), static_cast<unsigned>(port_mtu_));
+  const ibv_mtu largest = profile.ignores(rule::kPathMtuRange) ? IBV_MTU_4096 : port_mtu_;
+  if (has(IBV_QP_PATH_MTU) && (attr_.path_mtu < IBV_MTU_256 || attr_.path_mtu > largest)) {
+    refuse(rule::kPathMtuRange, "path_mtu is {}; it must be from IBV_MTU_256 (1) to IBV_MTU_{} ({})",
+           static_cast<unsigned>(attr_.path_mtu), wire::mtu_bytes(largest), static_cast<unsigned>(largest));
   }
   if (has(IBV_QP_MAX_QP_RD_ATOMIC))
     check_at_most(attr_.max_rd_atomic, "max_rd_atomic", profile.max_qp_init_rd_atom, "max_qp_init_rd_atom");
-  if (has(IBV_QP_MAX_DEST_RD_ATOMIC))
-    check_at_most(attr_.max_dest_rd_atomic, "max_dest_rd_atomic", profile.max_qp_rd_atom, "max_qp_rd_atom");
+  if (has(IBV_QP_MAX_DEST_RD_ATOMIC) && !profile.ignores(rule::kResponderDepth))
+    check_at_most(attr_.max_dest_rd_atomic, "max_dest_rd_atomic", profile.max_qp_rd_atom, "max_qp_rd_atom",
+                  rule::kResponderDepth);
   if (has(IBV_QP_DEST_QPN))
     check_at_most(attr_.dest_qp_num, "dest_qp_num", kMulticastQpn.raw(), "the largest QP number");
   if (has(IBV_QP_ACCESS_FLAGS) && (attr_.qp_access_flags & IBV_ACCESS_REMOTE_ATOMIC) != 0 && !profile.atomics &&
@@ -175,7 +187,7 @@ void QpChange::copy_attributes() const {
   if (has(IBV_QP_PORT)) now.port_num = attr_.port_num;
   if (has(IBV_QP_QKEY)) now.qkey = attr_.qkey;
   if (has(IBV_QP_AV)) now.ah_attr = attr_.ah_attr;
-  if (has(IBV_QP_PATH_MTU)) now.path_mtu = attr_.path_mtu;
+  if (has(IBV_QP_PATH_MTU)) now.path_mtu = std::min(attr_.path_mtu, port_mtu_);
   if (has(IBV_QP_PORT) && qp_.type == IBV_QPT_UD) now.path_mtu = port_mtu_;
   if (has(IBV_QP_TIMEOUT)) now.timeout = attr_.timeout & 0x1f;
   if (has(IBV_QP_RETRY_CNT)) now.retry_cnt = attr_.retry_cnt & 7;

@@ -1,6 +1,5 @@
 #include "verbs/sender.h"
 
-#include "nic/names.h"
 #include "verbs/attributes.h"
 
 namespace uroce::verbs {
@@ -10,6 +9,13 @@ using nic::Operation;
 
 // ibv_send_wr has no fields for these.
 constexpr uint32_t kBuilderOnly = 1U << nic::kWrFlush | 1U << IBV_WR_ATOMIC_WRITE;
+constexpr uint8_t kStatesBeforeRts = (1 << IBV_QPS_RTS) - 1;
+
+// The ibv_wr_ calls give inline data no key, so there the flag always counts.
+uint8_t heeded_flags(const Profile& profile, const ibv_qp_init_attr_ex& attr) {
+  const bool ignored = profile.inline_flag_ignored && (attr.comp_mask & IBV_QP_INIT_ATTR_SEND_OPS_FLAGS) == 0;
+  return static_cast<uint8_t>(ignored ? ~unsigned{IBV_SEND_INLINE} : UINT8_MAX);
+}
 
 }  // namespace
 
@@ -22,7 +28,12 @@ Sender::Sender(Context& context, nic::QpContext& qp, QueueNumber qpn, Cq& cq, ni
       profile_(context.profile()),
       cap_(attr.cap),
       offered_opcodes_(offered_opcodes(profile_, attr.qp_type)),
+      largest_message_(std::min(profile_.max_msg_sz, kMessageCeiling)),
+      most_read_sges_(profile_.max_sge_rd != 0 ? profile_.max_sge_rd : kSgeCeiling),
+      refused_states_(kStatesBeforeRts | (profile_.ignores(rule::kSendInError) ? 0 : 1 << IBV_QPS_ERR)),
+      heeded_flags_(heeded_flags(profile_, attr)),
       forced_flags_(attr.sq_sig_all != 0 ? IBV_SEND_SIGNALED : 0),
+      quirks_(profile_),
       queue_(context.nic().self(), context.nic().heap(), qpn, cq.queue().context(), cap_),
       direct_(context.nic(), context.adapter().backlog(), context.adapter().wire(), qp, queue_, stripe) {}
 
@@ -39,8 +50,9 @@ void Sender::use_shared_memory() {
 
 Status Sender::post(ibv_send_wr*& wr, Via via) noexcept {
   const std::lock_guard lock{*lock_};
-  if (const ibv_qp_state state = qp_.state.load(std::memory_order_relaxed); state < IBV_QPS_RTS) [[unlikely]]
-    return reject(rule::kSendState, "QP {:#x} is in {}", qp_.qpn.raw(), nic::name_of(state));
+  if (const ibv_qp_state state = qp_.state.load(std::memory_order_relaxed); (refused_states_ >> state & 1) != 0)
+      [[unlikely]]
+    return refuse_state(state);
   Status status;
   uint32_t accepted = 0;
   for (; wr != nullptr && (status = accept(*wr, via, accepted)).ok(); wr = wr->next) ++accepted;
@@ -56,57 +68,53 @@ Status Sender::post(ibv_send_wr*& wr, Via via) noexcept {
   return {};
 }
 
-Status Sender::refuse_opcode(unsigned opcode) const {
-  if (opcode >= nic::kOpcodes.size() || nic::kOpcodes[opcode].name.empty())
-    return reject(rule::kSendOpcode, "this device has no opcode {}", opcode);
-  const nic::OpcodeInfo& info = nic::kOpcodes[opcode];
-  if ((info.qp_types & nic::type_bit(qp_.type)) == 0)
-    return reject(rule::kSendOpcode, "a {} QP cannot do {}", nic::name_of(qp_.type), info.name);
-  if ((kBuilderOnly >> opcode & 1) != 0)
-    return reject(rule::kSendOpcode, "{} exists only among the ibv_wr_ calls", info.name);
-  return reject(rule::kSendOpcode, "{} is not offered: {}", info.name,
-                info.is_atomic() ? "atomic_cap is NONE" : "max_mw is 0");
+Status Sender::accept(const ibv_send_wr& wr, Via via, uint32_t ahead) {
+  const Status status = take(wr, via, ahead);
+  if (status.ok()) [[likely]]
+    return {};
+  return accept_to_fail(wr, ahead, status);
 }
 
-Status Sender::accept(const ibv_send_wr& wr, Via via, uint32_t ahead) {
+Status Sender::take(const ibv_send_wr& wr, Via via, uint32_t ahead) {
   const auto opcode = static_cast<unsigned>(wr.opcode);
   const uint32_t offered = via == Via::kBuilder ? offered_opcodes_ : offered_opcodes_ & ~kBuilderOnly;
   if (opcode >= nic::kOpcodes.size() || (offered >> opcode & 1) == 0) [[unlikely]]
     return refuse_opcode(opcode);
-  if (queue_.occupied() + ahead >= queue_.depth()) [[unlikely]] {
-    return reject(
-        rule::kSendQueueFull,
-        "all {} slots of QP {:#x} are taken: {} requests are unfinished, and {} completions wait to be polled",
-        queue_.depth(), qp_.qpn.raw(), queue_.unfinished() + ahead, queue_.unpolled());
-  }
+  if (is_full(ahead)) [[unlikely]]
+    return refuse_full_queue(ahead);
   nic::SendEntry& entry = queue_.past_end(ahead);
   entry.wr_id = wr.wr_id;
   entry.opcode = static_cast<uint8_t>(opcode);
-  entry.flags = static_cast<uint8_t>(wr.send_flags | forced_flags_);
+  entry.flags = static_cast<uint8_t>((wr.send_flags & heeded_flags_) | forced_flags_);
   entry.immediate = wr.imm_data;
   if (const Status status = take_data(wr, entry); !status.ok()) [[unlikely]]
     return status;
-  return take_target(wr, via, entry);
+  const Status status = take_target(wr, via, entry);
+  if (quirks_.any && status.ok()) [[unlikely]]
+    return check_early(entry);
+  return status;
 }
 
 Status Sender::take_data(const ibv_send_wr& wr, nic::SendEntry& entry) const {
   const nic::OpcodeInfo& info = entry.info();
   if (static_cast<uint32_t>(wr.num_sge) > cap_.max_send_sge) [[unlikely]]  // A negative count fails too.
-    return reject(rule::kSendSgeLimit, "wr.num_sge is {}, QP {:#x} allows {}", wr.num_sge, qp_.qpn.raw(),
-                  cap_.max_send_sge);
+    return reject(rule::kSendSgeLimit,
+                  "wr.num_sge is {}, QP {:#x} allows {} (max_send_sge); the send queue is not full ({} of {})",
+                  wr.num_sge, qp_.qpn.raw(), cap_.max_send_sge, queue_.occupied(), queue_.depth());
   const std::span sges{wr.sg_list, info.carries_data() || info.fetches() ? static_cast<size_t>(wr.num_sge) : 0};
   uint64_t length = 0;
   for (const ibv_sge& sge : sges) length += sge.length;
-  if (length > profile_.max_msg_sz) [[unlikely]]
-    return reject(rule::kSendLength, "the message is {} bytes, max_msg_sz is {}", length, profile_.max_msg_sz);
+  if (length > largest_message_) [[unlikely]]
+    return reject(rule::kSendLength, "the message is {} bytes, {} is {}", length,
+                  largest_message_ == profile_.max_msg_sz ? "max_msg_sz" : "uroce's own ceiling", largest_message_);
   entry.length = static_cast<uint32_t>(length);
 
   if (entry.has(IBV_SEND_INLINE)) {
     if (info.fetches()) [[unlikely]]
       return reject(rule::kSendInlineOpcode, "{} has no data to carry", info.name);
     if (length > cap_.max_inline_data) [[unlikely]]
-      return reject(rule::kSendInlineLimit, "the message is {} bytes, QP {:#x} allows {} inline", length, qp_.qpn.raw(),
-                    cap_.max_inline_data);
+      return reject(rule::kSendInlineLimit, "the message is {} bytes, QP {:#x} allows {} inline (max_inline_data)",
+                    length, qp_.qpn.raw(), cap_.max_inline_data);
     std::byte* end = entry.inline_data();
     for (const ibv_sge& sge : sges) end = std::copy_n(pointer_to(sge.addr), sge.length, end);
     return {};
@@ -116,7 +124,7 @@ Status Sender::take_data(const ibv_send_wr& wr, nic::SendEntry& entry) const {
     if (sge.length != 0) entry.sges()[count++] = sge;
   }
   entry.sge_count = count;
-  if (info.operation == Operation::kRead && count > profile_.max_sge_rd) [[unlikely]]
+  if (info.operation == Operation::kRead && count > most_read_sges_) [[unlikely]]
     return reject(rule::kSendSgeLimit, "the READ has {} SGEs, max_sge_rd is {}", count, profile_.max_sge_rd);
   return {};
 }
@@ -140,7 +148,7 @@ Status Sender::take_target(const ibv_send_wr& wr, Via via, nic::SendEntry& entry
     case Operation::kRead: entry.remote = {wr.wr.rdma.remote_addr, 0, 0, wr.wr.rdma.rkey, srq}; break;
     case Operation::kCompareSwap:
     case Operation::kFetchAdd:
-      if (entry.length != sizeof(uint64_t)) return reject(rule::kAtomicBuffer, "its SGEs hold {} bytes", entry.length);
+      if (const Status status = check_atomic_buffer(entry); !status.ok()) return status;
       [[fallthrough]];
     case Operation::kAtomicWrite:
     case Operation::kFlush:
@@ -162,7 +170,8 @@ Status Sender::take_target(const ibv_send_wr& wr, Via via, nic::SendEntry& entry
       has_bound_windows_ = true;
       break;
     }
-    case Operation::kInvalidate: break;
+    case Operation::kInvalidate:
+    case Operation::kDecided: break;
   }
   return {};
 }

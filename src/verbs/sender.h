@@ -29,10 +29,25 @@ class Sender : Immovable {
   bool has_bound_windows() const { return has_bound_windows_; }
 
  private:
+  // What this NIC looks at during the post, and others only when they carry out the request.
+  struct Quirks {
+    explicit Quirks(const Profile& profile);
+    bool checks_keys, checks_alignment, checks_datagrams;
+    bool any = checks_keys || checks_alignment || checks_datagrams;
+  };
+
+  bool is_full(uint32_t ahead) const { return queue_.occupied() + ahead >= queue_.depth(); }
   Status accept(const ibv_send_wr& wr, Via via, uint32_t ahead);
+  Status take(const ibv_send_wr& wr, Via via, uint32_t ahead);
   Status take_data(const ibv_send_wr& wr, nic::SendEntry& entry) const;
   Status take_target(const ibv_send_wr& wr, Via via, nic::SendEntry& entry);
-  [[gnu::cold]] Status refuse_opcode(unsigned opcode) const;
+  Status check_atomic_buffer(nic::SendEntry& entry) const;
+  [[gnu::noinline]] Status check_early(nic::SendEntry& entry) const;
+  [[gnu::cold, gnu::noinline]] Status refuse_state(ibv_qp_state state) const;
+  [[gnu::cold, gnu::noinline]] Status refuse_opcode(unsigned opcode) const;
+  [[gnu::cold, gnu::noinline]] Status refuse_full_queue(uint32_t ahead);
+  // Gives `cause` back, unless this NIC reports it in the completion.
+  [[gnu::cold, gnu::noinline]] Status accept_to_fail(const ibv_send_wr& wr, uint32_t ahead, Status cause);
 
   nic::Nic& nic_;
   nic::Stripe stripe_;
@@ -41,7 +56,12 @@ class Sender : Immovable {
   const Profile& profile_;
   ibv_qp_cap cap_;
   uint32_t offered_opcodes_;
+  uint32_t largest_message_;
+  uint32_t most_read_sges_;
+  uint8_t refused_states_;  // A bit for each ibv_qp_state.
+  uint8_t heeded_flags_;
   uint8_t forced_flags_;
+  Quirks quirks_;
   bool has_bound_windows_ = false;
   nic::SendQueue queue_;
   direct::Requester direct_;

@@ -1,18 +1,9 @@
 #include "verbs/srq.h"
 
+#include "verbs/capacity.h"
+
 namespace uroce::verbs {
 namespace {
-
-uint32_t checked_depth(const Profile& profile, uint32_t max_wr) {
-  if (max_wr == 0) refuse(rule::kQueueCapacity, "max_wr is 0");
-  check_capacity(max_wr, "max_wr", profile.max_srq_wr, "max_srq_wr");
-  return max_wr;
-}
-
-uint32_t checked_sges(const Profile& profile, uint32_t max_sge) {
-  check_capacity(max_sge, "max_sge", profile.max_srq_sge, "max_srq_sge");
-  return std::max(max_sge, 1U);
-}
 
 ibv_pd* checked_pd(const ibv_srq_init_attr_ex& attr) {
   check_supported(attr.comp_mask,
@@ -32,7 +23,7 @@ Srq::Srq(Context& context, ibv_srq_init_attr_ex& attr)
       index_(context.nic(), nic::Subject::kSrq),
       shared_(*std::construct_at(&context.nic().segment().srqs[index_.get()])),
       queue_(context.nic().self(), context.nic().heap(), shared_.receives, nic::ReceiveQueue::Order::kAsFinished,
-             checked_depth(context.profile(), attr.attr.max_wr), checked_sges(context.profile(), attr.attr.max_sge)) {
+             srq_depth(context.profile(), attr.attr.max_wr), srq_sges(context.profile(), attr.attr.max_sge)) {
   const auto given = [&](uint32_t field) { return (attr.comp_mask & field) != 0; };
   const ibv_srq_type type = given(IBV_SRQ_INIT_ATTR_TYPE) ? attr.srq_type : IBV_SRQT_BASIC;
   if (type == IBV_SRQT_XRC) {
@@ -42,6 +33,7 @@ Srq::Srq(Context& context, ibv_srq_init_attr_ex& attr)
     refuse(rule::kUnsupported, "srq_type is {}; basic and XRC SRQs are offered", static_cast<unsigned>(type));
   }
   attr.attr.max_sge = queue_.max_sge();
+  if (context.profile().reports_rounded_depths) attr.attr.max_wr = queue_.max_wr();
   shared_.inbox = {context.nic().segment().offset_of(&shared_.receives), pd_->protection(),
                    cq_ ? cq_->queue().index() : uint16_t{}, index_.get()};
   shared_.attendee = this;
@@ -55,12 +47,19 @@ QueueNumber Srq::number() const {
 
 void Srq::modify(const ibv_srq_attr& attr, int mask) {
   check_flags(mask, IBV_SRQ_MAX_WR | IBV_SRQ_LIMIT, "srq_attr_mask");
-  const uint32_t max_wr =
-      (mask & IBV_SRQ_MAX_WR) != 0 ? checked_depth(owner().profile(), attr.max_wr) : queue_.max_wr();
+  if ((mask & IBV_SRQ_MAX_WR) != 0 && (owner().profile().device_cap_flags & IBV_DEVICE_SRQ_RESIZE) == 0)
+    refuse(rule::kSrqLimit, "max_wr cannot change: device_cap_flags lacks IBV_DEVICE_SRQ_RESIZE");
+  const uint32_t max_wr = (mask & IBV_SRQ_MAX_WR) != 0 ? srq_depth(owner().profile(), attr.max_wr) : queue_.max_wr();
   const uint32_t limit = (mask & IBV_SRQ_LIMIT) != 0 ? attr.srq_limit : shared_.receives.limit.load();
   if (limit > max_wr) refuse(rule::kSrqLimit, "srq_limit is {}, max_wr is {}", limit, max_wr);
   if (!queue_.resize(max_wr)) refuse(rule::kSrqLimit, "more than {} receives are posted", max_wr);
-  if ((mask & IBV_SRQ_LIMIT) != 0) shared_.receives.limit = limit;
+  if ((mask & IBV_SRQ_LIMIT) == 0) return;
+  if (owner().profile().srq_limit_event) {
+    shared_.receives.limit = limit;
+  } else if (limit != 0) {
+    explain(reject(rule::kSrqLimitEvent, "this NIC never raises IBV_EVENT_SRQ_LIMIT_REACHED"),
+            "srq_limit {} has no effect", limit);
+  }
 }
 
 void Srq::attend() {

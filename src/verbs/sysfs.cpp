@@ -63,15 +63,17 @@ Node port_node(const Device& device, uint32_t port) {
       return entry ? file(text(*entry))() : Node{Kind::kFile, {}, {}};
     });
   };
-  const auto types = of_filled_gids([](const GidEntry& entry) { return entry.roce_v1 ? "IB/RoCE v1" : "RoCE v2"; });
+  const auto types = of_filled_gids(
+      [roce = device.is_roce()](const GidEntry& entry) { return entry.roce_v1 || !roce ? "IB/RoCE v1" : "RoCE v2"; });
   const auto netdevs = of_filled_gids([name = device.netdev_name(port)](const GidEntry&) { return name; });
+  const LinkRate rate = link_rate(device.profile());
   return directory({
       {"state", file(device.is_up(port) ? "4: ACTIVE" : "1: DOWN")},
       {"phys_state", file(device.is_up(port) ? "5: LinkUp" : "3: Disabled")},
       {"hw_counters", wire_counters},
-      {"link_layer", file("Ethernet")},
-      {"rate", file(fmt::format("{} Gb/sec (4X EDR)", kPortGigabits))},
-      {"lid", file("0x0")},
+      {"link_layer", file(device.is_infiniband() ? "InfiniBand" : "Ethernet")},
+      {"rate", file(fmt::format("{} Gb/sec ({}X {})", rate.hundred_megabits / 10.0, rate.lanes, rate.generation))},
+      {"lid", file(fmt::format("{:#x}", device.lid(port)))},
       {"gids", numbered(0, gids,
                         [&device, port](uint32_t index) {
                           return file(in_hex_groups(device.gid(port, index).value_or(GidEntry{}).gid.bytes))();
@@ -80,7 +82,7 @@ Node port_node(const Device& device, uint32_t port) {
        [=] {
          return directory({{"types", types}, {"ndevs", netdevs}});
        }},
-      {"pkeys", numbered(0, device.profile().max_pkeys,
+      {"pkeys", numbered(0, device.profile().pkey_tbl_len,
                          [&device, port](uint32_t index) {
                            return file(fmt::format("{:#06x}", device.pkey(port, index).raw()))();
                          })},
@@ -90,10 +92,10 @@ Node port_node(const Device& device, uint32_t port) {
 Node device_node(const Device& device) {
   const ibv_device_attr attr = describe_device(device).orig_attr;
   const auto guid = file(in_hex_groups(std::bit_cast<std::array<uint8_t, 8>>(attr.node_guid)));
-  return directory({
+  Node node = directory({
       {"node_guid", guid},
       {"sys_image_guid", guid},
-      {"node_type", file("1: CA")},
+      {"node_type", file(device.is_iwarp() ? "4: RNIC" : "1: CA")},
       {"node_desc", file("uroce")},
       {"fw_ver", file(std::string_view{attr.fw_ver})},
       {"device",
@@ -105,6 +107,8 @@ Node device_node(const Device& device) {
        }},
       {"ports", numbered(1, attr.phys_port_cnt, [&device](uint32_t port) { return port_node(device, port); })},
   });
+  if (!device.profile().board_id.empty()) node.children["board_id"] = file(device.profile().board_id);
+  return node;
 }
 
 std::map<std::string, Node> roots() {

@@ -1,0 +1,75 @@
+# Stock programs under each NIC's profile.
+# shellcheck disable=SC2030,SC2031 # It takes each test for a subshell.
+load common
+
+# The options that choose an address: none on InfiniBand, where a LID is enough.
+address() {
+  case $UROCE_PROFILE in
+    mlx5-ib | hfi1) ;;
+    mlx5 | qedr) echo "$1" 3 ;;
+    cxgb4) echo "$1" 0 ;;
+    *) echo "$1" 1 ;;
+  esac
+}
+
+pingpong() {
+  read -ra words <<<"$(address -g)"
+  pair "ibv_$1_pingpong" "${words[@]}" -n 100 "${@:2}"
+}
+
+perftest() {
+  read -ra words <<<"$(address -x)"
+  COMPLAINT=error pair "ib_$1" -F "${words[@]}" -n 20 "${@:2}" &&
+    grep -Eq '^ *[0-9]+ +[0-9]+ +[0-9.]+ +[0-9.]+' client.log
+}
+
+# fails RULE COMMAND...
+fails() {
+  run -1 "${@:2}"
+  [[ $output == *"error[$1]"* ]]
+}
+
+@test "RC passes on every NIC" {
+  for UROCE_PROFILE in mlx5 mlx5-ib mana qedr hfi1 irdma rxe; do
+    export UROCE_PROFILE
+    # It asks whether the QP has inline data, which mana does not answer.
+    COMPLAINT='error.[^u]' pingpong rc -c
+    for name in send_bw write_bw read_bw read_lat; do perftest "$name"; done
+    perftest send_lat -I 64
+  done
+}
+
+@test "the other kinds pass where the NIC has them, and are refused elsewhere" {
+  while read -r UROCE_PROFILE offered; do
+    export UROCE_PROFILE
+    for kind in uc ud srq; do
+      if [[ $offered == *$kind* ]]; then pingpong "$kind"; else fails unsupported pingpong "$kind"; fi
+    done
+    if [[ $offered == *atomic* ]]; then perftest atomic_lat; else fails send-opcode perftest atomic_lat; fi
+  done <<END
+mlx5 uc ud srq atomic
+mlx5-ib uc ud srq atomic
+hfi1 uc ud srq atomic
+rxe uc ud srq atomic
+qedr srq atomic
+irdma ud
+mana
+END
+}
+
+@test "RoCE refuses a connection by LID" {
+  UROCE_PROFILE=mlx5 fails grh-required pair ibv_rc_pingpong
+}
+
+@test "vendor libraries decline the device under their own vendor's identity" {
+  run -0 uroce run --profile mlx5 -- /usr/bin/python3 -c '
+import ctypes
+verbs, mlx5, efa = (ctypes.CDLL(f"lib{name}.so.1", use_errno=True) for name in ("ibverbs", "mlx5", "efa"))
+verbs.ibv_get_device_list.restype = ctypes.POINTER(ctypes.c_void_p)
+verbs.ibv_open_device.restype = mlx5.mlx5dv_open_device.restype = ctypes.c_void_p
+device = ctypes.c_void_p(verbs.ibv_get_device_list(None)[0])
+context, answer = ctypes.c_void_p(verbs.ibv_open_device(device)), ctypes.create_string_buffer(1024)
+print(mlx5.mlx5dv_is_supported(device) & 0xff, mlx5.mlx5dv_open_device(device, answer),
+      mlx5.mlx5dv_query_device(context, answer), efa.efadv_query_device(context, answer, 64))'
+  [ "$output" = "0 None 95 95" ]
+}
