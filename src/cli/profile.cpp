@@ -92,10 +92,12 @@ void diff_profiles(const std::vector<Description>& pair) {
   }
 }
 
-// A list is shown by what it lacks of the first profile's, where that is shorter.
+// Empty where the first profile has the same. A list is shown by what it lacks of that profile's, where that is
+// shorter.
 std::string table_cell(const std::string& key, const Description& description, const Description& fullest) {
   const auto statement = effective(description, key);
   std::string text = plain_text(key, statement);
+  if (&description != &fullest && text == plain_text(key, effective(fullest, key))) return "";
   const Key* known = find_key(key);
   if (known != nullptr && known->kind == Key::Kind::kSet) {
     const auto& has = std::get<Words>(statement->value);
@@ -117,7 +119,8 @@ void print_table() {
   for (const std::string& key : names) {
     Words cells;
     for (const Description& description : descriptions) cells.push_back(table_cell(key, description, descriptions[0]));
-    fmt::print("| `{}` | {} |\n", key, fmt::join(cells, " | "));
+    if (std::ranges::count(cells, "") + 1 != std::ssize(cells))
+      fmt::print("| `{}` | {} |\n", key, fmt::join(cells, " | "));
   }
 }
 

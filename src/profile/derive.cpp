@@ -16,27 +16,22 @@ class Derivation {
   Derivation(Profile& profile, const Description& description) : p_(profile), description_(description) {}
 
   void fit_to_hardware() {
-    if (p_.max_sq_id != 0) lower(p_.max_qp, p_.max_sq_id + 1);
-    if (p_.max_rq_id != 0) lower(p_.max_qp, p_.max_rq_id + 1);
-    if (p_.max_cq_id != 0) lower(p_.max_cq, p_.max_cq_id + 1);
-    if (p_.max_send_wqe_size != 0) {
-      const uint32_t room = room_in(p_.max_send_wqe_size, "max_send_wqe_size", p_.send_wqe_header, "send_wqe_header");
-      lower(p_.max_send_sge, room / kSgeBytes);
-      lower(p_.max_sge_rd, room / kSgeBytes);
-      lower(p_.max_inline_data, room);
-      lower(p_.min_inline_data, room);
-    }
-    if (p_.max_recv_wqe_size != 0) {
-      const uint32_t room = room_in(p_.max_recv_wqe_size, "max_recv_wqe_size", p_.recv_wqe_header, "recv_wqe_header");
-      lower(p_.max_recv_sge, room / kSgeBytes);
-      lower(p_.max_srq_sge, room / kSgeBytes);
-    }
-    fit(p_.max_send_wr, p_.max_requester_sq_size, "max_requester_sq_size", p_.max_send_wqe_size, "max_send_wqe_size");
+    fit_count(p_.max_qp, "max_qp", p_.max_sq_id, "max_sq_id");
+    fit_count(p_.max_qp, "max_qp", p_.max_rq_id, "max_rq_id");
+    fit_count(p_.max_cq, "max_cq", p_.max_cq_id, "max_cq_id");
+
+    const Wqe send{p_.max_send_wqe_size, "max_send_wqe_size", p_.send_wqe_header, "send_wqe_header"};
+    const Wqe receive{p_.max_recv_wqe_size, "max_recv_wqe_size", p_.recv_wqe_header, "recv_wqe_header"};
+    fit_contents(p_.max_send_sge, "max_send_sge", kSgeBytes, send);
+    fit_contents(p_.max_inline_data, "max_inline_data", 1, send);
+    fit_contents(p_.max_recv_sge, "max_recv_sge", kSgeBytes, receive);
+    fit_contents(p_.max_srq_sge, "max_srq_sge", kSgeBytes, receive);
+
+    fit_depth(p_.max_send_wr, "max_send_wr", p_.max_requester_sq_size, "max_requester_sq_size", send);
     // The responder's send queue holds the answers to READs.
-    fit(p_.max_qp_rd_atom, p_.max_responder_sq_size, "max_responder_sq_size", p_.max_send_wqe_size,
-        "max_send_wqe_size");
-    fit(p_.max_recv_wr, p_.max_requester_rq_size, "max_requester_rq_size", p_.max_recv_wqe_size, "max_recv_wqe_size");
-    fit(p_.max_recv_wr, p_.max_responder_rq_size, "max_responder_rq_size", p_.max_recv_wqe_size, "max_recv_wqe_size");
+    fit_depth(p_.max_qp_rd_atom, "max_qp_rd_atom", p_.max_responder_sq_size, "max_responder_sq_size", send);
+    fit_depth(p_.max_recv_wr, "max_recv_wr", p_.max_requester_rq_size, "max_requester_rq_size", receive);
+    fit_depth(p_.max_recv_wr, "max_recv_wr", p_.max_responder_rq_size, "max_responder_rq_size", receive);
   }
 
   void order_limits() {
@@ -61,7 +56,16 @@ class Derivation {
   }
 
  private:
-  static void lower(uint32_t& limit, uint32_t most) { limit = std::min(limit, most); }
+  struct Wqe {
+    uint32_t& size;
+    std::string_view key;
+    uint32_t header;
+    std::string_view header_key;
+  };
+
+  bool is_later(std::string_view key, std::string_view other) const {
+    return description_.find(key)->layer > description_.find(other)->layer;
+  }
 
   // A key that follows another is named as that one, which is what the user wrote.
   std::string cite(std::string_view key) const {
@@ -75,21 +79,41 @@ class Derivation {
     throw SettingError(fmt::format("{} is at odds with {}: {}", cite(key), cite(other), why));
   }
 
-  uint32_t room_in(uint32_t wqe, std::string_view wqe_key, uint32_t header, std::string_view header_key) const {
-    if (wqe < header + kSgeBytes) at_odds(wqe_key, header_key, "there is no room for one SGE of 16 bytes");
-    return wqe - header;
+  // In these three the hardware lowers the limit, unless the limit was stated later: then the hardware gives way.
+
+  void fit_count(uint32_t& count, std::string_view key, uint32_t& highest_id, std::string_view id_key) const {
+    if (highest_id == 0 || count <= highest_id + 1) return;
+    if (is_later(key, id_key))
+      highest_id = 0;
+    else
+      count = highest_id + 1;
   }
 
-  void fit(uint32_t& entries, uint32_t bytes, std::string_view key, uint32_t wqe, std::string_view wqe_key) const {
+  void fit_contents(uint32_t& items, std::string_view key, uint32_t item_bytes, const Wqe& wqe) const {
+    if (wqe.size == 0) return;
+    if (wqe.size < wqe.header + kSgeBytes) at_odds(wqe.key, wqe.header_key, "there is no room for one SGE of 16 bytes");
+    if (is_later(key, wqe.key)) wqe.size = std::max(wqe.size, wqe.header + items * item_bytes);
+    items = std::min(items, (wqe.size - wqe.header) / item_bytes);
+  }
+
+  void fit_depth(uint32_t& depth, std::string_view key, uint32_t& bytes, std::string_view bytes_key,
+                 const Wqe& wqe) const {
     if (bytes == 0) return;
-    if (wqe == 0 || bytes < wqe) at_odds(key, wqe_key, "the queue must hold at least one WQE of a known size");
-    lower(entries, bytes / wqe);
+    if (wqe.size == 0 || bytes < wqe.size)
+      at_odds(bytes_key, wqe.key, "the queue must hold at least one WQE of a known size");
+    if (depth <= bytes / wqe.size) return;
+    if (is_later(key, bytes_key))
+      bytes = 0;
+    else
+      depth = bytes / wqe.size;
   }
 
   // An inherited value gives way to a later limit.
   void keep_within(uint32_t& value, std::string_view key, uint32_t limit, std::string_view limit_key) const {
     if (value <= limit) return;
-    if (description_.find(key)->layer >= description_.find(limit_key)->layer)
+    const Statement& stated_limit = *description_.find(limit_key);
+    const bool only_hardware_is_lower = std::get<uint64_t>(stated_limit.value) >= value;
+    if (!is_later(limit_key, key) && !only_hardware_is_lower)
       at_odds(key, limit_key, "the first cannot exceed the second");
     value = limit;
   }

@@ -93,8 +93,21 @@ void Description::settle() {
   for (const auto& [key, value] : {std::pair{"max_sge_rd", settled.max_sge_rd},
                                    {"min_inline_data", settled.min_inline_data},
                                    {"active_mtu", settled.active_mtu},
-                                   {"pkey_tbl_len", settled.pkey_tbl_len}}) {
-    if (const auto found = statements_.find(key); found != statements_.end()) found->second.value = uint64_t{value};
+                                   {"pkey_tbl_len", settled.pkey_tbl_len},
+                                   {"max_sq_id", settled.max_sq_id},
+                                   {"max_rq_id", settled.max_rq_id},
+                                   {"max_cq_id", settled.max_cq_id},
+                                   {"max_send_wqe_size", settled.max_send_wqe_size},
+                                   {"max_recv_wqe_size", settled.max_recv_wqe_size},
+                                   {"max_requester_sq_size", settled.max_requester_sq_size},
+                                   {"max_responder_sq_size", settled.max_responder_sq_size},
+                                   {"max_requester_rq_size", settled.max_requester_rq_size},
+                                   {"max_responder_rq_size", settled.max_responder_rq_size}}) {
+    if (const auto found = statements_.find(key);
+        found != statements_.end() && found->second.value != Value{uint64_t{value}}) {
+      found->second.value = uint64_t{value};
+      found->second.mark = Mark::kAssumed;
+    }
   }
   std::get<Words>(statements_.at("gid_table").value).resize(settled.gid_table.size());
 }

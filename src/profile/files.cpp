@@ -109,6 +109,8 @@ Description describe(const Source& source, Words* notes, unsigned depth) {
     if (notes != nullptr) notes->insert(notes->end(), imported.notes.begin(), imported.notes.end());
     return std::move(imported.description);
   }
+  // As an import that failed leaves it.
+  if (table.empty()) throw SettingError(fmt::format("{} holds no profile: it is empty", source.name));
   Statements statements;
   StatementReader{source}.read(table, {}, statements);
   check_format(statements);

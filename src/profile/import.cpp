@@ -155,23 +155,6 @@ class Importer {
     }
     if (has("max_pkeys") && number("pkey_tbl_len") > number("max_pkeys")) device_.values.erase("max_pkeys");
     if (has("pkey_tbl_len")) state("max_pkeys", *number("pkey_tbl_len"), Mark::kAssumed);
-    // The base's WQEs are those of another model, and must not lower what this one reports.
-    const Profile base = result_.description.profile();
-    if (number("max_qp_wr") > base.max_qp_wr || number("max_sge") > base.max_sge ||
-        number("max_sge_rd") > base.max_send_sge || number("max_srq_sge") > base.max_srq_sge ||
-        number("max_qp") > base.max_qp || number("max_cq") > base.max_cq ||
-        number("max_qp_rd_atom") > base.max_qp_rd_atom) {
-      forget_hardware_sizes(base);
-    }
-  }
-
-  void forget_hardware_sizes(const Profile& base) {
-    const bool needs_wqe_size = base.send_queue_rounding == Rounding::kBlocks;
-    for (const Key& key : keys()) {
-      const bool is_size = key.name.ends_with("q_id") || key.name.ends_with("q_size") ||
-                           (key.name.ends_with("wqe_size") && !needs_wqe_size);
-      if (is_size && in_base(key.name) != nullptr) state(std::string{key.name}, uint64_t{0}, Mark::kAssumed);
-    }
   }
 
   void follow_xrc_flag() {
@@ -225,7 +208,7 @@ class Importer {
       if (has(key == "atomics" ? "atomic_cap" : key)) continue;
       const auto found = result_.description.statements().find(key);
       if (found == result_.description.statements().end()) {
-        missing.push_back(key);
+        missing.push_back(fmt::format("{} (derived)", key));
         continue;
       }
       Value value = found->second.value;

@@ -1,6 +1,7 @@
 #include "profile/keys.h"
 
 #include <fmt/format.h>
+#include <strings.h>
 #include <toml++/toml.h>
 
 #include <algorithm>
@@ -217,11 +218,15 @@ uint64_t checked_number(const Key& key, const Value& value) {
   return *number;
 }
 
-void check_word(const Key& key, const Value& value) {
+// Gives it in its usual case.
+std::string checked_word(const Key& key, const Value& value) {
   const auto* word = std::get_if<std::string>(&value);
-  if (word != nullptr && place_among(key.words, *word)) return;
+  if (word != nullptr && place_among(key.words, *word)) return *word;
   Words allowed = split_words(key.words);
   std::erase(allowed, "-");
+  for (const std::string& candidate : allowed) {
+    if (word != nullptr && strcasecmp(word->c_str(), candidate.c_str()) == 0) return candidate;
+  }
   throw SettingError(fmt::format("{} takes {}, not {}", key.name, fmt::join(allowed, ", "), text_of({}, value)));
 }
 
@@ -265,13 +270,13 @@ Value checked_value(std::string_view name, Value value) {
         throw SettingError(fmt::format("{} must be true or false, not {}", name, text_of(name, value)));
       break;
     case kText: check_text(*key, value); break;
-    case kChoice: check_word(*key, value); break;
+    case kChoice: return checked_word(*key, value);
     case kSet:
     case kSequence:
       if (const auto* word = std::get_if<std::string>(&value)) value = Words{*word};
       if (!std::holds_alternative<Words>(value))
         throw SettingError(fmt::format("{} must be a list in brackets, not {}", name, text_of(name, value)));
-      for (const std::string& word : std::get<Words>(value)) check_word(*key, word);
+      for (std::string& word : std::get<Words>(value)) word = checked_word(*key, word);
       break;
   }
   return value;

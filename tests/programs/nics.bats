@@ -26,7 +26,7 @@ perftest() {
 # fails RULE COMMAND...
 fails() {
   run -1 "${@:2}"
-  [[ $output == *"error[$1]"* ]]
+  grep -qF "error[$1]" client.log server.log
 }
 
 @test "RC passes on every NIC" {
@@ -34,8 +34,11 @@ fails() {
     export UROCE_PROFILE
     # It asks whether the QP has inline data, which mana does not answer.
     COMPLAINT='error.[^u]' pingpong rc -c
-    for name in send_bw write_bw read_bw read_lat; do perftest "$name"; done
-    perftest send_lat -I 64
+    for name in send_bw write_bw read_bw; do perftest "$name"; done
+    for name in send_lat write_lat; do
+      # As on the card, perftest asks an E810 for more inline data than it has.
+      if [ "$UROCE_PROFILE" = irdma ]; then fails queue-capacity perftest "$name"; else perftest "$name"; fi
+    done
   done
 }
 
@@ -55,6 +58,18 @@ qedr srq atomic
 irdma ud
 mana
 END
+}
+
+@test "an E810 passes with less inline data, and ConnectX has XRC" {
+  UROCE_PROFILE=irdma perftest write_lat -I 101
+  UROCE_PROFILE=mlx5 perftest write_bw -c XRC
+}
+
+@test "between hosts, each kind of port connects by GID" {
+  NETWORK=ipv4 UROCE_PROFILE=mlx5 pingpong rc
+  NETWORK=ipv4 UROCE_PROFILE=mlx5-ib pingpong rc -g 0
+  NETWORK=ipv4 UROCE_PROFILE=hfi1 pingpong ud -g 0
+  NETWORK=wire UROCE_PROFILE=mlx5-ib pingpong rc
 }
 
 @test "RoCE refuses a connection by LID" {

@@ -39,9 +39,13 @@ refused() {
 
 @test "--set takes numbers, words, lists and rules" {
   reports mlx5 max_sge 4 --set max_sge=4
+  reports mana max_qp_wr 9000 --set max_qp_wr=9000
+  uroce profile show mana --set max_qp_wr=9000 --set max_sge=40 >larger.toml
+  reports larger.toml max_qp_wr 9000
+  reports larger.toml max_sge 40
   reports cxgb4 max_sge 2 --set max_send_sge=2
   reports generic max_mr_size 0xffffffffffffffff --set max_mr_size=0xffffffffffffffff
-  reports generic link_layer InfiniBand --set 'qp_types=[RC,UD]' --set link_layer=InfiniBand
+  reports generic link_layer InfiniBand --set 'qp_types=[RC,UD]' --set link_layer=infiniband
   reports mana atomic_cap 'ATOMIC_GLOB \(2\)' --set atomic_cap=GLOB
   run -1 uroce run --set rules.queue-capacity=E2BIG -- ibv_rc_pingpong -r 99999
   [[ $output == *"returned E2BIG"* ]]
@@ -59,6 +63,7 @@ refused() {
   refused "format is 2, and this uroce reads format 1" <<<'format = 2'
   refused "extends leads in a circle" <<<'extends = "bad.toml"'
   refused "bad.toml:1: neither TOML nor" <<<'max_qp 4'
+  refused "it is empty" </dev/null
   head -c 1048577 /dev/zero | refused "larger than 1 MiB"
   run -125 uroce profile import /dev/zero
   [[ $output == *"larger than 1 MiB"* ]]
