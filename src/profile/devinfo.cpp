@@ -86,7 +86,7 @@ class PasteReader {
     device().values.try_emplace(key, Statement{std::move(value), Mark::kSeen, fmt::format("{}:{}", origin_, line_)});
   }
 
-  bool read_field(std::string label, const Words& rest, std::string_view line) {
+  bool read_field(const std::string& label, const Words& rest, std::string_view line) {
     if (label == "hca_id") {
       devices_.push_back({.name = rest.empty() ? "" : rest.front()});
       ports_ = 0;

@@ -146,10 +146,13 @@ void Qp::query(ibv_qp_attr& attr, ibv_qp_init_attr& init_attr) {
   const std::lock_guard lock{sender_.lock()};
   attr = current_attributes(shared_);
   attr.cap = cap_.reported;
+  // A NIC that does not write its rounding back still shows it here.
+  attr.cap.max_send_wr = cap_.usable.max_send_wr;
+  attr.cap.max_recv_wr = cap_.usable.max_recv_wr;
   attr.sq_psn = sender_.transport().next_psn().raw();
   attr.sq_draining = attr.qp_state == IBV_QPS_SQD && sender_.transport().under_way() ? 1 : 0;
   init_attr = {qp_base.qp_context, qp_base.send_cq, qp_base.recv_cq,    qp_base.srq,
-               cap_.reported,      qp_base.qp_type, signal_all_ ? 1 : 0};
+               attr.cap,           qp_base.qp_type, signal_all_ ? 1 : 0};
   qp_base.state = attr.qp_state;
 }
 

@@ -58,6 +58,9 @@ void try_qps(const Side& side) {
     if (qp == nullptr) continue;
     say("  granted", attr.cap.max_send_wr, attr.cap.max_recv_wr, attr.cap.max_send_sge, attr.cap.max_recv_sge,
         attr.cap.max_inline_data);
+    const ibv_qp_cap queried = attributes_of(qp).cap;
+    say("  queried", queried.max_send_wr, queried.max_recv_wr, queried.max_send_sge, queried.max_recv_sge,
+        queried.max_inline_data);
     MUST(ibv_destroy_qp(qp));
   }
   for (const ibv_qp_type type : {IBV_QPT_UC, IBV_QPT_UD, IBV_QPT_XRC_SEND, IBV_QPT_RAW_PACKET}) {
@@ -83,7 +86,10 @@ void try_cqs_and_srqs(const Side& side) {
     ibv_srq_init_attr attr{nullptr, asked};
     ibv_srq* srq = ibv_create_srq(side.pd, &attr);
     say("SRQ", asked.max_wr, asked.max_sge, ":", error_name(refusal(srq)), attr.attr.max_wr, attr.attr.max_sge);
-    if (srq != nullptr) MUST(ibv_destroy_srq(srq));
+    if (srq == nullptr) continue;
+    MUST(ibv_query_srq(srq, &attr.attr));
+    say("  queried", attr.attr.max_wr, attr.attr.max_sge);
+    MUST(ibv_destroy_srq(srq));
   }
   ibv_srq_attr change{20, 0, 1000};
   say_error("SRQ limit above its size", ibv_modify_srq(side.new_srq(7), &change, IBV_SRQ_LIMIT));

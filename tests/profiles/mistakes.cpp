@@ -152,7 +152,11 @@ TEST(Mistakes, AnAtomicOnANicWithout) {
 
 TEST(Mistakes, AnAtomicDrawsANak) {
   const auto add = [](const Side& side, const Remote& target) {
-    return Request{IBV_WR_ATOMIC_FETCH_AND_ADD, {side.buffer(8).sge(0, 8)}, target}.try_post(connected_to_itself(side));
+    ibv_qp* requester = side.new_qp();
+    ibv_qp* responder = side.new_qp();
+    side.connect(requester, side.address_of(responder));
+    side.connect(responder, side.address_of(requester));
+    return Request{IBV_WR_ATOMIC_FETCH_AND_ADD, {side.buffer(8).sge(0, 8)}, target}.try_post(requester);
   };
   under("mlx5", [&](Side& side) {
     MUST(add(side, side.buffer(64, kReadWrite).remote()));
