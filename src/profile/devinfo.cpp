@@ -26,14 +26,15 @@ bool has_word(std::string_view words, std::string_view word) {
 
 // Only what ibv_devinfo itself prints is kept. Quoting, markup, byte-order marks and wide spaces become gaps.
 Words words_on(std::string_view line) {
+  constexpr size_t kLongestLine = 512;  // Far past any value.
+  line = line.substr(0, kLongestLine);
+  line = line.substr(0, line.find('#', line.find(':')));
   std::string plain;
   for (size_t i = 0; i < line.size(); ++i) {
-    if (line.substr(i).starts_with("\x1b["))
-      i = std::min(line.find('m', i), line.size() - 1), plain += ' ';
-    else if (line[i] == '#' && plain.find(':') != std::string::npos)
-      break;
-    else if (line[i] != '\\')
-      plain += line[i] > ' ' && line[i] < '\x7f' && std::strchr(">|*`\"", line[i]) == nullptr ? line[i] : ' ';
+    const char c = line[i];
+    if (c == '\x1b') i = std::min(line.find('m', i), line.size());  // A colour.
+    const bool kept = c > ' ' && c < '\x7f' && std::strchr(">|*`\"", c) == nullptr;
+    if (c != '\\') plain += kept ? c : ' ';
   }
   return split_words(plain);
 }

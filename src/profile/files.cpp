@@ -66,7 +66,7 @@ class StatementReader {
   void read(const toml::table& table, const std::string& prefix, Statements& statements) const {
     for (const auto& [key, node] : table) {
       const std::string name = prefix + std::string{key.str()};
-      if (node.is_table()) {
+      if (node.is_table() && prefix.empty()) {
         read(*node.as_table(), name + ".", statements);
       } else {
         statements[name] = {value_of_node(node), mark_on(node.source().end.line),

@@ -118,9 +118,10 @@ class Importer {
     }
     if (best == 0) {
       result_.base = builtin_names().front();
-      result_.notes.push_back(fmt::format("no built-in profile has {}; error numbers and quirks are assumed from {}",
-                                          vendor ? fmt::format("vendor {:#x}", *vendor) : "an unknown vendor",
-                                          result_.base));
+      result_.notes.push_back(
+          fmt::format("{}; error numbers and quirks are assumed from {}",
+                      vendor ? fmt::format("no built-in profile has vendor {:#x}", *vendor) : "vendor_id is missing",
+                      result_.base));
     } else {
       result_.notes.push_back(fmt::format(
           "ibv_devinfo does not show the inline size, opcodes, error numbers or quirks; they are assumed from {}",
