@@ -30,22 +30,33 @@ endfunction()
 
 uroce_folder(base STATIC)
 uroce_folder(diag STATIC base)
-uroce_folder(profile STATIC diag)
+uroce_folder(fault STATIC diag)
+uroce_folder(profile STATIC fault)
 uroce_folder(wire STATIC base)
 uroce_folder(memory STATIC base)
 uroce_folder(host STATIC base)
+uroce_folder(inquiry STATIC host)
 uroce_folder(nic STATIC diag profile wire memory host)
 uroce_folder(direct STATIC nic)
 uroce_folder(roce STATIC nic)
 uroce_folder(net STATIC roce)
-uroce_folder(verbs STATIC direct net)
+uroce_folder(verbs STATIC direct net inquiry)
 uroce_folder(abi OBJECT verbs)
-uroce_folder(cli OBJECT profile wire)
+uroce_folder(cli OBJECT profile wire inquiry)
 target_link_libraries(uroce_base PUBLIC fmt::fmt-header-only Threads::Threads)
 target_include_directories(uroce_profile SYSTEM PRIVATE ${TOMLPLUSPLUS_INCLUDE})
 target_include_directories(uroce_nic SYSTEM PUBLIC ${VERBS_INCLUDE})
 target_link_libraries(uroce_wire PRIVATE ${ISAL_LIBRARY})
-target_link_libraries(uroce_cli PRIVATE CLI11::CLI11)
+# libbacktrace comes with gcc. Linked statically, these two are not needed at run time.
+target_link_libraries(uroce_diag PRIVATE backtrace)
+find_library(NCURSES_LIBRARY libncurses.a REQUIRED)
+find_library(TINFO_LIBRARY libtinfo.a REQUIRED)
+target_link_libraries(uroce_cli PRIVATE CLI11::CLI11 ${NCURSES_LIBRARY} ${TINFO_LIBRARY})
+set_source_files_properties(cli/top.cpp PROPERTIES SKIP_UNITY_BUILD_INCLUSION ON)  # curses.h is full of macros.
+execute_process(COMMAND ${CMAKE_CXX_COMPILER} -print-file-name=include/backtrace.h OUTPUT_VARIABLE header
+                OUTPUT_STRIP_TRAILING_WHITESPACE)
+file(MAKE_DIRECTORY ${generated})
+file(CREATE_LINK ${header} ${generated}/backtrace.h SYMBOLIC)  # Where clang-tidy finds it too.
 target_compile_definitions(uroce_cli PRIVATE UROCE_LIBRARIES_FROM_BIN="../${UROCE_LIBRARIES}")
 
 # The built-in profiles are compiled in, generic first.
@@ -61,7 +72,7 @@ endforeach()
 file(CONFIGURE OUTPUT ${generated}/profiles.inc CONTENT [[@entries@]] @ONLY)
 
 # Two processes may share memory only if they agree on what is in it, so they compare a digest of the code that says.
-file(GLOB shared_code CONFIGURE_DEPENDS base/* host/* memory/* nic/* direct/* wire/* profile/profile.h)
+file(GLOB shared_code CONFIGURE_DEPENDS base/* diag/* host/* memory/* nic/* direct/* wire/* profile/profile.h)
 set(digests "")
 foreach(source IN LISTS shared_code)
   file(SHA1 ${source} digest)

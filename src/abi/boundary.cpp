@@ -5,16 +5,13 @@
 #include "verbs/domains.h"
 
 namespace uroce::abi {
-namespace {
 
-int failed_with(int error, const char* call, Status status) {
+int failed_with(int error, const char* call, Status status) noexcept {
   const char* name = strerrorname_np(std::abs(error));
   explain(status, "{} returned {}{}", call, error < 0 ? "-" : "", name != nullptr ? name : "an error");
   errno = std::abs(error);
   return error;
 }
-
-}  // namespace
 
 int failed(const char* call, Status status) noexcept {
   return failed_with(verbs::error_of(*status.broken), call, status);
@@ -35,6 +32,18 @@ int failed_with_current_exception(const char* call) noexcept {
 verbs::Context& context_of(const ibv_pd* pd) {
   find<verbs::Pd>(pd);
   return verbs::Context::find(pd->context);
+}
+
+const verbs_context& operations() {
+  static const verbs_context table = [] {
+    verbs_context filled{};
+    for (auto* add : {add_device_operations, add_domain_operations, add_memory_operations, add_cq_operations,
+                      add_srq_operations, add_qp_operations, add_unsupported_operations}) {
+      add(filled);
+    }
+    return filled;
+  }();
+  return table;
 }
 
 Status inherited() noexcept {

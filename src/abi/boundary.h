@@ -3,6 +3,7 @@
 
 #include <infiniband/verbs.h>
 
+#include "fault/injector.h"
 #include "verbs/context.h"
 #include "verbs/process.h"
 
@@ -12,6 +13,9 @@ namespace uroce::abi {
 
 // Explains, sets errno and returns it, with the sign that the profile gives the rule.
 [[gnu::cold]] int failed(const char* call, Status status) noexcept;
+[[gnu::cold]] int failed_with(int error, const char* call, Status status) noexcept;
+// The error that a fault gives this call, explained already, or 0.
+[[gnu::cold]] int injected_error(const char* call) noexcept;
 [[gnu::cold]] int failed_with_current_exception(const char* call) noexcept;
 
 inline int error_number(const char* call, Status status) noexcept { return status.ok() ? 0 : failed(call, status); }
@@ -30,6 +34,9 @@ template <class Work>
 int zero_or_errno(const char* call, Work work) noexcept {
   const verbs::ControlLock lock;
   try {
+    verbs::devices();  // The faults come with the settings. librdmacm's calls have met them on their way in.
+    if (const int error = fault::is_watching() && std::string_view{call}.starts_with("ibv_") ? injected_error(call) : 0)
+      return error;
     work();
     return 0;
   } catch (const std::exception&) {
@@ -87,6 +94,7 @@ void copy_out(void* to, size_t size, const T& value) {
   std::memcpy(to, &value, std::min(size, sizeof value));
 }
 
+const verbs_context& operations();
 // Each file fills in its part of the tables that verbs.h calls through.
 void add_device_operations(verbs_context& table);
 void add_domain_operations(verbs_context& table);

@@ -1,6 +1,7 @@
 #include "abi/builders.h"
 
 #include "abi/boundary.h"
+#include "abi/watched.h"
 #include "verbs/qp.h"
 
 namespace uroce::abi {
@@ -22,9 +23,13 @@ ibv_send_wr& add_rdma(ibv_qp_ex* qp, uint8_t opcode, uint32_t rkey, uint64_t add
 
 int complete(ibv_qp_ex* pointer) {
   Qp& qp = *static_cast<Qp*>(pointer);
-  if (!qp.inherited()) return error_number("ibv_wr_complete", qp.batch()->complete(qp.sender()));
+  int error = qp.inherited() ? failed("ibv_wr_complete", inherited()) : 0;
+  if (error == 0 && fault::is_watching())
+    error = objection_to("ibv_wr_complete", pointer, Qp::kName, qp.qp_base.context);
+  if (error == 0)
+    return error_number("ibv_wr_complete", qp.batch()->complete(qp.sender(), __builtin_return_address(0)));
   qp.batch()->abort();
-  return failed("ibv_wr_complete", inherited());
+  return error;
 }
 
 // The length travels where an atomic has its operand; 0 means the whole region.

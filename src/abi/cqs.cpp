@@ -1,5 +1,6 @@
 // Completion queues and channels.
 #include "abi/boundary.h"
+#include "abi/watched.h"
 #include "verbs/cq.h"
 
 using namespace uroce;
@@ -8,18 +9,27 @@ using verbs::Cq;
 
 namespace {
 
-int poll_cq(ibv_cq* pointer, int count, ibv_wc* completions) noexcept {
-  Cq& cq = Cq::of(pointer);
-  if (cq.inherited()) [[unlikely]]
-    return -failed("ibv_poll_cq", inherited());
-  return cq.poll({completions, static_cast<size_t>(std::max(count, 0))});
+// A CQ of a failed device can still be polled and armed: its flushes have to come out.
+int objection_to_cq(const char* call, ibv_cq* cq) {
+  if (const int error = fault::is_watching() ? objection_to(call, cq, Cq::kName, nullptr) : 0) return error;
+  return Cq::of(cq).inherited() ? failed(call, inherited()) : 0;
 }
 
-int request_notification(ibv_cq* pointer, int solicited_only) noexcept {
+int poll_cq(ibv_cq* pointer, int count, ibv_wc* completions) noexcept {
   Cq& cq = Cq::of(pointer);
-  if (cq.inherited()) return failed("ibv_req_notify_cq", inherited());
-  cq.arm(solicited_only != 0);
-  return 0;
+  const std::span room{completions, static_cast<size_t>(std::max(count, 0))};
+  if (!fault::is_watching() && !cq.inherited()) [[likely]]
+    return cq.poll(room);
+  if (const int error = objection_to_cq("ibv_poll_cq", pointer); error != 0) return -std::abs(error);
+  const int found = cq.poll(room);
+  note_completions(cq, room.first(found));
+  return found;
+}
+
+int request_notification(ibv_cq* cq, int solicited_only) noexcept {
+  const int error = objection_to_cq("ibv_req_notify_cq", cq);
+  if (error == 0) Cq::of(cq).arm(solicited_only != 0);
+  return error;
 }
 
 Cq::Cursor& cursor(ibv_cq_ex* cq) { return static_cast<Cq*>(cq)->cursor(); }
@@ -27,13 +37,15 @@ Cq::Cursor& cursor(ibv_cq_ex* cq) { return static_cast<Cq*>(cq)->cursor(); }
 int next_poll(ibv_cq_ex* cq) noexcept {
   Cq::Cursor& found = cursor(cq);
   if (static_cast<Cq*>(cq)->poll({&found.wc, 1}, &found.timestamp) == 0) return ENOENT;
+  if (fault::is_watching()) [[unlikely]]
+    note_completions(*static_cast<Cq*>(cq), {&found.wc, 1});
   cq->wr_id = found.wc.wr_id;
   cq->status = found.wc.status;
   return 0;
 }
 
 int start_poll(ibv_cq_ex* cq, ibv_poll_cq_attr* attr) noexcept {
-  if (static_cast<Cq*>(cq)->inherited()) return failed("ibv_start_poll", inherited());
+  if (const int error = objection_to_cq("ibv_start_poll", ibv_cq_ex_to_cq(cq)); error != 0) return error;
   if (attr != nullptr && attr->comp_mask != 0)
     return failed("ibv_start_poll", reject(rule::kUnknownFlag, "comp_mask is {:#x}", attr->comp_mask));
   cursor(cq).lock.lock();

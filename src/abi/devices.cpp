@@ -15,18 +15,6 @@ using verbs::Device;
 
 namespace {
 
-const verbs_context& operations() {
-  static const verbs_context table = [] {
-    verbs_context filled{};
-    for (auto* add : {add_device_operations, add_domain_operations, add_memory_operations, add_cq_operations,
-                      add_srq_operations, add_qp_operations, add_unsupported_operations}) {
-      add(filled);
-    }
-    return filled;
-  }();
-  return table;
-}
-
 Device& device_of(const ibv_context* context) { return Context::find(context).device(); }
 
 int query_port(ibv_context* context, uint8_t port, ibv_port_attr* attr, size_t size) {

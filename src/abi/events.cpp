@@ -8,7 +8,8 @@ using namespace uroce;
 namespace {
 
 template <class Event>
-int next_event(verbs::EventQueue<Event>& queue, Event& event) {
+int next_event(const char* call, verbs::EventQueue<Event>& queue, Event& event) {
+  if (fault::is_watching() && abi::injected_error(call) != 0) return -1;
   for (uint64_t count = 0; read(queue.descriptor(), &count, sizeof count) == sizeof count;) {
     if (const auto next = queue.pop()) {
       event = *next;
@@ -23,7 +24,7 @@ void acknowledge(uint32_t& completed, unsigned count) { std::atomic_ref{complete
 }  // namespace
 
 UROCE_EXPORT int ibv_get_cq_event(ibv_comp_channel* channel, ibv_cq** cq, void** cq_context) {
-  if (next_event(static_cast<verbs::CompChannel*>(channel)->events(), *cq) != 0) return -1;
+  if (next_event(__func__, static_cast<verbs::CompChannel*>(channel)->events(), *cq) != 0) return -1;
   *cq_context = (*cq)->cq_context;
   return 0;
 }
@@ -31,7 +32,7 @@ UROCE_EXPORT int ibv_get_cq_event(ibv_comp_channel* channel, ibv_cq** cq, void**
 UROCE_EXPORT void ibv_ack_cq_events(ibv_cq* cq, unsigned nevents) { acknowledge(cq->comp_events_completed, nevents); }
 
 UROCE_EXPORT int ibv_get_async_event(ibv_context* context, ibv_async_event* event) {
-  return next_event(verbs::Context::of(context).events(), *event);
+  return next_event(__func__, verbs::Context::of(context).events(), *event);
 }
 
 UROCE_EXPORT void ibv_ack_async_event(ibv_async_event* event) {

@@ -20,6 +20,8 @@ UROCE_EXPORT void uroce_before_discard(void* address, size_t size) noexcept {
   if (arena != nullptr && begin % page_size() == 0) arena->detach({begin, begin + round_up(size, page_size())});
 }
 
+UROCE_EXPORT void uroce_before_exit() noexcept { verbs::before_abrupt_exit(); }
+
 UROCE_EXPORT const char* ibv_get_sysfs_path() { return "/sys"; }
 
 // Without the final newline. Our own files come through the interposer, as they do for the program.

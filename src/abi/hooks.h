@@ -12,4 +12,6 @@ bool uroce_find_path(const char* path, bool follow, uroce::verbs::SysfsEntry* en
 
 // Call before the kernel discards or zeroes these pages. Takes no lock and allocates nothing.
 void uroce_before_discard(void* address, size_t size) noexcept;
+
+void uroce_before_exit() noexcept;
 }

@@ -48,6 +48,12 @@ target_include_directories(cm_library PRIVATE $<TARGET_PROPERTY:uroce_rdmacm,INT
 target_link_options(cm_library PRIVATE LINKER:--version-script=${generated}/librdmacm.map)
 set_property(TARGET cm_library PROPERTY LINK_DEPENDS ${generated}/librdmacm.map)
 
+add_executable(uroce-self-test cli/self_test/main.cpp)
+target_link_libraries(uroce-self-test PRIVATE cm_library verbs_library)
+target_link_options(uroce-self-test PRIVATE -static-libstdc++ -static-libgcc)
+set_target_properties(uroce-self-test PROPERTIES RUNTIME_OUTPUT_DIRECTORY ${CMAKE_LIBRARY_OUTPUT_DIRECTORY}
+                      BUILD_WITH_INSTALL_RPATH ON INSTALL_RPATH $ORIGIN)
+
 uroce_preloaded(cm_alias_library librdmacm.so liburoce-cm-alias.so abi/interposer/alias.cpp)
 target_link_options(cm_alias_library PRIVATE LINKER:--no-as-needed)
 target_link_libraries(cm_alias_library PRIVATE cm_library)

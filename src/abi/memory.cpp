@@ -112,10 +112,15 @@ UROCE_EXPORT ibv_mr* ibv_reg_mr_ex(ibv_pd* pd, ibv_mr_init_attr* attr) {
 }
 
 UROCE_EXPORT int ibv_rereg_mr(ibv_mr* mr, int flags, ibv_pd* pd, void* addr, size_t length, int access) {
-  if (zero_or_errno(__func__, [&] { check_rereg_arguments(flags, addr, length, access); }) != 0)
-    return IBV_REREG_MR_ERR_INPUT;
-  const Mr::HostMemory memory{address_of(addr), length, address_of(addr), static_cast<uint32_t>(access)};
-  return zero_or_errno(__func__, [&] { find<Mr>(mr).reregister(flags, pd, memory); }) == 0 ? 0 : IBV_REREG_MR_ERR_CMD;
+  // Until the arguments have passed, the old region is known to be whole.
+  int outcome = IBV_REREG_MR_ERR_INPUT;
+  zero_or_errno(__func__, [&] {
+    check_rereg_arguments(flags, addr, length, access);
+    outcome = IBV_REREG_MR_ERR_CMD;
+    find<Mr>(mr).reregister(flags, pd, {address_of(addr), length, address_of(addr), static_cast<uint32_t>(access)});
+    outcome = 0;
+  });
+  return outcome;
 }
 
 UROCE_EXPORT int ibv_dereg_mr(ibv_mr* mr) { return destroy<Mr>(__func__, mr); }

@@ -1,6 +1,7 @@
 // Queue pairs, and posting to them.
 #include "abi/boundary.h"
 #include "abi/builders.h"
+#include "abi/watched.h"
 #include "verbs/qp.h"
 #include "verbs/xrc_receive_qp.h"
 
@@ -18,18 +19,32 @@ Status check_postable(ibv_qp* qp) {
   return Qp::of(qp).inherited() ? inherited() : Status{};
 }
 
+int objection_to_post(const char* call, ibv_qp* qp) { return objection_to(call, qp, Qp::kName, qp->context); }
+
 int post_send(ibv_qp* qp, ibv_send_wr* wr, ibv_send_wr** bad_wr) noexcept {
-  const Status status = check_postable(qp);
-  return result_of_post("ibv_post_send", status.ok() ? Qp::of(qp).sender().post(wr, Via::kPostSend) : status, wr,
-                        bad_wr);
+  if (fault::is_watching()) [[unlikely]] {
+    int error = objection_to_post("ibv_post_send", qp);
+    if (error == 0) error = objection_to_handles(qp, wr);
+    if (error != 0) return refused_whole(error, wr, bad_wr);
+  }
+  Status status = check_postable(qp);
+  if (status.ok()) status = Qp::of(qp).sender().post(wr, Via::kPostSend, __builtin_return_address(0));
+  return result_of_post("ibv_post_send", status, wr, bad_wr);
 }
 
 int post_recv(ibv_qp* qp, ibv_recv_wr* wr, ibv_recv_wr** bad_wr) noexcept {
-  const Status status = check_postable(qp);
-  return result_of_post("ibv_post_recv", status.ok() ? Qp::of(qp).post_receives(wr) : status, wr, bad_wr);
+  const auto post = [&] {
+    const Status status = check_postable(qp);
+    return status.ok() ? Qp::of(qp).post_receives(wr) : status;
+  };
+  if (fault::is_watching()) [[unlikely]]
+    return receive_watched({"ibv_post_recv", qp, Qp::kName, qp->context, __builtin_return_address(0)}, post, wr,
+                           bad_wr);
+  return result_of_post("ibv_post_recv", post(), wr, bad_wr);
 }
 
 int bind_mw(ibv_qp* qp, ibv_mw* mw, ibv_mw_bind* bind) noexcept {
+  if (const int error = fault::is_watching() ? objection_to_post("ibv_bind_mw", qp) : 0) return error;
   ibv_send_wr request{};
   request.wr_id = bind->wr_id;
   request.opcode = IBV_WR_BIND_MW;
@@ -37,7 +52,7 @@ int bind_mw(ibv_qp* qp, ibv_mw* mw, ibv_mw_bind* bind) noexcept {
   request.bind_mw = {mw, ibv_inc_rkey(mw->rkey), bind->bind_info};
   ibv_send_wr* wr = &request;
   Status status = check_postable(qp);
-  if (status.ok()) status = Qp::of(qp).sender().post(wr, Via::kBindMw);
+  if (status.ok()) status = Qp::of(qp).sender().post(wr, Via::kBindMw, __builtin_return_address(0));
   if (status.ok()) mw->rkey = request.bind_mw.rkey;
   return error_number("ibv_bind_mw", status);
 }

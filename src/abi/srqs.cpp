@@ -1,5 +1,6 @@
 // Shared receive queues.
 #include "abi/boundary.h"
+#include "abi/watched.h"
 #include "verbs/srq.h"
 
 using namespace uroce;
@@ -10,7 +11,11 @@ namespace {
 
 int post_srq_recv(ibv_srq* pointer, ibv_recv_wr* wr, ibv_recv_wr** bad_wr) noexcept {
   Srq& srq = *static_cast<Srq*>(pointer);
-  return result_of_post("ibv_post_srq_recv", srq.inherited() ? inherited() : srq.post(wr), wr, bad_wr);
+  const auto post = [&] { return srq.inherited() ? inherited() : srq.post(wr); };
+  if (fault::is_watching()) [[unlikely]]
+    return receive_watched({"ibv_post_srq_recv", pointer, Srq::kName, pointer->context, __builtin_return_address(0)},
+                           post, wr, bad_wr);
+  return result_of_post("ibv_post_srq_recv", post(), wr, bad_wr);
 }
 
 }  // namespace

@@ -7,11 +7,17 @@
 
 namespace uroce {
 
-enum class Severity : uint8_t { kError, kWarning };
+enum class Severity : uint8_t { kError, kWarning, kNote };
+inline constexpr size_t kSeverities = 3;
+
+constexpr std::string_view name_of(Severity severity) {
+  return severity == Severity::kError ? "error" : (severity == Severity::kWarning ? "warning" : "note");
+}
 
 struct Rule {
   std::string_view id;
   int default_errno;  // 0 for a rule that shows in a completion or an event.
+  std::string_view summary;
   std::string_view fix;
   Severity severity = Severity::kError;
   // Of one case of a rule, which NICs answer apart from its other cases. It is explained under the rule's id.

@@ -5,16 +5,24 @@
 
 namespace uroce {
 
-Fd make_sparse_file(const char* name, uint64_t size) {
+void set_file_size(const Fd& file, uint64_t size) {
   // Past the limit, ftruncate would kill the program with SIGXFSZ.
   rlimit limit{};
   getrlimit(RLIMIT_FSIZE, &limit);
   if (limit.rlim_cur < size) {
     throw std::system_error(EFBIG, std::generic_category(), "shared memory is larger than `ulimit -f` allows");
   }
-  Fd file{checked(memfd_create(name, MFD_CLOEXEC), "memfd_create")};
   checked(ftruncate(file.get(), static_cast<off_t>(size)), "ftruncate");
+}
+
+Fd make_sparse_file(const char* name, uint64_t size) {
+  Fd file{checked(memfd_create(name, MFD_CLOEXEC), "memfd_create")};
+  set_file_size(file, size);
   return file;
+}
+
+void write_all(const Fd& file, std::string_view text, const std::string& path) {
+  while (!text.empty()) text.remove_prefix(checked(write(file.get(), text.data(), text.size()), path.c_str()));
 }
 
 uint64_t random_bits() {

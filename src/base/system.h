@@ -96,6 +96,9 @@ class SignalsBlocked : Immovable {
   sigset_t before_{};
 };
 
+void set_file_size(const Fd& file, uint64_t size);
+// `path` is for the error.
+void write_all(const Fd& file, std::string_view text, const std::string& path);
 // A memfd that costs nothing until it is written.
 Fd make_sparse_file(const char* name, uint64_t size);
 

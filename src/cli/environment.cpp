@@ -32,8 +32,7 @@ void prepend(Environment& environment, const char* name, const std::string& valu
 }
 
 void add_libraries(Environment& environment) {
-  const fs::path folder =
-      (fs::read_symlink("/proc/self/exe").parent_path() / UROCE_LIBRARIES_FROM_BIN).lexically_normal();
+  const fs::path folder = library_folder();
   if (folder.string().find_first_of(":;") != std::string::npos) {
     throw SettingError(
         fmt::format("the dynamic loader cannot use a path with ':' or ';' in it; move {}", folder.string()));
@@ -69,6 +68,17 @@ std::string lasting_form(const std::string& profile, Words& notes) {
 
 }  // namespace
 
+fs::path library_folder() {
+  return (fs::read_symlink("/proc/self/exe").parent_path() / UROCE_LIBRARIES_FROM_BIN).lexically_normal();
+}
+
+Settings settings_under(const Environment& environment) {
+  return read_settings([&](const char* name) {
+    const auto chosen = environment.find(name);
+    return chosen == environment.end() ? std::getenv(name) : chosen->second.c_str();
+  });
+}
+
 void print_notes(const std::vector<std::string>& notes) {
   for (const std::string& note : notes) fmt::print(stderr, "uroce: note: {}\n", note);
 }
@@ -86,9 +96,12 @@ void add_device_options(CLI::App& command, DeviceOptions& options) {
   command.add_option("--set", options.overrides, "Override one value of the profile, as in max_sge=4")
       ->type_name("KEY=VALUE")
       ->allow_extra_args(false);
-  command.add_option("--fault", options.faults, "Inject a fault: caps-query")
+  command.add_option("--fault", options.faults, "Inject a fault, as in drop:rate=1% or port-down:after=2s; repeatable")
       ->type_name("SPEC")
       ->allow_extra_args(false);
+  add("--seed", variable::kSeed, "N", "Decides what a fault's rate hits (default: a new one, which is printed)");
+  command.add_flag("--strict", options.strict, "Also report what hardware lets pass by luck");
+  add("--memlock", variable::kMemlock, "SIZE|ulimit", "Limit the memory that a process may register");
   add("--device-name", variable::kDeviceName, "NAME", "The first device's name (default: uroce0)");
   add("--devices", variable::kDevices, "N", "The number of devices (default: 1)");
   add("--memory", variable::kMemory, "auto|copy|share", "How peers reach registered memory (default: auto)");
@@ -116,10 +129,12 @@ Environment environment_for(const DeviceOptions& options) {
   if (!options.log.empty())
     environment[variable::kLog] = fs::absolute(options.log);  // The program may change directory.
   if (!options.capture.empty()) environment[variable::kPcap] = fs::absolute(options.capture);
-  const Settings settings = read_settings([&](const char* name) {
-    const auto chosen = environment.find(name);
-    return chosen == environment.end() ? std::getenv(name) : chosen->second.c_str();
-  });
+  if (options.strict) environment[variable::kStrict] = "1";
+  const Settings settings = settings_under(environment);
+  if (!settings.seed && fault::depends_on_seed(settings.faults)) {
+    const std::string& seed = environment[variable::kSeed] = std::to_string(static_cast<uint32_t>(random_bits()));
+    fmt::print(stderr, "uroce: to repeat these faults, add --seed {}\n", seed);
+  }
   add_libraries(environment);
   if (!settings.quiet) print_notes(notes.empty() ? settings.notes : notes);
   if (!settings.log.empty())

@@ -1,9 +1,12 @@
 // Turns the user's options into the environment under which a program finds the device.
 #pragma once
 
+#include <filesystem>
 #include <map>
 #include <string>
 #include <vector>
+
+#include "profile/settings.h"
 
 namespace CLI {
 class App;
@@ -18,9 +21,14 @@ struct DeviceOptions {
   std::string capture;
   std::string log;
   bool quiet = false;
+  bool strict = false;
 };
 
 void add_device_options(CLI::App& command, DeviceOptions& options);
+
+std::filesystem::path library_folder();
+// What the library will read, with `environment` laid over ours.
+Settings settings_under(const std::map<std::string, std::string>& environment);
 
 // On standard error.
 void print_notes(const std::vector<std::string>& notes);

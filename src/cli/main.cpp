@@ -27,13 +27,19 @@ int run_command(std::vector<std::string> words) {
   uroce::cli::add_run(app, program);
   uroce::cli::add_env(app);
   uroce::cli::add_matrix(app, program);
+  uroce::cli::add_sweep(app, program);
   uroce::cli::add_profile(app);
+  uroce::cli::add_explain(app);
+  uroce::cli::add_top(app);
+  uroce::cli::add_stat(app);
+  uroce::cli::add_inject(app);
+  uroce::cli::add_doctor(app);
   app.require_subcommand(0, 1);
   if (words.empty()) {
     fmt::print(stderr, "{}", app.help());
     return uroce::cli::kOwnError;
   }
-  if (words.front() == "run" || words.front() == "matrix")
+  if (words.front() == "run" || words.front() == "matrix" || words.front() == "sweep")
     program = cut_off_program(*app.get_subcommand(words.front()), words);
   try {
     app.parse(std::vector<std::string>{words.rbegin(), words.rend()});

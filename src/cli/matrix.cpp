@@ -87,11 +87,7 @@ bool run_matrix(const std::vector<std::string>& program, MatrixOptions options) 
     fmt::print("{:{}}  {:8}  {:6.1f}s  {}\n", name, width, result.verdict(), result.time.count(),
                finding.empty() ? "-" : finding);
   }
-  if (junit) {
-    const std::string xml = junit_xml(fmt::to_string(fmt::join(program, " ")), tests);
-    for (std::string_view left = xml; !left.empty();)
-      left.remove_prefix(checked(write(junit.get(), left.data(), left.size()), options.junit.c_str()));
-  }
+  if (junit) write_all(junit, junit_xml(fmt::to_string(fmt::join(program, " ")), tests), options.junit);
   return std::ranges::all_of(tests, [](const TestCase& test) { return test.result.passed(); });
 }
 

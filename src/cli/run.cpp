@@ -1,6 +1,7 @@
 #include "cli/child.h"
 #include "cli/commands.h"
 #include "cli/environment.h"
+#include "cli/supervise.h"
 #include "profile/profile.h"
 
 namespace uroce::cli {
@@ -9,11 +10,21 @@ void add_run(CLI::App& app, const std::vector<std::string>& program) {
   auto options = std::make_shared<DeviceOptions>();
   CLI::App* run = app.add_subcommand("run", "Run a program, and its children, with the device present");
   add_device_options(*run, *options);
+  auto verdicts = std::make_shared<Verdicts>();
+  run->add_option("--report", verdicts->report, "Write the findings and counters of all its processes to FILE, as JSON")
+      ->type_name("FILE");
+  run->add_flag("--require-traffic", verdicts->require_traffic, "Exit 3 if it succeeds and no message has moved");
   run->footer("The program and its arguments follow the options:\n  uroce run --set max_sge=4 -- ibv_devinfo -v");
-  run->callback([options, &program] {
+  run->callback([options, verdicts, &program] {
     if (program.empty()) throw SettingError("run needs a program, as in: uroce run -- ibv_devinfo");
-    // The program takes this process's place, so signals and its exit status need no passing on.
-    become(program, environment_for(*options));
+    const auto environment = environment_for(*options);
+    const Settings settings = settings_under(environment);
+    // What is only inherited is judged by the launcher that it came from.
+    const bool judged = settings.ledger.empty() ? settings.strict || !settings.faults.empty()
+                                                : options->strict || !options->faults.empty();
+    if (!judged && verdicts->report.empty() && !verdicts->require_traffic) become(program, environment);
+    if (const int status = supervise(program, environment, settings, *verdicts); status != 0)
+      throw CLI::RuntimeError{status};
   });
 }
 

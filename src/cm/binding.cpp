@@ -7,6 +7,7 @@
 #include "cm/manager.h"
 #include "net/interface.h"
 #include "nic/loopback.h"
+#include "verbs/process.h"
 
 namespace uroce::cm {
 namespace {
@@ -134,9 +135,11 @@ void Id::resolve_address(const sockaddr* source, const IpAddress& destination) {
   Way way{};
   try {
     way = find_way(chosen ? std::optional{from.ip()} : std::nullopt, to.ip(), manager_.settings());
+    if (!way.place.device->is_up(way.place.port))
+      refuse(rule::kPortDown, "port {} of {} is down", way.place.port, std::string_view{way.place.device->name});
   } catch (const Refusal& refusal) {
     explain(Status{&refusal.rule()}, "RDMA_CM_EVENT_ADDR_ERROR for {}", to.text());
-    return raise(RDMA_CM_EVENT_ADDR_ERROR, -refusal.rule().default_errno);
+    return raise(RDMA_CM_EVENT_ADDR_ERROR, -verbs::error_of(refusal.rule()));
   }
   settle_at(way.place);
   if (state_ == State::kIdle) {
@@ -178,13 +181,18 @@ void Id::describe_path(ibv_mtu mtu, uint8_t ack_timeout) {
            .rate = IBV_RATE_100_GBPS,
            .packet_life_time_selector = kExactly,
            .packet_life_time = static_cast<uint8_t>(std::max<int>(ack_timeout_.value_or(ack_timeout), 1) - 1)};
+  const verbs::Device& device = *place().device;
+  if (device.is_infiniband()) {
+    path_.slid = htobe16(device.lid(port_num));
+    path_.dlid = htobe16(nic::lid_of(device.port_with(std::bit_cast<wire::Gid>(ends.dgid))));
+  }
   route.path_rec = &path_;
   route.num_paths = 1;
 }
 
 ibv_ah_attr Id::address_vector() const {
   return {.grh = {path_.dgid, be32toh(path_.flow_label), place().gid_index, path_.hop_limit, path_.traffic_class},
-          .dlid = be16toh(path_.dlid),
+          .dlid = place().device->is_iwarp() ? verbs::kLidFromCm : be16toh(path_.dlid),
           .sl = path_.sl,
           .is_global = 1,
           .port_num = port_num};

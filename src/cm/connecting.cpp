@@ -1,6 +1,7 @@
 // An id's connection: what each side offers, the events that follow, and the QP attributes that result.
 #include "cm/id.h"
 #include "cm/manager.h"
+#include "fault/injector.h"
 #include "verbs/attributes.h"
 
 namespace uroce::cm {
@@ -107,6 +108,22 @@ CmMessage Id::offer(CmKind kind, const rdma_conn_param& param) const {
   return message;
 }
 
+// Nothing is sent, so the other side never knows.
+bool Id::fails_by_fault(const CmMessage& request) {
+  const fault::Occasion occasion{{place().device->name}, "connection", manager_.count_connection()};
+  if (const fault::Spec* fault = fault::injector().hit(fault::Kind::kCmReject, occasion)) {
+    const bool lookup = request.kind == CmKind::kSidrReq;
+    post(lookup ? event_about(RDMA_CM_EVENT_UNREACHABLE, {CmKind::kSidrRep}, static_cast<int>(CmReason::kSidrRejected))
+                : event_about(RDMA_CM_EVENT_REJECTED, {CmKind::kRej}, fault->reason));
+  } else if (fault::injector().hit(fault::Kind::kCmTimeout, occasion) != nullptr) {
+    raise(RDMA_CM_EVENT_UNREACHABLE, -ETIMEDOUT);
+  } else {
+    return false;
+  }
+  state_ = State::kConnecting;
+  return true;
+}
+
 void Id::connect(const rdma_conn_param* param) {
   require(State::kRouteResolved, "connecting needs RDMA_CM_EVENT_ROUTE_RESOLVED first");
   CmMessage request = offer(is_datagram() ? CmKind::kSidrReq : CmKind::kReq, negotiate(param));
@@ -134,6 +151,7 @@ void Id::connect(const rdma_conn_param* param) {
   request.service_level = path_.sl;
   write_ip_header({source_.ip(), destination_.ip(), source_.port()}, request);
 
+  if (fault::is_watching() && fails_by_fault(request)) return;
   const net::CmPath path = manager_.qp1().plan(place().device->resolve(address_vector()), request);
   request.receivers_timeout = request.senders_timeout = path.route.on_wire ? kTimeoutOnWire : kTimeoutOnHost;
   exchange_ = &manager_.with_protocol(&Protocol::request, *static_cast<Party*>(this), path, request);
@@ -210,7 +228,10 @@ bool Id::notify(ibv_event_type type) {
   refuse(rule::kCmState, "the id is not waiting for its connection to be confirmed");
 }
 
-void Id::disconnect() { manager_.with_protocol(&Protocol::disconnect, exchange()); }
+void Id::disconnect() {
+  if (state_ == State::kConnecting && exchange_ == nullptr) return;  // A fault has ended it.
+  manager_.with_protocol(&Protocol::disconnect, exchange());
+}
 
 // Depths are turned round, so that the receiver can pass them on to rdma_accept as they are.
 std::unique_ptr<Event> Id::event_about(rdma_cm_event_type type, const CmMessage& message, int status) {

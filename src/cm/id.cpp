@@ -33,9 +33,7 @@ void Id::close() {
 }
 
 void Id::await_acknowledgements() {
-  if (unacknowledged_ == 0) return;
-  const verbs::ControlReleased others;
-  while (unacknowledged_ > 0) usleep(50);
+  verbs::await_acknowledgements([this] { return unacknowledged_.load(); }, "rdma_cm_id");
 }
 
 void Id::migrate(Channel* events) {

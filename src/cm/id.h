@@ -23,6 +23,7 @@ class Id final : public rdma_cm_id, Party, Immovable {
 
   bool is_synchronous() const { return synchronous_; }
   bool is_datagram() const { return qp_type == IBV_QPT_UD; }
+  bool is_on(const verbs::Device& device) const { return place_ && place_->device == &device; }
   bool uses(const Channel& events) const { return events_.get() == &events; }
   // May let go of the control lock.
   void await_acknowledgements();
@@ -95,6 +96,7 @@ class Id final : public rdma_cm_id, Party, Immovable {
   void describe_path(ibv_mtu mtu, uint8_t ack_timeout);
   ibv_ah_attr address_vector() const;
   wire::CmMessage offer(wire::CmKind kind, const rdma_conn_param& param) const;
+  bool fails_by_fault(const wire::CmMessage& request);
   void check_depths(const rdma_conn_param* param) const;
   void notice(Notice notice, const wire::CmMessage& cause) override;
   void report_rejection(const wire::CmMessage& cause);

@@ -2,6 +2,7 @@
 
 #include <sys/timerfd.h>
 
+#include "fault/injector.h"
 #include "net/interface.h"
 #include "verbs/process.h"
 
@@ -10,6 +11,11 @@ namespace {
 
 // Never destroyed, like the adapter.
 constinit Manager* current_manager = nullptr;
+
+bool is_cut_off(const net::CmPath& path) {
+  const auto place = fault::is_watching() ? place_of(path.route.header.source) : std::nullopt;
+  return place && place->device->is_unplugged(place->port);
+}
 
 }  // namespace
 
@@ -20,9 +26,15 @@ Manager::Manager(verbs::Adapter& adapter, const verbs_context& operations)
       protocol_(*this, adapter.nic().self().slot(), static_cast<uint32_t>(random_bits())),
       alarm_(checked(timerfd_create(CLOCK_MONOTONIC, TFD_CLOEXEC | TFD_NONBLOCK), "timerfd_create")),
       interface_changes_(settings().netdev.empty() ? Fd{} : net::watch_interfaces()),
-      qp1_(std::make_unique<net::Qp1>(
-          adapter.nic(), adapter.wire(), ports_,
-          [this](const auto& message, const auto& path) { with_protocol(&Protocol::receive, message, path); })) {
+      qp1_(std::make_unique<net::Qp1>(adapter.nic(), adapter.wire(), ports_,
+                                      [this](const auto& message, const auto& path) {
+                                        if (!is_cut_off(path)) with_protocol(&Protocol::receive, message, path);
+                                      })) {
+  adapter.on_device_failure = [this](const verbs::Device& device) {
+    for (const auto& [pointer, id] : ids_) {
+      if (id->is_on(device)) id->raise(RDMA_CM_EVENT_DEVICE_REMOVAL);
+    }
+  };
   adapter.nic().progress().watch(alarm_, [this] { on_alarm(); });
   if (interface_changes_) adapter.nic().progress().watch(interface_changes_, [this] { on_interface_change(); });
 }
@@ -131,7 +143,7 @@ Protocol::Host::Admission Manager::admit(Exchange& exchange) {
 // The protocol takes a message that cannot be sent for one that was lost.
 void Manager::send(const net::CmPath& path, const wire::CmMessage& message) {
   try {
-    qp1_->send(path, message);
+    if (!is_cut_off(path)) qp1_->send(path, message);
   } catch (const std::exception& error) {
     warn(reject(rule::kHostResource, "{}", error.what()), "a {} was lost", name_of(message.kind));
   }

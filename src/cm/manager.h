@@ -32,6 +32,7 @@ class Manager final : Protocol::Host, Immovable {
   void start_listening(Id& id) { listeners_.push_back(&id); }
   void stop_listening(Id& id) { std::erase(listeners_, &id); }
   std::shared_ptr<DefaultDomains> domains_of(verbs::Device& device);
+  uint64_t count_connection() { return ++connections_; }
   net::CmPorts& ports() { return ports_; }
   net::Qp1& qp1() { return *qp1_; }
   const WireSettings& settings() const { return adapter_.wire().settings(); }
@@ -59,6 +60,7 @@ class Manager final : Protocol::Host, Immovable {
   std::unique_ptr<net::Qp1> qp1_;
   std::unordered_map<const rdma_cm_id*, std::unique_ptr<Id>> ids_;
   std::vector<Id*> listeners_;
+  uint64_t connections_ = 0;
   std::array<std::weak_ptr<DefaultDomains>, kMaxDevices> domains_;
 };
 

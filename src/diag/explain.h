@@ -1,12 +1,14 @@
 // A check notes its reason where it fails. The layer that knows what the program will see prints it.
 #pragma once
 
-#include <fmt/core.h>
+#include <fmt/format.h>
 
+#include <array>
 #include <string>
 
 #include "base/status.h"
 #include "base/system.h"
+#include "diag/call_site.h"
 #include "diag/rules.h"
 
 namespace uroce {
@@ -14,9 +16,36 @@ namespace diag {
 
 inline constexpr size_t kReasonBytes = 512;
 
+// Which of the program's lines an explanation points to. By default, the call that is under way.
+struct Origin {
+  std::string_view verb = "at";
+  const void* return_address = nullptr;
+  const CallSite* earlier = nullptr;
+
+  static Origin posted_from(const void* return_address) { return {"posted at", return_address}; }
+  static Origin created_at(const CallSite& site) { return {"created at", nullptr, &site}; }
+  // For what a call happens to come across, and did not cause.
+  static Origin nowhere() { return {""}; }
+
+  CallSite site() const {
+    if (earlier != nullptr) return *earlier;
+    if (return_address != nullptr) return CallSite::posted_from(return_address);
+    return verb == "at" ? CallSite::here() : CallSite{};
+  }
+};
+
 void note_reason(fmt::string_view text, fmt::format_args args) noexcept;
 std::string_view noted_reason() noexcept;
-void print(const Rule& rule, Severity severity, fmt::string_view outcome, fmt::format_args args) noexcept;
+// Counts it, and prints it unless it is a repeat. Leaves errno alone.
+void print(const Rule& rule, Severity severity, Origin origin, std::string_view outcome,
+           std::string_view reason) noexcept;
+void print_noted(const Rule& rule, Severity severity, Origin origin, fmt::string_view outcome,
+                 fmt::format_args args) noexcept;
+
+inline void note(Status status, std::string_view subject) noexcept {
+  print(*status.broken, Severity::kNote, Origin::nowhere(), subject, noted_reason());
+}
+void warn_of_idle_fault(std::string_view fault) noexcept;
 
 // False once a rule has been explained often enough, for a reason that is costly to work out.
 bool would_show(const Rule& rule) noexcept;
@@ -25,7 +54,8 @@ bool would_show(const Rule& rule) noexcept;
 class ReasonKept : Immovable {
  public:
   ReasonKept() noexcept : size_(noted_reason().copy(text_.data(), text_.size())) {}
-  ~ReasonKept() { note_reason("{}", fmt::make_format_args(std::string_view{text_.data(), size_})); }
+  ~ReasonKept() { note_reason("{}", fmt::make_format_args(text())); }
+  std::string_view text() const { return {text_.data(), size_}; }
 
  private:
   std::array<char, kReasonBytes> text_;
@@ -52,14 +82,27 @@ template <class... Args>
 
 // Prints `outcome`, then the reason that this thread last noted.
 template <class... Args>
-[[gnu::cold, gnu::noinline]] void explain(Status status, fmt::format_string<Args...> outcome, Args... args) noexcept {
-  diag::print(*status.broken, status.broken->severity, outcome, fmt::make_format_args(args...));
+[[gnu::cold, gnu::noinline]] void explain(diag::Origin origin, Status status, fmt::format_string<Args...> outcome,
+                                          Args... args) noexcept {
+  diag::print_noted(*status.broken, status.broken->severity, origin, outcome, fmt::make_format_args(args...));
+}
+
+template <class... Args>
+void explain(Status status, fmt::format_string<Args...> outcome, Args... args) noexcept {
+  explain<Args...>(diag::Origin{}, status, outcome, args...);
 }
 
 // The same, for an outcome that the program is never told of.
 template <class... Args>
-[[gnu::cold, gnu::noinline]] void warn(Status status, fmt::format_string<Args...> outcome, Args... args) noexcept {
-  diag::print(*status.broken, Severity::kWarning, outcome, fmt::make_format_args(args...));
+[[gnu::cold, gnu::noinline]] void warn(diag::Origin origin, Status status, fmt::format_string<Args...> outcome,
+                                       Args... args) noexcept {
+  diag::print_noted(*status.broken, std::max(status.broken->severity, Severity::kWarning), origin, outcome,
+                    fmt::make_format_args(args...));
+}
+
+template <class... Args>
+void warn(Status status, fmt::format_string<Args...> outcome, Args... args) noexcept {
+  warn<Args...>(diag::Origin{}, status, outcome, args...);
 }
 
 }  // namespace uroce

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <algorithm>
 #include <array>
 #include <cerrno>
 
@@ -7,23 +8,40 @@
 
 namespace uroce::rule {
 
-#define UROCE_RULE(constant, id, error, fix) inline constexpr Rule constant{id, error, fix};
-#define UROCE_WARNING(constant, id, fix) inline constexpr Rule constant{id, 0, fix, Severity::kWarning};
+#define UROCE_RULE(constant, id, error, summary, fix) inline constexpr Rule constant{id, error, summary, fix};
+#define UROCE_WARNING(constant, id, summary, fix) \
+  inline constexpr Rule constant{id, 0, summary, fix, Severity::kWarning};
+#define UROCE_NOTE(constant, id, summary, fix) inline constexpr Rule constant{id, 0, summary, fix, Severity::kNote};
 #define UROCE_CASE(constant, of, name) \
-  inline constexpr Rule constant{(of).id, (of).default_errno, (of).fix, Severity::kError, &(of), name};
+  inline constexpr Rule constant{(of).id, (of).default_errno, (of).summary, (of).fix, Severity::kError, &(of), name};
 #include "diag/rules.def"
 #undef UROCE_CASE
+#undef UROCE_NOTE
 #undef UROCE_RULE
 #undef UROCE_WARNING
 
 inline constexpr std::array kCatalogue = {
 #define UROCE_RULE(constant, ...) &(constant),
-#define UROCE_WARNING(constant, ...) &(constant),
-#define UROCE_CASE(constant, ...) &(constant),
+#define UROCE_WARNING UROCE_RULE
+#define UROCE_NOTE UROCE_RULE
+#define UROCE_CASE UROCE_RULE
 #include "diag/rules.def"
 #undef UROCE_CASE
+#undef UROCE_NOTE
 #undef UROCE_RULE
 #undef UROCE_WARNING
 };
+
+// A case has its rule's.
+inline size_t position_of(const Rule& rule) {
+  return std::ranges::find(kCatalogue, rule.general != nullptr ? rule.general : &rule) - kCatalogue.begin();
+}
+
+// What a correct program hears when it feels for a limit, fills a queue or waits for its server.
+inline bool is_answer_to_probing(const Rule& rule) {
+  constexpr std::array kAnswers{&kUnsupported,      &kObjectLimit,   &kRegionSize,    &kCqSize,      &kQueueCapacity,
+                                &kInlineNotGranted, &kSendQueueFull, &kRecvQueueFull, &kCmPortTaken, &kCmNoListener};
+  return std::ranges::find(kAnswers, &rule) != kAnswers.end();
+}
 
 }  // namespace uroce::rule

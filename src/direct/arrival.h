@@ -7,9 +7,13 @@
 
 namespace uroce::direct {
 
-[[gnu::cold]] inline Status no_process(QueueNumber qpn) {
-  return reject(rule::kPeerAbsent, "no running process has QP {:#x}", qpn.raw());
+[[gnu::cold]] inline Status no_process(QueueNumber qpn, bool reached_before = false) {
+  return reject(rule::kPeerAbsent, "no running process has QP {:#x}; {}", qpn.raw(),
+                reached_before ? "it answered earlier, so its process has exited"
+                               : "its process has exited, or the number is wrong");
 }
+
+[[gnu::cold]] inline Status own_port_is_down() { return reject(rule::kPortDown, "this QP's own port is down"); }
 
 [[gnu::cold]] inline Status leads_nowhere(const nic::Route& route) {
   if (route.by_lid)

@@ -25,12 +25,12 @@ Step Connection::attempt(SendEntry& entry) noexcept {
   Step step{};
   if (errand_) [[unlikely]] {
     step = collect_errand(entry, data);
-  } else if (!qp_.route.is_local()) [[unlikely]] {
-    step = lost(leads_nowhere(qp_.route));
+  } else if (!qp_.route.is_local() || qp_.unplugged.load(std::memory_order_relaxed)) [[unlikely]] {
+    step = lost(qp_.unplugged ? own_port_is_down() : leads_nowhere(qp_.route));
   } else if (const nic::Contact contact = nic_.peers().reach(peer_qpn().slot()); contact.node != nullptr) [[likely]] {
     step = deliver(*contact.node, entry, data);
   } else {
-    step = contact.pending ? Step::delayed() : lost(no_process(peer_qpn()));
+    step = contact.pending ? Step::delayed() : lost(no_process(peer_qpn(), next_psn != Psn{qp_.attr.sq_psn}));
   }
   if (step.kind != Step::Kind::kFinished || step.status != IBV_WC_SUCCESS) [[unlikely]]
     return step;
@@ -132,9 +132,20 @@ Step Connection::collect_errand(const SendEntry& entry, LocalBytes& data) {
   if (outcome == kWaiting) return Step::delayed();
   if (outcome == kRefused)
     return Step::failure(IBV_WC_REM_ACCESS_ERR, nic::errand_refusal(entry.remote.address, entry.remote.rkey));
-  if (outcome == kOwnerGone) return lost(no_process(peer_qpn()));
+  if (outcome == kOwnerGone) return lost(no_process(peer_qpn(), true));
   if (entry.info().fetches()) data.put(found);
   return Step::success();
+}
+
+void Connection::fail_peer(ibv_wc_status status) noexcept {
+  nic::Node* node = qp_.route.is_local() ? nic_.peers().reach(peer_qpn().slot()).node : nullptr;
+  if (node == nullptr) return;
+  const nic::Visit visit{*node, visitor_};
+  QpContext& peer = node->segment().qps[peer_qpn().index()];
+  if (peer.qpn != peer_qpn() || QueueNumber{peer.attr.dest_qp_num} != qp_.qpn) return;
+  static_cast<void>(
+      nic::refuse_request(*node, peer, status == IBV_WC_REM_ACCESS_ERR ? Answer::kAccessError : Answer::kInvalidRequest,
+                          reject(rule::kFaultInjected, "the fault was injected at QP {:#x}", qp_.qpn.raw())));
 }
 
 Step Connection::lost(Status cause) const {

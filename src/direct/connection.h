@@ -20,6 +20,9 @@ class Connection {
   // Gives up the request that is under way.
   void abandon() noexcept { errand_.abandon(); }
 
+  // As if it had refused a request with this status.
+  [[gnu::cold]] void fail_peer(ibv_wc_status status) noexcept;
+
   Psn next_psn{0};
   uint8_t peers_rnr_timer() const { return peers_rnr_timer_; }
 

@@ -13,9 +13,13 @@ namespace uroce::direct {
   nic::Pieces pieces;
   if (const Status status = nic::gather(nic_.segment(), qp_, entry, &pieces[1]); !status.ok()) [[unlikely]]
     return Step::failure(IBV_WC_LOC_PROT_ERR, status);
+  if (qp_.unplugged.load(std::memory_order_relaxed)) [[unlikely]] {
+    note_loss(own_port_is_down());
+    return Step::success();
+  }
+
   const auto& [route, qpn, qkey] = entry.datagram;
-  const uint8_t opcode =
-      wire::opcode_for(wire::Service::kUd, wire::Kind::kSend, wire::kOnly, entry.info().immediate ? wire::kImm : 0);
+  const uint8_t opcode = nic::datagram_opcode(entry);
   auto header_bytes = wire::encode(route.header, wire::packet_bytes(wire::kPackets[opcode], entry.length));
   pieces[0] = {header_bytes.data(), header_bytes.size()};
 

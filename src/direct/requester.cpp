@@ -56,6 +56,7 @@ Step Requester::attempt(nic::SendEntry& entry) {
                                   std::string_view{hold_->silence_reason}));
     }
     --hold_->retries_left;
+    queue_.tally().add(diag::Counter::kResent);
     hold_->timeout_at.reset();
   }
   if (entry.info().is_local()) [[unlikely]]
@@ -66,6 +67,8 @@ Step Requester::attempt(nic::SendEntry& entry) {
 [[gnu::noinline]] Step Requester::run_locally(const nic::SendEntry& entry) {
   const auto result = hold().local.attempt(nic_, qp_, entry);
   if (!result) return Step::delayed();
+  if (entry.opcode == nic::kWrDecided && (entry.flags & nic::kRefusedByPeer) != 0)
+    connection_.fail_peer(result->status);
   return result->status == IBV_WC_SUCCESS ? Step::success() : Step::failure(result->status, result->cause);
 }
 
@@ -94,8 +97,15 @@ Requester::Hold& Requester::hold() {
 Step Requester::wait_for_receive(Instant now) {
   const uint8_t retries = qp_.attr.rnr_retry;
   auto& deadline = hold().rnr_deadline;
-  if (!deadline)
+  if (!deadline) {
     deadline = retries == wire::kRetryForever ? kNever : now + wire::rnr_delay(connection_.peers_rnr_timer()) * retries;
+    hold().complain_at = retries == wire::kRetryForever ? now + nic::kLongWait : kNever;
+    queue_.tally().add(diag::Counter::kNotReady);
+  }
+  if (now >= hold().complain_at) {
+    hold().complain_at = kNever;
+    nic::warn_of_endless_wait(qp_, queue_.front());
+  }
   if (now >= *deadline) {
     return Step::failure(
         IBV_WC_RNR_RETRY_EXC_ERR,

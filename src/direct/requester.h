@@ -26,6 +26,7 @@ class Requester final : public nic::Transport, Immovable {
   struct Hold {
     std::optional<Instant> rnr_deadline;
     std::optional<Instant> timeout_at;
+    Instant complain_at = kNever;
     uint8_t retries_left;
     Status silence;
     std::string silence_reason;

@@ -1,5 +1,6 @@
 #include "net/connections.h"
 
+#include "fault/injector.h"
 #include "nic/loopback.h"
 
 namespace uroce::net {
@@ -54,6 +55,7 @@ void Connections::close(const nic::QpContext& qp, Instant now) {
     tombstones_[qp.qpn.raw()] = {qp.route, connection->responder.latest_ack(), now + kLinger};
   }
   connections_.erase(qp.qpn.index());
+  links_.forget(qp);
 }
 
 size_t Connections::receive(Instant now) {
@@ -89,6 +91,7 @@ void Connections::dispatch(Arrival& arrival) {
   Connection* connection =
       qp.qpn == packet->destination && nic::can_receive(qp.state) && suits(qp, *packet) ? find(qp) : nullptr;
   if (connection == nullptr) return answer_for_the_dead(*packet, header);
+  if (qp.unplugged) return;
   if (!comes_along(qp.route, header) || ((arrival.vlan_tag ^ qp.route.vlan_tag) & kVlanIdMask) != 0) {
     counters_.add(Counter::kWrongSource);
     return warn(reject(rule::kPeerAddress, "QP {:#x} is connected to {}, with its own RoCE version and VLAN",
@@ -138,6 +141,8 @@ void Connections::deliver(Connection& connection, const Packet& packet, const wi
   if (packet.info().is_request()) {
     last_request_at_ = connection.last_request_at = now_;
     connection.responder.on_request(packet);
+    // One ACK for each message, so that a seed hits the same ones in every run.
+    if (fault::is_watching() && fault::injector().has_packet_faults()) connection.responder.send_ack();
   } else if (connection.requester) {
     connection.requester->on_response(packet, now_);
   }
@@ -190,8 +195,6 @@ void Connections::run(Connection& connection, Instant now) {
   if (!connection.requester) return;
   roce::Requester& requester = *connection.requester;
   requester.run(now);
-  counters_.add(Counter::kResent,
-                requester.packets_resent() - std::exchange(connection.resent_counted, requester.packets_resent()));
   next_deadline_ = std::min(next_deadline_, requester.deadline());
   if (requester.deadline() != kNever && !std::exchange(connection.timed, true)) timed_.push_back(&connection);
 }

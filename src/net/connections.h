@@ -20,7 +20,7 @@ class Connections : Immovable {
     std::optional<roce::Requester> requester;
     Instant last_request_at{};
     Instant last_cnp_at{};
-    uint64_t resent_counted = 0;
+
     bool touched = false;
     bool timed = false;
   };

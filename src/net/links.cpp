@@ -4,6 +4,7 @@
 
 #include "diag/explain.h"
 #include "nic/loopback.h"
+#include "wire/cm_message.h"
 #include "wire/icrc.h"
 
 namespace uroce::net {
@@ -29,7 +30,8 @@ wire::NetworkHeader as_addressed(wire::NetworkHeader header) {
   return header;
 }
 
-Links::Links(nic::Nic& nic, Spinlock& lock, const WireSettings& settings, Counters& counters, const Capture* capture)
+Links::Links(nic::Nic& nic, Spinlock& lock, const WireSettings& settings, const Words& device_names, Counters& counters,
+             const Capture* capture)
     : nic_(nic),
       lock_(lock),
       settings_(settings),
@@ -37,7 +39,8 @@ Links::Links(nic::Nic& nic, Spinlock& lock, const WireSettings& settings, Counte
       capture_(capture),
       interface_(settings.netdev.empty() ? Interface{} : read_interface(settings.netdev)),
       poller_(checked(epoll_create1(EPOLL_CLOEXEC), "epoll_create1")),
-      sender_(interface_.index, settings.segmentation_offload) {}
+      sender_(interface_.index, settings.segmentation_offload),
+      faults_(device_names) {}
 
 void Links::watch(const Fd& socket, const Inbox* inbox) {
   epoll_event event{EPOLLIN, {.ptr = const_cast<Inbox*>(inbox)}};
@@ -119,18 +122,64 @@ std::byte* Links::begin(const nic::Route& route, const wire::Packet& packet, siz
   return wire::encode(packet, payload_bytes, begun_.data());
 }
 
-void Links::send() noexcept {
-  const nic::Route& route = *begun_route_;
-  wire::Envelope envelope{as_sent(route.header), 0, 0};
-  if (!route.needs_raw_frames()) {
-    envelope = sender_.commit(envelope.header, begun_for_.slot(), begun_);
-  } else if (raw_) {
-    envelope.source_port = 0xc000 | begun_for_.index();
-    wire::seal(envelope, begun_);
-    raw_->send({route.next_hop, interface_.mac, route.vlan_tag}, envelope, begun_);
+void Links::send_from(const nic::QpContext* qp) noexcept {
+  if (fault::is_watching()) [[unlikely]]
+    return send_with_faults(qp);
+  transmit(*begun_route_, begun_for_, begun_, false);
+}
+
+// `packet` is what the sender reserved last.
+void Links::transmit(const nic::Route& route, QueueNumber destination, std::span<std::byte> packet,
+                     bool corrupted) noexcept {
+  wire::Envelope envelope{as_sent(route.header), static_cast<uint16_t>(0xc000 | destination.index()), 0};
+  if (route.needs_raw_frames()) {
+    wire::seal(envelope, packet);
+  } else {
+    envelope = sender_.commit(envelope.header, destination.slot(), packet);
   }
+  if (corrupted) [[unlikely]]
+    corrupt(envelope, packet);
+  if (route.needs_raw_frames() && raw_) raw_->send({route.next_hop, interface_.mac, route.vlan_tag}, envelope, packet);
   counters_.add(Counter::kSent);
-  if (capture_ != nullptr) capture_->record(envelope, route.vlan_tag, begun_);
+  if (capture_ != nullptr) capture_->record(envelope, route.vlan_tag, packet);
+}
+
+void Links::transmit(const Held& held) noexcept {
+  const std::span room = sender_.reserve(held.bytes.size());
+  std::ranges::copy(held.bytes, room.begin());
+  transmit(held.route, held.destination, room, held.corrupted);
+}
+
+void Links::send_with_faults(const nic::QpContext* qp) noexcept {
+  constexpr std::chrono::milliseconds kLongestWaitToBeOvertaken{1};
+  const nic::Route& route = *begun_route_;
+  const auto& qps = nic_.segment().qps;
+  // A connected QP sends along the route in its own context.
+  if (const uint64_t index = (address_of(&route) - address_of(qps.data())) / sizeof qps[0]; index < qps.size())
+    qp = &qps[index];
+  if (nic_.segment().ports[route.from.device][route.from.port].unplugged) return;
+  const auto packet = wire::parse(begun_.first(begun_.size() - wire::kIcrcBytes));
+  if (!fault::injector().has_packet_faults() || !packet || (qp == nullptr && begun_for_ != wire::kQp1))
+    return transmit(route, begun_for_, begun_, false);
+
+  const PacketFaults::Fate fate = faults_.decide(qp, route, *packet);
+  if (fate.dropped) return;
+  const Held copy{
+      route, begun_for_, {begun_.begin(), begun_.end()}, fate.corrupted, fate.reordered && fate.delay == Duration{}};
+  const Duration delay = fate.delay + (fate.reordered ? kLongestWaitToBeOvertaken : Duration{});
+  for (int copies = fate.duplicated ? 2 : 1; copies > 0; --copies)
+    delay == Duration{} ? transmit(copy) : void(held_.emplace(Clock::now() + delay, copy));
+  if (delay != Duration{}) return;
+  std::erase_if(held_, [&](const auto& entry) {
+    const bool overtaken = entry.second.until_overtaken && entry.second.destination == copy.destination;
+    if (overtaken) transmit(entry.second);
+    return overtaken;
+  });
+}
+
+void Links::send_held(Instant due_by) noexcept {
+  for (; !held_.empty() && held_.begin()->first <= due_by; held_.erase(held_.begin())) transmit(held_.begin()->second);
+  if (!held_.empty()) nic_.progress().wake_by(held_.begin()->first);
 }
 
 bool Links::check(Arrival& arrival) {

@@ -6,6 +6,7 @@
 #include "net/capture.h"
 #include "net/counters.h"
 #include "net/interface.h"
+#include "net/packet_faults.h"
 #include "net/port_lease.h"
 #include "net/raw_link.h"
 #include "net/udp_receiver.h"
@@ -19,7 +20,8 @@ namespace uroce::net {
 class Links final : public roce::PacketSink, Immovable {
  public:
   // Changes need the control lock and take `lock` themselves. Sending and receiving need `lock`.
-  Links(nic::Nic& nic, Spinlock& lock, const WireSettings& settings, Counters& counters, const Capture* capture);
+  Links(nic::Nic& nic, Spinlock& lock, const WireSettings& settings, const Words& device_names, Counters& counters,
+        const Capture* capture);
 
   void listen_at(const wire::Gid& address);
   void open_raw_link();
@@ -31,8 +33,21 @@ class Links final : public roce::PacketSink, Immovable {
   const Fd& readiness() const { return poller_; }
 
   std::byte* begin(const nic::Route& route, const wire::Packet& packet, size_t payload_bytes) noexcept override;
-  void send() noexcept override;
-  void flush() noexcept { sender_.flush(); }
+  void send() noexcept override { send_from(nullptr); }
+  // For a route that is not the QP's own.
+  void send_from(const nic::QpContext* qp) noexcept;
+  void flush() noexcept {
+    if (!held_.empty()) [[unlikely]]
+      send_held(Clock::now());
+    sender_.flush();
+  }
+
+  // Of packets that a fault has delayed.
+  void send_held(Instant due_by) noexcept;
+  Instant all_sent_by() const {
+    return held_.empty() ? Instant{} : held_.rbegin()->first + std::chrono::milliseconds{5};
+  }
+  void forget(const nic::QpContext& qp) { faults_.forget(qp.order); }
 
   // Counts a packet, and explains why if it is not sound.
   bool check(Arrival& arrival);
@@ -46,6 +61,17 @@ class Links final : public roce::PacketSink, Immovable {
     std::optional<wire::Gid> group;  // As the program names it.
   };
 
+  struct Held {
+    nic::Route route;
+    QueueNumber destination;
+    std::vector<std::byte> bytes;
+    bool corrupted;
+    bool until_overtaken;
+  };
+
+  void transmit(const nic::Route& route, QueueNumber destination, std::span<std::byte> packet, bool corrupted) noexcept;
+  [[gnu::cold, gnu::noinline]] void send_with_faults(const nic::QpContext* qp) noexcept;
+  void transmit(const Held& held) noexcept;
   void add(Inbox inbox);
   void watch(const Fd& socket, const Inbox* inbox);
   void borrow_again();
@@ -62,6 +88,9 @@ class Links final : public roce::PacketSink, Immovable {
   std::optional<RawLink> raw_;
   UdpSender sender_;
   UdpReceiver receiver_;
+
+  PacketFaults faults_;
+  std::multimap<Instant, Held> held_;
 
   const nic::Route* begun_route_ = nullptr;
   QueueNumber begun_for_{0};

@@ -5,13 +5,17 @@
 namespace uroce::net {
 
 Wire::Running::Running(Wire& wire, const Capture* capture)
-    : links(wire.nic_, wire.lock_, wire.settings_, wire.counters_, capture),
+    : links(wire.nic_, wire.lock_, wire.settings_, wire.device_names_, wire.counters_, capture),
       connections(wire.nic_, {wire.nic_.self().slot(), kWireStripe}, links, wire.counters_, capture) {}
 
-Wire::Wire(nic::Nic& nic, const WireSettings& settings)
-    : nic_(nic), settings_(settings), lock_(nic.lock_of(kWireStripe)) {
-  nic.segment().wants_wire = settings.always;
-  if (!settings.capture.empty()) nic.segment().capture = capture_.emplace(settings.capture).identity();
+Wire::Wire(nic::Nic& nic, const Settings& settings, Counters& counters)
+    : nic_(nic),
+      settings_(settings.wire),
+      lock_(nic.lock_of(kWireStripe)),
+      device_names_(settings.device_names),
+      counters_(counters) {
+  nic.segment().wants_wire = settings_.always;
+  if (!settings_.capture.empty()) nic.segment().capture = capture_.emplace(settings_.capture).identity();
 }
 
 Wire::Running& Wire::running() {
@@ -79,8 +83,7 @@ Wire::Choice Wire::choose(const nic::SendEntry::Datagram& datagram, const nic::N
 }
 
 void Wire::send(const nic::QpContext& qp, const nic::SendEntry& entry, Psn psn, memory::LocalBytes& data) noexcept {
-  const wire::Packet packet{.opcode = wire::opcode_for(wire::Service::kUd, wire::Kind::kSend, wire::kOnly,
-                                                       entry.info().immediate ? wire::kImm : 0),
+  const wire::Packet packet{.opcode = nic::datagram_opcode(entry),
                             .solicited = entry.has(IBV_SEND_SOLICITED),
                             .pkey = qp.pkey,
                             .destination = entry.datagram.qpn,
@@ -90,7 +93,7 @@ void Wire::send(const nic::QpContext& qp, const nic::SendEntry& entry, Psn psn, 
                             .immediate = entry.immediate};
   Links& links = running_->links;
   data.copy_out(links.begin(entry.datagram.route, packet, entry.length), entry.length);
-  links.send();
+  links.send_from(&qp);
   links.flush();
 }
 
@@ -203,7 +206,8 @@ void Wire::on_alarm() {
   if (start_requested_) running();
   if (!running_) return;
   const Instant now = Clock::now();
-  if (watch_.is_programs() && watch_.program_is_near(now)) return nic_.progress().wake_by(now + Watch::kCheckEvery);
+  if (watch_.is_programs() && watch_.program_is_near(now) && !fault::is_watching())
+    return nic_.progress().wake_by(now + Watch::kCheckEvery);
   take_over();
   const std::lock_guard lock{lock_};
   serve();
@@ -223,13 +227,15 @@ void Wire::send_last_acks() noexcept {
   }
   const std::lock_guard lock{lock_, std::adopt_lock};
   running_->connections.send_acks();
+  running_->links.send_held(kNever);
   running_->links.flush();
 }
 
 Duration Wire::time_to_linger() {
   take_over();
   const std::lock_guard lock{lock_};
-  return running_->connections.last_request_at() + Connections::kLinger - Clock::now();
+  return std::max(running_->connections.last_request_at() + Connections::kLinger, running_->links.all_sent_by()) -
+         Clock::now();
 }
 
 }  // namespace uroce::net

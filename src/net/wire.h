@@ -11,7 +11,7 @@ inline constexpr nic::Stripe kWireStripe{0};
 
 class Wire final : public nic::DatagramWire, Immovable {
  public:
-  Wire(nic::Nic& nic, const WireSettings& settings);
+  Wire(nic::Nic& nic, const Settings& settings, Counters& counters);
 
   // From ibv_poll_cq and ibv_req_notify_cq.
   bool active() const { return active_.load(std::memory_order_acquire); }
@@ -83,7 +83,8 @@ class Wire final : public nic::DatagramWire, Immovable {
   const WireSettings& settings_;
   Spinlock& lock_;
   pid_t pid_ = getpid();
-  Counters counters_;
+  const Words& device_names_;
+  Counters& counters_;
   std::optional<Capture> capture_;
   Watch watch_;
   std::atomic<bool> active_ = false;

@@ -1,5 +1,8 @@
 #include "nic/completion_queue.h"
 
+#include "nic/failure.h"
+#include "nic/names.h"
+
 namespace uroce::nic {
 namespace {
 
@@ -97,6 +100,8 @@ bool CompletionQueue::is_due(uint32_t entry) const {
     } else {
       ReceiveEntry& received = receive_entry(entry);
       describe(received, wc);
+      if (wc.status != IBV_WC_SUCCESS && QueueNumber{wc.qp_num}.slot() == index_.number().slot()) [[unlikely]]
+        explain_failure(segment_, QueueNumber{wc.qp_num}.index(), name_of(wc.status));
       if (timestamp != nullptr) *timestamp = full_timestamp(received.timestamp);
       queue_of(received).retire(received);
     }

@@ -2,6 +2,7 @@
 
 #include <mutex>
 
+#include "base/clock.h"
 #include "diag/explain.h"
 
 namespace uroce::nic {
@@ -9,8 +10,6 @@ namespace {
 
 constexpr uint32_t kGenerationStep = kKeyTableSize << 8;
 constexpr uint32_t kWindowRights = IBV_ACCESS_REMOTE_READ | IBV_ACCESS_REMOTE_WRITE | IBV_ACCESS_REMOTE_ATOMIC;
-
-bool is_window(const KeyEntry& entry) { return entry.kind == KeyKind::kWindow1 || entry.kind == KeyKind::kWindow2; }
 
 }  // namespace
 
@@ -62,6 +61,7 @@ uint32_t KeyTable::withdraw(uint32_t key) {
 }
 
 void KeyTable::release(uint32_t key) {
+  segment_.keys[key_index(key)].address = Clock::now().time_since_epoch().count();
   segment_.keys[key_index(key)].kind = KeyKind::kFree;
   type_2_windows_.erase(key_index(key));
   indexes_.give_back(key_index(key));

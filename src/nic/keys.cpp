@@ -1,5 +1,6 @@
 #include "nic/keys.h"
 
+#include "base/clock.h"
 #include "diag/explain.h"
 #include "nic/names.h"
 
@@ -9,11 +10,15 @@ Status key_refusal(const Segment& segment, KeyUse use) noexcept {
   const KeyEntry& entry = segment.keys[key_index(use.key)];
   const bool local = use.right == kAccessLocalRead || use.right == IBV_ACCESS_LOCAL_WRITE;
   const char* role = local ? "lkey" : "rkey";
-  const bool window = entry.kind == KeyKind::kWindow1 || entry.kind == KeyKind::kWindow2;
+  const bool window = is_window(entry);
   if (use.key == 0 || entry.key != use.key) {
-    const char* fate = "names no region or window of that process";
-    if (use.key != 0 && entry.issued == use.key) fate = window ? "is a window that is not bound" : "was deregistered";
-    return reject(rule::kKeyUnknown, "{} {:#x} {}", role, use.key, fate);
+    if (use.key == 0 || entry.issued != use.key)
+      return reject(rule::kKeyUnknown, "{} {:#x} names no region or window of process {}", role, use.key, segment.pid);
+    if (window) return reject(rule::kKeyUnknown, "{} {:#x} is a window that is not bound", role, use.key);
+    const std::chrono::duration<double> ago =
+        entry.kind == KeyKind::kFree ? Clock::now() - Instant{Duration{entry.address}} : Duration{};
+    return reject(rule::kKeyUnknown, "{} {:#x} was deregistered {:.3f} s ago by process {}", role, use.key, ago.count(),
+                  segment.pid);
   }
   if (local && window) return reject(rule::kKeyUnknown, "lkey {:#x} is a window's rkey", use.key);
   if (entry.pd != use.pd)
@@ -23,10 +28,16 @@ Status key_refusal(const Segment& segment, KeyUse use) noexcept {
                   use.qpn.raw());
   }
   if ((entry.access & use.right) != use.right) {
-    return reject(rule::kKeyRight, "{} {:#x} lacks IBV_ACCESS_{}", role, use.key, name_of_right(use.right));
+    return reject(rule::kKeyRight, "{} {:#x} of process {} lacks IBV_ACCESS_{}", role, use.key, segment.pid,
+                  name_of_right(use.right));
   }
-  return reject(rule::kKeyRange, "{} bytes at {:#x} are not inside {} {:#x}, which is {} bytes at {:#x}", use.length,
-                use.iova, role, use.key, entry.length, entry.iova);
+  const bool early = use.iova < entry.iova;
+  return reject(
+      rule::kKeyRange,
+      "{} bytes at {:#x} are not inside {} {:#x}, which is {} bytes at {:#x} in process {}; they {} {} bytes {}",
+      use.length, use.iova, role, use.key, entry.length, entry.iova, segment.pid, early ? "begin" : "end",
+      early ? entry.iova - use.iova : use.iova - entry.iova + use.length - entry.length,
+      early ? "before it" : "past it");
 }
 
 Status invalidate_window(Segment& segment, uint32_t key, PdId pd, QueueNumber qp) noexcept {

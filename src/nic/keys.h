@@ -22,6 +22,10 @@ struct KeyUse {
   uint64_t length;
 };
 
+constexpr bool is_window(const KeyEntry& entry) {
+  return entry.kind == KeyKind::kWindow1 || entry.kind == KeyKind::kWindow2;
+}
+
 constexpr bool covers(const KeyEntry& entry, uint64_t iova, uint64_t length) {
   return iova >= entry.iova && length <= entry.length && iova - entry.iova <= entry.length - length;
 }

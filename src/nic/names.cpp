@@ -4,6 +4,8 @@
 #include <bit>
 #include <span>
 
+#include "diag/statuses.h"
+
 namespace uroce::nic {
 namespace {
 
@@ -24,13 +26,7 @@ std::string_view name_of(ibv_qp_type type) {
 }
 
 std::string_view name_of(ibv_wc_status status) {
-  return pick({"SUCCESS",          "LOC_LEN_ERR",       "LOC_QP_OP_ERR",     "LOC_EEC_OP_ERR",
-               "LOC_PROT_ERR",     "WR_FLUSH_ERR",      "MW_BIND_ERR",       "BAD_RESP_ERR",
-               "LOC_ACCESS_ERR",   "REM_INV_REQ_ERR",   "REM_ACCESS_ERR",    "REM_OP_ERR",
-               "RETRY_EXC_ERR",    "RNR_RETRY_EXC_ERR", "LOC_RDD_VIOL_ERR",  "REM_INV_RD_REQ_ERR",
-               "REM_ABORT_ERR",    "INV_EECN_ERR",      "INV_EEC_STATE_ERR", "FATAL_ERR",
-               "RESP_TIMEOUT_ERR", "GENERAL_ERR"},
-              status);
+  return status < diag::kStatusNames.size() ? diag::kStatusNames.at(status) : "unknown";
 }
 
 std::string_view name_of_right(uint32_t access_flag) {

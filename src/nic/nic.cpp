@@ -34,6 +34,7 @@ Nic::Nic(std::mutex& control, memory::SharedPages::Policy policy, const Handlers
       peers_(self_, progress_, handlers.on_peer_change),
       visitors_(self_, std::move(listener_.socket), files_for_visitors(), progress_,
                 {[this] { attend_to_signals(); }, handlers.on_death_inside}) {
+  segment().pid = getpid();
   progress_.watch(bell_.chime, [this] {
     host::absorb_rings(bell_.chime);
     attend_to_signals();
@@ -41,7 +42,12 @@ Nic::Nic(std::mutex& control, memory::SharedPages::Policy policy, const Handlers
 }
 
 void Nic::start(std::function<void()> on_alarm) {
-  progress_.start([this] { segment().lifeline.hold(); }, std::move(on_alarm));
+  progress_.start(
+      [this] {
+        diag::mark_own_thread();
+        segment().lifeline.hold();
+      },
+      std::move(on_alarm));
 }
 
 Nic::Bell Nic::make_bell() {

@@ -35,7 +35,15 @@ class Nic : Immovable {
   host::ProgressThread& progress() { return progress_; }
   Spinlock& lock_of(Stripe stripe) { return stripes_[static_cast<size_t>(stripe)].lock; }
 
+  // Has the progress thread attend to one of our objects by then, or sooner.
+  void attend_by(Instant when, Subject subject, uint16_t index) noexcept {
+    segment().attention.raise(subject, index);
+    progress_.wake_by(when);
+  }
+
   // The rest needs the control lock.
+
+  void attend_to_signals();
 
   // An entry of the QP, CQ or SRQ table.
   class TableIndex : Immovable {
@@ -70,7 +78,6 @@ class Nic : Immovable {
   static Bell make_bell();
   Node::Files own_files() const;
   std::vector<int> files_for_visitors() const;
-  void attend_to_signals();
 
   std::array<StripeLock, kStripes> stripes_;
   host::Listener listener_;

@@ -22,6 +22,7 @@ class ReceiveQueue : Immovable {
 
   uint32_t max_wr() const { return max_wr_; }
   uint32_t max_sge() const { return max_sge_; }
+  uint32_t outstanding() const { return outstanding_; }
   Spinlock& lock() { return lock_; }
 
   // With lock() held.

@@ -2,8 +2,10 @@
 
 #include "diag/explain.h"
 #include "nic/errands.h"
+#include "nic/failure.h"
 #include "nic/loopback.h"
 #include "nic/names.h"
+#include "wire/timers.h"
 
 namespace uroce::nic {
 namespace {
@@ -14,6 +16,26 @@ constexpr Reply kAck{Answer::kAck, {}};
 constexpr Reply kNotReady{Answer::kNotReady, {}};
 
 bool is_reliable(const QpContext& qp) { return qp.type == IBV_QPT_RC || qp.type == IBV_QPT_XRC_RECV; }
+
+// In its own process, the responder's caller explains. A datagram's sender only warns.
+bool is_told_by_transport(const Node& node, const QpContext& qp) { return node.is_ours() && is_reliable(qp); }
+
+// A connected QP has one requester, so it needs no atomic addition.
+void count_inflow(QpContext& qp, const Request& request) {
+  const auto add = [](std::atomic<uint64_t>& counter, uint64_t amount) {
+    counter.store(counter.load(std::memory_order_relaxed) + amount, std::memory_order_relaxed);
+  };
+  const OpcodeInfo& info = request.info();
+  const bool whole = !request.more_follows && request.still_to_come == 0;
+  add(qp.inflow.messages, whole ? 1 : 0);
+  if (info.carries_data()) [[likely]] {
+    add(qp.inflow.segments, wire::packets_for(request.length, qp.attr.path_mtu));
+    add(qp.inflow.bytes, request.length);
+  } else {
+    add(qp.inflow.segments, whole ? 1 : 0);
+    add(qp.inflow.bytes_served, info.fetches() ? request.length : 0);
+  }
+}
 
 Reply refuse_at(const Target& target, Answer answer, Status cause) {
   return refuse_request(target.qp_node, target.qp, answer, cause);
@@ -39,6 +61,7 @@ ReceiveEntry* claim(const Target& target, Visitor visitor) {
 
 // The completion tells the owner, so there is no event.
 [[gnu::cold]] Reply fail_receive(const Target& target, ReceiveEntry& receive, ibv_wc_status status, Reply reply) {
+  record_failure(target.qp_node, target.qp, reply.cause, is_told_by_transport(target.qp_node, target.qp));
   fail_qp(target.qp_node, target.qp);
   complete_receive(target.node, target.inbox, receive, {status, target.qp.qpn});
   return reply;
@@ -194,9 +217,7 @@ PortCounters& counters_of(const Node& node, const QpContext& qp) {
   return node.segment().ports[qp.route.from.device][qp.route.from.port];
 }
 
-}  // namespace
-
-Reply respond(const Target& target, Visitor visitor, const Request& request, LocalBytes& data) noexcept {
+Reply carry_out_request(const Target& target, Visitor visitor, const Request& request, LocalBytes& data) {
   const OpcodeInfo& info = request.info();
   if ((target.qp.attr.qp_access_flags & info.remote_right) != info.remote_right) [[unlikely]] {
     return refuse_at(
@@ -217,7 +238,17 @@ Reply respond(const Target& target, Visitor visitor, const Request& request, Loc
   }
 }
 
+}  // namespace
+
+Reply respond(const Target& target, Visitor visitor, const Request& request, LocalBytes& data) noexcept {
+  const Reply reply = carry_out_request(target, visitor, request, data);
+  if (reply.answer == Answer::kAck || reply.answer == Answer::kOwnerWorking) [[likely]]
+    count_inflow(target.qp, request);
+  return reply;
+}
+
 Reply refuse_request(const Node& node, QpContext& qp, Answer answer, Status cause) noexcept {
+  if (is_reliable(qp)) record_failure(node, qp, cause, is_told_by_transport(node, qp));
   if (is_reliable(qp) && fail_qp(node, qp))
     node.raise_event(qp, answer == Answer::kAccessError ? IBV_EVENT_QP_ACCESS_ERR : IBV_EVENT_QP_REQ_ERR);
   return {answer, cause};
@@ -261,6 +292,11 @@ Status place_datagram(Node& node, QpContext& qp, Visitor visitor, const Datagram
   }
   ReceiveEntry* arriving = nullptr;
   const Reply reply = place_send({node, qp, node, qp.inbox, qp.pd, arriving}, visitor, request, data);
+  if (reply.answer == Answer::kAck) {
+    ++qp.inflow.messages;
+    ++qp.inflow.segments;
+    qp.inflow.bytes += datagram.length;
+  }
   return reply.answer == Answer::kNotReady ? reject(rule::kNoReceive, "QP {:#x} has no receive posted", qp.qpn.raw())
                                            : reply.cause;
 }

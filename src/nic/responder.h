@@ -103,6 +103,8 @@ inline Status check_arrival(const Node& node, QueueNumber qpn, ibv_qp_type type,
     return reject(rule::kPeerState, "QP {:#x} is in {}", qpn.raw(), name_of(state));
   if (qp.type != type) [[unlikely]]
     return reject(rule::kPeerAbsent, "QP {:#x} is {}, not {}", qpn.raw(), name_of(qp.type), name_of(type));
+  if (qp.unplugged.load(std::memory_order_relaxed)) [[unlikely]]
+    return reject(rule::kPortDown, "the port of QP {:#x} is down", qpn.raw());
   if (qp.route.from != port) [[unlikely]]
     return reject(rule::kPeerAddress, "QP {:#x} is on another port than the destination GID", qpn.raw());
   return qp.pkey.admits(pkey) ? Status{} : refuse_pkey(node, qp, pkey);

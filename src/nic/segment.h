@@ -9,6 +9,7 @@
 
 #include "base/ids.h"
 #include "base/system.h"
+#include "diag/ledger.h"
 #include "host/lifeline.h"
 #include "nic/attention.h"
 #include "nic/opcodes.h"
@@ -54,7 +55,7 @@ struct alignas(kCacheLine) KeyEntry {
   QueueNumber only_qp;  // Of a type 2 window; else 0.
   uint64_t iova;
   uint64_t length;
-  uint64_t address;
+  uint64_t address;  // Once the entry is free: since when.
   Offset spans;
   uint32_t span_count;
   uint32_t issued;  // The key last handed out, valid or not.
@@ -81,6 +82,22 @@ struct Inbox {
   uint16_t srq;
 };
 
+// What a QP has taken from its peers, counted by whoever runs the responder.
+struct Inflow {
+  std::atomic<uint64_t> messages;
+  std::atomic<uint64_t> segments;
+  std::atomic<uint64_t> bytes;
+  std::atomic<uint64_t> bytes_served;
+};
+
+// See failure.h.
+struct Failure {
+  enum class State : uint8_t { kNone, kWriting, kUnexplained, kExplained };
+  std::atomic<State> state;
+  uint16_t rule;
+  diag::StoredText<380> reason;
+};
+
 struct QpContext {
   alignas(kCacheLine) std::atomic<ibv_qp_state> state;
   ibv_qp_type type;
@@ -88,9 +105,14 @@ struct QpContext {
   PdId pd;
   Inbox inbox;
   Pkey pkey;
+  std::atomic<bool> unplugged;  // Its port is down by a fault.
   Route route;
   XrcdId xrcd;
   ibv_qp_attr attr;
+  uint32_t order;  // Of its creation in its process, from 1.
+  // For faults of receives, by the poller.
+  bool receive_failed;
+  uint64_t receives_polled;
 
   alignas(kCacheLine) Psn expected_psn;
   std::atomic<bool> established;
@@ -99,7 +121,7 @@ struct QpContext {
   std::atomic<uint32_t> events;      // A bit for each ibv_event_type that the owner has yet to raise.
   std::atomic<uint32_t> handles;     // Of an XRC receive QP, in all processes.
   Attendee* attendee;
-
+  Inflow inflow;
   ReceiveList receives;
 };
 
@@ -147,12 +169,15 @@ struct MulticastGroup {
 struct PortCounters {
   std::atomic<uint32_t> bad_pkeys;
   std::atomic<uint32_t> bad_qkeys;
+  std::atomic<uint32_t> times_down;
+  std::atomic<bool> unplugged;
 };
 
 struct Segment {
   alignas(kCacheLine) host::Lifeline lifeline;
   std::atomic<bool> paused;  // Visitors come back later.
   std::atomic<uint32_t> groups_in_use;
+  pid_t pid;
   bool wants_wire;   // Even from this host.
   uint64_t capture;  // Equal in processes that write one capture file; else 0.
   alignas(kCacheLine) AttentionBoard attention;
@@ -160,6 +185,7 @@ struct Segment {
   std::array<std::array<PortCounters, 256>, kMaxDevices> ports;
   std::array<MulticastGroup, kMulticastGroupCeiling * kMaxDevices> groups;
   std::array<QpContext, kTableSize> qps;
+  std::array<Failure, kTableSize> failures;
   std::array<SrqContext, kTableSize> srqs;
   std::array<CqContext, kTableSize> cqs;
   std::array<KeyEntry, kKeyTableSize> keys;

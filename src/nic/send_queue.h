@@ -3,13 +3,18 @@
 
 #include <bit>
 
+#include "diag/counters.h"
 #include "nic/completion_ring.h"
 #include "nic/heap.h"
 #include "nic/key_table.h"
+#include "wire/timers.h"
 
 namespace uroce::nic {
 
 class SendQueue;
+
+// Among the flags of a request whose status is decided: the responder is to fail as if it had refused it.
+inline constexpr uint8_t kRefusedByPeer = 0x80;
 
 // Its SGEs, or its inline data, follow it.
 struct SendEntry {
@@ -28,7 +33,10 @@ struct SendEntry {
 
   uint64_t wr_id;
   SendQueue* queue;
-  uint64_t timestamp;
+  union {
+    const void* posted_from;  // Until it is finished.
+    uint64_t timestamp;
+  };
   uint32_t position;
   uint32_t length;
   uint32_t immediate;  // Or the key to invalidate.
@@ -51,7 +59,7 @@ struct SendEntry {
 // Needs its QP's stripe lock, but for release_through.
 class SendQueue : Immovable {
  public:
-  SendQueue(Node& self, Heap& heap, QueueNumber qpn, CqContext& cq, const ibv_qp_cap& cap)
+  SendQueue(Node& self, Heap& heap, QueueNumber qpn, CqContext& cq, const ibv_qp_cap& cap, diag::Tally& tally)
       : depth_(cap.max_send_wr),
         mask_(std::bit_ceil(depth_) - 1),
         stride_(round_up(sizeof(SendEntry) + std::max<size_t>(cap.max_send_sge * sizeof(ibv_sge), cap.max_inline_data),
@@ -59,24 +67,40 @@ class SendQueue : Immovable {
         qpn_(qpn),
         memory_(heap.allocate(uint64_t{mask_ + 1} * stride_)),
         self_(self),
-        cq_(cq) {}
+        cq_(cq),
+        tally_(tally),
+        mtu_(self.segment().qps[qpn.index()].attr.path_mtu) {}
 
   QueueNumber qpn() const { return qpn_; }
   uint32_t depth() const { return depth_; }
   uint32_t occupied() const { return posted_ - released_.load(std::memory_order_acquire); }
-  uint32_t unfinished() const { return posted_ - finished_; }
+  uint32_t unfinished() const { return seen_ - finished_; }
   uint32_t unpolled() const { return signalled_ - polled_.load(std::memory_order_relaxed); }
+
+  // Full, with no completion to come that would free a slot.
+  bool is_jammed() const { return finished_ - released_.load(std::memory_order_relaxed) == depth_ && unpolled() == 0; }
+  diag::Tally& tally() { return tally_; }
 
   // The caller fills in entries past the end, then commits them.
   SendEntry& past_end(uint32_t ahead) { return at(posted_ + ahead); }
-  void commit(uint32_t count) { posted_ += count; }
+  void commit(uint32_t count) { seen_ = posted_ += count; }
+  // In two steps, between which an entry has its slot and the transport does not know of it.
+  void commit_unseen() { ++posted_; }
+  SendEntry& reveal_next() { return at(seen_++); }
 
   SendEntry& behind_front(uint32_t places) { return at(finished_ + places); }
   SendEntry& front() { return at(finished_); }
   void finish_front(ibv_wc_status status) noexcept {
     SendEntry& entry = front();
     const uint32_t position = finished_++;
-    if (status == IBV_WC_SUCCESS && !entry.has(IBV_SEND_SIGNALED)) return;
+    if (status == IBV_WC_SUCCESS) [[likely]] {
+      count(entry);
+      if (!entry.has(IBV_SEND_SIGNALED)) {
+        if (is_jammed()) [[unlikely]]
+          self_.signal(Subject::kQp, qpn_.index());
+        return;
+      }
+    }
     entry.queue = this;
     entry.position = position;
     entry.status = status;
@@ -92,9 +116,24 @@ class SendQueue : Immovable {
   }
 
   // No CQ may point here.
-  void reset() { released_ = polled_ = posted_ = finished_ = signalled_ = 0; }
+  void reset() { released_ = polled_ = posted_ = seen_ = finished_ = signalled_ = 0; }
 
  private:
+  void count(const SendEntry& entry) {
+    using enum diag::Counter;
+    const OpcodeInfo& info = entry.info();
+    if (info.is_local()) [[unlikely]]
+      return;
+    tally_.add(kMessagesSent);
+    if (info.carries_data()) [[likely]] {
+      tally_.add(kBytesSent, entry.length);
+      if (entry.length > wire::mtu_bytes(IBV_MTU_256))
+        tally_.add(kFurtherSegments, wire::packets_for(entry.length, mtu_) - 1);
+    } else if (info.fetches()) {
+      tally_.add(kBytesFetched, entry.length);
+    }
+  }
+
   SendEntry& at(uint32_t position) {
     return *reinterpret_cast<SendEntry*>(memory_.get() + size_t{position & mask_} * stride_);
   }
@@ -104,6 +143,7 @@ class SendQueue : Immovable {
   uint32_t stride_;
   QueueNumber qpn_;
   uint32_t posted_ = 0;
+  uint32_t seen_ = 0;
   uint32_t finished_ = 0;
   uint32_t signalled_ = 0;
   std::atomic<uint32_t> released_ = 0;
@@ -111,6 +151,8 @@ class SendQueue : Immovable {
   Heap::Block memory_;
   Node& self_;
   CqContext& cq_;
+  diag::Tally& tally_;
+  const ibv_mtu& mtu_;
 };
 
 }  // namespace uroce::nic

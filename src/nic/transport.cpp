@@ -1,5 +1,6 @@
 #include "nic/transport.h"
 
+#include "nic/failure.h"
 #include "nic/responder.h"
 
 namespace uroce::nic {
@@ -22,9 +23,15 @@ std::optional<LocalOperation::Result> LocalOperation::attempt(Nic& nic, const Qp
 }
 
 void fail_send(const Node& self, QpContext& qp, const SendEntry& entry, ibv_wc_status status, Status cause) noexcept {
-  if (!cause.ok())
-    explain(cause, "{} {} on QP {:#x} completed with {}", entry.info().name, entry.wr_id, qp.qpn.raw(),
-            name_of(status));
+  record_failure(self, qp, cause, true);
+  if (!cause.ok()) {
+    const diag::ReasonKept reason;
+    explain(diag::Origin::posted_from(entry.posted_from),
+            reject(*cause.broken,
+                   "{}\n  this is the QP's first error; the WR_FLUSH_ERR completions after it are only its echo",
+                   reason.text()),
+            "{} {} on QP {:#x} completed with {}", entry.info().name, entry.wr_id, qp.qpn.raw(), name_of(status));
+  }
   if ((type_bit(qp.type) & kReliableTypes) != 0) {
     fail_qp(self, qp);
     return;
@@ -32,6 +39,13 @@ void fail_send(const Node& self, QpContext& qp, const SendEntry& entry, ibv_wc_s
   // An unreliable QP goes on receiving.
   for (ibv_qp_state state = qp.state; can_receive(state) && !qp.state.compare_exchange_weak(state, IBV_QPS_SQE);) {
   }
+}
+
+void warn_of_endless_wait(const QpContext& qp, const SendEntry& entry) noexcept {
+  warn(diag::Origin::posted_from(entry.posted_from),
+       reject(rule::kRnrForever, "QP {:#x} has had no receive posted for {} s, and rnr_retry is 7", qp.attr.dest_qp_num,
+              kLongWait.count()),
+       "{} {} on QP {:#x} is waiting", entry.info().name, entry.wr_id, qp.qpn.raw());
 }
 
 void report_if_drained(const Node& self, QpContext& qp) noexcept {

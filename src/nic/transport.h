@@ -5,6 +5,7 @@
 
 #include "nic/nic.h"
 #include "nic/send_queue.h"
+#include "wire/packet.h"
 
 namespace uroce::nic {
 
@@ -54,8 +55,16 @@ class LocalOperation {
 [[gnu::cold]] void fail_send(const Node& self, QpContext& qp, const SendEntry& entry, ibv_wc_status status,
                              Status cause) noexcept;
 
+// After this long, a wait that has no limit is worth a word.
+inline constexpr std::chrono::seconds kLongWait{1};
+[[gnu::cold]] void warn_of_endless_wait(const QpContext& qp, const SendEntry& entry) noexcept;
+
 // Call when nothing is under way any more.
 void report_if_drained(const Node& self, QpContext& qp) noexcept;
+
+inline uint8_t datagram_opcode(const SendEntry& entry) {
+  return wire::opcode_for(wire::Service::kUd, wire::Kind::kSend, wire::kOnly, entry.info().immediate ? wire::kImm : 0);
+}
 
 inline uint32_t qkey_to_send(const QpContext& qp, const SendEntry& entry) {
   constexpr uint32_t kUseOwn = 1U << 31;

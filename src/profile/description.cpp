@@ -14,11 +14,6 @@ namespace {
 
 constexpr auto kMarkNames = std::to_array<std::string_view>({"seen", "driver", "assumed", "given"});
 
-std::string_view trimmed(std::string_view text) {
-  text.remove_prefix(std::min(text.find_first_not_of(" \t"), text.size()));
-  return text.substr(0, text.find_last_not_of(" \t") + 1);
-}
-
 // The shell has eaten most quotes, so the key decides what the text means.
 Value value_of_option(std::string_view name, std::string_view text) {
   const Key* key = find_key(name);

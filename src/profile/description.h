@@ -9,7 +9,6 @@
 
 namespace uroce {
 
-using Words = std::vector<std::string>;
 using Value = std::variant<uint64_t, bool, std::string, Words>;
 
 // How a value is known: seen on a device, read in its driver, assumed, or given by the user.

@@ -180,19 +180,6 @@ constexpr auto kKeys = std::to_array<Key>({
     count<&P::active_speed>("active_speed", 1, 256),
 });
 
-size_t edit_distance(std::string_view from, std::string_view to) {
-  std::vector<size_t> row(to.size() + 1);
-  std::iota(row.begin(), row.end(), 0);
-  for (const char letter : from) {
-    size_t diagonal = row[0]++;
-    for (size_t i = 1; i < row.size(); ++i) {
-      const size_t replaced = diagonal + (letter == to[i - 1] ? 0 : 1);
-      diagonal = std::exchange(row[i], std::min({replaced, row[i] + 1, row[i - 1] + 1}));
-    }
-  }
-  return row.back();
-}
-
 [[noreturn]] void refuse_key(std::string_view name) {
   constexpr size_t kLongestKey = 100;
   const std::string_view shown = name.substr(0, kLongestKey);
@@ -200,8 +187,7 @@ size_t edit_distance(std::string_view from, std::string_view to) {
   Words known{"extends", "format", "atomic_cap"};
   for (const Key& key : kKeys) known.push_back(fmt::format("{}{}", table, key.name));
   for (const std::string_view rule : adjustable_rules()) known.push_back(fmt::format("{}{}", kRulesPrefix, rule));
-  const auto nearest = std::ranges::min_element(known, {}, [&](const auto& key) { return edit_distance(shown, key); });
-  throw SettingError(fmt::format("a profile has no key '{}'; the nearest is '{}'", shown, *nearest));
+  throw SettingError(fmt::format("a profile has no key '{}'; the nearest is '{}'", shown, nearest(shown, known)));
 }
 
 // TOML has no integer above 2^63 - 1, so a number may come in quotes.
@@ -280,21 +266,6 @@ Value checked_value(std::string_view name, Value value) {
       break;
   }
   return value;
-}
-
-std::optional<uint64_t> parse_unsigned(std::string_view text) {
-  const bool is_hex = text.starts_with("0x") || text.starts_with("0X");
-  std::string digits{text.substr(is_hex ? 2 : 0)};
-  std::erase(digits, '_');
-  uint64_t number = 0;
-  const auto [end, error] = std::from_chars(digits.data(), digits.data() + digits.size(), number, is_hex ? 16 : 10);
-  if (error != std::errc{} || end != digits.data() + digits.size()) return std::nullopt;
-  return number;
-}
-
-Words split_words(std::string_view text) {
-  std::istringstream stream{std::string{text}};
-  return {std::istream_iterator<std::string>{stream}, {}};
 }
 
 std::string text_of(std::string_view name, const Value& value) {

@@ -29,9 +29,6 @@ const Key* find_key(std::string_view name);
 // Throws SettingError, which names the nearest key or the values allowed. Gives the value in its usual form.
 Value checked_value(std::string_view name, Value value);
 
-// Decimal, or hexadecimal after 0x.
-std::optional<uint64_t> parse_unsigned(std::string_view text);
-Words split_words(std::string_view text);
 // As TOML.
 std::string text_of(std::string_view name, const Value& value);
 

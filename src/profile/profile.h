@@ -8,6 +8,7 @@
 #include <vector>
 
 #include "base/status.h"
+#include "base/words.h"
 
 namespace uroce {
 
@@ -97,10 +98,6 @@ struct Profile {
   // A search: not for a check that passes on the data path.
   Outcome outcome(const Rule& rule) const;
   bool ignores(const Rule& rule) const { return outcome(rule).when == Outcome::When::kNever; }
-};
-
-class SettingError : public std::runtime_error {
-  using std::runtime_error::runtime_error;
 };
 
 }  // namespace uroce

@@ -2,6 +2,7 @@
 
 #include <fmt/format.h>
 #include <net/if.h>
+#include <sys/resource.h>
 
 #include <algorithm>
 #include <charconv>
@@ -85,13 +86,25 @@ Words split_assignments(std::string_view text) {
   return assignments;
 }
 
-bool fails_caps_query(const std::string& faults) {
-  std::istringstream specs{faults};
-  bool fails = false;
-  for (std::string spec; std::getline(specs, spec, ';'); fails = true) {
-    if (spec != "caps-query") throw SettingError(fmt::format("there is no fault '{}'; there is caps-query", spec));
+std::optional<uint64_t> parse_seed(const std::string& text) {
+  if (!text.empty() && !parse_unsigned(text))
+    throw SettingError(fmt::format("the seed must be a whole number, not '{}'", text));
+  return parse_unsigned(text);
+}
+
+std::optional<uint64_t> parse_memlock(std::string_view text) {
+  if (text.empty()) return std::nullopt;
+  if (rlimit limit{}; text == "ulimit" && getrlimit(RLIMIT_MEMLOCK, &limit) == 0) return limit.rlim_cur;
+  const size_t digits = std::min(text.find_first_not_of("0123456789"), text.size());
+  const auto number = parse_unsigned(text.substr(0, digits));
+  int shift = 0;
+  for (const std::string unit : {"", "K", "M", "G"}) {
+    const std::string_view given = text.substr(digits);
+    if (number && *number <= UINT64_MAX >> shift && (given == unit || (shift != 0 && given == unit + "iB")))
+      return *number << shift;
+    shift += 10;
   }
-  return fails;
+  throw SettingError(fmt::format("memlock must be ulimit, or a size such as 65536, 64K or 8M, not '{}'", text));
 }
 
 std::string fall_back(Description& description) {
@@ -116,8 +129,10 @@ Settings read_settings(const std::function<const char*(const char*)>& lookup) {
   Description description = load_description(value(variable::kProfile, "generic"), &notes);
   for (const std::string& assignment : split_assignments(value(variable::kSet, "")))
     description.override_value(assignment);
-  const std::string caps_fallback = fails_caps_query(value(variable::kFault, "")) ? fall_back(description) : "";
-  return {
+  const std::vector<fault::Spec> faults = fault::parse_faults(value(variable::kFault, ""));
+  const bool query_fails = std::ranges::find(faults, fault::Kind::kCapsQuery, &fault::Spec::kind) != faults.end();
+  const std::string caps_fallback = query_fails ? fall_back(description) : "";
+  Settings settings{
       .profile = description.profile(),
       .device_names = name_devices(value(variable::kDeviceName, "uroce0"),
                                    parse_number(value(variable::kDevices, "1"), "the number of devices", kMaxDevices)),
@@ -125,9 +140,17 @@ Settings read_settings(const std::function<const char*(const char*)>& lookup) {
       .wire = parse_wire(value),
       .log = value(variable::kLog, ""),
       .quiet = value(variable::kQuiet, "0") != "0",
+      .strict = value(variable::kStrict, "0") != "0",
+      .memlock = parse_memlock(value(variable::kMemlock, "")),
+      .faults = faults,
+      .seed = parse_seed(value(variable::kSeed, "")),
+      .ledger = value(variable::kLedger, ""),
       .caps_fallback = caps_fallback,
       .notes = notes,
   };
+  fault::check_targets(faults, settings.device_names, settings.profile.phys_port_cnt);
+  if (std::ranges::any_of(faults, fault::is_about_packets, &fault::Spec::kind)) settings.wire.always = true;
+  return settings;
 }
 
 }  // namespace uroce

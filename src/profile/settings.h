@@ -5,6 +5,7 @@
 #include <string>
 #include <vector>
 
+#include "fault/spec.h"
 #include "profile/profile.h"
 
 namespace uroce {
@@ -22,6 +23,10 @@ inline constexpr const char* kGso = "UROCE_GSO";
 inline constexpr const char* kCmRoce = "UROCE_CM_ROCE";
 inline constexpr const char* kPcap = "UROCE_PCAP";
 inline constexpr const char* kFault = "UROCE_FAULT";  // Separated by semicolons.
+inline constexpr const char* kSeed = "UROCE_SEED";
+inline constexpr const char* kStrict = "UROCE_STRICT";
+inline constexpr const char* kMemlock = "UROCE_MEMLOCK";
+inline constexpr const char* kLedger = "UROCE_LEDGER";  // Between the launcher and the library only.
 inline constexpr const char* kLog = "UROCE_LOG";
 inline constexpr const char* kQuiet = "UROCE_QUIET";
 }  // namespace variable
@@ -44,6 +49,11 @@ struct Settings {
   WireSettings wire;
   std::string log;
   bool quiet;
+  bool strict;
+  std::optional<uint64_t> memlock;
+  std::vector<fault::Spec> faults;
+  std::optional<uint64_t> seed;
+  std::string ledger;
   std::string caps_fallback;       // Under the caps-query fault, what the device has instead; else empty.
   std::vector<std::string> notes;  // On a pasted profile.
 };

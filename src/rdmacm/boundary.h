@@ -10,18 +10,7 @@
 
 namespace uroce::rdmacm {
 
-inline const verbs_context& operations() {
-  static const verbs_context table = [] {
-    using namespace abi;
-    verbs_context filled{};
-    for (auto* add : {add_device_operations, add_domain_operations, add_memory_operations, add_cq_operations,
-                      add_srq_operations, add_qp_operations, add_unsupported_operations})
-      add(filled);
-    return filled;
-  }();
-  return table;
-}
-inline cm::Manager& manager() { return cm::Manager::instance(operations()); }
+inline cm::Manager& manager() { return cm::Manager::instance(abi::operations()); }
 
 // Runs `work` on the id under the control lock.
 template <class Work>

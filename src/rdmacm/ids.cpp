@@ -26,7 +26,7 @@ ibv_context** uroce_rdma_get_devices(int* num_devices) {
     if (num_devices != nullptr) *num_devices = 0;
     std::vector<ibv_context*> contexts;
     for (verbs::Device& device : verbs::devices())
-      contexts.push_back(&cm::shared_context(device, operations()).context);
+      contexts.push_back(&cm::shared_context(device, abi::operations()).context);
     auto** list = new ibv_context* [contexts.size() + 1] {};
     std::ranges::copy(contexts, list);
     if (num_devices != nullptr) *num_devices = static_cast<int>(contexts.size());
@@ -93,6 +93,18 @@ int uroce_rdma_leave_multicast(rdma_cm_id* id, sockaddr* addr) {
     return -1;
   if (id->qp != nullptr && !left.send_only) ibv_detach_mcast(id->qp, &left.gid, 0);
   return 0;
+}
+
+bool uroce_fails_call(const char* call) noexcept {
+  if (!verbs::is_configured()) {
+    try {
+      const verbs::ControlLock lock;
+      verbs::devices();
+    } catch (const std::exception&) {
+      return false;  // The call itself will say what is wrong.
+    }
+  }
+  return fault::is_watching() && abi::injected_error(call) != 0;
 }
 
 int uroce_refuse_rsocket(const char* call) {

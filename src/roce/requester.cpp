@@ -64,6 +64,7 @@ void Requester::start_at(Psn psn) {
   timeout_at_ = probe_at_ = paused_until_ = kNever;
   probe_delay_ = kFirstProbe;
   timeouts_ = not_ready_ = 0;
+  complain_at_.reset();
   went_back_ = false;
 }
 
@@ -81,13 +82,29 @@ void Requester::run(Instant now) {
   while (qp_.state >= IBV_QPS_SQE && queue_.unfinished() != 0) queue_.finish_front(IBV_WC_WR_FLUSH_ERR);
 }
 
+const char* Requester::what_is_known() const {
+  if (qp_.unplugged) return "this QP's own port is down";
+  return unacknowledged_ == Psn{qp_.attr.sq_psn} ? "it has never acknowledged anything" : "it answered earlier";
+}
+
+// A packet that the responder must refuse in that way. Its answer is not waited for.
+void Requester::provoke_refusal(ibv_wc_status status) {
+  constexpr uint32_t kBytes = 4;
+  wire::Packet packet =
+      packet_to_peer(qp_, Kind::kWrite, cursor_.psn, status == IBV_WC_REM_ACCESS_ERR ? wire::kOnly : wire::kLast);
+  packet.length = kBytes;
+  std::fill_n(sink_.begin(qp_.route, packet, kBytes), kBytes, std::byte{});
+  sink_.send();
+}
+
 void Requester::check_timers(Instant now) {
   if (now >= paused_until_) paused_until_ = kNever;
   if (now < std::min(timeout_at_, probe_at_)) return;
   if (now >= timeout_at_) {
     if (timeouts_++ == qp_.attr.retry_cnt) {
-      return fail(IBV_WC_RETRY_EXC_ERR, reject(rule::kNoAnswer, "{} tries got no answer from QP {:#x} at {}", timeouts_,
-                                               qp_.attr.dest_qp_num, qp_.route.header.destination.text()));
+      return fail(IBV_WC_RETRY_EXC_ERR,
+                  reject(rule::kNoAnswer, "{} tries got no answer from QP {:#x} at {}; {}", timeouts_,
+                         qp_.attr.dest_qp_num, qp_.route.header.destination.text(), what_is_known()));
     }
     timeout_at_ = kNever;  // Sending arms it again, so a backlog on our side never burns a retry.
   }
@@ -122,6 +139,7 @@ bool Requester::run_locally(const SendEntry& entry, Instant now) {
   if (!result) {
     paused_until_ = now + 1ms;
   } else if (result->status != IBV_WC_SUCCESS) {
+    if (entry.opcode == nic::kWrDecided && (entry.flags & nic::kRefusedByPeer) != 0) provoke_refusal(result->status);
     fail(result->status, result->cause);
   } else {
     queue_.finish_front(IBV_WC_SUCCESS);
@@ -181,7 +199,7 @@ bool Requester::send_request(const SendEntry& entry) {
 }
 
 void Requester::note_sent(const SendEntry& entry, uint32_t packets) {
-  if (cursor_.psn.ahead_of(high_water_) < 0) ++packets_resent_;
+  if (cursor_.psn.ahead_of(high_water_) < 0) queue_.tally().add(diag::Counter::kResent);
   begun_ = std::max(begun_, cursor_.entry + 1);
   cursor_.psn = cursor_.psn + packets;
   if (cursor_.psn.ahead_of(high_water_) > 0) high_water_ = cursor_.psn;
@@ -200,6 +218,12 @@ void Requester::on_nak(const wire::Packet& packet, Instant now) {
   const bool nothing_missing = acknowledge_before(packet.psn, now);
   if (wire::is_not_ready(packet.syndrome)) {
     if (paused_until_ != kNever) return;
+    queue_.tally().add(diag::Counter::kNotReady);
+    if (qp_.attr.rnr_retry == wire::kRetryForever && !complain_at_) complain_at_ = now + nic::kLongWait;
+    if (now >= complain_at_.value_or(kNever)) {
+      complain_at_ = kNever;
+      nic::warn_of_endless_wait(qp_, queue_.front());
+    }
     if (qp_.attr.rnr_retry != wire::kRetryForever && not_ready_++ == qp_.attr.rnr_retry && nothing_missing) {
       return fail(IBV_WC_RNR_RETRY_EXC_ERR,
                   reject(rule::kNoReceive, "QP {:#x} had no receive posted, and rnr_retry is {}", qp_.attr.dest_qp_num,
@@ -270,6 +294,7 @@ void Requester::advance(Psn psn, Instant now) {
   if (cursor_.psn.ahead_of(psn) < 0) cursor_.psn = psn;  // We went back further than was needed.
   if (!awaited_.empty() && awaited_.front() == psn) awaited_.erase(awaited_.begin());
   timeouts_ = not_ready_ = 0;
+  complain_at_.reset();
   went_back_ = false;
   probe_delay_ = kFirstProbe;
   const bool waiting = psn != high_water_ && qp_.attr.timeout != 0 && paused_until_ == kNever;

@@ -25,7 +25,6 @@ class Requester : Immovable {
 
   // When run() next has something to do, unless a packet comes first.
   Instant deadline() const { return std::min({timeout_at_, probe_at_, paused_until_}); }
-  uint64_t packets_resent() const { return packets_resent_; }
 
  private:
   // The next packet to send.
@@ -35,6 +34,8 @@ class Requester : Immovable {
     Psn psn;
   };
 
+  const char* what_is_known() const;
+  void provoke_refusal(ibv_wc_status status);
   void check_timers(Instant now);
   void transmit(Instant now);
   bool may_start(const nic::SendEntry& entry) const;
@@ -78,7 +79,7 @@ class Requester : Immovable {
   uint8_t timeouts_ = 0;  // These three count since the last progress.
   uint8_t not_ready_ = 0;
   bool went_back_ = false;
-  uint64_t packets_resent_ = 0;
+  std::optional<Instant> complain_at_;
 };
 
 }  // namespace uroce::roce

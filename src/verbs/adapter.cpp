@@ -2,8 +2,12 @@
 
 #include <thread>
 
+#include "diag/ledger.h"
+#include "fault/injector.h"
 #include "nic/loopback.h"
+#include "verbs/answers.h"
 #include "verbs/cq.h"
+#include "verbs/incidents.h"
 #include "verbs/process.h"
 #include "verbs/qp.h"
 #include "verbs/srq.h"
@@ -22,11 +26,15 @@ memory::SharedPages::Policy policy_for(MemoryChoice choice) {
 }  // namespace
 
 Adapter::Adapter(std::mutex& control, const Settings& settings)
-    : nic_(std::make_unique<nic::Nic>(
+    : settings_(settings),
+      nic_(std::make_unique<nic::Nic>(
           control, policy_for(settings.memory),
           nic::Nic::Handlers{[this] { on_peer_change(); }, [this](Slot dead) { clean_up_after(dead); }})),
       backlog_(*nic_),
-      wire_(std::make_unique<net::Wire>(*nic_, settings.wire)),
+      wire_(std::make_unique<net::Wire>(*nic_, settings, meters_.take_tally())),
+      audit_(settings.strict ? std::make_unique<Audit>(nic_->segment()) : nullptr),
+      desk_(std::make_unique<host::InquiryDesk>(nic_->self().slot(), nic_->progress(),
+                                                [this](std::string_view question) { return answer(*this, question); })),
       groups_(*nic_, *wire_) {
   if (wire_->reaches_other_hosts()) {
     interface_changes_ = net::watch_interfaces();
@@ -34,12 +42,16 @@ Adapter::Adapter(std::mutex& control, const Settings& settings)
     devices().front().refresh_netdev();
   }
   nic_->start([this] { on_alarm(); });
+  fault::injector().start_clock();
+  if (diag::ledger() != nullptr) ++diag::ledger()->processes;
+  if (diag::ledger() != nullptr || fault::is_watching()) nic_->progress().wake_by(Clock::now());
 }
 
 void Adapter::disinherit() noexcept {
   inherited_ = true;
   nic_->pages().make_all_private();
   interface_changes_ = {};
+  desk_.reset();
   wire_.reset();
   nic_.reset();
 }
@@ -83,6 +95,16 @@ void Adapter::on_interface_change() {
 }
 
 void Adapter::on_alarm() {
+  if (fault::is_watching()) run_incidents(*this);
+  nic_->attend_to_signals();
+  // So that the report has what a process received, also if it is killed.
+  if (diag::ledger() != nullptr) {
+    if (Clock::now() >= read_meters_at_) {
+      meters_.read_all();
+      read_meters_at_ = Clock::now() + 100ms;
+    }
+    nic_->progress().wake_by(read_meters_at_);
+  }
   wire_->on_alarm();
   backlog_.retry_held();
   while (!reminders_.empty()) {

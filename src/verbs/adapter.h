@@ -5,13 +5,18 @@
 #include <map>
 
 #include "direct/backlog.h"
+#include "inquiry/inquiry.h"
 #include "net/wire.h"
 #include "nic/nic.h"
 #include "profile/settings.h"
+#include "verbs/audit.h"
+#include "verbs/meters.h"
 #include "verbs/multicast.h"
 #include "verbs/registry.h"
 
 namespace uroce::verbs {
+
+class Device;
 
 class Adapter : Immovable {
  public:
@@ -22,6 +27,15 @@ class Adapter : Immovable {
   net::Wire& wire() { return *wire_; }
   Registry& objects() { return objects_; }
   MulticastGroups& groups() { return groups_; }
+
+  Meters& meters() { return meters_; }
+  // Null unless --strict.
+  Audit* audit() { return audit_.get(); }
+  const Settings& settings() const { return settings_; }
+
+  // These need the control lock.
+  uint64_t pinned_bytes = 0;
+  std::function<void(Device&)> on_device_failure;
 
   // True in the child of a fork, for the parent's adapter.
   bool inherited() const { return inherited_; }
@@ -50,10 +64,15 @@ class Adapter : Immovable {
   void clean_up_after(Slot dead);
 
   bool inherited_ = false;
+  const Settings& settings_;
+  Meters meters_;
   std::unique_ptr<nic::Nic> nic_;
   direct::Backlog backlog_;
   std::unique_ptr<net::Wire> wire_;
   Fd interface_changes_;
+  std::unique_ptr<Audit> audit_;
+  std::unique_ptr<host::InquiryDesk> desk_;
+  Instant read_meters_at_{};
   Registry objects_;
   MulticastGroups groups_;
   std::multimap<Instant, uint16_t> reminders_;

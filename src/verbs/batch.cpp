@@ -55,7 +55,7 @@ void Batch::set_inline(std::span<const ibv_data_buf> buffers) noexcept {
   last().send_flags |= IBV_SEND_INLINE;
 }
 
-Status Batch::complete(Sender& sender) noexcept {
+Status Batch::complete(Sender& sender, const void* posted_from) noexcept {
   const std::lock_guard lock{lock_, std::adopt_lock};
   if (!mistake_.ok()) return reject(*mistake_.broken, "{}", std::string_view{mistake_reason_});
   ibv_send_wr* first = nullptr;
@@ -65,7 +65,7 @@ Status Batch::complete(Sender& sender) noexcept {
     if ((wr.send_flags & IBV_SEND_INLINE) != 0) wr.sg_list->addr += address_of(inline_data_.data());
     *std::exchange(link, &wr.next) = &wr;
   }
-  return first == nullptr ? Status{} : sender.post(first, Sender::Via::kBuilder);
+  return first == nullptr ? Status{} : sender.post(first, Sender::Via::kBuilder, posted_from);
 }
 
 }  // namespace uroce::verbs

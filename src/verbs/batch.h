@@ -13,7 +13,7 @@ class Batch : Immovable {
 
   void start() noexcept;
   void abort() noexcept { lock_.unlock(); }
-  Status complete(Sender& sender) noexcept;
+  Status complete(Sender& sender, const void* posted_from) noexcept;
 
   ibv_send_wr& add(const ibv_qp_ex& qp, uint8_t opcode) noexcept;
   // The request last added, or a dummy after noting the mistake.

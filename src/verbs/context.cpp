@@ -38,6 +38,7 @@ void Context::adopt() {
 }
 
 Context& Context::open(Device& device, const verbs_context& operations) {
+  if (const Status status = device.check_working(); !status.ok()) throw Refusal{*status.broken};
   device.explain_fallback();
   return contexts().emplace_back(device, make_sparse_file("uroce-context", 0), operations);
 }
@@ -58,7 +59,11 @@ Context& Context::find(const ibv_context* pointer) {
       contexts(), [&](const Context& other) { return &other.context == pointer && !other.closed_; });
   if (found == contexts().end())
     refuse(rule::kStaleObject, "there is no open context at {}", static_cast<const void*>(pointer));
-  if (found->adapter_->inherited()) found->adopt();
+  if (found->adapter_->inherited()) {
+    found->adopt();
+    if (found->adapter_->audit() != nullptr && !found->opened_by_library)
+      explain(reject(rule::kForkedUse, "its queues and events are the parent's too"), "a context is used after a fork");
+  }
   return *found;
 }
 
@@ -74,7 +79,9 @@ void Context::close() {
   const auto same_file = [file = file_](const Context& other) { return other.file_ == file; };
   if (std::ranges::any_of(contexts(), [&](const Context& other) { return same_file(other) && !other.closed_; })) return;
   adapter_->groups().detach_all(file_);
-  objects().destroy_all([&](const Object& object) { return same_file(object.owner()); });
+  const auto is_ours = [&](const Object& object) { return same_file(object.owner()); };
+  if (adapter_->audit() != nullptr) objects().report_leaks(is_ours, "the device is being closed");
+  objects().destroy_all(is_ours);
   contexts().remove_if(same_file);
 }
 

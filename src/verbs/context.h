@@ -27,6 +27,8 @@ class Context final : public verbs_context, Immovable {
   const Profile& profile() const { return device_.profile(); }
   EventQueue<ibv_async_event>& events() { return *events_; }
 
+  bool is_closed() const { return closed_; }
+  bool opened_by_library = false;
   // An imported context shares its file, and so its objects, with the original.
   memory::FileId file() const { return file_; }
 

@@ -44,6 +44,7 @@ Cq::Cq(Context& context, const ibv_cq_init_attr_ex& attr, const ibv_cq_ex& opera
   queue_.context().attendee = this;
   queue_.context().listener = this;
   if (channel_) ++channel_->refcnt;
+  if (Audit* audit = adapter_.audit()) audit->add_cq(as_public(), attr.cqe);
 }
 
 Cq::~Cq() {
@@ -85,7 +86,11 @@ void Cq::raise_events() noexcept {
 void Cq::attend() {
   raise_events();
   release_held_back_event();
-  if (queue_.context().overflowed && !std::exchange(overflow_reported_, true)) report_overflow();
+  if (!queue_.context().overflowed || overflow_reported_) return;
+  const Status cause = reject(rule::kCqOverflow, "all {} entries were waiting to be polled", cqe);
+  explain(diag::Origin::created_at(created_at()), cause,
+          "IBV_EVENT_CQ_ERR: a completion was lost, and the CQ's QPs have failed");
+  fail(cause);
 }
 
 void Cq::release_held_back_event() {
@@ -101,11 +106,16 @@ void Cq::release_held_back_event() {
   }
 }
 
-void Cq::report_overflow() {
-  explain(reject(rule::kCqOverflow, "all {} entries were waiting to be polled", cqe),
-          "IBV_EVENT_CQ_ERR: a completion was lost, and the CQ's QPs have failed");
+bool Cq::overflow_now(Status cause) {
+  if (queue_.context().overflowed.exchange(true)) return false;
+  fail(cause);
+  return true;
+}
+
+void Cq::fail(Status cause) {
+  overflow_reported_ = true;
   owner().events().push({{.cq = as_public()}, IBV_EVENT_CQ_ERR}, async_debt_);
-  owner().objects().for_each<Qp>([&](Qp& qp) { qp.fail_if_using(*this); });
+  owner().objects().for_each<Qp>([&](Qp& qp) { qp.fail_if_using(*this, cause); });
 }
 
 void Cq::recover(std::unordered_set<const nic::ReceiveEntry*>& completed) {

@@ -62,6 +62,8 @@ class Cq final : public Object, public ibv_cq_ex, public nic::Attendee, nic::Com
   void moderate(const ibv_modify_cq_attr& attr);
   void recover(std::unordered_set<const nic::ReceiveEntry*>& completed);
 
+  // By a fault. False if it has overflowed already.
+  bool overflow_now(Status cause);
   void attend() override;
   void retire() override;
   int32_t events_owed() const override {
@@ -83,7 +85,7 @@ class Cq final : public Object, public ibv_cq_ex, public nic::Attendee, nic::Com
   }
   void raise_events() noexcept override;
   void release_held_back_event();
-  void report_overflow();
+  void fail(Status cause);
 
   Adapter& adapter_;
   Use<CompChannel> channel_;

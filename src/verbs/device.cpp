@@ -5,6 +5,7 @@
 #include <bit>
 
 #include "diag/explain.h"
+#include "fault/injector.h"
 #include "nic/loopback.h"
 #include "verbs/sysfs.h"
 
@@ -47,8 +48,20 @@ uint64_t Device::ticks_at(uint64_t nanoseconds) const {
          profile_.completion_timestamp_mask;
 }
 
+Status Device::check_working() const {
+  return failed_ ? reject(rule::kDeviceFailed, "{} has had a fatal error (injected)", std::string_view{name})
+                 : Status{};
+}
+
+void Device::start_afresh() {
+  usage_ = {};
+  unplugged_.reset();
+  failed_ = false;
+}
+
 void Device::explain_fallback() const {
   if (caps_fallback_.empty()) return;
+  fault::injector().note_fired(fault::Kind::kCapsQuery);
   explain(reject(rule::kCapsQuery, "{}", std::string_view{caps_fallback_}),
           "the capability query failed (injected), so {} opened with its driver's defaults", std::string_view{name});
 }

@@ -4,6 +4,8 @@
 #include <infiniband/verbs.h>
 
 #include <array>
+#include <atomic>
+#include <bitset>
 #include <optional>
 #include <string>
 #include <string_view>
@@ -14,6 +16,9 @@
 #include "verbs/netdev_port.h"
 
 namespace uroce::verbs {
+
+// An iWARP port has no LIDs, so this one marks an address vector as librdmacm's.
+inline constexpr uint16_t kLidFromCm = 0xffff;
 
 struct Usage {
   uint64_t pds, mrs, mws, ahs, cqs, qps, srqs, device_memory;
@@ -47,9 +52,20 @@ class Device : public ibv_device, Immovable {
   void explain_fallback() const;
   ibv_mtu max_mtu() const;
   ibv_mtu active_mtu(uint32_t port) const;
-  bool is_up(uint32_t port) const { return netdev_at(port) == nullptr || netdev_at(port)->up(); }
+  bool is_up(uint32_t port) const {
+    return !failed_ && !is_unplugged(port) && (netdev_at(port) == nullptr || netdev_at(port)->up());
+  }
   std::string netdev_name(uint32_t port) const { return netdev_at(port) == nullptr ? "lo" : netdev_at(port)->name(); }
   std::vector<ibv_event_type> refresh_netdev() { return netdev_ ? netdev_->refresh() : std::vector<ibv_event_type>{}; }
+
+  // By faults.
+  void unplug(uint8_t port, bool unplugged) { unplugged_[port] = unplugged; }
+  bool is_unplugged(uint8_t port) const { return unplugged_[port]; }
+  void fail() { failed_ = true; }
+  bool has_failed() const { return failed_; }
+  Status check_working() const;
+  // In the child of a fork.
+  void start_afresh();
 
   void check_port(uint32_t port) const;
   // 0 on Ethernet.
@@ -80,6 +96,8 @@ class Device : public ibv_device, Immovable {
   const std::string& caps_fallback_;
   uint8_t index_;
   Usage usage_{};
+  std::bitset<256> unplugged_;
+  std::atomic<bool> failed_ = false;
   std::optional<NetdevPort> netdev_;
 };
 

@@ -77,6 +77,25 @@ Mr::Pin::Pin(nic::Nic& nic, const HostMemory& memory) : pages_(nic.pages()) {
   std::ranges::copy(spans_, reinterpret_cast<memory::Span*>(copy_.get()));
 }
 
+Mr::Locked::Locked(Adapter& adapter, const HostMemory& memory)
+    : total_(adapter.pinned_bytes),
+      bytes_(is_on_demand(memory)
+                 ? 0
+                 : round_up(memory.address + memory.length, page_size()) - round_down(memory.address, page_size())) {
+  if (const uint64_t limit = adapter.settings().memlock.value_or(UINT64_MAX); bytes_ > limit - total_) {
+    refuse(rule::kMemlock, "{} bytes are pinned, {} more are asked for, and the limit is {} (`ulimit -l` {})", total_,
+           bytes_, limit, limit / 1024);
+  }
+  total_ += bytes_;
+}
+
+uint64_t Mr::shared_bytes() const {
+  uint64_t bytes = 0;
+  for (const memory::Span& span : pin_ ? pin_->published() : std::span<const memory::Span>{})
+    bytes += span.range.end - span.range.begin;
+  return std::min<uint64_t>(bytes, length);
+}
+
 Mr::Mr(Context& context, ibv_pd* domain, nic::KeyKind kind)
     : Object(context),
       ibv_mr{&context.context, domain, nullptr, 0, id(), 0, 0},
@@ -91,6 +110,7 @@ Mr::~Mr() { owner().nic().keys().release(key_); }
 
 Mr::Mr(Context& context, ibv_pd* domain, const HostMemory& memory) : Mr(context, domain, nic::KeyKind::kRegion) {
   check(context.profile(), memory);
+  locked_ = std::make_unique<Locked>(context.adapter(), memory);
   plain_ = true;
   addr = pointer_to(memory.address);
   grant(memory, std::make_unique<Pin>(context.nic(), memory));
@@ -154,7 +174,11 @@ void Mr::withdraw() {
   owner().nic().quiesce();
 }
 
-void Mr::retire() { withdraw(); }
+void Mr::retire() {
+  if (Audit* audit = owner().adapter().audit(); audit != nullptr && !owner().is_closed())
+    audit->on_deregistration(key_);
+  withdraw();
+}
 
 void Mr::reregister(int flags, ibv_pd* domain, const HostMemory& wanted) {
   check_offered(owner().profile(), OptionalVerb::kReregMr);
@@ -165,8 +189,11 @@ void Mr::reregister(int flags, ibv_pd* domain, const HostMemory& wanted) {
   const bool moves = (flags & IBV_REREG_MR_CHANGE_PD) != 0;
   Use new_pd{moves ? &owner().objects().find<Pd>(domain, owner()) : pd_.get()};
   check(owner().profile(), memory);
+  auto locked =
+      (flags & IBV_REREG_MR_CHANGE_TRANSLATION) != 0 ? std::make_unique<Locked>(owner().adapter(), memory) : nullptr;
   auto pin = std::make_unique<Pin>(owner().nic(), memory);
   withdraw();
+  if (locked) locked_ = std::move(locked);
   pd_ = std::move(new_pd);
   if (moves) pd = domain;
   addr = pointer_to(memory.address);

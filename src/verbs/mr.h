@@ -38,8 +38,10 @@ class Mr final : public Object, public ibv_mr {
   Mr(Context& context, ibv_pd* domain, Null);
   ~Mr() override;
 
-  void retire() override;
+  PdId protection() const { return pd_->protection(); }
+  uint64_t shared_bytes() const;
 
+  void retire() override;
   // Keeps the keys. If it is refused, nothing has changed.
   void reregister(int flags, ibv_pd* domain, const HostMemory& wanted);
 
@@ -59,6 +61,17 @@ class Mr final : public Object, public ibv_mr {
     nic::Heap::Block copy_;
   };
 
+  // What a card would pin, held against --memlock.
+  class Locked : uroce::Immovable {
+   public:
+    Locked(Adapter& adapter, const HostMemory& memory);
+    ~Locked() { total_ -= bytes_; }
+
+   private:
+    uint64_t& total_;
+    uint64_t bytes_;
+  };
+
   Mr(Context& context, ibv_pd* domain, nic::KeyKind kind);
   void grant(const HostMemory& memory, std::unique_ptr<Pin> pin);
   void withdraw();
@@ -71,6 +84,7 @@ class Mr final : public Object, public ibv_mr {
   HostMemory memory_{};
   Use<DeviceMemory> device_memory_;
   Mapping dma_buf_;
+  std::unique_ptr<Locked> locked_;
   std::unique_ptr<Pin> pin_;
 };
 

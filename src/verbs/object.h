@@ -5,6 +5,7 @@
 #include <string_view>
 
 #include "base/system.h"
+#include "diag/call_site.h"
 
 namespace uroce::verbs {
 
@@ -19,6 +20,10 @@ class Object : Immovable {
   uint32_t id() const { return id_; }  // Rises with each object; also its handle.
   uint32_t users() const { return users_; }
 
+  // Only under --strict.
+  const diag::CallSite& created_at() const { return created_at_; }
+  bool made_by_library = false;  // And so no leak of the program's.
+
   // The first half of destroying it: refuses if that cannot be done, else stops all activity.
   virtual void retire() {}
   // Of events that the program has read but not acknowledged.
@@ -31,6 +36,7 @@ class Object : Immovable {
   Context& owner_;
   uint32_t id_;
   uint32_t users_ = 0;
+  diag::CallSite created_at_;
 };
 
 // Keeps an object from being destroyed.

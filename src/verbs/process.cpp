@@ -6,6 +6,10 @@
 #include <cstdlib>
 #include <thread>
 
+#include "diag/ledger.h"
+#include "fault/injector.h"
+#include "verbs/qp.h"
+
 namespace uroce::verbs {
 namespace {
 
@@ -17,21 +21,23 @@ struct Configuration {
 // Nothing here is ever destroyed: the program's threads and ours may still be running during exit.
 // The mutex must not be on the heap, whose pages may be moved while the progress thread waits for it.
 constinit std::mutex control;
-constinit Configuration* configuration = nullptr;
+constinit std::atomic<Configuration*> configuration = nullptr;
 constinit std::atomic<Adapter*> current = nullptr;
 constinit std::array<int, 2> fork_pipe{-1, -1};
 
 void before_fork() {
   control.lock();
   Adapter* adapter = current;
+  if (adapter != nullptr) adapter->nic().lock_stripes();
+  fault::injector().lock();
   if (adapter == nullptr) return;
-  adapter->nic().lock_stripes();
   if (!adapter->nic().pages().any_shared() || pipe2(fork_pipe.data(), O_CLOEXEC) != 0) fork_pipe = {-1, -1};
 }
 
 // The parent waits until the child has its copy of the shared pages, or the child would see later stores.
 void after_fork_in_parent() {
   const int saved_errno = errno;
+  fault::injector().unlock();
   if (Adapter* adapter = current) {
     const Fd done{fork_pipe[0]};
     if (done) syscall(SYS_close, fork_pipe[1]);
@@ -45,20 +51,64 @@ void after_fork_in_parent() {
 }
 
 void after_fork_in_child() {
+  fault::injector().restart();
+  fault::injector().unlock();
   if (Adapter* adapter = current.exchange(nullptr)) {
     const Fd unused{fork_pipe[0]};
     const Fd done{fork_pipe[1]};
     adapter->disinherit();
-    for (Device& device : configuration->devices) device.usage() = {};
+    for (Device& device : configuration.load()->devices) device.start_afresh();
   }
   control.unlock();
 }
 
+// At exit this very thread may be holding the lock, in a signal handler.
+template <class Work>
+void if_lock_comes(Work work) {
+  Adapter* adapter = current;
+  if (adapter == nullptr || adapter->nic().segment().pid != getpid()) return;
+  for (const Instant deadline = Clock::now() + std::chrono::milliseconds{100}; !control.try_lock(); sched_yield()) {
+    if (Clock::now() > deadline) return;
+  }
+  const std::lock_guard lock{control, std::adopt_lock};
+  work(*adapter);
+}
+
 // A peer that lost our last ACK sends its request again, and fails if nobody is left to answer.
 void linger() {
+  if (fault::is_watching())
+    if_lock_comes([](Adapter& running) { running.objects().for_each<Qp>([](Qp& qp) { qp.catch_up(); }); });
   Adapter* adapter = current;
   if (adapter == nullptr || !adapter->wire().active()) return;
   std::this_thread::sleep_for(adapter->wire().time_to_linger());
+}
+
+// Later than atexit handlers, so that the program's static objects have had their turn to clean up.
+[[gnu::destructor]] void take_stock() {
+  if (configuration == nullptr || (!fault::is_watching() && diag::ledger() == nullptr)) return;
+  if_lock_comes([](Adapter& adapter) {
+    adapter.meters().read_all();
+    if (adapter.audit() != nullptr)
+      adapter.objects().report_leaks([](const Object&) { return true; }, "the program is exiting");
+    for (const auto& [text, fired] : fault::injector().times_fired()) {
+      if (fired == 0 && diag::ledger() == nullptr) diag::warn_of_idle_fault(text);
+    }
+  });
+}
+
+void join_launcher(const Settings& settings) {
+  try {
+    if (!settings.ledger.empty()) diag::join_ledger(settings.ledger);
+  } catch (const std::system_error& error) {
+    // A daemon may outlive its launcher.
+    if (error.code().value() != ENOENT)
+      warn(reject(rule::kHostResource, "{}", error.what()), "this process will be missing from the report");
+  }
+  if (settings.strict || (diag::ledger() != nullptr && diag::ledger()->wants_calls)) fault::watching = true;
+  const uint64_t seed = settings.seed.value_or(static_cast<uint32_t>(random_bits()));
+  if (!settings.seed && fault::depends_on_seed(settings.faults))
+    diag::note(reject(rule::kFaultInjected, "to repeat them, set UROCE_SEED={}", seed), "faults are chosen at random");
+  fault::injector().add(settings.faults, seed, true);
 }
 
 Configuration& configured() {
@@ -68,6 +118,7 @@ Configuration& configured() {
     diag::direct_output(fresh->settings.log, fresh->settings.quiet);
     for (size_t index = 0; index < fresh->settings.device_names.size(); ++index)
       fresh->devices.emplace_back(index, fresh->settings);
+    join_launcher(fresh->settings);
     std::atexit(linger);
     pthread_atfork(before_fork, after_fork_in_parent, after_fork_in_child);
     configuration = fresh.release();
@@ -101,8 +152,15 @@ Adapter& adapter() {
 
 int error_of(const Rule& rule) noexcept {
   if (configuration == nullptr) return rule.default_errno;
-  const Outcome outcome = configuration->settings.profile.outcome(rule);
+  const Outcome outcome = configuration.load()->settings.profile.outcome(rule);
   return outcome.when == Outcome::When::kAtCall ? outcome.code : rule.default_errno;
+}
+
+bool is_configured() noexcept { return configuration != nullptr; }
+
+void before_abrupt_exit() noexcept {
+  if (Adapter* running = current) running->wire().send_last_acks();
+  if (diag::ledger() != nullptr) if_lock_comes([](Adapter& running) { running.meters().read_all(); });
 }
 
 Adapter* running_adapter() noexcept { return current; }

@@ -32,6 +32,11 @@ Adapter& adapter();
 // What a call returns when it is refused by this rule: the profile's number, which may be negative. Needs no lock.
 int error_of(const Rule& rule) noexcept;
 
+// Whether devices() has succeeded.
+bool is_configured() noexcept;
+// From _exit, which may be in a signal handler or the child of a vfork.
+void before_abrupt_exit() noexcept;
+
 // Null until a device is opened.
 Adapter* running_adapter() noexcept;
 

@@ -2,6 +2,7 @@
 
 #include <fmt/format.h>
 
+#include "nic/failure.h"
 #include "nic/names.h"
 #include "verbs/attributes.h"
 #include "verbs/xrc_receive_qp.h"
@@ -67,7 +68,7 @@ Qp::Qp(Context& context, ibv_qp_init_attr_ex& attr, const ExtendedQp& operations
 
       entry_(context, attr.qp_type),
       shared_(entry_.shared()),
-      sender_(context, shared_, entry_.number(), *send_cq_.get(), stripe_for(attr.qp_type, *pd_.get(), *send_cq_.get()),
+      sender_(context, entry_, *send_cq_.get(), stripe_for(attr.qp_type, *pd_.get(), *send_cq_.get()),
               with_capacity(attr, cap_.usable)) {
   if (srq_ && srq_->is_xrc()) refuse(rule::kBadArgument, "an XRC SRQ cannot be attached to a QP");
   if ((attr.comp_mask & IBV_QP_INIT_ATTR_SEND_OPS_FLAGS) != 0) {
@@ -92,12 +93,13 @@ Qp::Qp(Context& context, ibv_qp_init_attr_ex& attr, const ExtendedQp& operations
                    attr.cap.max_inline_data, cap_.reported.max_inline_data),
             "QP {:#x} was granted less than was asked", entry_.number().raw());
   }
-  attr.cap = cap_.reported;
+  const ibv_qp_cap asked = std::exchange(attr.cap, cap_.reported);
   qp_base.pd = attr.pd;
   qp_base.send_cq = attr.send_cq;
   qp_base.recv_cq = attr.recv_cq;
   qp_base.srq = attr.srq;
   qp_base.qp_num = entry_.number().raw();
+  if (Audit* audit = adapter_.audit()) audit->add_qp(&qp_base, asked);
 }
 
 Status Qp::post_receives(ibv_recv_wr*& wr) noexcept {
@@ -117,6 +119,7 @@ Status Qp::post_receives(ibv_recv_wr*& wr) noexcept {
 }
 
 void Qp::modify(const ibv_qp_attr& attr, int mask) {
+  catch_up();
   const QpChange change{owner(), shared_, attr, mask};
   {
     const std::lock_guard lock{sender_.lock()};
@@ -169,6 +172,7 @@ void Qp::attach(const wire::Gid& group) {
 void Qp::retire() {
   if (adapter_.groups().is_attached(entry_.number()))
     refuse(rule::kObjectInUse, "QP {:#x} is attached to a multicast group", qp_base.qp_num);
+  catch_up();
   entry_.stop();
   discard_work();
   entry_.withdraw();
@@ -184,7 +188,9 @@ void Qp::discard_work() {
   sender_.transport().start_at(Psn{0});
   send_cq_->queue().purge(nic::Subject::kQp, qpn);
   if (recv_cq_) recv_cq_->queue().purge(nic::Subject::kQp, qpn);
-  sender_.queue().reset();
+  sender_.forget_requests();
+  if (Audit* audit = adapter_.audit()) audit->reset(&qp_base);
+  owner().nic().segment().failures[qpn.index()].state = nic::Failure::State::kNone;
   if (receives_) receives_->reset();
   if (srq_) srq_->queue().drop_orphans(qpn.index());
   if (sender_.has_bound_windows()) owner().nic().keys().unbind_windows_of(qpn);
@@ -195,7 +201,7 @@ void Qp::discard_work() {
 void Qp::flush() {
   const std::lock_guard lock{sender_.lock()};
   if (shared_.state != IBV_QPS_ERR) return;
-  sender_.transport().run();
+  sender_.run(Clock::now());
   if (receives_) receives_->flush(shared_);
   if (srq_) srq_->queue().flush_orphans(shared_);
 }
@@ -210,9 +216,35 @@ void Qp::follow_addresses() {
   shared_.on_wire = true;
 }
 
+void Qp::catch_up() {
+  if (adapter_.audit() == nullptr) return;
+  const std::lock_guard lock{sender_.lock()};
+  sender_.run(Clock::now() + kStrictDelay);
+}
+
+// A program may fill its queue so and be done with it, so a jam has to last.
+void Qp::look_after_sends() {
+  const std::lock_guard lock{sender_.lock()};
+  const Instant now = Clock::now();
+  if (fault::is_watching()) sender_.run(now);
+  if (shared_.state != IBV_QPS_RTS || sender_.queue().depth() == 0 || !sender_.queue().is_jammed())
+    return complain_of_jam_at_.reset();
+  if (!complain_of_jam_at_) complain_of_jam_at_ = now + 2 * nic::kLongWait;
+  if (*complain_of_jam_at_ == kNever) return;
+  if (now < *complain_of_jam_at_)
+    return owner().nic().attend_by(*complain_of_jam_at_, nic::Subject::kQp, shared_.qpn.index());
+  complain_of_jam_at_ = kNever;
+  warn(diag::Origin::posted_from(sender_.queue().past_end(UINT32_MAX).posted_from),
+       reject(rule::kSendQueueJammed, "all {} of its slots hold unsignalled requests", sender_.queue().depth()),
+       "QP {:#x} can send no more, and no completion will come", qp_base.qp_num);
+}
+
 void Qp::attend() {
   if (!shared_.on_wire) follow_addresses();
-  raise(shared_.events.exchange(0));
+  look_after_sends();
+  const uint32_t events = shared_.events.exchange(0);
+  nic::explain_failure(owner().nic().segment(), shared_.qpn.index(), symptom_of(events));
+  raise(events);
   if (shared_.state != IBV_QPS_ERR) return;
   flush();
   if (srq_ && !std::exchange(last_receive_reported_, true)) {
@@ -221,9 +253,17 @@ void Qp::attend() {
   }
 }
 
-void Qp::fail_if_using(const Cq& cq) {
-  if (send_cq_.get() != &cq && recv_cq_.get() != &cq) return;
+void Qp::fail(Status cause) {
+  nic::record_failure(owner().nic().self(), shared_, cause, true);
   if (nic::fail_qp(owner().nic().self(), shared_)) raise(1U << IBV_EVENT_QP_FATAL);
+}
+
+void Qp::fail_if_using(const Cq& cq, Status cause) {
+  if (send_cq_.get() == &cq || recv_cq_.get() == &cq) fail(cause);
+}
+
+void Qp::fail_if_using(const Srq& srq, Status cause) {
+  if (srq_.get() == &srq) fail(cause);
 }
 
 void Qp::recover(Slot dead, const std::unordered_set<const nic::ReceiveEntry*>& completed) {

@@ -9,7 +9,7 @@
 
 namespace uroce::verbs {
 
-class Qp final : public QpHandle, nic::Attendee {
+class Qp final : public QpHandle, public nic::Attendee {
  public:
   // Writes the granted capacities back.
   Qp(Context& context, ibv_qp_init_attr_ex& attr, const ExtendedQp& operations);
@@ -18,6 +18,9 @@ class Qp final : public QpHandle, nic::Attendee {
   static Qp& of(ibv_qp* pointer) { return *static_cast<Qp*>(reinterpret_cast<ibv_qp_ex*>(pointer)); }
 
   bool inherited() const { return adapter_.inherited(); }
+  const nic::QpContext& shared() const { return shared_; }
+  Cq& send_cq() const { return *send_cq_.get(); }
+  const nic::ReceiveQueue* receives() const { return receives_ ? &*receives_ : nullptr; }
   Sender& sender() { return sender_; }
   Batch* batch() { return batch_.get(); }  // Null unless the QP was made with send_ops_flags.
   Status post_receives(ibv_recv_wr*& wr) noexcept;
@@ -30,12 +33,17 @@ class Qp final : public QpHandle, nic::Attendee {
 
   // Has a UD QP that is on the wire listen at each address that its port has now.
   void follow_addresses();
-  void fail_if_using(const Cq& cq);
+  void fail_if_using(const Cq& cq, Status cause);
+  void fail_if_using(const Srq& srq, Status cause);
+  // Carries out what only --strict has held back, since a card would have by now.
+  void catch_up();
   void recover(Slot dead, const std::unordered_set<const nic::ReceiveEntry*>& completed);
 
  private:
   void attend() override;
   void flush();
+  void fail(Status cause);
+  void look_after_sends();
   void discard_work();
 
   Adapter& adapter_;
@@ -47,6 +55,7 @@ class Qp final : public QpHandle, nic::Attendee {
   bool signal_all_;
   bool refuses_receives_in_error_;
   bool last_receive_reported_ = false;
+  std::optional<Instant> complain_of_jam_at_;
 
   QpEntry entry_;
   nic::QpContext& shared_;

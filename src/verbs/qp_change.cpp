@@ -113,12 +113,18 @@ QpChange::QpChange(Context& context, nic::QpContext& qp, const ibv_qp_attr& attr
       pkey_(qp.pkey) {
   check_mask();
   const Device& device = context.device();
+  if (const Status status = to_ == IBV_QPS_RESET || to_ == IBV_QPS_ERR ? Status{} : device.check_working();
+      !status.ok())
+    throw Refusal{*status.broken};
   const uint8_t port = has(IBV_QP_PORT) ? attr.port_num : qp.attr.port_num;
   port_mtu_ = device.active_mtu(port);
   check_values(device.profile());
   if (has(IBV_QP_PORT) || has(IBV_QP_PKEY_INDEX))
     pkey_ = pkey_for_qp(device, port, has(IBV_QP_PKEY_INDEX) ? attr.pkey_index : qp.attr.pkey_index);
   if (has(IBV_QP_AV)) {
+    if (device.is_iwarp() && attr.ah_attr.dlid != kLidFromCm)
+      refuse(rule::kIwarpNeedsCm,
+             "this is an iWARP device, whose connections are TCP's, and ah_attr is not from librdmacm");
     route_ = device.resolve(attr.ah_attr);
     if (attr.ah_attr.port_num != port)
       refuse(rule::kPortNumber, "ah_attr.port_num is {}, the QP is on port {}", attr.ah_attr.port_num, port);
@@ -131,6 +137,7 @@ QpChange::QpChange(Context& context, nic::QpContext& qp, const ibv_qp_attr& attr
     context.adapter().wire().listen_for_datagrams(device.ip_addresses(port));
   route_.from = {device.index(), port};
   route_.infiniband = device.is_infiniband();
+  unplugged_ = device.is_unplugged(port);
 }
 
 void QpChange::check_mask() const {
@@ -201,6 +208,7 @@ void QpChange::copy_attributes() const {
   if (to_ == IBV_QPS_SQD && from_ == IBV_QPS_RTS)
     now.en_sqd_async_notify = has(IBV_QP_EN_SQD_ASYNC_NOTIFY) ? attr_.en_sqd_async_notify : 0;
   if (has(IBV_QP_AV) || has(IBV_QP_PORT)) qp_.route = route_;
+  if (has(IBV_QP_PORT)) qp_.unplugged = unplugged_;
   if (has(IBV_QP_PKEY_INDEX) || has(IBV_QP_PORT)) qp_.pkey = pkey_;
 }
 
@@ -225,7 +233,8 @@ ibv_qp_attr current_attributes(const nic::QpContext& qp) {
 void clear_attributes(nic::QpContext& qp) {
   qp.attr = {};
   qp.on_wire = qp.wire_requested = false;
-  qp.route = {};
+  qp.route = {.from = {qp.route.from.device, 0}};
+  qp.unplugged = qp.receive_failed = false;
   qp.expected_psn = Psn{0};
   qp.established = false;
 }

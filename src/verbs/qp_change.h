@@ -31,6 +31,7 @@ class QpChange {
   nic::Route route_;
   Pkey pkey_;
   ibv_mtu port_mtu_{};
+  bool unplugged_ = false;
 };
 
 // What ibv_query_qp reports of the shared state.

@@ -44,6 +44,12 @@ class QpHandle : public Object, public ExtendedQp {
   EventDebt debt_{qp_base.events_completed};
 };
 
+// How the program learns that its QP has refused a request. `events` has a bit for each ibv_event_type.
+inline std::string_view symptom_of(uint32_t events) {
+  if ((events >> IBV_EVENT_QP_ACCESS_ERR & 1) != 0) return "IBV_EVENT_QP_ACCESS_ERR";
+  return (events >> IBV_EVENT_QP_REQ_ERR & 1) != 0 ? "IBV_EVENT_QP_REQ_ERR" : "the error state";
+}
+
 // A QP's entry in the shared table. Peers find it from publish() until stop(); withdraw() comes last.
 class QpEntry : Immovable {
  public:
@@ -51,11 +57,18 @@ class QpEntry : Immovable {
       : nic_(context.nic()),
         quota_(context.device().usage().qps, context.profile().max_qp, "max_qp"),
         index_(nic_, nic::Subject::kQp),
-        shared_(*std::construct_at(&nic_.segment().qps[index_.get()])) {
+        shared_(*std::construct_at(&nic_.segment().qps[index_.get()])),
+        meters_(context.adapter().meters()),
+        tally_(meters_.open(shared_)) {
     shared_.type = type;
+    // Until it is on a port, its device is known all the same.
+    shared_.route.from.device = context.device().index();
+    nic_.segment().failures[index_.get()].state = nic::Failure::State::kNone;
   }
+  ~QpEntry() { meters_.close(shared_); }
 
   nic::QpContext& shared() const { return shared_; }
+  diag::Tally& tally() const { return tally_; }
   QueueNumber number() const { return index_.number(); }
 
   void publish(nic::Attendee& attendee) {
@@ -76,6 +89,8 @@ class QpEntry : Immovable {
   Quota quota_;
   nic::Nic::TableIndex index_;
   nic::QpContext& shared_;
+  Meters& meters_;
+  diag::Tally& tally_;
 };
 
 }  // namespace uroce::verbs

@@ -7,22 +7,23 @@
 #include "verbs/process.h"
 
 namespace uroce::verbs {
-namespace {
 
-void await_acknowledgements(const Object& object, std::string_view name) {
+void await_acknowledgements(const std::function<int32_t()>& owed, std::string_view name) {
   using namespace std::chrono_literals;
+  if (owed() <= 0) return;
   const ControlReleased others_may_call_verbs;
-  for (Instant complain_at = Clock::now() + 1s; object.events_owed() > 0; std::this_thread::sleep_for(500us)) {
+  for (Instant complain_at = Clock::now() + 1s; owed() > 0; std::this_thread::sleep_for(100us)) {
     if (Clock::now() < complain_at) continue;
     complain_at = kNever;
-    explain(reject(rule::kEventsUnacknowledged, "{} of its events are not acknowledged", object.events_owed()),
+    explain(reject(rule::kEventsUnacknowledged, "{} of its events are not acknowledged", owed()),
             "destroying a {} is waiting", name);
   }
 }
 
-}  // namespace
-
-Object::Object(Context& context) : owner_(context), id_(context.adapter().objects().next_id()) {}
+Object::Object(Context& context) : owner_(context), id_(context.adapter().objects().next_id()) {
+  if (const Status status = context.device().check_working(); !status.ok()) throw Refusal{*status.broken};
+  if (context.adapter().audit() != nullptr) created_at_ = diag::CallSite::here();
+}
 
 Object* Registry::object_with(uint32_t id) const {
   const auto found = objects_.find(id);
@@ -36,10 +37,35 @@ Object* Registry::object_at(const void* pointer) const {
   return alias == nullptr ? object : object_with(alias->target());
 }
 
-std::unique_ptr<Object> Registry::extract(uint32_t id) {
+Registry::Entry Registry::extract(uint32_t id) {
   auto node = objects_.extract(id);
   ids_.erase(node.mapped().pointer);
-  return std::move(node.mapped().object);
+  return std::move(node.mapped());
+}
+
+void Registry::dispose(Entry entry) {
+  Audit* audit = entry.object->owner().adapter().audit();
+  if (audit == nullptr) return;
+  audit->remove(entry.pointer);
+  void* memory = dynamic_cast<void*>(entry.object.get());
+  std::destroy_at(entry.object.release());
+  audit->bury(entry.pointer, memory);
+}
+
+void Registry::report_leaks(const std::function<bool(const Object&)>& chosen, std::string_view occasion) const {
+  const Entry* newest = nullptr;
+  std::map<std::string_view, size_t> counts;
+  for (const auto& [id, entry] : objects_) {
+    if (!chosen(*entry.object) || entry.object->made_by_library) continue;
+    newest = &entry;
+    ++counts[entry.kind];
+  }
+  if (newest == nullptr) return;
+  Words parts;
+  for (const auto& [kind, count] : counts) parts.push_back(fmt::format("{} {}{}", count, kind, count == 1 ? "" : "s"));
+  explain(diag::Origin::created_at(newest->object->created_at()),
+          reject(rule::kLeak, "{}; the newest is a {}", fmt::to_string(fmt::join(parts, ", ")), newest->kind),
+          "{}, and objects are left", occasion);
 }
 
 void Registry::check_same_file(const Object& object, const Context& context, std::string_view name) {
@@ -49,8 +75,9 @@ void Registry::check_same_file(const Object& object, const Context& context, std
 void Registry::destroy(Object& object, std::string_view name) {
   if (object.users() != 0) refuse(rule::kObjectInUse, "{} other objects still use this {}", object.users(), name);
   object.retire();
-  const std::unique_ptr<Object> dying = extract(object.id());
-  if (dying->events_owed() > 0) await_acknowledgements(*dying, name);
+  Entry dying = extract(object.id());
+  await_acknowledgements([&] { return object.events_owed(); }, name);
+  dispose(std::move(dying));
 }
 
 void Registry::forget_alias(const void* pointer) {
@@ -72,7 +99,7 @@ void Registry::destroy_all(const std::function<bool(const Object&)>& doomed) {
     } catch (const Refusal&) {
       return false;
     }
-    extract(object->id());
+    dispose(extract(object->id()));
     return true;
   };
   while (std::erase_if(left, destroyed) != 0) {

@@ -26,8 +26,12 @@ template <class C>
 class Alias final : public AliasBase, public C {
  public:
   using Public = C;
+  static constexpr std::string_view kName = "import";
   Alias(Context& context, uint32_t target, const C& fields) : AliasBase(context, target), C(fields) {}
 };
+
+// Lets go of the control lock until `owed` gives 0, and says so if that takes long.
+void await_acknowledgements(const std::function<int32_t()>& owed, std::string_view name);
 
 class Registry : Immovable {
  public:
@@ -43,7 +47,7 @@ class Registry : Immovable {
       pointer = object->as_public();
     }
     const uint32_t id = object->id();
-    objects_.emplace(id, Entry{std::move(object), pointer});
+    objects_.emplace(id, Entry{std::move(object), pointer, T::kName});
     ids_.emplace(pointer, id);
     return pointer;
   }
@@ -85,6 +89,7 @@ class Registry : Immovable {
     forget_alias(pointer);
   }
   void forget_alias(const void* pointer);
+  void report_leaks(const std::function<bool(const Object&)>& chosen, std::string_view occasion) const;
   void destroy_all(const std::function<bool(const Object&)>& doomed);
 
   template <class T, class Visitor>
@@ -98,11 +103,13 @@ class Registry : Immovable {
   struct Entry {
     std::unique_ptr<Object> object;
     const void* pointer;
+    std::string_view kind;
   };
 
   Object* object_with(uint32_t id) const;
   Object* object_at(const void* pointer) const;
-  std::unique_ptr<Object> extract(uint32_t id);
+  Entry extract(uint32_t id);
+  static void dispose(Entry entry);
   void destroy(Object& object, std::string_view name);
   static void check_same_file(const Object& object, const Context& context, std::string_view name);
 

@@ -19,12 +19,12 @@ uint8_t heeded_flags(const Profile& profile, const ibv_qp_init_attr_ex& attr) {
 
 }  // namespace
 
-Sender::Sender(Context& context, nic::QpContext& qp, QueueNumber qpn, Cq& cq, nic::Stripe stripe,
-               const ibv_qp_init_attr_ex& attr)
-    : nic_(context.nic()),
+Sender::Sender(Context& context, const QpEntry& entry, Cq& cq, nic::Stripe stripe, const ibv_qp_init_attr_ex& attr)
+    : context_(context),
+      nic_(context.nic()),
       stripe_(stripe),
       lock_(&nic_.lock_of(stripe)),
-      qp_(qp),
+      qp_(entry.shared()),
       profile_(context.profile()),
       cap_(attr.cap),
       offered_opcodes_(offered_opcodes(profile_, attr.qp_type)),
@@ -34,8 +34,8 @@ Sender::Sender(Context& context, nic::QpContext& qp, QueueNumber qpn, Cq& cq, ni
       heeded_flags_(heeded_flags(profile_, attr)),
       forced_flags_(attr.sq_sig_all != 0 ? IBV_SEND_SIGNALED : 0),
       quirks_(profile_),
-      queue_(context.nic().self(), context.nic().heap(), qpn, cq.queue().context(), cap_),
-      direct_(context.nic(), context.adapter().backlog(), context.adapter().wire(), qp, queue_, stripe) {}
+      queue_(context.nic().self(), context.nic().heap(), entry.number(), cq.queue().context(), cap_, entry.tally()),
+      direct_(context.nic(), context.adapter().backlog(), context.adapter().wire(), qp_, queue_, stripe) {}
 
 void Sender::use_wire(net::Wire& wire) {
   transport_ = &on_wire_.emplace(wire, qp_, &queue_);
@@ -48,8 +48,33 @@ void Sender::use_shared_memory() {
   on_wire_.reset();
 }
 
-Status Sender::post(ibv_send_wr*& wr, Via via) noexcept {
+void Sender::commit(uint32_t count) {
+  if (fault::is_watching()) [[unlikely]] {
+    commit_watched(count);
+  } else {
+    queue_.commit(count);
+  }
+  transport_->run();
+}
+
+void Sender::commit_watched(uint32_t count) {
+  if (!oversight_) oversight_ = std::make_unique<Oversight>(context_, qp_, queue_);
+  oversight_->admit(count);
+}
+
+void Sender::run(Instant now) {
+  if (oversight_) oversight_->release(now);
+  transport_->run();
+}
+
+void Sender::forget_requests() {
+  if (oversight_) oversight_->forget();
+  queue_.reset();
+}
+
+Status Sender::post(ibv_send_wr*& wr, Via via, const void* posted_from) noexcept {
   const std::lock_guard lock{*lock_};
+  posted_from_ = posted_from;
   if (const ibv_qp_state state = qp_.state.load(std::memory_order_relaxed); (refused_states_ >> state & 1) != 0)
       [[unlikely]]
     return refuse_state(state);
@@ -59,12 +84,10 @@ Status Sender::post(ibv_send_wr*& wr, Via via) noexcept {
   if (!status.ok()) [[unlikely]] {
     if (via == Via::kBuilder) return status;
     const diag::ReasonKept while_earlier_requests_run;
-    queue_.commit(accepted);
-    transport_->run();
+    commit(accepted);
     return status;
   }
-  queue_.commit(accepted);
-  transport_->run();
+  commit(accepted);
   return {};
 }
 
@@ -84,6 +107,7 @@ Status Sender::take(const ibv_send_wr& wr, Via via, uint32_t ahead) {
     return refuse_full_queue(ahead);
   nic::SendEntry& entry = queue_.past_end(ahead);
   entry.wr_id = wr.wr_id;
+  entry.posted_from = posted_from_;
   entry.opcode = static_cast<uint8_t>(opcode);
   entry.flags = static_cast<uint8_t>((wr.send_flags & heeded_flags_) | forced_flags_);
   entry.immediate = wr.imm_data;

@@ -3,6 +3,8 @@
 
 #include "direct/requester.h"
 #include "verbs/cq.h"
+#include "verbs/oversight.h"
+#include "verbs/qp_handle.h"
 
 namespace uroce::verbs {
 
@@ -11,11 +13,10 @@ class Sender : Immovable {
   // Some requests can be made through only one of these.
   enum class Via : uint8_t { kPostSend, kBindMw, kBuilder };
 
-  Sender(Context& context, nic::QpContext& qp, QueueNumber qpn, Cq& cq, nic::Stripe stripe,
-         const ibv_qp_init_attr_ex& attr);
+  Sender(Context& context, const QpEntry& entry, Cq& cq, nic::Stripe stripe, const ibv_qp_init_attr_ex& attr);
 
   // Leaves `wr` at the request that is refused. Those before it stay posted, unless they came from a builder.
-  Status post(ibv_send_wr*& wr, Via via) noexcept;
+  Status post(ibv_send_wr*& wr, Via via, const void* posted_from) noexcept;
 
   // Only while the QP cannot send. They need the control lock, and no other.
   void use_wire(net::Wire& wire);
@@ -26,6 +27,9 @@ class Sender : Immovable {
   // These need lock().
   nic::Transport& transport() { return *transport_; }
   nic::SendQueue& queue() { return queue_; }
+  // Runs the transport, with those held-back requests that are due by then.
+  void run(Instant now);
+  void forget_requests();
   bool has_bound_windows() const { return has_bound_windows_; }
 
  private:
@@ -37,6 +41,8 @@ class Sender : Immovable {
   };
 
   bool is_full(uint32_t ahead) const { return queue_.occupied() + ahead >= queue_.depth(); }
+  void commit(uint32_t count);
+  [[gnu::cold, gnu::noinline]] void commit_watched(uint32_t count);
   Status accept(const ibv_send_wr& wr, Via via, uint32_t ahead);
   Status take(const ibv_send_wr& wr, Via via, uint32_t ahead);
   Status take_data(const ibv_send_wr& wr, nic::SendEntry& entry) const;
@@ -49,6 +55,7 @@ class Sender : Immovable {
   // Gives `cause` back, unless this NIC reports it in the completion.
   [[gnu::cold, gnu::noinline]] Status accept_to_fail(const ibv_send_wr& wr, uint32_t ahead, Status cause);
 
+  Context& context_;
   nic::Nic& nic_;
   nic::Stripe stripe_;
   Spinlock* lock_;
@@ -63,7 +70,9 @@ class Sender : Immovable {
   uint8_t forced_flags_;
   Quirks quirks_;
   bool has_bound_windows_ = false;
+  const void* posted_from_ = nullptr;
   nic::SendQueue queue_;
+  std::unique_ptr<Oversight> oversight_;
   direct::Requester direct_;
   std::optional<net::Wire::Attachment> on_wire_;
   nic::Transport* transport_ = &direct_;

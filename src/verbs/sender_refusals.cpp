@@ -92,6 +92,7 @@ Status Sender::accept_to_fail(const ibv_send_wr& wr, uint32_t ahead, Status caus
   if (is_full(ahead)) return refuse_full_queue(ahead);
   nic::SendEntry& entry = queue_.past_end(ahead);
   entry.wr_id = wr.wr_id;
+  entry.posted_from = posted_from_;
   entry.opcode = nic::kWrDecided;
   entry.flags = static_cast<uint8_t>((wr.send_flags | forced_flags_) & IBV_SEND_SIGNALED);
   entry.length = 0;

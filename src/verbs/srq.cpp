@@ -32,6 +32,8 @@ Srq::Srq(Context& context, ibv_srq_init_attr_ex& attr)
   } else if (type != IBV_SRQT_BASIC) {
     refuse(rule::kUnsupported, "srq_type is {}; basic and XRC SRQs are offered", static_cast<unsigned>(type));
   }
+  // An XRC SRQ's completions name QPs of other processes, so they cannot be followed.
+  if (adapter_.audit() != nullptr && !is_xrc()) adapter_.audit()->add_srq(this, pd_->protection(), attr.attr);
   attr.attr.max_sge = queue_.max_sge();
   if (context.profile().reports_rounded_depths) attr.attr.max_wr = queue_.max_wr();
   shared_.inbox = {context.nic().segment().offset_of(&shared_.receives), pd_->protection(),

@@ -33,6 +33,8 @@ class Srq final : public Object, public ibv_srq, public nic::Attendee {
   void modify(const ibv_srq_attr& attr, int mask);
   ibv_srq_attr query() const { return {queue_.max_wr(), queue_.max_sge(), shared_.receives.limit}; }
 
+  // By a fault.
+  void fail() { owner().events().push({{.srq = this}, IBV_EVENT_SRQ_ERR}, debt_); }
   void attend() override;
   void retire() override;
   int32_t events_owed() const override { return debt_.owed(); }

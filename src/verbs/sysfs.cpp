@@ -6,6 +6,7 @@
 #include <functional>
 #include <map>
 
+#include "verbs/answers.h"
 #include "verbs/attributes.h"
 #include "verbs/process.h"
 
@@ -47,11 +48,22 @@ std::string in_hex_groups(std::span<const uint8_t> bytes) {
 
 // Of this process, over all of its ports.
 Node wire_counters() {
+  diag::Tally tally;
+  if (Adapter* adapter = running_adapter()) {
+    tally.add(adapter->wire().counters());
+    for (const auto& [port, traffic] : adapter->meters().by_port()) tally.add(traffic);
+  }
   Node::Children files;
-  Adapter* adapter = running_adapter();
-  for (size_t i = 0; i < net::kCounterNames.size(); ++i)
-    files[std::string{net::kCounterNames[i]}] =
-        file(adapter == nullptr ? 0 : adapter->wire().counters().of(static_cast<net::Counter>(i)));
+  for (auto index = static_cast<size_t>(diag::Counter::kResent); index < diag::kCounterNames.size(); ++index)
+    files[std::string{diag::kCounterNames[index]}] = file(tally.of(static_cast<diag::Counter>(index)));
+  return directory(std::move(files));
+}
+
+// Only reading a file asks the other processes.
+Node standard_counters(Endpoint port) {
+  Node::Children files;
+  for (const std::string& name : port_counter_names())
+    files[name] = [port, name] { return file(port_counters(port).at(name))(); };
   return directory(std::move(files));
 }
 
@@ -71,6 +83,7 @@ Node port_node(const Device& device, uint32_t port) {
       {"state", file(device.is_up(port) ? "4: ACTIVE" : "1: DOWN")},
       {"phys_state", file(device.is_up(port) ? "5: LinkUp" : "3: Disabled")},
       {"hw_counters", wire_counters},
+      {"counters", [at = Endpoint{device.index(), static_cast<uint8_t>(port)}] { return standard_counters(at); }},
       {"link_layer", file(device.is_infiniband() ? "InfiniBand" : "Ethernet")},
       {"rate", file(fmt::format("{} Gb/sec ({}X {})", rate.hundred_megabits / 10.0, rate.lanes, rate.generation))},
       {"lid", file(fmt::format("{:#x}", device.lid(port)))},

@@ -1,5 +1,7 @@
 #include "verbs/xrc_receive_qp.h"
 
+#include "nic/failure.h"
+
 namespace uroce::verbs {
 namespace {
 
@@ -15,6 +17,7 @@ class Home final : public nic::Attendee {
 
   void attend() override {
     if (const uint32_t events = entry_.shared().events.exchange(0); events != 0) {
+      nic::explain_failure(adapter_.nic().segment(), number().index(), symptom_of(events));
       adapter_.objects().for_each<XrcReceiveQp>([&](XrcReceiveQp& handle) {
         if (handle.qp_base.qp_num == number().raw()) handle.raise(events);
       });

@@ -107,7 +107,11 @@ QpAddress Side::address_of(const ibv_qp* qp, const QpOptions& options) const {
   return address;
 }
 
-ibv_ah_attr Side::path_to(const ibv_gid& gid) const { return {{gid, 0, gid_index, 64, 0}, 0, 0, 0, 0, 1, port}; }
+ibv_ah_attr Side::path_to(const ibv_gid& gid) const {
+  // On iWARP, the LID that rdma_init_qp_attr would give.
+  const uint16_t lid = context->device->transport_type == IBV_TRANSPORT_IWARP ? 0xffff : 0;
+  return {{gid, 0, gid_index, 64, 0}, lid, 0, 0, 0, 1, port};
+}
 
 ibv_ah* Side::new_ah(const ibv_gid& gid) const {
   ibv_ah_attr path = path_to(gid);

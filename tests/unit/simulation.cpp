@@ -81,7 +81,7 @@ struct End {
         key(nic.keys().reserve(nic::KeyKind::kRegion, kPd)),
         cq(nic, 2 * kDepth, false),
         qp(connected_context(nic, index, peer, type, cq.index())),
-        sends(nic.self(), nic.heap(), qp.qpn, cq.context(), {kDepth, 0, 1, 0, 0}),
+        sends(nic.self(), nic.heap(), qp.qpn, cq.context(), {kDepth, 0, 1, 0, 0}, tally),
         receives(nic.self(), nic.heap(), qp.receives, nic::ReceiveQueue::Order::kAsPosted, kDepth, 1),
         requester(nic, qp, sends, network),
         responder(nic, qp, {nic.self().slot(), nic::Stripe{0}}, network) {
@@ -114,6 +114,7 @@ struct End {
   uint32_t key;
   nic::CompletionQueue cq;
   nic::QpContext& qp;
+  diag::Tally tally;
   nic::SendQueue sends;
   nic::ReceiveQueue receives;
   Requester requester;

@@ -2,13 +2,25 @@
 #include <poll.h>
 #include <sys/select.h>
 
+#include <type_traits>
+
 #include "rdmacm/calls.h"
 
 #define UROCE_EXPORT extern "C" [[gnu::visibility("default")]]
 
+namespace {
+
+template <class Result>
+Result failure() {
+  if constexpr (std::is_same_v<Result, int>) return -1;
+  return Result();
+}
+
+}  // namespace
+
 // NOLINTBEGIN(bugprone-macro-parentheses)
 #define UROCE_CALL(result, name, parameters, arguments) \
-  UROCE_EXPORT result name parameters { return uroce_##name arguments; }
+  UROCE_EXPORT result name parameters { return uroce_fails_call(#name) ? failure<result>() : uroce_##name arguments; }
 // NOLINTEND(bugprone-macro-parentheses)
 #include "rdmacm/calls.def"
 

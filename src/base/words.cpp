@@ -1,0 +1,71 @@
+#include "base/words.h"
+
+#include <algorithm>
+#include <charconv>
+#include <iterator>
+#include <numeric>
+#include <sstream>
+#include <utility>
+
+namespace uroce {
+namespace {
+
+size_t edit_distance(std::string_view from, std::string_view to) {
+  std::vector<size_t> row(to.size() + 1);
+  std::iota(row.begin(), row.end(), 0);
+  for (const char letter : from) {
+    size_t diagonal = row[0]++;
+    for (size_t i = 1; i < row.size(); ++i) {
+      const size_t replaced = diagonal + (letter == to[i - 1] ? 0 : 1);
+      diagonal = std::exchange(row[i], std::min({replaced, row[i] + 1, row[i - 1] + 1}));
+    }
+  }
+  return row.back();
+}
+
+}  // namespace
+
+std::string_view trimmed(std::string_view text) {
+  text.remove_prefix(std::min(text.find_first_not_of(" \t\r\n"), text.size()));
+  return text.substr(0, text.find_last_not_of(" \t\r\n") + 1);
+}
+
+std::optional<uint64_t> parse_unsigned(std::string_view text) {
+  const bool is_hex = text.starts_with("0x") || text.starts_with("0X");
+  std::string digits{text.substr(is_hex ? 2 : 0)};
+  std::erase(digits, '_');
+  uint64_t number = 0;
+  const auto [end, error] = std::from_chars(digits.data(), digits.data() + digits.size(), number, is_hex ? 16 : 10);
+  if (error != std::errc{} || end != digits.data() + digits.size()) return std::nullopt;
+  return number;
+}
+
+Words split_words(std::string_view text) {
+  std::istringstream stream{std::string{text}};
+  return {std::istream_iterator<std::string>{stream}, {}};
+}
+
+Words split_at(char separator, std::string_view text) {
+  Words parts;
+  std::istringstream stream{std::string{text}};
+  for (std::string part; std::getline(stream, part, separator);) {
+    if (!trimmed(part).empty()) parts.emplace_back(trimmed(part));
+  }
+  return parts;
+}
+
+const std::string& nearest(std::string_view word, const Words& known) {
+  return *std::ranges::min_element(known, {}, [&](const std::string& other) { return edit_distance(word, other); });
+}
+
+std::string shell_word(const std::string& text) {
+  const auto is_plain = [](unsigned char c) {
+    return std::isalnum(c) != 0 || std::string_view{"%+,-./:=@_"}.find(c) != std::string_view::npos;
+  };
+  if (!text.empty() && std::ranges::all_of(text, is_plain)) return text;
+  std::string word = "'";
+  for (const char c : text) word += c == '\'' ? R"('\'')" : std::string(1, c);
+  return word + "'";
+}
+
+}  // namespace uroce

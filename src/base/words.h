@@ -1,0 +1,29 @@
+// For reading what users type.
+#pragma once
+
+#include <cstdint>
+#include <optional>
+#include <stdexcept>
+#include <string>
+#include <vector>
+
+namespace uroce {
+
+using Words = std::vector<std::string>;
+
+class SettingError : public std::runtime_error {
+  using std::runtime_error::runtime_error;
+};
+
+std::string_view trimmed(std::string_view text);
+Words split_words(std::string_view text);
+// Trims each part, and leaves out the empty ones.
+Words split_at(char separator, std::string_view text);
+// Decimal, or hexadecimal after 0x.
+std::optional<uint64_t> parse_unsigned(std::string_view text);
+// The one of `known` that takes the fewest edits.
+const std::string& nearest(std::string_view word, const Words& known);
+// So that a shell reads it as one word.
+std::string shell_word(const std::string& text);
+
+}  // namespace uroce

@@ -1,0 +1,51 @@
+#include "diag/ledger.h"
+
+#include <fcntl.h>
+#include <sys/stat.h>
+
+namespace uroce::diag {
+namespace {
+
+constinit Ledger* joined = nullptr;
+
+}  // namespace
+
+uint64_t Ledger::own_layout() {
+  uint64_t digest = sizeof(Ledger);
+  for (const Rule* rule : rule::kCatalogue) digest = digest * 31 + std::hash<std::string_view>{}(rule->id);
+  return digest;
+}
+
+Ledger::Finding* Ledger::count(const Rule& rule, Severity severity, uint64_t times) {
+  Finding& finding = findings.at(rule::position_of(rule))[static_cast<size_t>(severity)];
+  if (finding.count.fetch_add(times) != 0) return nullptr;
+  finding.order = findings_made++;
+  return &finding;
+}
+
+Tally* Ledger::take_tally() {
+  if (tallies_taken >= tallies.size()) return nullptr;
+  const uint32_t index = tallies_taken++;
+  return index < tallies.size() ? &tallies[index] : nullptr;
+}
+
+Ledger& map_ledger(const std::string& path) {
+  const Fd file{checked(open(path.c_str(), O_RDWR | O_CLOEXEC), path.c_str())};
+  struct stat status {};
+  uint64_t layout = 0;
+  checked(fstat(file.get(), &status), path.c_str());
+  checked(pread(file.get(), &layout, sizeof layout, 0), path.c_str());
+  if (status.st_size != sizeof(Ledger) || layout != Ledger::own_layout())
+    throw std::system_error(EPROTO, std::generic_category(), path + " was made by another build of uroce");
+  const Mapping* for_good = new Mapping{Mapping::shared(file.get(), sizeof(Ledger))};
+  madvise(for_good->data(), for_good->size(), MADV_DONTDUMP);
+  return *reinterpret_cast<Ledger*>(for_good->data());
+}
+
+Ledger* ledger() noexcept { return joined; }
+
+void join_ledger(const std::string& path) {
+  if (joined == nullptr) joined = &map_ledger(path);
+}
+
+}  // namespace uroce::diag

@@ -1,0 +1,45 @@
+// What stands between a post and the transport under --strict or with a fault: each request may be held back for a
+// time, or have its outcome decided. Neither transport knows of it. Needs the QP's stripe lock.
+#pragma once
+
+#include <deque>
+
+#include "fault/injector.h"
+#include "verbs/context.h"
+
+namespace uroce::verbs {
+
+// Long enough that a program which does not wait for the completion gets ahead of its request.
+inline constexpr std::chrono::microseconds kStrictDelay{50};
+
+class Oversight : Immovable {
+ public:
+  Oversight(Context& context, nic::QpContext& qp, nic::SendQueue& queue) : context_(context), qp_(qp), queue_(queue) {}
+
+  // Takes over entries that are filled in past the queue's end.
+  void admit(uint32_t count);
+  // Lets the transport see those that are due by then, and has the QP attended to when the next is.
+  void release(Instant now);
+  void forget() { held_.clear(); }
+
+ private:
+  struct Held {
+    Instant due;
+    uint64_t digest;
+  };
+
+  // Each gives how long the request is held up.
+  Duration apply_faults(nic::SendEntry& entry);
+  Duration force_not_ready(nic::SendEntry& entry, const fault::Occasion& occasion);
+  Duration lose_in_shared_memory(nic::SendEntry& entry, fault::Occasion occasion);
+  bool is_reliable() const { return (nic::type_bit(qp_.type) & nic::kReliableTypes) != 0; }
+  void decide(nic::SendEntry& entry, ibv_wc_status status, const fault::Spec& cause);
+
+  Context& context_;
+  nic::QpContext& qp_;
+  nic::SendQueue& queue_;
+  std::deque<Held> held_;
+  uint64_t requests_ = 0;
+};
+
+}  // namespace uroce::verbs
