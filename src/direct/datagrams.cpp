@@ -11,10 +11,14 @@ namespace uroce::direct {
     return Step::failure(IBV_WC_LOC_LEN_ERR,
                          reject(rule::kDatagramLength, "the message is {} bytes, the MTU is {}", entry.length, mtu));
   nic::Pieces pieces;
-  if (const Status status = nic::gather(nic_.segment(), qp_, entry, &pieces[1]); !status.ok()) [[unlikely]]
+  if (!read_ahead_.empty()) [[unlikely]] {
+    pieces[1] = {read_ahead_.front().data(), entry.length};
+  } else if (const Status status = nic::gather(nic_.segment(), qp_, entry, &pieces[1]); !status.ok()) [[unlikely]] {
     return Step::failure(IBV_WC_LOC_PROT_ERR, status);
+  }
   if (qp_.unplugged.load(std::memory_order_relaxed)) [[unlikely]] {
     note_loss(own_port_is_down());
+    if (!read_ahead_.empty()) read_ahead_.pop_front();
     return Step::success();
   }
 
@@ -38,7 +42,21 @@ namespace uroce::direct {
     wire_.send(qp_, entry, psn, data);
   }
   psn = psn + 1;
+  if (!read_ahead_.empty()) [[unlikely]]
+    read_ahead_.pop_front();
   return step;
+}
+
+// Stops at a request that will fail in its turn.
+[[gnu::noinline]] void Datagrams::read_ahead(nic::SendQueue& queue) noexcept {
+  while (read_ahead_.size() < queue.unfinished()) {
+    nic::SendEntry& entry = queue.behind_front(read_ahead_.size());
+    nic::Pieces pieces;
+    if (entry.info().is_local() || entry.length > wire::mtu_bytes(qp_.attr.path_mtu) ||
+        !nic::gather(nic_.segment(), qp_, entry, pieces.data()).ok())
+      return;
+    memory::LocalBytes{pieces.data()}.copy_out(read_ahead_.emplace_back(entry.length).data(), entry.length);
+  }
 }
 
 Step Datagrams::send_to_one(const nic::SendEntry& entry, nic::Contact contact, const nic::Pieces& pieces) {

@@ -83,6 +83,7 @@ Requester::Hold& Requester::hold() {
   Hold& held = hold();
   if (step.kind == Step::Kind::kNotReady) return wait_for_receive(now);
   if (step.kind == Step::Kind::kDelayed) {
+    if (qp_.type == IBV_QPT_UD && qp_.state == IBV_QPS_RTS) datagrams_.read_ahead(queue_);
     backlog_.retry_soon(stripe_, ticket_, now + kStandInDelay);
     return step;
   }
@@ -129,9 +130,9 @@ Step Requester::wait_for_timeout(Instant now) {
 }
 
 [[gnu::noinline]] void Requester::stop() noexcept {
+  datagrams_.abandon();
   if (!hold_) return;
   connection_.abandon();
-  datagrams_.abandon();
   end_hold();
 }
 
