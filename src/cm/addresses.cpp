@@ -12,10 +12,6 @@
 namespace uroce::cm {
 namespace {
 
-bool is_loopback(const wire::Gid& address) {
-  return address.is_ipv4() ? address.ipv4()[0] == 127 : address == std::bit_cast<wire::Gid>(in6addr_loopback);
-}
-
 std::optional<Endpoint> local_port_with(const wire::Gid& address) {
   const Endpoint port = verbs::devices().front().port_with(address);
   if (port.port != 0) return port;
@@ -65,6 +61,10 @@ Way way_to_other_host(std::optional<wire::Gid> source, const wire::Gid& destinat
 }
 
 }  // namespace
+
+bool is_loopback(const wire::Gid& address) {
+  return address.is_ipv4() ? address.ipv4()[0] == 127 : address == std::bit_cast<wire::Gid>(in6addr_loopback);
+}
 
 IpAddress::IpAddress(const sockaddr* address) {
   if (address == nullptr) refuse(rule::kBadArgument, "the address is NULL");

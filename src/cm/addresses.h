@@ -45,6 +45,8 @@ struct Framing {
   uint16_t vlan = 0;
 };
 
+bool is_loopback(const wire::Gid& address);
+
 // Every address of this host leads to a port, even one that is in no GID table. Empty for any other address.
 std::optional<Place> place_of(const wire::Gid& address, Framing framing = {});
 

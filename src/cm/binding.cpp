@@ -83,8 +83,11 @@ void Id::bind(const IpAddress& address) {
   } else if (!claim_.take(binding_of(address), use)) {
     refuse(rule::kCmPortTaken, "another id is bound to {}, or to an address that overlaps it", address.text());
   }
+  // As on Linux. libfabric would otherwise tell other hosts to connect to 127.0.0.1.
+  const bool deviceless =
+      !place || (is_loopback(address.ip()) && !manager_.settings().netdev.empty() && place->entry.gid != address.ip());
   try {
-    if (place) settle_at(*place);
+    if (!deviceless) settle_at(*place);
   } catch (...) {
     claim_.release();
     throw;
