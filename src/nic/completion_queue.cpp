@@ -99,6 +99,7 @@ bool CompletionQueue::is_due(uint32_t entry) const {
       sent.queue->release_through(sent.position);
     } else {
       ReceiveEntry& received = receive_entry(entry);
+      received.empty_pocket();
       describe(received, wc);
       if (wc.status != IBV_WC_SUCCESS && QueueNumber{wc.qp_num}.slot() == index_.number().slot()) [[unlikely]]
         explain_failure(segment_, QueueNumber{wc.qp_num}.index(), name_of(wc.status));
@@ -172,10 +173,18 @@ void CompletionQueue::purge(Subject kind, QueueNumber queue) {
     if (!doomed) {
       cells.overwrite(--kept_from, entry);
     } else if (!sent) {
+      receive_entry(entry).empty_pocket();
       queue_of(receive_entry(entry)).retire(receive_entry(entry));
     }
   }
   set_consumed(kept_from);
+}
+
+void CompletionQueue::empty_pockets() {
+  const std::lock_guard lock{lock_};
+  for (uint64_t position = context_.consumed, last = end(); position < last; ++position) {
+    if (const uint32_t entry = ring().entry_at(position); (entry & kSendMark) == 0) receive_entry(entry).empty_pocket();
+  }
 }
 
 void CompletionQueue::collect_receives(std::unordered_set<const ReceiveEntry*>& entries) {

@@ -34,6 +34,8 @@ class CompletionQueue : Immovable {
   bool resize(uint32_t capacity);
   // Drops the completions of a QP or an SRQ, as destroying or resetting it must.
   void purge(Subject kind, QueueNumber queue);
+  // Puts the short messages of completions that have not been polled in place.
+  void empty_pockets();
   void collect_receives(std::unordered_set<const ReceiveEntry*>& entries);
 
  private:

@@ -1,6 +1,7 @@
 // The sender's side of a receive queue: claiming an entry and completing it. Takes no lock.
 #pragma once
 
+#include <cstring>
 #include <span>
 
 #include "nic/completion_ring.h"
@@ -14,6 +15,14 @@ struct Claim {
   Slot claimer;
   uint16_t qp;  // Its index in the queue's process; 0 if that QP cannot flush the receive.
   uint32_t position;
+};
+
+// A short message that travels beside its completion and is put in place at the poll, as on ConnectX. That saves the
+// copied tier its system call.
+struct Pocket {
+  static constexpr uint8_t kFlag = 0x80;  // In wc_flags, while it is full.
+  uint64_t address;
+  std::array<std::byte, kCacheLine - sizeof(uint64_t)> bytes;
 };
 
 // The claimer writes the outcome here; the CQ only points to it.
@@ -37,6 +46,14 @@ struct alignas(kCacheLine) ReceiveEntry {
 
   ibv_sge* sges() {
     return reinterpret_cast<ibv_sge*>(reinterpret_cast<std::byte*>(this) + kCacheLine - sizeof(ibv_sge));
+  }
+  // Where a second SGE would be.
+  Pocket& pocket() { return *reinterpret_cast<Pocket*>(this + 1); }
+
+  void empty_pocket() {
+    if ((wc_flags & Pocket::kFlag) == 0) return;
+    std::memcpy(pointer_to(pocket().address), pocket().bytes.data(), byte_len);
+    wc_flags &= ~Pocket::kFlag;
   }
 };
 static_assert(sizeof(ReceiveEntry) == kCacheLine && std::atomic<Claim>::is_always_lock_free);

@@ -17,7 +17,8 @@ ReceiveQueue::ReceiveQueue(Node& self, Heap& heap, ReceiveList& list, Order orde
     : order_(order),
       max_wr_(max_wr),
       max_sge_(max_sge),
-      stride_(round_up(sizeof(ReceiveEntry) + (std::max(max_sge, 1U) - 1) * sizeof(ibv_sge), kCacheLine)),
+      stride_(round_up(sizeof(ReceiveEntry) + std::max((std::max(max_sge, 1U) - 1) * sizeof(ibv_sge), sizeof(Pocket)),
+                       kCacheLine)),
       self_(self),
       heap_(heap),
       list_(list) {

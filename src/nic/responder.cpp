@@ -67,10 +67,10 @@ ReceiveEntry* claim(const Target& target, Visitor visitor) {
   return reply;
 }
 
-void finish_receive(const Target& target, ReceiveEntry& receive, const Request& request) {
+void finish_receive(const Target& target, ReceiveEntry& receive, const Request& request, bool pocketed = false) {
   const OpcodeInfo& info = request.info();
-  const unsigned flags =
-      request.wc_flags | (info.immediate ? IBV_WC_WITH_IMM : 0) | (info.invalidates ? IBV_WC_WITH_INV : 0);
+  const unsigned flags = request.wc_flags | (pocketed ? Pocket::kFlag : 0) | (info.immediate ? IBV_WC_WITH_IMM : 0) |
+                         (info.invalidates ? IBV_WC_WITH_INV : 0);
   complete_receive(target.node, target.inbox, receive,
                    {.status = IBV_WC_SUCCESS,
                     .qpn = target.qp.qpn,
@@ -108,6 +108,22 @@ Status scatter(const Target& target, std::span<const ibv_sge> sges, uint32_t ski
   return {};
 }
 
+// False for a message that must be scattered, or can be with no system call.
+bool put_in_pocket(const Target& target, ReceiveEntry& receive, const Request& request, LocalBytes& data) {
+  if (request.length > sizeof Pocket::bytes || receive.sge_count != 1) return false;
+  const ibv_sge& sge = receive.first_sge;
+  Segment& segment = target.node.segment();
+  KeyEntry& key = segment.keys[key_index(sge.lkey)];
+  if (key.span_count != 0 || request.length == 0 || request.offset != 0 || request.more_follows) return false;
+  const KeyUse use{sge.lkey, IBV_ACCESS_LOCAL_WRITE, target.inbox.pd, target.qp.qpn, sge.addr, request.length};
+  if (look_up(segment, use) == nullptr || key.kind != KeyKind::kRegion || (key.access & IBV_ACCESS_ON_DEMAND) != 0)
+    return false;
+  if (!key.pocketed.load(std::memory_order_relaxed)) key.pocketed = true;
+  receive.pocket().address = place_of(segment, key, sge.addr, request.length).address;
+  data.copy_out(receive.pocket().bytes.data(), request.length);
+  return true;
+}
+
 Reply place_send(const Target& target, Visitor visitor, const Request& request, LocalBytes& data) {
   ReceiveEntry* receive = claim(target, visitor);
   if (receive == nullptr) return kNotReady;
@@ -121,8 +137,10 @@ Reply place_send(const Target& target, Visitor visitor, const Request& request, 
                                 target.qp.type == IBV_QPT_UD ? ", 40 of them for the GRH" : "", receive->wr_id, room);
     return fail_receive(target, *receive, IBV_WC_LOC_LEN_ERR, {Answer::kInvalidRequest, cause});
   }
-  if (const Status status = scatter(target, sges, request.offset, request.length, data); !status.ok()) [[unlikely]]
-    return fail_receive(target, *receive, IBV_WC_LOC_PROT_ERR, {Answer::kOperationError, status});
+  const bool pocketed = put_in_pocket(target, *receive, request, data);
+  const Status placed = pocketed ? Status{} : scatter(target, sges, request.offset, request.length, data);
+  if (!placed.ok()) [[unlikely]]
+    return fail_receive(target, *receive, IBV_WC_LOC_PROT_ERR, {Answer::kOperationError, placed});
   if (request.more_follows) {
     target.arriving = receive;
     return kAck;
@@ -132,7 +150,7 @@ Reply place_send(const Target& target, Visitor visitor, const Request& request, 
     const Status status = invalidate_window(target.node.segment(), request.immediate, target.pd, target.qp.qpn);
     if (!status.ok()) return fail_receive(target, *receive, IBV_WC_MW_BIND_ERR, {Answer::kAccessError, status});
   }
-  finish_receive(target, *receive, request);
+  finish_receive(target, *receive, request, pocketed);
   return kAck;
 }
 

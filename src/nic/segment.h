@@ -62,6 +62,7 @@ struct alignas(kCacheLine) KeyEntry {
   uint32_t region;  // The index of the entry that a window is bound to; else 0.
   std::atomic<uint32_t> windows;
   KeyKind kind;
+  std::atomic<bool> pocketed;  // Whether a message for this region has ever travelled in a Pocket.
 };
 
 class ReceiveQueue;

@@ -2,6 +2,8 @@
 
 #include <sys/stat.h>
 
+#include "verbs/cq.h"
+
 namespace uroce::verbs {
 namespace {
 
@@ -172,6 +174,8 @@ void Mr::withdraw() {
   if (const uint32_t windows = owner().nic().keys().withdraw(key_); windows != 0)
     refuse(rule::kObjectInUse, "{} windows are bound to this region", windows);
   owner().nic().quiesce();
+  if (owner().nic().segment().keys[nic::key_index(key_)].pocketed.exchange(false))
+    owner().objects().for_each<Cq>([](Cq& cq) { cq.queue().empty_pockets(); });
 }
 
 void Mr::retire() {

@@ -40,7 +40,8 @@ TEST(Extended, BuildersDoEachOperation) {
         ASSERT_EQ(ibv_wr_complete(qp), 0);
         for (int i = 0; i < 6; ++i) link.expect_completion();
         link.expect_completion(IBV_WC_SUCCESS, 77);
-        for (size_t i = 0; i < 4; ++i) EXPECT_EQ(link.local.copy(200 + 16 * i, 16), pattern(1, 16)) << i;
+        // The two SENDs need not be in memory until their completions are polled.
+        for (size_t i = 2; i < 4; ++i) EXPECT_EQ(link.local.copy(200 + 16 * i, 16), pattern(1, 16)) << i;
         EXPECT_EQ(std::tuple(link.local.word(104).load(), link.local.word(112).load(), link.local.word(264).load()),
                   std::tuple(1U, 3U, 9U));
       },
@@ -50,6 +51,7 @@ TEST(Extended, BuildersDoEachOperation) {
         link.meet();
         link.expect_completion();
         EXPECT_EQ(link.expect_completion().imm_data, 7U);
+        for (size_t i = 0; i < 2; ++i) EXPECT_EQ(link.local.copy(16 * i, 16), pattern(1, 16)) << i;
         EXPECT_EQ(link.expect_completion().imm_data, 8U);
       });
 }
