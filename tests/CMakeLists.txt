@@ -92,3 +92,4 @@ set_tests_properties(verbs.shared verbs.copied host.pages host.peers programs.pe
                      PROPERTIES RESOURCE_LOCK own_namespace)
 
 include(cm/suites.cmake)
+include(diagnostics/suites.cmake)

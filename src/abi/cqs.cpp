@@ -36,7 +36,7 @@ Cq::Cursor& cursor(ibv_cq_ex* cq) { return static_cast<Cq*>(cq)->cursor(); }
 
 int next_poll(ibv_cq_ex* cq) noexcept {
   Cq::Cursor& found = cursor(cq);
-  if (static_cast<Cq*>(cq)->poll({&found.wc, 1}, &found.timestamp) == 0) return ENOENT;
+  if (static_cast<Cq*>(cq)->poll({&found.wc, 1}, &found.timestamp) == 0) return ENOENT;  // An answer.
   if (fault::is_watching()) [[unlikely]]
     note_completions(*static_cast<Cq*>(cq), {&found.wc, 1});
   cq->wr_id = found.wc.wr_id;

@@ -127,7 +127,7 @@ UROCE_EXPORT int _ibv_query_gid_ex(ibv_context* context, uint32_t port_num, uint
     empty = !found;
     if (found) copy_out(entry, entry_size, *found);
   });
-  return empty ? errno = ENODATA : error;  // An answer, not a mistake: it is how programs scan the table.
+  return empty ? errno = ENODATA : error;  // An answer: it is how programs scan the table.
 }
 
 UROCE_EXPORT ssize_t _ibv_query_gid_table(ibv_context* context, ibv_gid_entry* entries, size_t max_entries,

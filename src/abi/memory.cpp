@@ -92,8 +92,8 @@ UROCE_EXPORT ibv_mr* ibv_reg_mr_iova2(ibv_pd* pd, void* addr, size_t length, uin
 }
 
 UROCE_EXPORT ibv_mr* ibv_reg_dmabuf_mr(ibv_pd* pd, uint64_t offset, size_t length, uint64_t iova, int fd, int access) {
-  if (fd == -1) {  // No mistake: UCX and NCCL ask in this way whether there is GPU memory.
-    errno = EOPNOTSUPP;
+  if (fd == -1) {
+    errno = EOPNOTSUPP;  // An answer: UCX and NCCL ask in this way whether there is GPU memory.
     return nullptr;
   }
   return create_on_pd<Mr>(__func__, pd, Mr::DmaBuf{fd, offset, length, iova, static_cast<uint32_t>(access)});

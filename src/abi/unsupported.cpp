@@ -16,7 +16,7 @@ int minus_one(const char* call) {
 }
 
 // Stock tools and libraries call these on every device to learn what it has: an answer, not a mistake.
-int not_offered() { return errno = EOPNOTSUPP; }
+int not_offered() { return errno = EOPNOTSUPP; }  // An answer.
 
 }  // namespace
 

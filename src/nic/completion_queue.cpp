@@ -173,7 +173,7 @@ void CompletionQueue::purge(Subject kind, QueueNumber queue) {
     if (!doomed) {
       cells.overwrite(--kept_from, entry);
     } else if (!sent) {
-      receive_entry(entry).empty_pocket();
+      receive_entry(entry).empty_pocket_if_mapped();
       queue_of(receive_entry(entry)).retire(receive_entry(entry));
     }
   }
@@ -183,7 +183,8 @@ void CompletionQueue::purge(Subject kind, QueueNumber queue) {
 void CompletionQueue::empty_pockets() {
   const std::lock_guard lock{lock_};
   for (uint64_t position = context_.consumed, last = end(); position < last; ++position) {
-    if (const uint32_t entry = ring().entry_at(position); (entry & kSendMark) == 0) receive_entry(entry).empty_pocket();
+    if (const uint32_t entry = ring().entry_at(position); (entry & kSendMark) == 0)
+      receive_entry(entry).empty_pocket_if_mapped();
   }
 }
 

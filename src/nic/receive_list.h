@@ -55,6 +55,12 @@ struct alignas(kCacheLine) ReceiveEntry {
     std::memcpy(pointer_to(pocket().address), pocket().bytes.data(), byte_len);
     wc_flags &= ~Pocket::kFlag;
   }
+  // For a completion that will not be polled first: the program may have freed the buffer already.
+  void empty_pocket_if_mapped() {
+    if ((wc_flags & Pocket::kFlag) != 0 && !memory::fault_in({pocket().address, pocket().address + byte_len}, true))
+      wc_flags &= ~Pocket::kFlag;
+    empty_pocket();
+  }
 };
 static_assert(sizeof(ReceiveEntry) == kCacheLine && std::atomic<Claim>::is_always_lock_free);
 

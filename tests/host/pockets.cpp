@@ -1,4 +1,6 @@
 // On the copied tier, a short message travels with its completion.
+#include <sys/mman.h>
+
 #include "support/side.h"
 
 namespace uroce::test {
@@ -39,6 +41,19 @@ TEST(Pages, AShortMessageReachesItsBufferAtThePoll) {
 TEST(Pages, AShortMessageReachesItsBufferBeforeItsRegionOrQpGoes) {
   after_arrival(8, [](Link& link) { MUST(ibv_dereg_mr(link.local.mr)); });
   after_arrival(8, [](Link& link) { MUST(ibv_destroy_qp(link.qp)); });
+}
+
+TEST(Pages, AShortMessageWhoseBufferIsGoneDoesNotCrashTheTeardown) {
+  run_configured({{"UROCE_MEMORY", "copy"}}, {[](Side& side) {
+                   const Buffer buffer = side.registered(map_pages(kPage));
+                   ibv_qp* qp = side.new_qp();
+                   side.connect(qp, side.address_of(qp));
+                   receive(qp, {buffer.sge(0, 8)});
+                   Request{IBV_WR_SEND, {buffer.sge(8, 8)}}.post(qp);
+                   munmap(buffer.bytes.data(), kPage);
+                   EXPECT_EQ(ibv_dereg_mr(buffer.mr), 0);
+                   EXPECT_EQ(ibv_destroy_qp(qp), 0);
+                 }});
 }
 
 }  // namespace

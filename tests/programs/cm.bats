@@ -54,3 +54,10 @@ load cm
     grep -q "io=1024KiB" client.log
   done
 }
+
+@test "rping under each NIC's profile" {
+  for profile in mlx5 mlx5-ib mana cxgb4 qedr hfi1 irdma rxe; do
+    UROCE_PROFILE=$profile cm_pair 'rping -s -C 5 -V' 'rping -c -a $SERVER -C 5 -V'
+  done
+  UROCE_PROFILE=cxgb4 cm_pair 'ib_write_bw -F -R -n 20' 'ib_write_bw -F -R -n 20 $SERVER'
+}

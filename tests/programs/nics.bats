@@ -88,3 +88,7 @@ print(mlx5.mlx5dv_is_supported(device) & 0xff, mlx5.mlx5dv_open_device(device, a
       mlx5.mlx5dv_query_device(context, answer), efa.efadv_query_device(context, answer, 64))'
   [ "$output" = "0 None 95 95" ]
 }
+
+@test "iWARP connects only through librdmacm" {
+  UROCE_PROFILE=cxgb4 fails iwarp-needs-cm pingpong rc
+}

@@ -1,0 +1,26 @@
+# The tests of explanations, --strict and faults, and the examples that they run.
+add_executable(diagnostics_tests diagnostics/explanations.cpp diagnostics/strict.cpp diagnostics/faults.cpp cm/peer.cpp)
+target_link_libraries(diagnostics_tests PRIVATE test_support ${RDMACM_LIBRARY})
+target_precompile_headers(diagnostics_tests REUSE_FROM test_support)
+add_suite(diagnostics.shared * ${one_host} ${uroce} run)
+add_suite(diagnostics.wire Faults*:Strict*:Explanations.AnEndless* ${one_host} ${uroce} run --transport wire)
+
+set(weather --seed 1 --fault drop:rate=5% --fault duplicate:rate=5% --fault reorder:rate=5% --fault corrupt:rate=5%)
+add_suite(verbs.faults Transfer.*/Rc:TransferRc*:Atomics* ${one_host} ${uroce} run ${weather})
+
+function(add_example name source)
+  add_executable(example_${name} ${PROJECT_SOURCE_DIR}/examples/${source}.cpp)
+  set_target_properties(example_${name} PROPERTIES OUTPUT_NAME ${name} RUNTIME_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR}/examples)
+  target_compile_options(example_${name} PRIVATE -g ${ARGN})
+  target_link_libraries(example_${name} PRIVATE ${VERBS_LIBRARY})
+endfunction()
+add_example(overrun mistakes/overrun)
+add_example(unsignalled mistakes/unsignalled -O0)
+add_example(reuse mistakes/reuse)
+add_example(failover faults/failover)
+add_example(cleanup faults/cleanup)
+add_example(cleanup-planted faults/cleanup -DPLANTED)
+
+foreach(name report tools faults)
+  add_script(${name} memory)
+endforeach()
