@@ -16,7 +16,7 @@ namespace uroce::net {
 struct Letter {
   // A kernel closes the connections of a process that dies. Here each process leaves its last words with someone
   // who will outlive it: a will is delivered only when its sender is gone, and replaces the last one of that key.
-  enum class Kind : uint8_t { kLocal, kFromWire, kWill, kRevocation };
+  enum class Kind : uint32_t { kLocal, kFromWire, kWill, kRevocation };
   Kind kind;
   wire::CommId key;
   uint32_t interface;
@@ -24,6 +24,7 @@ struct Letter {
   uint32_t size;
   std::array<std::byte, wire::kMadPacketBytes> bytes;
 };
+static_assert(std::has_unique_object_representations_v<Letter>);
 
 class Mailroom : Immovable {
  public:

@@ -18,7 +18,8 @@ struct NetworkHeader {
   uint32_t flow_label;
   uint8_t traffic_class;
   uint8_t hop_limit;
-  bool is_grh;  // RoCE v1: the layout of IPv6, whatever the addresses, and no UDP.
+  bool is_grh;   // RoCE v1: the layout of IPv6, whatever the addresses, and no UDP.
+  uint8_t zero;  // In place of padding, which valgrind would report when this is sent to another process.
 
   constexpr bool travels_in_ipv4() const { return !is_grh && source.is_ipv4(); }
   bool operator==(const NetworkHeader&) const = default;
