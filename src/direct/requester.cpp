@@ -33,6 +33,7 @@ Requester::Requester(nic::Nic& nic, Backlog& backlog, nic::DatagramWire& wire, n
       if (state != IBV_QPS_SQD || !hold_) return stop();  // Draining finishes what has begun, and no more.
     }
     nic::SendEntry& entry = queue_.front();
+    const nic::LateBell after_our_completion;
     Step step = attempt(entry);
     if (step.kind != Step::Kind::kFinished) [[unlikely]] {
       step = wait(step);

@@ -7,6 +7,29 @@
 
 namespace uroce::nic {
 
+// While it lives, this thread's first ring of a peer waits. The peer could otherwise take our core, and its reply
+// would complete before the request that it answers. No card shows that order, and tgt fails on it.
+class LateBell : Immovable {
+ public:
+  LateBell() { current_ = this; }
+  ~LateBell() {
+    current_ = nullptr;
+    if (bell_ != nullptr) [[unlikely]]
+      host::ring(*bell_);
+  }
+
+  // False if the caller must ring.
+  static bool take(const Fd& bell) {
+    if (current_ == nullptr || current_->bell_ != nullptr) return false;
+    current_->bell_ = &bell;
+    return true;
+  }
+
+ private:
+  [[gnu::tls_model("initial-exec")]] static inline constinit thread_local LateBell* current_ = nullptr;
+  const Fd* bell_ = nullptr;
+};
+
 class Node : Immovable {
  public:
   enum class Whose : uint8_t { kOurs, kPeers };
@@ -33,7 +56,7 @@ class Node : Immovable {
   // Has the owner's progress thread look at an object.
   void signal(Subject subject, uint16_t index) const {
     segment().attention.raise(subject, index);
-    host::ring(bell_);
+    if (!LateBell::take(bell_)) host::ring(bell_);
   }
   void raise_event(QpContext& qp, ibv_event_type event) const {
     qp.events.fetch_or(1U << event);
