@@ -34,6 +34,7 @@ class Cq final : public Object, public ibv_cq_ex, public nic::Attendee, nic::Com
   bool inherited() const { return adapter_.inherited(); }
 
   int poll(std::span<ibv_wc> completions, uint64_t* timestamp = nullptr) noexcept {
+    yield_if_idle();
     adapter_.backlog().drive();
     net::Wire& wire = adapter_.wire();
     const bool wired = wire.active();
@@ -71,14 +72,17 @@ class Cq final : public Object, public ibv_cq_ex, public nic::Attendee, nic::Com
   }
 
  private:
-  // The thread that would fill this CQ may be waiting for our core.
   void note_poll(int found, bool wired) noexcept {
-    constexpr uint32_t kEmptyPollsBeforeYield = 1024;
     constexpr uint32_t kPollsPerSystemCall = 16;
     const uint32_t empty =
         found > 0 ? 0 : empty_polls_.load(std::memory_order_relaxed) + (wired ? kPollsPerSystemCall : 1);
     empty_polls_.store(empty, std::memory_order_relaxed);
-    if (empty >= kEmptyPollsBeforeYield) [[unlikely]] {
+  }
+  // The thread that would fill this CQ may be waiting for our core. We yield before looking, so that "empty" is never
+  // old news: a program that then finds the peer's disconnection would destroy the QP with its last message unread.
+  void yield_if_idle() noexcept {
+    constexpr uint32_t kEmptyPollsBeforeYield = 1024;
+    if (empty_polls_.load(std::memory_order_relaxed) >= kEmptyPollsBeforeYield) [[unlikely]] {
       empty_polls_.store(0, std::memory_order_relaxed);
       sched_yield();
     }
