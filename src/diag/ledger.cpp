@@ -3,6 +3,8 @@
 #include <fcntl.h>
 #include <sys/stat.h>
 
+#include <list>
+
 namespace uroce::diag {
 namespace {
 
@@ -37,7 +39,8 @@ Ledger& map_ledger(const std::string& path) {
   checked(pread(file.get(), &layout, sizeof layout, 0), path.c_str());
   if (status.st_size != sizeof(Ledger) || layout != Ledger::own_layout())
     throw std::system_error(EPROTO, std::generic_category(), path + " was made by another build of uroce");
-  const Mapping* for_good = new Mapping{Mapping::shared(file.get(), sizeof(Ledger))};
+  static auto* const kept = new std::list<Mapping>;  // Reachable, or LeakSanitizer would fail the program.
+  const Mapping* for_good = &kept->emplace_back(Mapping::shared(file.get(), sizeof(Ledger)));
   madvise(for_good->data(), for_good->size(), MADV_DONTDUMP);
   return *reinterpret_cast<Ledger*>(for_good->data());
 }
