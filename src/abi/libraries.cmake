@@ -72,12 +72,19 @@ foreach(twin open64=open openat64=openat __open64_2=__open_2 __openat64_2=__open
 endforeach()
 
 add_executable(write_tree abi/interposer/write_tree.cpp)
-set_target_properties(write_tree PROPERTIES RUNTIME_OUTPUT_DIRECTORY ${CMAKE_CURRENT_BINARY_DIR})
+set_target_properties(write_tree PROPERTIES OUTPUT_NAME uroce-write-tree BUILD_WITH_INSTALL_RPATH ON INSTALL_RPATH $ORIGIN
+                                            RUNTIME_OUTPUT_DIRECTORY ${CMAKE_LIBRARY_OUTPUT_DIRECTORY})
+target_link_options(write_tree PRIVATE -static-libstdc++ -static-libgcc LINKER:--gc-sections)
 target_link_libraries(write_tree PRIVATE verbs_library)
-add_custom_command(TARGET write_tree POST_BUILD COMMAND write_tree ${CMAKE_LIBRARY_OUTPUT_DIRECTORY}/tree VERBATIM)
+# The builder's own UROCE_ settings must not shape the tree.
+add_custom_command(TARGET write_tree POST_BUILD WORKING_DIRECTORY ${CMAKE_LIBRARY_OUTPUT_DIRECTORY} VERBATIM
+                   COMMAND ${CMAKE_COMMAND} -E rm -rf tree COMMAND env -i ./uroce-write-tree tree /)
 foreach(target interposer_library write_tree)
   target_include_directories(${target} PRIVATE $<TARGET_PROPERTY:uroce_abi,INTERFACE_INCLUDE_DIRECTORIES>)
 endforeach()
+
+file(CONFIGURE OUTPUT ${CMAKE_LIBRARY_OUTPUT_DIRECTORY}/tsan.supp CONTENT
+     "# ThreadSanitizer sees this library's calls of memcpy and malloc, but not its locks.\nrace:libibverbs.so.1\n")
 
 install(DIRECTORY ${CMAKE_LIBRARY_OUTPUT_DIRECTORY}/ DESTINATION ${UROCE_LIBRARIES} USE_SOURCE_PERMISSIONS)
 

@@ -48,6 +48,8 @@ void add_libraries(Environment& environment) {
   if (has_space) prepend(environment, "LD_LIBRARY_PATH", folder);
   prepend(environment, "LD_PRELOAD", fmt::format("{}", fmt::join(libraries, ":")));
   prepend(environment, "ASAN_OPTIONS", "verify_asan_link_order=0");
+  const char quote = folder.string().find('"') == std::string::npos ? '"' : '\'';
+  prepend(environment, "TSAN_OPTIONS", fmt::format("suppressions={0}{1}{0}", quote, (folder / "tsan.supp").string()));
 }
 
 void start_capture(const std::string& path) {

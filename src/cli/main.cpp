@@ -4,6 +4,7 @@
 
 #include "cli/child.h"
 #include "cli/commands.h"
+#include "cli/manual.h"
 
 namespace {
 
@@ -34,6 +35,7 @@ int run_command(std::vector<std::string> words) {
   uroce::cli::add_stat(app);
   uroce::cli::add_inject(app);
   uroce::cli::add_doctor(app);
+  uroce::cli::add_manual(app);
   app.require_subcommand(0, 1);
   if (words.empty()) {
     fmt::print(stderr, "{}", app.help());

@@ -1,4 +1,5 @@
-// Run by the build: writes the default device's files into the tree that ships beside the libraries.
+// uroce-write-tree FOLDER PREFIX: writes those of the device's files whose paths begin with PREFIX below FOLDER.
+// The build makes the tree beside the libraries with it, and --mount-sysfs fills its mounts.
 #include <filesystem>
 #include <fstream>
 #include <iostream>
@@ -29,10 +30,11 @@ void write_all(const fs::path& tree, const fs::path& root) {
 
 }  // namespace
 
-int main(int /*argc*/, char** argv) try {
-  clearenv();  // The builder's own UROCE_ settings must not shape the tree.
-  fs::remove_all(argv[1]);
-  for (const std::string_view root : uroce::verbs::kSysfsRoots) write_all(argv[1], root);
+int main(int argc, char** argv) try {
+  if (argc != 3) throw std::runtime_error("usage: uroce-write-tree FOLDER PREFIX");
+  for (const std::string_view root : uroce::verbs::kSysfsRoots) {
+    if (root.starts_with(argv[2])) write_all(argv[1], root);
+  }
 } catch (const std::exception& error) {
   std::cerr << error.what() << '\n';
   return 1;

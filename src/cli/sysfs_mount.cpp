@@ -1,0 +1,72 @@
+#include "cli/sysfs_mount.h"
+
+#include <fcntl.h>
+#include <fmt/core.h>
+#include <sched.h>
+#include <sys/mount.h>
+
+#include <filesystem>
+
+#include "base/system.h"
+#include "cli/child.h"
+#include "profile/profile.h"
+
+namespace uroce::cli {
+namespace {
+
+void write_setting(const char* path, const std::string& text) {
+  const Fd file{checked(open(path, O_WRONLY | O_CLOEXEC), path)};
+  checked(write(file.get(), text.data(), text.size()), path);
+}
+
+// Without privileges that takes a user namespace too, in which we stay who we are.
+void enter_mount_namespace() {
+  if (unshare(CLONE_NEWNS) != 0) {
+    const uid_t user = geteuid();
+    const gid_t group = getegid();
+    checked(unshare(CLONE_NEWUSER | CLONE_NEWNS), "making a user namespace");
+    write_setting("/proc/self/setgroups", "deny");
+    write_setting("/proc/self/uid_map", fmt::format("{0} {0} 1", user));
+    write_setting("/proc/self/gid_map", fmt::format("{0} {0} 1", group));
+  }
+  checked(mount(nullptr, "/", nullptr, MS_REC | MS_SLAVE, nullptr), "keeping our mounts to ourselves");
+}
+
+// Nothing can be made in sysfs, so a tmpfs covers the folder and gets its entries back, but for those of RDMA.
+void make_writable(const std::filesystem::path& folder) {
+  const Fd covered{checked(open(folder.c_str(), O_PATH | O_DIRECTORY | O_CLOEXEC), folder.c_str())};
+  checked(mount("uroce", folder.c_str(), "tmpfs", MS_NOSUID | MS_NODEV, "mode=755"), folder.c_str());
+  for (const auto& entry : std::filesystem::directory_iterator{fmt::format("/proc/self/fd/{}", covered.get())}) {
+    if (entry.path().filename().string().starts_with("infiniband")) continue;
+    const std::filesystem::path place = folder / entry.path().filename();
+    if (entry.is_symlink()) {
+      copy_symlink(entry, place);
+      continue;
+    }
+    if (entry.is_directory()) {
+      create_directory(place);
+    } else {
+      Fd{checked(creat(place.c_str(), 0444), place.c_str())};
+    }
+    checked(mount(entry.path().c_str(), place.c_str(), nullptr, MS_BIND | MS_REC, nullptr), place.c_str());
+  }
+}
+
+}  // namespace
+
+void mount_sysfs(const std::map<std::string, std::string>& environment) try {
+  constexpr std::array kFolders{"/sys/class", "/sys/devices/virtual"};
+  enter_mount_namespace();
+  for (const char* folder : kFolders) make_writable(folder);
+  const auto writer =
+      std::filesystem::read_symlink("/proc/self/exe").parent_path() / UROCE_LIBRARIES_FROM_BIN / "uroce-write-tree";
+  // By a path that the interposer does not take for its own.
+  const ChildResult written = run_child({writer, "/proc/self/root", "/sys"}, environment, std::chrono::minutes{1});
+  if (!written.passed()) throw SettingError(fmt::format("{} failed: {}", writer.string(), written.output));
+  for (const char* folder : kFolders)
+    checked(mount(nullptr, folder, nullptr, MS_REMOUNT | MS_RDONLY | MS_NOSUID | MS_NODEV, nullptr), folder);
+} catch (const std::system_error& error) {
+  throw SettingError(fmt::format("--mount-sysfs needs root or user namespaces, and a mounted /sys: {}", error.what()));
+}
+
+}  // namespace uroce::cli
