@@ -6,6 +6,12 @@
 
 #include <thread>
 
+// ThreadSanitizer's, in a program that is built with it.
+extern "C" {
+[[gnu::weak, gnu::visibility("default")]] void AnnotateIgnoreReadsBegin(const char* file, int line);
+[[gnu::weak, gnu::visibility("default")]] void AnnotateIgnoreWritesBegin(const char* file, int line);
+}
+
 namespace uroce::host {
 
 namespace {
@@ -22,6 +28,13 @@ void ask_for_short_turns() {
   if (syscall(SYS_sched_getattr, 0, &attributes, sizeof attributes, 0) != 0 || attributes.policy != SCHED_OTHER) return;
   attributes.slice_ns = 100'000;
   syscall(SYS_sched_setattr, 0, &attributes, 0);
+}
+
+// It cannot see a NIC's accesses either. Suppressing its report on each of ours would be very slow.
+void hide_from_thread_sanitizer() {
+  if (AnnotateIgnoreReadsBegin == nullptr || AnnotateIgnoreWritesBegin == nullptr) return;
+  AnnotateIgnoreReadsBegin(__FILE__, __LINE__);
+  AnnotateIgnoreWritesBegin(__FILE__, __LINE__);
 }
 
 }  // namespace
@@ -55,6 +68,7 @@ void ProgressThread::start(Handler on_start, Handler on_alarm) {
   std::thread{[this, &started] {
     pthread_setname_np(pthread_self(), "uroce");
     ask_for_short_turns();
+    hide_from_thread_sanitizer();
     on_start_();
     started = true;
     run();
