@@ -1,0 +1,26 @@
+# What is installed besides the command and its libraries, and the packages of it all.
+set(manual ${CMAKE_CURRENT_BINARY_DIR}/uroce.1)
+add_custom_command(OUTPUT ${manual} COMMAND $<TARGET_FILE:uroce> manual > uroce.1 DEPENDS uroce)
+add_custom_target(manual ALL DEPENDS ${manual})
+install(FILES ${manual} DESTINATION share/man/man1)
+install(FILES completion.bash DESTINATION share/bash-completion/completions RENAME uroce)
+install(FILES ../README.md DESTINATION share/doc/uroce)
+install(FILES ../LICENSE DESTINATION share/doc/uroce RENAME copyright)
+install(DIRECTORY ../docs DESTINATION share/doc/uroce)
+
+include(CMakePackageConfigHelpers)
+write_basic_package_version_file(uroce-config-version.cmake COMPATIBILITY AnyNewerVersion ARCH_INDEPENDENT)
+install(FILES uroce-config.cmake ${CMAKE_CURRENT_BINARY_DIR}/uroce-config-version.cmake DESTINATION lib/cmake/uroce)
+
+set(CPACK_GENERATOR DEB TGZ)
+set(CPACK_PACKAGE_FILE_NAME uroce-${PROJECT_VERSION}-linux-${CMAKE_SYSTEM_PROCESSOR})
+set(CPACK_PACKAGE_DIRECTORY ${PROJECT_BINARY_DIR}/packages)
+set(CPACK_PACKAGE_CONTACT "The uroce authors")
+set(CPACK_PACKAGE_DESCRIPTION_SUMMARY "software RDMA NIC in user space")
+set(CPACK_DEBIAN_PACKAGE_DESCRIPTION "Gives an unmodified libibverbs or librdmacm program a device, with no RDMA card,
+no kernel module and no root. It leaves the system's rdma-core as it is.")
+set(CPACK_DEBIAN_FILE_NAME DEB-DEFAULT)
+set(CPACK_DEBIAN_PACKAGE_SECTION net)
+set(CPACK_DEBIAN_PACKAGE_SUGGESTS "ibverbs-utils, perftest, rdmacm-utils")
+set(CPACK_DEBIAN_PACKAGE_SHLIBDEPS ON)
+include(CPack)

@@ -1,0 +1,42 @@
+# find_package(uroce) gives the executable uroce::uroce, and
+#
+#   uroce_add_test(NAME name [OPTIONS option...] COMMAND program [argument...] [WORKING_DIRECTORY folder] ...)
+#
+# which is add_test with the command under `uroce run OPTIONS`. The program may be a target.
+if(CMAKE_VERSION VERSION_LESS 3.18)
+  message(FATAL_ERROR "uroce's package needs CMake 3.18")
+endif()
+
+if(NOT TARGET uroce::uroce)
+  add_executable(uroce::uroce IMPORTED)
+  get_filename_component(uroce_EXECUTABLE "${CMAKE_CURRENT_LIST_FILE}" REALPATH)
+  get_filename_component(uroce_EXECUTABLE "${uroce_EXECUTABLE}/../../../../bin/uroce" ABSOLUTE)
+  set_target_properties(uroce::uroce PROPERTIES IMPORTED_LOCATION "${uroce_EXECUTABLE}")
+endif()
+
+function(uroce_add_test)
+  # The call refers to each argument by name, since a list would lose empty ones and split those with semicolons.
+  set(options "")
+  set(command "")
+  set(others "")
+  set(part others)
+  set(index 0)
+  while(index LESS ARGC)
+    set(word "${ARGV${index}}")
+    if(word MATCHES "^(OPTIONS|COMMAND)$")
+      string(TOLOWER ${word} part)
+    else()
+      if(word MATCHES "^(NAME|WORKING_DIRECTORY|CONFIGURATIONS|COMMAND_EXPAND_LISTS)$")
+        set(part others)
+      elseif(part MATCHES command AND NOT command AND TARGET "${word}")
+        set(ARGV${index} "$<TARGET_FILE:${word}>")
+      endif()
+      string(APPEND ${part} " \"\${ARGV${index}}\"")
+    endif()
+    math(EXPR index "${index} + 1")
+  endwhile()
+  if(NOT command OR NOT ARGV0 MATCHES "^NAME$")
+    message(FATAL_ERROR "uroce_add_test needs NAME first, and a COMMAND")
+  endif()
+  cmake_language(EVAL CODE "add_test(${others} COMMAND uroce::uroce run ${options} -- ${command})")
+endfunction()
