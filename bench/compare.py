@@ -49,6 +49,9 @@ STREAM = Load(65536, 200_000, is_latency=False)
 WIRE_PING = Load(8, 50_000, is_latency=True)
 WIRE_STREAM = Load(65536, 21_000, is_latency=False)
 
+# Each with how many times faster than TCP it should be.
+MPI_TARGETS = {Load(8, 100_000, is_latency=True): 5.0, Load(2**20, 2000, is_latency=True): 1.5}
+
 TABLES = {
     "One host": Table(None, [
         Comparison("ib_write_lat", PING, "ucp_put_lat", 2.5),
@@ -116,6 +119,18 @@ def measure_connections(build: Path, rounds: int) -> list[list[str]]:
              f"at least 2000/s: {'met' if ours >= 2000 else 'MISSED'}"]]
 
 
+def measure_mpi(build: Path, rounds: int) -> list[list[str]]:
+    rows = [["MPI ping-pong, one host", "Ours", "UCX over TCP", "UCX over shared memory", "TCP / ours", "Target"]]
+    for load, target in MPI_TARGETS.items():
+        samples = [[tools.mpi_pingpong(build, load, transports) for transports in ("rc_v,ud_v", "tcp", "sm")]
+                   for _ in range(rounds)]
+        middle = sorted(samples, key=lambda sample: sample[1] / sample[0])[rounds // 2]
+        ratio = middle[1] / middle[0]
+        rows.append([tools.size_text(load.size), *(tools.figure_text(value, load) for value in middle), f"{ratio:.2f}",
+                     f"at least {target}: {'met' if ratio >= target else 'MISSED'}"])
+    return rows
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("build", type=Path)
@@ -123,9 +138,10 @@ def main() -> None:
     parser.add_argument("--table", default="", metavar="REGEX", help="choose tables by their heading")
     parser.add_argument("--row", default="", metavar="REGEX", help="choose rows by their first column")
     options = parser.parse_args()
-    if re.search(options.table, "Connections") and not options.row and not tools.on_two_hosts():
-        print("\nConnections\n", flush=True)
-        tools.print_table(measure_connections(options.build, options.rounds))
+    for heading, measure_table in ("Connections", measure_connections), ("MPI", measure_mpi):
+        if re.search(options.table, heading) and not options.row and not tools.on_two_hosts():
+            print(f"\n{heading}\n", flush=True)
+            tools.print_table(measure_table(options.build, options.rounds))
     for heading, table in TABLES.items():
         chosen = [comparison for comparison in table.comparisons if re.search(options.row, comparison.title())]
         if not chosen or not re.search(options.table, heading):

@@ -112,7 +112,22 @@ def connections(build: Path) -> tuple[float, float]:
     return figure(output, 0), figure(output, 1)
 
 
+def mpi_pingpong(build: Path, load: Load, transports: str) -> float:
+    """Open MPI over these transports of UCX, with a core for each rank."""
+    settings = [f"UCX_TLS={transports},self", "OMPI_ALLOW_RUN_AS_ROOT=1", "OMPI_ALLOW_RUN_AS_ROOT_CONFIRM=1",
+                "OMPI_MCA_pml=ucx", "OMPI_MCA_pml_ucx_tls=any", "OMPI_MCA_pml_ucx_devices=any"]
+    if transports == "tcp":
+        settings.append("UCX_NET_DEVICES=lo")
+    device = [str(build / "bin/uroce"), "run", "--require-traffic", "--"] if "rc_v" in transports else []
+    alone = [str(Path(__file__).parent.parent / "scripts/cluster"), "1"]  # mpirun listens on every interface.
+    job = ["mpirun.openmpi", "-n", "2", "-host", "localhost:2", "--bind-to", "hwthread", "--use-hwthread-cpus"]
+    program = [str(build / "bench/mpi_pingpong"), str(load.size), str(load.iterations)]
+    return figure(output_of([*alone, "env", *settings, *device, *job, *program]), 0)
+
+
 def size_text(size: int) -> str:
+    if size >= 2**20:
+        return f"{size // 2**20} MiB"
     return f"{size // 1024} KiB" if size >= 1024 else f"{size} B"
 
 
