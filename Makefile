@@ -2,7 +2,7 @@ BUILD ?= build
 JOBS ?= $(shell nproc)
 CONFIGURE = cmake -S . -B $(BUILD) -G Ninja --log-level=WARNING $(CMAKE_FLAGS)
 
-.PHONY: all deps demo everything test interop verbs-on-rxe bench lint format clean
+.PHONY: all deps demo tour package everything test test-latest test-install test-ceph interop verbs-on-rxe bench lint format clean
 
 all: deps
 	$(CONFIGURE) -DBUILD_TESTING=OFF
@@ -15,13 +15,34 @@ demo: all
 	@scripts/install-packages demo
 	@/usr/bin/python3 -B bench/demo.py $(BUILD)
 
+tour: all
+	@scripts/install-packages tour
+	@PATH="$(abspath $(BUILD))/bin:$$PATH" examples/tour/run
+
+package:
+	@scripts/install-packages package
+	$(MAKE) all
+	cpack --config $(BUILD)/CPackConfig.cmake
+
 everything:
-	@scripts/install-packages build demo test
+	@scripts/install-packages build demo package test
 	$(CONFIGURE) -DBUILD_TESTING=ON
 	cmake --build $(BUILD) -j $(JOBS)
 
 test: everything
 	ctest --test-dir $(BUILD) --output-on-failure --no-tests=error -j $(JOBS)
+
+test-latest: everything
+	scripts/install-latest $(BUILD)/latest
+	ctest --test-dir $(BUILD) --output-on-failure --no-tests=error -j $(JOBS) -C latest -R '[.]latest$$'
+
+test-install: package
+	@scripts/install-packages install
+	tests/stacks/fresh-debian $(BUILD)/packages/uroce_*.deb
+
+test-ceph: all
+	@scripts/install-packages ceph
+	PATH="$(abspath $(BUILD))/bin:$$PATH" scripts/cluster 2 tests/stacks/ceph
 
 interop: everything
 	tests/interop/against-rxe $(BUILD)
@@ -38,7 +59,7 @@ lint:
 	scripts/lint $(BUILD)/lint
 
 format:
-	git ls-files -z '*.cpp' '*.h' | xargs -0 clang-format -i
+	git ls-files -z '*.c' '*.cpp' '*.h' | xargs -0 clang-format -i
 
 clean:
 	rm -rf $(BUILD)

@@ -1,0 +1,41 @@
+# Starts the jobs of MPI, which is openmpi or mpich. docs/compatibility.md explains each setting.
+load common
+
+export UCX_TLS=rc_v,ud_v,self MPIR_CVAR_NOLOCAL=1
+export OMPI_ALLOW_RUN_AS_ROOT=1 OMPI_ALLOW_RUN_AS_ROOT_CONFIRM=1 # We are root of a user namespace.
+
+mpi_tool() {
+  if [ "$GENERATION" = debian ]; then echo "/usr/bin/$1.$MPI"; else echo "$BUILD_DIR/latest/$MPI/bin/$1"; fi
+}
+
+# launcher HOSTS RANKS_ON_EACH: sets MPIRUN.
+launcher() {
+  local hosts
+  hosts=$(seq -s , -f "host%g:$2" "$1")
+  MPIRUN=("$(mpi_tool mpirun)" -n $(($1 * $2)) -host "$hosts")
+  if [ "$MPI" = mpich ]; then
+    MPIRUN+=(-launcher rsh -launcher-exec /run/cluster/on-host)
+  else
+    MPIRUN+=(--mca plm_rsh_agent on-host --bind-to none --mca pml ucx --mca osc ucx
+      --mca pml_ucx_tls any --mca pml_ucx_devices any)
+  fi
+}
+
+# job HOSTS COMMAND...: leaves the output in job.log.
+job() {
+  # In MPI_Finalize, a rank may flush a connection to one that has left.
+  limited cluster "$@" >job.log 2>&1 && EXCUSED="peer-absent|no-answer" expect_no_errors job.log && return
+  tail -n 40 job.log
+  return 1
+}
+
+on_one_host() {
+  launcher 1 4
+  job 1 reporting-uroce run --require-traffic -- "${MPIRUN[@]}" "$@"
+}
+
+on_four_hosts() {
+  launcher 4 2
+  job 4 "${MPIRUN[@]}" reporting-uroce run --require-traffic --netdev net0 -- "$@"
+  expect_counted .packets_sent 1000
+}

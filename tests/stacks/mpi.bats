@@ -1,0 +1,28 @@
+load mpi
+
+setup_file() {
+  # conda-forge's wrappers expect its own compiler, which sets the run path.
+  OMPI_CC=gcc MPICH_CC=gcc "$(mpi_tool mpicc)" -O3 "$BATS_TEST_DIRNAME/mpi_check.c" -o "$BATS_FILE_TMPDIR/mpi_check" \
+    -Wl,-rpath,"$(dirname "$(mpi_tool mpicc)")/../lib"
+}
+
+# At the largest size alone, each rank sends two messages, a put and a get, and takes part in three collectives.
+LEAST_BY_A_RANK=$((5 * 16 * MIB))
+
+@test "4 ranks on one host, under one uroce run" {
+  on_one_host "$BATS_FILE_TMPDIR/mpi_check"
+  grep -qx "4 ranks agree up to 16777216 bytes" job.log
+  expect_bytes $((4 * LEAST_BY_A_RANK))
+}
+
+@test "8 ranks on 4 hosts, each under its own" {
+  on_four_hosts "$BATS_FILE_TMPDIR/mpi_check"
+  grep -qx "8 ranks agree up to 16777216 bytes" job.log
+  expect_bytes $((8 * LEAST_BY_A_RANK))
+}
+
+@test "--require-traffic catches a job that passes over another transport" {
+  launcher 1 2
+  UCX_TLS=tcp,self run -3 limited cluster 1 uroce run --require-traffic -- "${MPIRUN[@]}" "$BATS_FILE_TMPDIR/mpi_check" 64
+  [[ $output == *"2 ranks agree up to 64 bytes"* ]]
+}

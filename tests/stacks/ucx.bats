@@ -1,0 +1,48 @@
+# shellcheck disable=SC2016,SC2030,SC2031 # The commands are expanded by the shell that runs them; tests are no subshells.
+load common
+
+# perftest COUNT BYTES ARG...: on one host and between two.
+perftest() {
+  local command="$PREFIX/bin/ucx_perftest -n $1 -w 1 -s $2 ${*:3}"
+  for hosts in 1 2; do
+    pair "$hosts" "$command" "$command \$SERVER"
+    expect_bytes $(($1 * $2))
+  done
+}
+
+@test "tags and streams over rc_verbs" {
+  export UCX_TLS=rc_v,ud_v
+  perftest 200 8 -t tag_lat
+  perftest 20 "$MIB" -t tag_bw
+  perftest 50 65536 -t stream_bw
+}
+
+@test "tags and streams over ud_verbs" {
+  export UCX_TLS=ud_v
+  perftest 200 8 -t tag_lat
+  perftest 20 100000 -t stream_bw
+}
+
+@test "put, get and atomics over rc_verbs" {
+  export UCX_TLS=rc_v,ud_v
+  perftest 20 "$MIB" -t ucp_put_bw
+  perftest 20 "$MIB" -t ucp_get
+  for operation in add fadd cswap; do perftest 200 8 -t "ucp_$operation"; done
+}
+
+@test "put, get and atomics over ud_verbs, where UCX emulates them" {
+  export UCX_TLS=ud_v
+  perftest 20 65536 -t ucp_put_bw
+  perftest 20 65536 -t ucp_get
+  perftest 200 8 -t ucp_fadd
+}
+
+@test "connecting through librdmacm, with the data checked" {
+  export UCX_TLS=rc_v,ud_v UCX_SOCKADDR_TLS_PRIORITY=rdmacm
+  local demo="$PREFIX/bin/io_demo -q -d 100000:300000"
+  for hosts in 1 2; do
+    pair "$hosts" "$(until_finished INT "$demo")" "$demo -o read,write -i 100 -c 1 \$SERVER && touch finished"
+    grep -q "total:100 " client.log
+    expect_bytes $((100 * 100000))
+  done
+}
