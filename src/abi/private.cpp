@@ -6,7 +6,7 @@
 
 // NOLINTBEGIN(bugprone-reserved-identifier,bugprone-macro-parentheses)
 #define UROCE_FAILS(name) \
-  UROCE_EXPORT int name() { return errno = EOPNOTSUPP; }
+  UROCE_EXPORT int name() { return errno = EOPNOTSUPP; }  // An answer, to a vendor's library.
 #define UROCE_DOES_NOTHING(name) \
   UROCE_EXPORT void* name() { return nullptr; }
 

@@ -8,6 +8,7 @@
 #include "cli/commands.h"
 #include "cli/environment.h"
 #include "cli/junit.h"
+#include "cli/preloading.h"
 #include "profile/files.h"
 #include "profile/settings.h"
 
@@ -72,6 +73,7 @@ bool run_matrix(const std::vector<std::string>& program, MatrixOptions options) 
     environments.push_back(environment_for(options.device));
     width = std::max(width, profile.size());
   }
+  note_if_preloading_fails(program.front());
   Fd junit;
   if (!options.junit.empty())
     junit =

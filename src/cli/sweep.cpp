@@ -7,6 +7,7 @@
 #include "cli/child.h"
 #include "cli/commands.h"
 #include "cli/environment.h"
+#include "cli/preloading.h"
 #include "cli/report.h"
 
 namespace uroce::cli {
@@ -89,6 +90,7 @@ bool sweep(const Words& program, const SweepOptions& options, const Words& own_w
   if (program.empty()) throw SettingError("sweep needs a program, as in: uroce sweep -- ./server-test");
   fault::parse_faults("call:name=ibv_alloc_pd,errno=" + options.error);
   std::map<std::string, std::string> environment = environment_for(options.device);
+  note_if_preloading_fails(program.front());
   const CommandLedger census;
   census.contents().wants_calls = true;
   environment[variable::kLedger] = census.path();

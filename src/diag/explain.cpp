@@ -14,7 +14,7 @@ namespace {
 // Libraries find limits by trying calls until one fails, and programs post until the queue is full. So a repeat is
 // only counted, and even new cases of a rule are shown only a few times.
 constexpr size_t kErrorsShown = 3;
-constexpr unsigned kCasesCompared = 256;
+constexpr unsigned kCasesCompared = 4096;
 // In a log, all of them are.
 constexpr unsigned kNotesShown = 20;
 

@@ -31,7 +31,7 @@ bool concerns(const Spec& spec, const Subject& subject) {
 std::string text_of(const Occasion& occasion) {
   const Subject& subject = occasion.subject;
   std::string text = fmt::format("{} {}", occasion.unit, occasion.position);
-  if (!subject.opcode.empty()) text += fmt::format(" ({})", subject.opcode);
+  if (!subject.opcode.empty() && subject.opcode != occasion.unit) text += fmt::format(" ({})", subject.opcode);
   if (subject.qp_order != 0) text += fmt::format(" of QP #{}", subject.qp_order);
   return occasion.attempt == 0 ? text : fmt::format("{}, try {}", text, occasion.attempt + 1);
 }

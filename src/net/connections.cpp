@@ -78,7 +78,8 @@ void Connections::dispatch(Arrival& arrival) {
   if (capture_ != nullptr) record(arrival, sender_of(packet.value_or(Packet{})));
   if (!packet) {
     counters_.add(Counter::kMalformed);
-    return warn(reject(rule::kBadPacket, "its opcode is {:#x} and it has {} bytes",
+    return warn(diag::Origin::nowhere(),
+                reject(rule::kBadPacket, "its opcode is {:#x} and it has {} bytes",
                        static_cast<unsigned>(arrival.packet[0]), arrival.packet.size()),
                 "a packet from {} was dropped", header.source.text());
   }
@@ -94,12 +95,14 @@ void Connections::dispatch(Arrival& arrival) {
   if (qp.unplugged) return;
   if (!comes_along(qp.route, header) || ((arrival.vlan_tag ^ qp.route.vlan_tag) & kVlanIdMask) != 0) {
     counters_.add(Counter::kWrongSource);
-    return warn(reject(rule::kPeerAddress, "QP {:#x} is connected to {}, with its own RoCE version and VLAN",
+    return warn(diag::Origin::nowhere(),
+                reject(rule::kPeerAddress, "QP {:#x} is connected to {}, with its own RoCE version and VLAN",
                        qp.qpn.raw(), qp.route.header.destination.text()),
                 "a packet from {} was dropped", header.source.text());
   }
   if (!qp.pkey.admits(packet->pkey))
-    return warn(nic::refuse_pkey(nic_.self(), qp, packet->pkey), "a packet from {} was dropped", header.source.text());
+    return warn(diag::Origin::nowhere(), nic::refuse_pkey(nic_.self(), qp, packet->pkey),
+                "a packet from {} was dropped", header.source.text());
   deliver(*connection, *packet, header);
 }
 
@@ -177,7 +180,7 @@ void Connections::deliver_datagram(QueueNumber qpn, const Arrival& arrival, cons
   } else if (status.broken != &rule::kPkeyMismatch) {
     counters_.add(Counter::kNoQp);
   }
-  if (!status.ok()) warn(status, "a datagram from {} was not delivered", header.source.text());
+  if (!status.ok()) warn(diag::Origin::nowhere(), status, "a datagram from {} was not delivered", header.source.text());
 }
 
 void Connections::deliver_to_group(const Arrival& arrival, const Packet& packet, const wire::NetworkHeader& header) {

@@ -190,7 +190,8 @@ bool Links::check(Arrival& arrival) {
   const size_t size = arrival.packet.size();
   const bool malformed = !wire::is_packet_size(size);
   counters_.add(malformed ? Counter::kMalformed : Counter::kBadIcrc);
-  warn(reject(rule::kBadPacket, "{}", malformed ? "no packet has that size" : "its ICRC is wrong"),
+  warn(diag::Origin::nowhere(),
+       reject(rule::kBadPacket, "{}", malformed ? "no packet has that size" : "its ICRC is wrong"),
        "{} bytes from {} were dropped", size, arrival.envelope.header.source.text());
   return false;
 }

@@ -93,7 +93,7 @@ void Qp1::on_packet(Arrival& arrival, bool on_wire, bool everyone_gets_it) {
   const auto message = packet ? parse_cm(*packet) : std::nullopt;
   if (!message) {
     wire_.count(Counter::kMalformed);
-    return warn(reject(rule::kCmMessage, "it is no message of the connection manager"),
+    return warn(diag::Origin::nowhere(), reject(rule::kCmMessage, "it is no message of the connection manager"),
                 "a packet for QP1 from {} was dropped", header.source.text());
   }
   if (const Slot addressee = everyone_gets_it ? addressee_of(*message, ports_) : Slot::kNone;

@@ -39,7 +39,8 @@ const UdpSender::Source& UdpSender::source_for(const wire::Gid& address, Slot ta
     checked(getsockname(socket.get(), bound.get(), &size), "getsockname");
     source = {std::move(socket), bound.port()};
   } catch (const std::system_error& error) {
-    warn(reject(rule::kHostResource, "{}", error.what()), "packets from {} are being lost", address.text());
+    warn(diag::Origin::nowhere(), reject(rule::kHostResource, "{}", error.what()), "packets from {} are being lost",
+         address.text());
   }
   return source;
 }
@@ -104,8 +105,8 @@ void UdpSender::note_failure(const Datagram& datagram, int error) {
   if (datagram.segments > 1 && (error == EIO || error == EINVAL || error == ENOPROTOOPT)) {
     offload_ = false;                                                  // This route cannot segment.
   } else if (error != EAGAIN && error != ENOBUFS && error != EPERM) {  // A full queue, or a firewall.
-    warn(reject(rule::kWireRoute, "{}", std::generic_category().message(error)), "a packet to {} could not be sent",
-         datagram.header.destination.text());
+    warn(diag::Origin::nowhere(), reject(rule::kWireRoute, "{}", std::generic_category().message(error)),
+         "a packet to {} could not be sent", datagram.header.destination.text());
   }
 }
 

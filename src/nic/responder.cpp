@@ -17,6 +17,13 @@ constexpr Reply kNotReady{Answer::kNotReady, {}};
 
 bool is_reliable(const QpContext& qp) { return qp.type == IBV_QPT_RC || qp.type == IBV_QPT_XRC_RECV; }
 
+bool stop_receiving(QpContext& qp) {
+  for (ibv_qp_state state = qp.state; can_receive(state);) {
+    if (qp.state.compare_exchange_weak(state, IBV_QPS_ERR)) return true;
+  }
+  return false;
+}
+
 // In its own process, the responder's caller explains. A datagram's sender only warns.
 bool is_told_by_transport(const Node& node, const QpContext& qp) { return node.is_ours() && is_reliable(qp); }
 
@@ -266,19 +273,17 @@ Reply respond(const Target& target, Visitor visitor, const Request& request, Loc
 }
 
 Reply refuse_request(const Node& node, QpContext& qp, Answer answer, Status cause) noexcept {
-  if (is_reliable(qp)) record_failure(node, qp, cause, is_told_by_transport(node, qp));
-  if (is_reliable(qp) && fail_qp(node, qp))
+  if (!is_reliable(qp)) return {answer, cause};
+  record_failure(node, qp, cause, is_told_by_transport(node, qp));
+  if (stop_receiving(qp))
     node.raise_event(qp, answer == Answer::kAccessError ? IBV_EVENT_QP_ACCESS_ERR : IBV_EVENT_QP_REQ_ERR);
   return {answer, cause};
 }
 
 bool fail_qp(const Node& node, QpContext& qp) noexcept {
-  for (ibv_qp_state state = qp.state; can_receive(state);) {
-    if (!qp.state.compare_exchange_weak(state, IBV_QPS_ERR)) continue;
-    node.signal(Subject::kQp, qp.qpn.index());
-    return true;
-  }
-  return false;
+  const bool stopped = stop_receiving(qp);
+  if (stopped) node.signal(Subject::kQp, qp.qpn.index());
+  return stopped;
 }
 
 Status refuse_pkey(const Node& node, const QpContext& qp, Pkey sent) noexcept {

@@ -72,7 +72,7 @@ void Responder::on_unreliable(const Packet& packet) {
   }
   if (cause.ok()) return;
   message_.reset();
-  warn(cause, "QP {:#x} dropped a UC message", qp_.qpn.raw());
+  warn(diag::Origin::nowhere(), cause, "QP {:#x} dropped a UC message", qp_.qpn.raw());
 }
 
 // One NAK for each round of packets. A PSN that does not rise begins a new round, whose first was lost again.
@@ -251,7 +251,7 @@ void Responder::refuse(const Reply& reply, Psn psn, std::string_view what) {
     default: break;
   }
   if (!reply.cause.ok())
-    explain(reply.cause, "QP {:#x} refused {} from {}, and has failed", qp_.qpn.raw(), what,
+    explain(diag::Origin::nowhere(), reply.cause, "QP {:#x} refused {} from {}, and has failed", qp_.qpn.raw(), what,
             qp_.route.header.destination.text());
   owes_ack_ = false;  // A NAK acknowledges all before it.
   sink_.send_headers(qp_.route, answer(syndrome, psn));

@@ -28,6 +28,7 @@ TEST(Quirks, OmniPathChecksLocalMemoryAtThePost) {
     EXPECT_EQ(post(IBV_WR_RDMA_WRITE, {{memory.address(), 8, memory.mr->lkey ^ 0x1000}}), EINVAL);
     expect_said("send-local-key", {"names no region"});
     EXPECT_EQ(post(IBV_WR_RDMA_WRITE, {memory.sge(kPage - 1, 2)}), EINVAL);
+    expect_said("send-local-range", {"end 1 bytes past it"});
     EXPECT_EQ(post(IBV_WR_ATOMIC_FETCH_AND_ADD, {memory.sge(0, 4), memory.sge(8, 4)}), EINVAL);
     EXPECT_EQ(post(IBV_WR_ATOMIC_FETCH_AND_ADD, {memory.sge(4, 8)}), EINVAL);
     expect_said("atomic-buffer", {"its first SGE is 4 bytes"});

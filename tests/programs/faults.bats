@@ -41,7 +41,7 @@ faults_of() {
   alone "$UROCE" run --log faults.log --report report.json "$@" --fault "drop:rate=3%;corrupt:rate=3%;duplicate:rate=3%" \
     --fault "reorder:rate=3%;delay:rate=3%,time=100us" -- ./run-pair 18515 ibv_rc_pingpong -g 1 -n 30 -s 8192 -c
   [ "$(grep -c fault-injected faults.log)" = "$(json report.json 'it["counters"]["faults_injected"]')" ]
-  sort faults.log | md5sum
+  grep fault-injected faults.log | sort | md5sum
 }
 
 @test "twenty runs with one seed give the same faults, and another seed gives others" {
@@ -55,7 +55,7 @@ faults_of() {
 
 @test "rping's data is right under 5% each of four packet faults" {
   export UROCE_FAULT="drop:rate=5%;duplicate:rate=5%;reorder:rate=5%;corrupt:rate=5%" UROCE_SEED=3
-  EXCUSED=fault-injected cm_pair 'rping -s -C 50 -V -S 9000' 'rping -c -a $SERVER -C 50 -V -S 9000 -v'
+  EXCUSED='fault-injected|bad-packet' cm_pair 'rping -s -C 50 -V -S 9000' 'rping -c -a $SERVER -C 50 -V -S 9000 -v'
   [ "$(grep -c "ping data" client.log)" = 50 ]
   grep -q "corrupt:rate=5%: it hit" client.log
 }

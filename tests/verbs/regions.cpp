@@ -51,8 +51,8 @@ TEST(Regions, NeedMappedMemoryAndSoundRights) {
     const auto attempt = [&](size_t offset, size_t length, unsigned access) {
       return refusal(ibv_reg_mr(side.pd, &pages[offset], length, access));
     };
+    EXPECT_EQ(attempt(kPage, 3 * kPage, 0), EFAULT);  // First, since anything that allocates may fill the hole.
     EXPECT_EQ(attempt(0, 2 * kPage, IBV_ACCESS_LOCAL_WRITE), EFAULT);
-    EXPECT_EQ(attempt(kPage, 3 * kPage, 0), EFAULT);
     EXPECT_EQ(attempt(0, 2 * kPage, IBV_ACCESS_REMOTE_READ), 0);
     EXPECT_EQ(attempt(0, kPage, IBV_ACCESS_REMOTE_WRITE), EINVAL);
     EXPECT_EQ(attempt(0, kPage, IBV_ACCESS_REMOTE_ATOMIC), EINVAL);

@@ -49,6 +49,32 @@ TEST(Hosts, TheGidTableAndTheMtuFollowTheInterface) {
   });
 }
 
+TEST(Hosts, ARoceV1AddressNeedsANeighbourThatAnswers) {
+  alone([](Side& side) {
+    const auto own = gids_ending_in(side, 1);
+    const auto v1 = std::ranges::find_if(own, [](const ibv_gid_entry& entry) {
+      return entry.gid_type == IBV_GID_TYPE_ROCE_V1 && entry.gid.raw[12] == 192;
+    });
+    ASSERT_NE(v1, own.end());
+    ibv_ah_attr path = side.path_to(v1->gid);
+    path.grh.sgid_index = v1->gid_index;
+    path.grh.dgid.raw[15] = 99;
+    EXPECT_EQ(refusal(ibv_create_ah(side.pd, &path)), ETIMEDOUT);
+    side.expect_explained("wire-neighbour", "192.0.2.99");
+  });
+}
+
+TEST(Hosts, ARequesterIsToldThatOnlyTheOtherHostKnowsTheReason) {
+  run_link(
+      {},
+      [](Link& link) {
+        Request{IBV_WR_RDMA_WRITE, {link.local.sge(0, 8)}, link.remote + kLinkBytes}.post(link.qp);
+        link.expect_completion(IBV_WC_REM_ACCESS_ERR);
+        EXPECT_THAT(explanations(), testing::HasSubstr("[remote-error]"));
+      },
+      passive);
+}
+
 TEST(Hosts, APortFollowsItsCarrierAndAPatientQpSurvives) {
   run_link(
       {.timeout = 20},
