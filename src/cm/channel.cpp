@@ -17,6 +17,8 @@ auto& open_channels() {
   return *all;
 }
 
+constinit std::atomic<uint64_t> channels_closed = 0;
+
 }  // namespace
 
 // The newer types are outside the range of the older header's enum, so they are stored as bytes.
@@ -53,7 +55,14 @@ Channel& Channel::find(const rdma_event_channel* pointer) {
   return *found->second;
 }
 
+uint64_t Channel::closings() { return channels_closed; }
+
+bool Channel::was_closed_since(uint64_t earlier_closings, const rdma_event_channel* pointer) {
+  return channels_closed != earlier_closings && !open_channels().contains(pointer);
+}
+
 void Channel::close() {
+  ++channels_closed;
   pending_.clear();
   counter_ = {};
   fd = -1;

@@ -37,6 +37,9 @@ class Channel : public rdma_event_channel, public std::enable_shared_from_this<C
   static Channel& open();
   static Channel& find(const rdma_event_channel* pointer);
   void close();
+  // Needs no lock. With the second, it tells a channel that was closed during a call from one that was closed before.
+  static uint64_t closings();
+  static bool was_closed_since(uint64_t earlier_closings, const rdma_event_channel* pointer);
 
   void push(std::unique_ptr<Event> event);
   // After a successful read of the descriptor. Null if the event was withdrawn in between.

@@ -18,7 +18,7 @@ class CallSite {
 
   bool empty() const { return frames_[0] == 0; }
   uint64_t digest() const;
-  auto operator<=>(const CallSite&) const = default;
+  bool operator<(const CallSite& other) const { return frames_ < other.frames_; }
 
   struct Name {
     std::string place;        // "server+0x1a2b": the same in every run.

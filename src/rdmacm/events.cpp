@@ -1,4 +1,6 @@
 // Event channels, and what the library does about an event before the program sees it.
+#include <sys/eventfd.h>
+
 #include "rdmacm/boundary.h"
 
 using namespace uroce;
@@ -39,9 +41,10 @@ void meet_receivers(const cm::Event& event) {
 }
 
 // Leaves `taken` null if there is nothing for the program after all.
-int take_event(rdma_event_channel* channel, rdma_cm_event*& taken) noexcept {
+int take_event(rdma_event_channel* channel, uint64_t closings, rdma_cm_event*& taken) noexcept {
   cm::Event* event = nullptr;
   const int result = abi::zero_or_minus_one("rdma_get_cm_event", [&] {
+    if (cm::Channel::was_closed_since(closings, channel)) return;
     std::unique_ptr<cm::Event> next = cm::Channel::find(channel).pop();
     if (!next) return;
     cm::Id& id = manager().find(next->id);
@@ -59,11 +62,18 @@ int take_event(rdma_event_channel* channel, rdma_cm_event*& taken) noexcept {
   return 0;
 }
 
-int descriptor_of(rdma_event_channel* channel, rdma_cm_event** event) noexcept {
+// On Linux, a thread that waits on a channel goes on waiting when another thread destroys it, and rping counts on
+// that. It is then given a descriptor that never becomes readable.
+int descriptor_of(rdma_event_channel* channel, rdma_cm_event** event, uint64_t closings) noexcept {
   int fd = -1;
   abi::zero_or_minus_one("rdma_get_cm_event", [&] {
     if (event == nullptr) refuse(rule::kBadArgument, "the place for the event is NULL");
-    fd = cm::Channel::find(channel).fd;
+    if (cm::Channel::was_closed_since(closings, channel)) {
+      static const int silence = checked(eventfd(0, EFD_CLOEXEC), "eventfd");
+      fd = silence;
+    } else {
+      fd = cm::Channel::find(channel).fd;
+    }
   });
   return fd;
 }
@@ -97,11 +107,19 @@ void uroce_rdma_destroy_event_channel(rdma_event_channel* channel) {
   });
 }
 
+// A thread may be cancelled in here, so nothing has a destructor.
 int uroce_rdma_get_cm_event(rdma_event_channel* channel, rdma_cm_event** event) {
-  const int fd = descriptor_of(channel, event);
+  const uint64_t closings = cm::Channel::closings();
+
   rdma_cm_event* taken = nullptr;
   for (uint64_t count = 0; taken == nullptr;) {
-    if (fd < 0 || read(fd, &count, sizeof count) != sizeof count || take_event(channel, taken) != 0) return -1;
+    const int fd = descriptor_of(channel, event, closings);
+    if (fd < 0) return -1;
+    if (read(fd, &count, sizeof count) == sizeof count) {
+      if (take_event(channel, closings, taken) != 0) return -1;
+    } else if (errno != EBADF || descriptor_of(channel, event, closings) == fd) {
+      return -1;
+    }
   }
   *event = taken;
   return 0;

@@ -5,6 +5,7 @@
 #include <rdma/rsocket.h>
 
 #include <cstring>
+#include <future>
 
 #include "peer.h"
 

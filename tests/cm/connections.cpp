@@ -1,4 +1,6 @@
 // Connecting, rejecting and disconnecting.
+#include <future>
+
 #include "peer.h"
 
 namespace uroce::test {

@@ -2,7 +2,9 @@
 #include <malloc.h>
 #include <sys/wait.h>
 
+#include <filesystem>
 #include <fstream>
+#include <thread>
 
 #include "peer.h"
 
@@ -30,6 +32,25 @@ TEST(Lives, AKilledPeerIsDisconnectedWithinASecondEvenIfItHasAChild) {
                  live(peer, !server_dies);
                }});
   }
+}
+
+TEST(Lives, AThreadThatIsWokenAsItsChannelIsDestroyedGoesOnWaiting) {
+  run_peers({[](Peer& peer) {
+    rdma_event_channel* channel = MUST(rdma_create_event_channel());
+    const int counter = dup(channel->fd);
+    static std::atomic<bool> returned = false;
+    std::thread{[channel] {
+      rdma_cm_event* event = nullptr;
+      rdma_get_cm_event(channel, &event);
+      returned = true;
+    }}.detach();
+    std::this_thread::sleep_for(200ms);
+    rdma_destroy_event_channel(channel);
+    const uint64_t late_wake_up = 1;
+    EXPECT_EQ(write(counter, &late_wake_up, sizeof late_wake_up), 8);
+    peer.expect_quiet();
+    EXPECT_FALSE(returned);
+  }});
 }
 
 TEST(Lives, AServerThatDiesBeforeAnsweringRejects) {

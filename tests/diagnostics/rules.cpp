@@ -107,9 +107,9 @@ TEST(Rules, OfQueues) {
     expect_said("srq-limit-event", {"srq_limit 4 has no effect"});
 
     ibv_qp* qp = connected_to_itself(side);
-    ibv_qp_attr timer{.min_rnr_timer = 32};
-    EXPECT_EQ(ibv_modify_qp(qp, &timer, IBV_QP_MIN_RNR_TIMER), EINVAL);
-    expect_said("qp-attr-range", {"min_rnr_timer is 32"});
+    ibv_qp_attr migration{.path_mig_state = IBV_MIG_ARMED};
+    EXPECT_EQ(ibv_modify_qp(qp, &migration, IBV_QP_PATH_MIG_STATE), EINVAL);
+    expect_said("qp-attr-range", {"no alternate path"});
     const ibv_gid group{.raw = {0xff}};
     EXPECT_EQ(ibv_attach_mcast(qp, &group, 0), EINVAL);
     expect_said("multicast-group", {"is RC"});

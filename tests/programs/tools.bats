@@ -56,10 +56,10 @@ beside_traffic() {
     until "$UROCE" stat | grep -Eq "fired [1-9][0-9]"; do :; done
     "$UROCE" inject --clear
     "$UROCE" inject --pid $client port-down
-    wait $client || "$UROCE" stat'
+    wait -n $client $server || "$UROCE" stat' # Whichever sends next fails.
   grep -q "drop:rate=5%: it hit request" client.log
-  grep -qF "error[port-down]" client.log
-  grep -q "transport retry counter exceeded" client.log
+  grep -qF "error[port-down]" client.log server.log
+  grep -q "transport retry counter exceeded" client.log server.log
   run -1 alone "$UROCE" inject port-down
   [[ $output == *"no process"* ]]
 }

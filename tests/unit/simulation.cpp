@@ -182,6 +182,7 @@ TEST(Simulation, EachMessageArrivesOnceInOrderAndIntact) {
     });
 
     const auto sent = world.a.completions();
+    const auto received = world.b.completions();
     ASSERT_EQ(sent.size(), posted.size() - 1);
     uint64_t additions = 0;
     for (size_t lane = 1; lane < posted.size(); ++lane) {
@@ -194,7 +195,6 @@ TEST(Simulation, EachMessageArrivesOnceInOrderAndIntact) {
       }
     }
     EXPECT_EQ(*reinterpret_cast<uint64_t*>(world.b.memory.data()), counter + additions);
-    const auto received = world.b.completions();
     ASSERT_EQ(received.size(), send_lanes.size());
     for (const ibv_wc& wc : received)
       EXPECT_EQ(std::pair(wc.status, wc.byte_len), std::pair(IBV_WC_SUCCESS, posted[wc.wr_id].second));
