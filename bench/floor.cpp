@@ -1,9 +1,10 @@
-// What two processes can do with bare shared memory: no queue, key or completion.
-//   floor latency|bandwidth BYTES ITERATIONS CPU CPU
+// What two processes can do with no queue, key or completion.
+//   floor latency|memcpy|process_vm_writev BYTES ITERATIONS CPU CPU
 // Prints half a round trip in microseconds, or MiB a second.
 #include <sched.h>
 #include <sys/mman.h>
 #include <sys/prctl.h>
+#include <sys/uio.h>
 #include <sys/wait.h>
 #include <unistd.h>
 
@@ -60,26 +61,42 @@ double latency(size_t size, long iterations, int other_cpu) {
   return seconds * 1e6 / 2 / static_cast<double>(iterations);
 }
 
-double bandwidth(size_t size, long iterations) {
-  uint8_t* from = shared_pages(size);
-  uint8_t* to = shared_pages(size);
+template <class Copy>
+double bandwidth(size_t size, long iterations, Copy copy) {
   const auto began = Clock::now();
   for (long i = 0; i < iterations; ++i) {
-    std::memcpy(to, from, size);
+    copy();
     std::atomic_signal_fence(std::memory_order_seq_cst);  // Or the compiler would copy once.
   }
   return static_cast<double>(size) * static_cast<double>(iterations) / seconds_since(began) / (1 << 20);
+}
+
+double by_memcpy(size_t size, long iterations) {
+  return bandwidth(size, iterations,
+                   [size, from = shared_pages(size), to = shared_pages(size)] { std::memcpy(to, from, size); });
+}
+
+double by_kernel(size_t size, long iterations) {
+  const iovec from{shared_pages(size), size};
+  const iovec to{mmap(nullptr, size, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0), size};
+  const pid_t target = fork();
+  if (target == 0) prctl(PR_SET_PDEATHSIG, SIGKILL), pause(), _exit(0);
+  return bandwidth(size, iterations, [&] {
+    if (process_vm_writev(target, &from, 1, &to, 1, 0) < 0) throw std::runtime_error(std::strerror(errno));
+  });
 }
 
 }  // namespace
 
 int main(int argc, char** argv) try {
   const std::vector<std::string> words{argv, argv + argc};
-  if (words.size() != 6) throw std::runtime_error("usage: floor latency|bandwidth BYTES ITERATIONS CPU CPU");
+  if (words.size() != 6)
+    throw std::runtime_error("usage: floor latency|memcpy|process_vm_writev BYTES ITERATIONS CPU CPU");
   const size_t size = std::stoul(words[2]);
   const long iterations = std::stol(words[3]);
   pin_to(std::stoi(words[4]));
-  std::cout << (words[1] == "latency" ? latency(size, iterations, std::stoi(words[5])) : bandwidth(size, iterations))
+  const auto copy = words[1] == "memcpy" ? by_memcpy : by_kernel;
+  std::cout << (words[1] == "latency" ? latency(size, iterations, std::stoi(words[5])) : copy(size, iterations))
             << '\n';
 } catch (const std::exception& error) {
   std::cerr << "floor: " << error.what() << '\n';

@@ -43,12 +43,13 @@ Step Connection::deliver(Node& node, SendEntry& entry, LocalBytes& data) {
   const nic::Visit visit{node, visitor_};
   if (!visit.admitted()) [[unlikely]]
     return Step::delayed();
+  QpContext& peer = node.segment().qps[peer_qpn().index()];
+  const Instant revised = peer.revised;
   const bool xrc = qp_.type == IBV_QPT_XRC_SEND;
   if (const Status status =
           nic::check_arrival(node, peer_qpn(), xrc ? IBV_QPT_XRC_RECV : qp_.type, qp_.route.to, qp_.pkey);
       !status.ok())
     return lost(status);
-  QpContext& peer = node.segment().qps[peer_qpn().index()];
   if (const Status status = check_reverse_path(peer); !status.ok()) [[unlikely]]
     return lost(status);
   // A UC responder takes its PSN from the first packet of each message.
@@ -57,6 +58,9 @@ Step Connection::deliver(Node& node, SendEntry& entry, LocalBytes& data) {
                        peer.qpn.raw(), peer.expected_psn.raw()));
   }
   nic::note_first_packet(node, peer);
+  if (!express_.settle(node, peer)) [[unlikely]]
+    return Step::delayed();
+  express_.open(peer, revised);
   return xrc ? deliver_to_srq(node, peer, entry, data)
              : submit({node, peer, node, peer.inbox, peer.pd, arriving_}, entry, data);
 }

@@ -1,6 +1,7 @@
 // Carries an RC, UC or XRC request to its target, and fails it wherever the wire would.
 #pragma once
 
+#include "direct/express.h"
 #include "direct/step.h"
 #include "nic/errands.h"
 #include "nic/gather.h"
@@ -11,12 +12,17 @@ namespace uroce::direct {
 
 class Connection {
  public:
-  Connection(nic::Nic& nic, nic::QpContext& qp, nic::Visitor visitor) : nic_(nic), qp_(qp), visitor_(visitor) {}
+  Connection(nic::Nic& nic, nic::QpContext& qp, nic::Visitor visitor)
+      : nic_(nic), qp_(qp), visitor_(visitor), express_(nic, qp, visitor, next_psn) {}
 
   Step attempt(nic::SendEntry& entry) noexcept;
 
   // Requests that are posted together would be in flight together.
-  void begin_burst() { reads_in_flight_ = 0; }
+  void begin_burst() {
+    reads_in_flight_ = 0;
+    express_.close();
+  }
+  Express& express() { return express_; }
   // Gives up the request that is under way.
   void abandon() noexcept { errand_.abandon(); }
 
@@ -41,6 +47,7 @@ class Connection {
   nic::Nic& nic_;
   nic::QpContext& qp_;
   nic::Visitor visitor_;
+  Express express_;
   uint8_t peers_rnr_timer_ = 0;
   uint32_t reads_in_flight_ = 0;
   nic::PendingErrand errand_;

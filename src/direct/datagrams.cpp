@@ -22,7 +22,7 @@ namespace uroce::direct {
     return Step::success();
   }
 
-  const auto& [route, qpn, qkey] = entry.datagram;
+  const auto& [route, qpn, qkey] = entry.datagram();
   const uint8_t opcode = nic::datagram_opcode(entry);
   auto header_bytes = wire::encode(route.header, wire::packet_bytes(wire::kPackets[opcode], entry.length));
   pieces[0] = {header_bytes.data(), header_bytes.size()};
@@ -31,7 +31,7 @@ namespace uroce::direct {
   const nic::Contact contact = route.is_local() && !to_group ? nic_.peers().reach(qpn.slot()) : nic::Contact{};
   if (contact.node == nullptr && contact.pending) return Step::delayed();
   using enum nic::DatagramWire::Choice;
-  const auto choice = wire_.choose(entry.datagram, contact.node);
+  const auto choice = wire_.choose(entry.datagram(), contact.node);
   if (choice == kNotYet) return Step::delayed();
   // A group's members on this host are reached directly, and the rest by the wire.
   const Step step = to_group ? send_to_group(entry, pieces)
@@ -60,7 +60,7 @@ namespace uroce::direct {
 }
 
 Step Datagrams::send_to_one(const nic::SendEntry& entry, nic::Contact contact, const nic::Pieces& pieces) {
-  const auto& [route, qpn, qkey] = entry.datagram;
+  const auto& [route, qpn, qkey] = entry.datagram();
   if (contact.node == nullptr) {
     note_loss(route.is_local() ? no_process(qpn) : leads_nowhere(route));
     return Step::success();
@@ -83,9 +83,9 @@ Step Datagrams::send_to_group(const nic::SendEntry& entry, const nic::Pieces& pi
     const nic::Visit visit{*contact.node, visitor_};
     if (!visit.admitted()) return Step::delayed();
     for (const nic::MulticastGroup& group : std::span{segment.groups}.first(segment.groups_in_use)) {
-      if (group.gid != entry.datagram.route.header.destination) continue;
+      if (group.gid != entry.datagram().route.header.destination) continue;
       for (const QueueNumber member : group.members) {
-        if (member.raw() == 0 || group.gid != entry.datagram.route.header.destination) continue;  // It may be reused.
+        if (member.raw() == 0 || group.gid != entry.datagram().route.header.destination) continue;  // It may be reused.
         note_loss(deliver(*contact.node, member, segment.qps[member.index()].route.from, entry, pieces));
       }
     }
@@ -103,10 +103,10 @@ Status Datagrams::deliver(nic::Node& node, QueueNumber qpn, Endpoint port, const
                                entry.has(IBV_SEND_SOLICITED),
                                entry.immediate,
                                entry.length,
-                               entry.datagram.route.by_lid,
-                               entry.datagram.route.service_level};
+                               entry.datagram().route.by_lid,
+                               entry.datagram().route.service_level};
   memory::LocalBytes data{pieces.data()};
-  return nic::place_datagram(node, node.segment().qps[qpn.index()], visitor_, datagram, entry.datagram.route.header,
+  return nic::place_datagram(node, node.segment().qps[qpn.index()], visitor_, datagram, entry.datagram().route.header,
                              data);
 }
 

@@ -132,6 +132,8 @@ Step Requester::wait_for_timeout(Instant now) {
 
 [[gnu::noinline]] void Requester::stop() noexcept {
   datagrams_.abandon();
+  express().close();
+  express().forget_pocket();
   if (!hold_) return;
   connection_.abandon();
   end_hold();

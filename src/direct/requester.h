@@ -20,6 +20,8 @@ class Requester final : public nic::Transport, Immovable {
   bool under_way() const override { return hold_.has_value(); }
   Psn next_psn() const override { return connection_.next_psn; }
   void start_at(Psn psn) override { connection_.next_psn = psn; }
+  // Each run() closes it, since the QP may have changed.
+  Express& express() { return connection_.express(); }
 
  private:
   // Exists while the first request has been tried and is not finished.

@@ -2,6 +2,7 @@
 
 #include <pthread.h>
 #include <sys/epoll.h>
+#include <sys/resource.h>
 #include <sys/timerfd.h>
 
 #include <thread>
@@ -101,6 +102,16 @@ void ProgressThread::set_alarm(Instant deadline) noexcept {
   set_timer(alarm_, deadline);
 }
 
+// Staying awake pays only on a core that nobody else wants, and being preempted shows that somebody does.
+void ProgressThread::sleep_if_crowded() {
+  constexpr std::chrono::milliseconds kCrowdedFor{20};
+  rusage usage{};
+  getrusage(RUSAGE_THREAD, &usage);
+  if (std::exchange(preemptions_, usage.ru_nivcsw) == usage.ru_nivcsw) return;
+  awake_until_ = {};
+  crowded_until_ = Clock::now() + kCrowdedFor;
+}
+
 void ProgressThread::run() {
   const int poller = poller_.get();
   std::mutex& control = control_;
@@ -109,6 +120,7 @@ void ProgressThread::run() {
     epoll_event event{};
     const int ready = epoll_wait(poller, &event, 1, Clock::now() < awake_until_ ? 0 : -1);
     if (ready < 0 && errno != EINTR) return;  // The program closed our descriptors. Peers now see this process as dead.
+    if (ready == 0) sleep_if_crowded();
     if (ready <= 0) continue;
     const std::lock_guard awake{control};
     try {

@@ -31,7 +31,9 @@ class ProgressThread : Immovable {
   void mute(const Fd& fd, bool muted) noexcept;
 
   // From a handler: the next event is so near that sleeping until then would cost its sender more than it saves.
-  void stay_awake_until(Instant deadline) { awake_until_ = deadline; }
+  void stay_awake_until(Instant deadline) {
+    if (deadline > crowded_until_) awake_until_ = deadline;
+  }
 
   // Costs a system call only if the alarm is not already due by then.
   void wake_by(Instant deadline) noexcept {
@@ -40,6 +42,7 @@ class ProgressThread : Immovable {
 
  private:
   void run();
+  void sleep_if_crowded();
   void set_alarm(Instant deadline) noexcept;
 
   std::mutex& control_;
@@ -47,6 +50,8 @@ class ProgressThread : Immovable {
   Fd alarm_;
   Handler on_start_;
   Instant awake_until_{};
+  Instant crowded_until_{};
+  long preemptions_ = 0;
   Spinlock lock_;
   std::atomic<Instant> alarm_at_ = kNever;
   std::unordered_map<int, Handler> handlers_;

@@ -6,8 +6,8 @@
 
 namespace uroce::memory {
 
-AddressSpace::AddressSpace(pid_t pid, Fd arena, Fd memory_file)
-    : pid_(pid), arena_(std::move(arena)), memory_file_(std::move(memory_file)) {}
+AddressSpace::AddressSpace(pid_t pid, Fd arena, Fd memory_file, const FileTable& files)
+    : pid_(pid), arena_(std::move(arena)), memory_file_(std::move(memory_file)), files_(pid, files) {}
 
 AddressSpace::~AddressSpace() {
   for (const Window& window : windows_) {

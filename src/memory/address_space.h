@@ -9,6 +9,7 @@
 
 #include "base/spinlock.h"
 #include "base/system.h"
+#include "memory/file_views.h"
 #include "memory/local_bytes.h"
 #include "memory/span.h"
 
@@ -25,8 +26,10 @@ struct Place {
 class AddressSpace : Immovable {
  public:
   // `pid` is 0 for a process in another PID namespace. `memory_file` is its /proc/self/mem. Either file may be absent.
-  AddressSpace(pid_t pid, Fd arena, Fd memory_file);
+  AddressSpace(pid_t pid, Fd arena, Fd memory_file, const FileTable& files);
   ~AddressSpace();
+
+  FileViews& files() { return files_; }
 
   // False if the memory is gone.
   [[nodiscard]] bool write(const Place& place, LocalBytes& source) {
@@ -57,8 +60,11 @@ class AddressSpace : Immovable {
     return true;
   }
 
-  // Null on the copied tier.
-  std::byte* mapped(const Place& place) { return stretch_at(place, place.address, place.size).data; }
+  // Null unless all of it is in one piece on the shared tier.
+  std::byte* mapped(const Place& place) {
+    const Piece piece = stretch_at(place, place.address, place.size);
+    return piece.size == place.size ? piece.data : nullptr;
+  }
 
  private:
   enum class Direction : uint8_t { kToOwner, kFromOwner };
@@ -78,11 +84,16 @@ class AddressSpace : Immovable {
     if (span == end) return {nullptr, size};
     if (address < span->range.begin) return {nullptr, std::min(size, span->range.begin - address)};
     const uint64_t offset = span->layer_base + address;
+    size = std::min(size, span->range.end - address);
+    if (span->file != 0) [[unlikely]] {
+      std::byte* view = files_.find(span->file);
+      return {view == nullptr ? nullptr : view + offset, size};
+    }
     const uint64_t number = offset / kWindowBytes;
     const Window& guess = windows_[number % kWindows];
     std::byte* window =
         guess.number_plus_one.load(std::memory_order_acquire) == number + 1 ? guess.data : find_window(number);
-    size = std::min(std::min(size, span->range.end - address), kWindowBytes - offset % kWindowBytes);
+    size = std::min(size, kWindowBytes - offset % kWindowBytes);
     return {window == nullptr ? nullptr : window + offset % kWindowBytes, size};
   }
 
@@ -93,6 +104,7 @@ class AddressSpace : Immovable {
   std::atomic<pid_t> pid_;
   Fd arena_;
   Fd memory_file_;
+  FileViews files_;
   Spinlock mapping_;
   std::array<Window, kWindows> windows_{};
 };

@@ -42,6 +42,7 @@ class Links final : public roce::PacketSink, Immovable {
     sender_.flush();
   }
 
+  size_t staged_bytes() const { return sender_.staged_bytes(); }
   // Of packets that a fault has delayed.
   void send_held(Instant due_by) noexcept;
   Instant all_sent_by() const {

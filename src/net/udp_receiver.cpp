@@ -40,9 +40,16 @@ void UdpReceiver::reset(size_t index) {
                               slot.control.data(), slot.control.size(), 0};
 }
 
+size_t UdpReceiver::read(const Fd& socket) {
+  if (streaming_)
+    return std::max(syscall(SYS_recvmmsg, socket.get(), messages_.data(), kBatch, MSG_DONTWAIT, nullptr), 0L);
+  const long size = syscall(SYS_recvmsg, socket.get(), &messages_[0].msg_hdr, MSG_DONTWAIT);
+  messages_[0].msg_len = size;
+  return size < 0 ? 0 : 1;
+}
+
 size_t UdpReceiver::receive(const Fd& socket, const wire::Gid& address, const ArrivalHandler& handle) {
-  const auto count = static_cast<size_t>(std::max(
-      syscall(SYS_recvmmsg, socket.get(), messages_.data(), streaming_ ? kBatch : 1, MSG_DONTWAIT, nullptr), 0L));
+  const size_t count = read(socket);
   streaming_ = count != 0;
   size_t packets = 0;
   for (size_t index = 0; index < count; ++index) {

@@ -23,6 +23,7 @@ class UdpReceiver : Immovable {
   };
 
   void reset(size_t index);
+  size_t read(const Fd& socket);
 
   Mapping buffers_ = Mapping::anonymous(kBatch * kDatagramBytes);
   std::array<Slot, kBatch> slots_{};

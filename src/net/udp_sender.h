@@ -18,6 +18,7 @@ class UdpSender : Immovable {
   // Queues the packet last reserved, and returns the envelope that it will travel in.
   wire::Envelope commit(const wire::NetworkHeader& header, Slot target, std::span<std::byte> packet) noexcept;
   void flush() noexcept;
+  size_t staged_bytes() const { return staged_; }
 
  private:
   static constexpr size_t kStagingBytes = 160 << 10;

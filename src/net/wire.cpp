@@ -86,13 +86,13 @@ void Wire::send(const nic::QpContext& qp, const nic::SendEntry& entry, Psn psn, 
   const wire::Packet packet{.opcode = nic::datagram_opcode(entry),
                             .solicited = entry.has(IBV_SEND_SOLICITED),
                             .pkey = qp.pkey,
-                            .destination = entry.datagram.qpn,
+                            .destination = entry.datagram().qpn,
                             .psn = psn,
                             .qkey = nic::qkey_to_send(qp, entry),
                             .source = qp.qpn,
                             .immediate = entry.immediate};
   Links& links = running_->links;
-  data.copy_out(links.begin(entry.datagram.route, packet, entry.length), entry.length);
+  data.copy_out(links.begin(entry.datagram().route, packet, entry.length), entry.length);
   links.send_from(&qp);
   links.flush();
 }
@@ -140,12 +140,26 @@ void Wire::Attachment::run() noexcept {
   Connections& connections = wire_.running_->connections;
   connections.run(*connection_, Clock::now());
   if (connection_->qp.state == IBV_QPS_ERR) connection_->responder.abandon();
+  if (may_gather()) return wire_.keep_timers();
   connections.send_acks();
   wire_.finish_turn();
 }
 
+// A system call for each small message would cap a stream. With several unacknowledged, an ACK is on its way, and
+// that or the program's next poll sends what has gathered.
+bool Wire::Attachment::may_gather() const {
+  constexpr uint32_t kStreamMessages = 8;
+  constexpr size_t kWorthACall = 56 << 10;
+  return connection_->requester && requester().messages_under_way() > kStreamMessages &&
+         wire_.running_->links.staged_bytes() < kWorthACall && !fault::is_watching();
+}
+
 void Wire::finish_turn() {
   running_->links.flush();
+  keep_timers();
+}
+
+void Wire::keep_timers() {
   if (!watch_.is_programs()) nic_.progress().wake_by(running_->connections.next_deadline());
 }
 
@@ -234,6 +248,7 @@ void Wire::send_last_acks() noexcept {
 Duration Wire::time_to_linger() {
   take_over();
   const std::lock_guard lock{lock_};
+  running_->links.flush();
   return std::max(running_->connections.last_request_at() + Connections::kLinger, running_->links.all_sent_by()) -
          Clock::now();
 }

@@ -55,6 +55,7 @@ class Wire final : public nic::DatagramWire, Immovable {
     void start_at(Psn psn) override { requester().start_at(psn); }
 
    private:
+    bool may_gather() const;
     roce::Requester& requester() const { return connection_->requester.value(); }
     Wire& wire_;
     Connections::Connection* connection_;
@@ -78,6 +79,7 @@ class Wire final : public nic::DatagramWire, Immovable {
   void on_readable();
   bool serve();
   void finish_turn();
+  void keep_timers();
 
   nic::Nic& nic_;
   const WireSettings& settings_;

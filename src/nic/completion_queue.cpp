@@ -34,11 +34,11 @@ void describe(const ReceiveEntry& entry, ibv_wc& wc) {
   wc.opcode = static_cast<ibv_wc_opcode>(entry.opcode);
   wc.byte_len = entry.byte_len;
   wc.imm_data = entry.immediate;
-  wc.qp_num = entry.qpn;
-  wc.src_qp = entry.source_qpn;
-  wc.slid = entry.source_lid;
+  wc.qp_num = entry.ends.qpn;
+  wc.src_qp = entry.ends.source_qpn;
+  wc.slid = entry.ends.source_lid;
   wc.wc_flags = entry.wc_flags;
-  wc.sl = entry.service_level;
+  wc.sl = entry.ends.service_level;
 }
 
 }  // namespace
@@ -66,7 +66,8 @@ void CompletionQueue::set_consumed(uint64_t position) {
 }
 
 ReceiveQueue& CompletionQueue::queue_of(const ReceiveEntry& entry) const {
-  return *(entry.srq != 0 ? segment_.srqs[entry.srq].receives : segment_.qps[QueueNumber(entry.qpn).index()].receives)
+  return *(entry.srq != 0 ? segment_.srqs[entry.srq].receives
+                          : segment_.qps[QueueNumber(entry.ends.qpn).index()].receives)
               .queue;
 }
 
@@ -84,6 +85,9 @@ bool CompletionQueue::is_due(uint32_t entry) const {
     __builtin_prefetch(segment_.at<std::byte>(static_cast<Offset>(entry)));
   }
 
+  if (likely_pocket_ != nullptr) __builtin_prefetch(likely_pocket_, 1);
+  context_.spinning.store(false, std::memory_order_relaxed);
+
   uint64_t position = first;
   for (; position < last; ++position) {
     uint32_t entry = cells.entry_at(position);
@@ -99,11 +103,15 @@ bool CompletionQueue::is_due(uint32_t entry) const {
       sent.queue->release_through(sent.position);
     } else {
       ReceiveEntry& received = receive_entry(entry);
-      received.empty_pocket();
+      if (received.is_pocketed()) {
+        likely_pocket_ = received.pocket(segment_).end();
+        received.empty_pocket(segment_);
+      }
       describe(received, wc);
       if (wc.status != IBV_WC_SUCCESS && QueueNumber{wc.qp_num}.slot() == index_.number().slot()) [[unlikely]]
         explain_failure(segment_, QueueNumber{wc.qp_num}.index(), name_of(wc.status));
-      if (timestamp != nullptr) *timestamp = full_timestamp(received.timestamp);
+      if (timestamp != nullptr)
+        *timestamp = full_timestamp(uint64_t{received.timestamp_high} << 32 | received.timestamp_low);
       queue_of(received).retire(received);
     }
   }
@@ -167,13 +175,13 @@ void CompletionQueue::purge(Subject kind, QueueNumber queue) {
   for (uint64_t position = kept_from; position-- > context_.consumed;) {
     const uint32_t entry = cells.entry_at(position);
     const bool sent = (entry & kSendMark) != 0;
-    const bool doomed = kind == Subject::kSrq
-                            ? !sent && receive_entry(entry).srq == queue.index()
-                            : (sent ? send_entry(entry).queue->qpn() : QueueNumber(receive_entry(entry).qpn)) == queue;
+    const bool doomed = kind == Subject::kSrq ? !sent && receive_entry(entry).srq == queue.index()
+                                              : (sent ? send_entry(entry).queue->qpn()
+                                                      : QueueNumber(receive_entry(entry).ends.qpn)) == queue;
     if (!doomed) {
       cells.overwrite(--kept_from, entry);
     } else if (!sent) {
-      receive_entry(entry).empty_pocket_if_mapped();
+      receive_entry(entry).empty_pocket_if_mapped(segment_);
       queue_of(receive_entry(entry)).retire(receive_entry(entry));
     }
   }
@@ -184,7 +192,7 @@ void CompletionQueue::empty_pockets() {
   const std::lock_guard lock{lock_};
   for (uint64_t position = context_.consumed, last = end(); position < last; ++position) {
     if (const uint32_t entry = ring().entry_at(position); (entry & kSendMark) == 0)
-      receive_entry(entry).empty_pocket_if_mapped();
+      receive_entry(entry).empty_pocket_if_mapped(segment_);
   }
 }
 

@@ -16,6 +16,7 @@ class CompletionQueue : Immovable {
 
   uint16_t index() const { return index_.get(); }
   CqContext& context() const { return context_; }
+  Spinlock& lock() { return lock_; }
 
   // A hint that needs no lock.
   bool looks_empty() const {
@@ -34,7 +35,7 @@ class CompletionQueue : Immovable {
   bool resize(uint32_t capacity);
   // Drops the completions of a QP or an SRQ, as destroying or resetting it must.
   void purge(Subject kind, QueueNumber queue);
-  // Puts the short messages of completions that have not been polled in place.
+  // Puts the pocketed messages of completions that have not been polled in place.
   void empty_pockets();
   void collect_receives(std::unordered_set<const ReceiveEntry*>& entries);
 
@@ -54,6 +55,7 @@ class CompletionQueue : Immovable {
   Spinlock lock_;
   std::atomic<const std::atomic<uint64_t>*> next_cell_ = nullptr;
   std::atomic<uint32_t> next_lap_ = 0;
+  const std::byte* likely_pocket_ = nullptr;  // The one after the last.
   Nic& nic_;
   Segment& segment_;
   Heap::Block cells_;

@@ -11,7 +11,9 @@ void signal_owner(const Node& node, const CqContext& cq) {
 
 }  // namespace
 
-uint64_t device_time() { return std::chrono::nanoseconds{std::chrono::system_clock::now().time_since_epoch()}.count(); }
+[[gnu::noinline]] uint64_t device_time() {
+  return std::chrono::nanoseconds{std::chrono::system_clock::now().time_since_epoch()}.count();
+}
 
 void report_overflow(const Node& node, CqContext& cq) noexcept {
   cq.overflowed = true;
@@ -25,7 +27,7 @@ void notify(const Node& node, CqContext& cq) noexcept {
   node.is_ours() ? cq.listener->raise_events() : signal_owner(node, cq);
 }
 
-void notify_if_armed(const Node& node, CqContext& cq, bool solicited) noexcept {
+[[gnu::noinline]] void notify_if_armed(const Node& node, CqContext& cq, bool solicited) noexcept {
   if (cq.armed == CqContext::Armed::kForSolicited && !solicited) return;
   const uint32_t count = ++cq.held_back;
   if (count >= cq.moderation) return notify(node, cq);

@@ -44,11 +44,11 @@ inline void prepare_to_publish(const Node& node, const CqContext& cq) noexcept {
   __builtin_prefetch(&CompletionRing{node.segment(), cq}.cell(cq.tail_hint.load(std::memory_order_relaxed)), 1);
 }
 
-// An error completion counts as solicited.
-inline void publish(const Node& node, CqContext& cq, uint32_t entry, bool solicited) noexcept {
+// An error completion counts as solicited. False if the CQ has overflowed.
+inline bool publish(const Node& node, CqContext& cq, uint32_t entry, bool solicited) noexcept {
   const CompletionRing ring{node.segment(), cq};
   if (cq.overflowed.load(std::memory_order_relaxed)) [[unlikely]]
-    return;
+    return false;
   for (uint64_t position = cq.tail_hint.load(std::memory_order_relaxed);;) {
     std::atomic<uint64_t>& cell = ring.cell(position);
     uint64_t found = cell.load(std::memory_order_acquire);
@@ -58,7 +58,10 @@ inline void publish(const Node& node, CqContext& cq, uint32_t entry, bool solici
     }
     if (position >= cq.room_until.load(std::memory_order_acquire)) {
       const uint64_t room_until = cq.consumed.load(std::memory_order_acquire) + cq.capacity;
-      if (position >= room_until) return report_overflow(node, cq);
+      if (position >= room_until) {
+        report_overflow(node, cq);
+        return false;
+      }
       cq.room_until.store(room_until, std::memory_order_release);
     }
     if (cell.compare_exchange_strong(found, ring.word(position, entry))) {
@@ -68,6 +71,7 @@ inline void publish(const Node& node, CqContext& cq, uint32_t entry, bool solici
   }
   if (cq.armed.load() != CqContext::Armed::kNo) [[unlikely]]
     notify_if_armed(node, cq, solicited);
+  return true;
 }
 
 }  // namespace uroce::nic

@@ -26,6 +26,11 @@ Nic::Nic(std::mutex& control, memory::SharedPages::Policy policy, const Handlers
       bell_(make_bell()),
       pages_(policy, [this](const auto& work) { with_peers_paused(Clock::now() + kPatienceForMove, work); }),
       self_(Node::Whose::kOurs, listener_.slot, getpid(), segment_file_, own_files(), bell_.button),
+      files_(segment().files, pages_.arena(),
+             [this] {
+               self_.memory().files().drop_withdrawn();
+               for (size_t slot = 1; slot < kSlotCount; ++slot) visitors_.ring(static_cast<Slot>(slot));
+             }),
       heap_(segment()),
       keys_(segment()),
       indexes_{IndexPool{1, kLastIndex, random_bits()}, IndexPool{1, kLastIndex, 0},

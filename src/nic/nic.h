@@ -5,6 +5,7 @@
 #include <mutex>
 
 #include "host/progress_thread.h"
+#include "memory/shared_files.h"
 #include "memory/shared_pages.h"
 #include "nic/heap.h"
 #include "nic/key_table.h"
@@ -30,6 +31,7 @@ class Nic : Immovable {
   Heap& heap() { return heap_; }
   KeyTable& keys() { return keys_; }
   memory::SharedPages& pages() { return pages_; }
+  memory::SharedFiles& files() { return files_; }
   Peers& peers() { return peers_; }
   const Visitors& visitors() const { return visitors_; }
   host::ProgressThread& progress() { return progress_; }
@@ -86,6 +88,7 @@ class Nic : Immovable {
   Bell bell_;
   memory::SharedPages pages_;
   Node self_;
+  memory::SharedFiles files_;
   Heap heap_;
   KeyTable keys_;
   std::array<IndexPool, 3> indexes_;

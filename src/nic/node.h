@@ -43,7 +43,7 @@ class Node : Immovable {
         bell_(bell),
         slot_(slot),
         ours_(whose == Whose::kOurs),
-        memory_(pid, std::move(files.arena), std::move(files.memory)) {
+        memory_(pid, std::move(files.arena), std::move(files.memory), this->segment().files) {
     madvise(mapping_.data(), mapping_.size(), MADV_DONTDUMP);
   }
 
@@ -54,7 +54,7 @@ class Node : Immovable {
   bool alive() const { return segment().lifeline.alive(); }
 
   // Has the owner's progress thread look at an object.
-  void signal(Subject subject, uint16_t index) const {
+  [[gnu::noinline]] void signal(Subject subject, uint16_t index) const {
     segment().attention.raise(subject, index);
     if (!LateBell::take(bell_)) host::ring(bell_);
   }

@@ -57,6 +57,7 @@ void Peers::on_readable(Link& link) {
     }
     progress_.forget(link.socket);
   }
+  if (link.node) link.node->memory().files().drop_withdrawn();
   on_change_();
 }
 

@@ -17,8 +17,7 @@ ReceiveQueue::ReceiveQueue(Node& self, Heap& heap, ReceiveList& list, Order orde
     : order_(order),
       max_wr_(max_wr),
       max_sge_(max_sge),
-      stride_(round_up(sizeof(ReceiveEntry) + std::max((std::max(max_sge, 1U) - 1) * sizeof(ibv_sge), sizeof(Pocket)),
-                       kCacheLine)),
+      stride_(round_up(sizeof(ReceiveEntry) + (std::max(max_sge, 1U) - 1) * sizeof(ibv_sge), kCacheLine)),
       self_(self),
       heap_(heap),
       list_(list) {
@@ -47,7 +46,7 @@ void ReceiveQueue::reset() {
     entry.claim.store({}, std::memory_order_relaxed);
     append_free(entry);
   });
-  outstanding_ = position_ = next_due_ = 0;
+  retired_ = position_ = next_due_ = 0;
   orphans_.clear();
   skipped_.clear();
   list_.limit = list_.posted = 0;
@@ -62,7 +61,7 @@ void ReceiveQueue::append_free(ReceiveEntry& entry) {
 }
 
 Status ReceiveQueue::post(const ibv_recv_wr& wr) noexcept {
-  if (outstanding_ >= max_wr_) [[unlikely]]
+  if (outstanding() >= max_wr_) [[unlikely]]
     return reject(rule::kRecvQueueFull, "all {} receives are posted, or completed and not yet polled", max_wr_);
   if (static_cast<uint32_t>(wr.num_sge) > max_sge_) [[unlikely]]
     return reject(rule::kRecvSgeLimit, "wr.num_sge is {}, the queue allows {}", wr.num_sge, max_sge_);
@@ -74,18 +73,25 @@ Status ReceiveQueue::post(const ibv_recv_wr& wr) noexcept {
     if (sge.length != 0) entry.sges()[count++] = sge;
   }
   entry.sge_count = count;
-  ++outstanding_;
+  ReceiveEntry* third = next_of(*next_of(*first_free_));
+  entry.upcoming = self_.segment().offset_of(third);
   list_.posted.store(position_ + 1, std::memory_order_relaxed);
   entry.claim.store({Claim::Phase::kPosted, Slot::kNone, 0, position_++}, std::memory_order_release);
-  __builtin_prefetch(first_free_, 1);
-  __builtin_prefetch(next_of(*first_free_), 1);
+  __builtin_prefetch(third, 1);
+  __builtin_prefetch(next_of(*third), 1);
   return {};
 }
 
-void ReceiveQueue::retire(ReceiveEntry& entry) noexcept {
-  const std::lock_guard lock{lock_};
+void ReceiveQueue::take_back(ReceiveEntry& entry) {
   append_free(entry);
-  --outstanding_;
+  retired_.store(retired_.load(std::memory_order_relaxed) + 1, std::memory_order_release);
+}
+
+// Posting uses only the other end of the chain, so the lock is needed only against the pollers of an SRQ's other CQs.
+void ReceiveQueue::retire(ReceiveEntry& entry) noexcept {
+  std::unique_lock lock{lock_, std::defer_lock};
+  if (order_ == Order::kAsFinished) lock.lock();
+  take_back(entry);
   ++next_due_;
 }
 
@@ -125,7 +131,7 @@ bool ReceiveQueue::resize(uint32_t max_wr) {
   for (const Block& block : blocks_) entries += block.entries;
   if (max_wr + kSpareEntries > entries) add_entries(max_wr + kSpareEntries - entries);
   const std::lock_guard lock{lock_};
-  if (outstanding_ > max_wr) return false;
+  if (outstanding() > max_wr) return false;
   max_wr_ = max_wr;
   return true;
 }
@@ -159,8 +165,7 @@ void ReceiveQueue::reap(Slot dead, const std::unordered_set<const ReceiveEntry*>
 // A datagram arrives whole or not at all, so its receive must serve another.
 void ReceiveQueue::post_again(ReceiveEntry& entry) {
   if (order_ == Order::kAsPosted) skipped_.insert(entry.claim.load().position);
-  append_free(entry);
-  --outstanding_;
+  take_back(entry);
   std::vector<ibv_sge> sges{entry.sges(), entry.sges() + entry.sge_count};
   static_cast<void>(post({entry.wr_id, nullptr, sges.data(), entry.sge_count}));  // It fitted before.
 }

@@ -22,7 +22,7 @@ class ReceiveQueue : Immovable {
 
   uint32_t max_wr() const { return max_wr_; }
   uint32_t max_sge() const { return max_sge_; }
-  uint32_t outstanding() const { return outstanding_; }
+  uint32_t outstanding() const { return position_ - retired_.load(std::memory_order_acquire); }
   Spinlock& lock() { return lock_; }
 
   // With lock() held.
@@ -45,7 +45,7 @@ class ReceiveQueue : Immovable {
   bool resize(uint32_t max_wr);
   // Drops everything. No sender may be inside, and no CQ may point here.
   void reset();
-  // Takes back what a dead process claimed and did not complete.
+  // Takes back what a dead process claimed and did not complete. A QP's own queue also needs its CQ's lock.
   void reap(Slot dead, const std::unordered_set<const ReceiveEntry*>& completed);
   void drop_orphans(uint16_t qp);
 
@@ -57,6 +57,7 @@ class ReceiveQueue : Immovable {
 
   void add_entries(uint32_t count);
   void append_free(ReceiveEntry& entry);
+  void take_back(ReceiveEntry& entry);
   void post_again(ReceiveEntry& entry);
   bool skip_to(uint32_t position) noexcept;
   std::vector<ReceiveEntry*> take_orphans(uint16_t qp);
@@ -71,7 +72,7 @@ class ReceiveQueue : Immovable {
   uint32_t max_wr_;
   uint32_t max_sge_;
   uint32_t stride_;
-  uint32_t outstanding_ = 0;
+  std::atomic<uint32_t> retired_ = 0;
   uint32_t position_ = 0;
   uint32_t next_due_ = 0;
   ReceiveEntry* first_free_ = nullptr;

@@ -27,20 +27,16 @@ bool stop_receiving(QpContext& qp) {
 // In its own process, the responder's caller explains. A datagram's sender only warns.
 bool is_told_by_transport(const Node& node, const QpContext& qp) { return node.is_ours() && is_reliable(qp); }
 
-// A connected QP has one requester, so it needs no atomic addition.
-void count_inflow(QpContext& qp, const Request& request) {
-  const auto add = [](std::atomic<uint64_t>& counter, uint64_t amount) {
-    counter.store(counter.load(std::memory_order_relaxed) + amount, std::memory_order_relaxed);
-  };
+void count_inflow(Inflow& inflow, const Request& request, ibv_mtu mtu) {
   const OpcodeInfo& info = request.info();
   const bool whole = !request.more_follows && request.still_to_come == 0;
-  add(qp.inflow.messages, whole ? 1 : 0);
+  inflow.add_alone(&Inflow::messages, whole ? 1 : 0);
   if (info.carries_data()) [[likely]] {
-    add(qp.inflow.segments, wire::packets_for(request.length, qp.attr.path_mtu));
-    add(qp.inflow.bytes, request.length);
+    inflow.add_alone(&Inflow::segments, wire::packets_for(request.length, mtu));
+    inflow.add_alone(&Inflow::bytes, request.length);
   } else {
-    add(qp.inflow.segments, whole ? 1 : 0);
-    add(qp.inflow.bytes_served, info.fetches() ? request.length : 0);
+    inflow.add_alone(&Inflow::segments, whole ? 1 : 0);
+    inflow.add_alone(&Inflow::bytes_served, info.fetches() ? request.length : 0);
   }
 }
 
@@ -74,10 +70,11 @@ ReceiveEntry* claim(const Target& target, Visitor visitor) {
   return reply;
 }
 
-void finish_receive(const Target& target, ReceiveEntry& receive, const Request& request, bool pocketed = false) {
+void finish_receive(const Target& target, ReceiveEntry& receive, const Request& request,
+                    const Pocket* pocket = nullptr) {
   const OpcodeInfo& info = request.info();
-  const unsigned flags = request.wc_flags | (pocketed ? Pocket::kFlag : 0) | (info.immediate ? IBV_WC_WITH_IMM : 0) |
-                         (info.invalidates ? IBV_WC_WITH_INV : 0);
+  const unsigned flags =
+      request.wc_flags | (info.immediate ? IBV_WC_WITH_IMM : 0) | (info.invalidates ? IBV_WC_WITH_INV : 0);
   complete_receive(target.node, target.inbox, receive,
                    {.status = IBV_WC_SUCCESS,
                     .qpn = target.qp.qpn,
@@ -88,7 +85,8 @@ void finish_receive(const Target& target, ReceiveEntry& receive, const Request& 
                     .wc_flags = static_cast<uint8_t>(flags),
                     .service_level = request.service_level,
                     .source_lid = request.source_lid,
-                    .solicited = request.solicited});
+                    .solicited = request.solicited,
+                    .pocket = pocket});
 }
 
 // As on hardware, a key is checked only for the bytes that arrive.
@@ -115,20 +113,20 @@ Status scatter(const Target& target, std::span<const ibv_sge> sges, uint32_t ski
   return {};
 }
 
-// False for a message that must be scattered, or can be with no system call.
-bool put_in_pocket(const Target& target, ReceiveEntry& receive, const Request& request, LocalBytes& data) {
-  if (request.length > sizeof Pocket::bytes || receive.sge_count != 1) return false;
+// Null for a message that must be scattered, or can be with no system call.
+const Pocket* put_in_pocket(const Target& target, Visitor visitor, const ReceiveEntry& receive, const Request& request,
+                            LocalBytes& data) {
+  const bool whole = request.offset == 0 && !request.more_follows && !request.info().invalidates;
+  if (request.length > Pocket::kLongestShort || request.length == 0 || !whole || receive.sge_count != 1) return nullptr;
   const ibv_sge& sge = receive.first_sge;
   Segment& segment = target.node.segment();
-  KeyEntry& key = segment.keys[key_index(sge.lkey)];
-  if (key.span_count != 0 || request.length == 0 || request.offset != 0 || request.more_follows) return false;
-  const KeyUse use{sge.lkey, IBV_ACCESS_LOCAL_WRITE, target.inbox.pd, target.qp.qpn, sge.addr, request.length};
-  if (look_up(segment, use) == nullptr || key.kind != KeyKind::kRegion || (key.access & IBV_ACCESS_ON_DEMAND) != 0)
-    return false;
-  if (!key.pocketed.load(std::memory_order_relaxed)) key.pocketed = true;
-  receive.pocket().address = place_of(segment, key, sge.addr, request.length).address;
-  data.copy_out(receive.pocket().bytes.data(), request.length);
-  return true;
+  const KeyEntry* key =
+      look_up(segment, {sge.lkey, IBV_ACCESS_LOCAL_WRITE, target.inbox.pd, target.qp.qpn, sge.addr, request.length});
+  Pockets pockets{target.node, visitor};
+  if (key == nullptr || !takes_pockets(*key) || !pockets.make_room(request.length)) return nullptr;
+  Pocket& pocket = pockets.take(sge.lkey, place_of(segment, *key, sge.addr, request.length).address, request.length);
+  data.copy_out(pocket.bytes(), request.length);
+  return &pocket;
 }
 
 Reply place_send(const Target& target, Visitor visitor, const Request& request, LocalBytes& data) {
@@ -144,8 +142,8 @@ Reply place_send(const Target& target, Visitor visitor, const Request& request, 
                                 target.qp.type == IBV_QPT_UD ? ", 40 of them for the GRH" : "", receive->wr_id, room);
     return fail_receive(target, *receive, IBV_WC_LOC_LEN_ERR, {Answer::kInvalidRequest, cause});
   }
-  const bool pocketed = put_in_pocket(target, *receive, request, data);
-  const Status placed = pocketed ? Status{} : scatter(target, sges, request.offset, request.length, data);
+  const Pocket* pocket = put_in_pocket(target, visitor, *receive, request, data);
+  const Status placed = pocket != nullptr ? Status{} : scatter(target, sges, request.offset, request.length, data);
   if (!placed.ok()) [[unlikely]]
     return fail_receive(target, *receive, IBV_WC_LOC_PROT_ERR, {Answer::kOperationError, placed});
   if (request.more_follows) {
@@ -157,7 +155,7 @@ Reply place_send(const Target& target, Visitor visitor, const Request& request, 
     const Status status = invalidate_window(target.node.segment(), request.immediate, target.pd, target.qp.qpn);
     if (!status.ok()) return fail_receive(target, *receive, IBV_WC_MW_BIND_ERR, {Answer::kAccessError, status});
   }
-  finish_receive(target, *receive, request, pocketed);
+  finish_receive(target, *receive, request, pocket);
   return kAck;
 }
 
@@ -268,7 +266,7 @@ Reply carry_out_request(const Target& target, Visitor visitor, const Request& re
 Reply respond(const Target& target, Visitor visitor, const Request& request, LocalBytes& data) noexcept {
   const Reply reply = carry_out_request(target, visitor, request, data);
   if (reply.answer == Answer::kAck || reply.answer == Answer::kOwnerWorking) [[likely]]
-    count_inflow(target.qp, request);
+    count_inflow(target.qp.inflow, request, target.qp.attr.path_mtu);
   return reply;
 }
 

@@ -7,10 +7,12 @@
 #include <array>
 #include <atomic>
 
+#include "base/clock.h"
 #include "base/ids.h"
 #include "base/system.h"
 #include "diag/ledger.h"
 #include "host/lifeline.h"
+#include "memory/span.h"
 #include "nic/attention.h"
 #include "nic/opcodes.h"
 #include "nic/route.h"
@@ -31,6 +33,7 @@ enum class Offset : uint32_t { kNone = 0 };
 // An atomic on the copied tier, which only the memory's owner can carry out.
 struct Errand {
   enum class State : uint8_t { kIdle, kRequested, kDone, kRefused, kAbandoned };
+
   std::atomic<State> state;
   uint8_t opcode;
   QueueNumber qpn;
@@ -42,7 +45,18 @@ struct Errand {
 // One stripe of one visitor. `passes` is odd while that stripe is touching this process's memory or queues.
 struct alignas(kCacheLine) Gate {
   std::atomic<uint32_t> passes;
+  uint32_t oldest_pocket;  // These two count lines of its PocketRing.
+  uint32_t next_pocket;
   Errand errand;
+};
+
+// See pockets.h.
+struct PocketRing {
+  static constexpr uint32_t kLines = 1024;
+  static constexpr uint32_t kLongestMessage = 16 << 10;
+
+  // A pocket never wraps: one that begins near the end runs on into the slack.
+  alignas(kCacheLine) std::array<std::byte, (kLines + 1) * kCacheLine + kLongestMessage> bytes;
 };
 
 enum class KeyKind : uint8_t { kFree, kRegion, kNullRegion, kWindow1, kWindow2 };
@@ -89,6 +103,11 @@ struct Inflow {
   std::atomic<uint64_t> segments;
   std::atomic<uint64_t> bytes;
   std::atomic<uint64_t> bytes_served;
+
+  // A connected QP has one requester, so it needs no atomic addition.
+  void add_alone(std::atomic<uint64_t> Inflow::*counter, uint64_t amount) {
+    (this->*counter).store((this->*counter).load(std::memory_order_relaxed) + amount, std::memory_order_relaxed);
+  }
 };
 
 // See failure.h.
@@ -110,7 +129,8 @@ struct QpContext {
   Route route;
   XrcdId xrcd;
   ibv_qp_attr attr;
-  uint32_t order;  // Of its creation in its process, from 1.
+  std::atomic<Instant> revised;  // Stored after each change to the attributes above.
+  uint32_t order;                // Of its creation in its process, from 1.
   // For faults of receives, by the poller.
   bool receive_failed;
   uint64_t receives_polled;
@@ -145,12 +165,14 @@ class CompletionListener {
 // A ring of words, each published by one compare-and-swap: lap << 32 | the Offset of a finished queue entry.
 struct CqContext {
   enum class Armed : uint8_t { kNo, kForSolicited, kForAny };
+  enum class LongPockets : uint8_t { kNone, kNoneSinceLastLook, kSome };
   alignas(kCacheLine) Offset ring;
   uint32_t ring_order;
   uint32_t capacity;
   bool timestamps;
   std::atomic<bool> overflowed;
   std::atomic<Armed> armed;
+  std::atomic<LongPockets> long_pockets;
   std::atomic<uint32_t> events;
   std::atomic<uint32_t> moderation;  // Completions per event, if more than 1.
   std::atomic<uint32_t> held_back;   // Those that have come towards the next event.
@@ -160,6 +182,7 @@ struct CqContext {
   alignas(kCacheLine) std::atomic<uint64_t> tail_hint;
   std::atomic<uint64_t> room_until;  // Spares producers a look at the consumer's line.
   alignas(kCacheLine) std::atomic<uint64_t> consumed;
+  std::atomic<bool> spinning;  // The program has polled several times in vain since it last found anything.
 };
 
 struct MulticastGroup {
@@ -182,6 +205,7 @@ struct Segment {
   bool wants_wire;   // Even from this host.
   uint64_t capture;  // Equal in processes that write one capture file; else 0.
   alignas(kCacheLine) AttentionBoard attention;
+  memory::FileTable files;
   std::array<std::array<Gate, kStripes>, kSlotCount> gates;
   std::array<std::array<PortCounters, 256>, kMaxDevices> ports;
   std::array<MulticastGroup, kMulticastGroupCeiling * kMaxDevices> groups;
@@ -190,6 +214,7 @@ struct Segment {
   std::array<SrqContext, kTableSize> srqs;
   std::array<CqContext, kTableSize> cqs;
   std::array<KeyEntry, kKeyTableSize> keys;
+  std::array<std::array<PocketRing, kStripes>, kSlotCount> pockets;
   // The heap of queues follows.
 
   template <class T>

@@ -68,7 +68,7 @@ inline uint8_t datagram_opcode(const SendEntry& entry) {
 
 inline uint32_t qkey_to_send(const QpContext& qp, const SendEntry& entry) {
   constexpr uint32_t kUseOwn = 1U << 31;
-  return (entry.datagram.qkey & kUseOwn) != 0 ? qp.attr.qkey : entry.datagram.qkey;
+  return (entry.datagram().qkey & kUseOwn) != 0 ? qp.attr.qkey : entry.datagram().qkey;
 }
 
 }  // namespace uroce::nic

@@ -16,6 +16,7 @@ class Requester : Immovable {
   void start_at(Psn psn);
   Psn next_psn() const { return high_water_; }
   bool under_way() const { return begun_ != 0; }
+  uint32_t messages_under_way() const { return begun_; }
 
   // Acts on timers that have run out, and sends what the window allows. Call it after each of the others too.
   void run(Instant now);

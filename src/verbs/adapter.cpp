@@ -119,6 +119,7 @@ void Adapter::on_alarm() {
 void Adapter::clean_up_after(Slot dead) {
   std::unordered_set<const nic::ReceiveEntry*> completed;
   objects_.for_each<Cq>([&](Cq& cq) { cq.recover(completed); });
+  for (nic::Gate& gate : nic_->segment().gates[index_of(dead)]) gate.oldest_pocket = gate.next_pocket;
   objects_.for_each<Srq>([&](Srq& srq) {
     srq.queue().reap(dead, completed);
     srq.attend();

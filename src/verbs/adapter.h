@@ -3,10 +3,12 @@
 
 #include <list>
 #include <map>
+#include <unordered_set>
 
 #include "direct/backlog.h"
 #include "inquiry/inquiry.h"
 #include "net/wire.h"
+#include "nic/completion_queue.h"
 #include "nic/nic.h"
 #include "profile/settings.h"
 #include "verbs/audit.h"
@@ -35,6 +37,7 @@ class Adapter : Immovable {
 
   // These need the control lock.
   uint64_t pinned_bytes = 0;
+  std::unordered_set<nic::CompletionQueue*> completion_queues;
   std::function<void(Device&)> on_device_failure;
 
   // True in the child of a fork, for the parent's adapter.

@@ -44,10 +44,12 @@ Cq::Cq(Context& context, const ibv_cq_init_attr_ex& attr, const ibv_cq_ex& opera
   queue_.context().attendee = this;
   queue_.context().listener = this;
   if (channel_) ++channel_->refcnt;
+  adapter_.completion_queues.insert(&queue_);
   if (Audit* audit = adapter_.audit()) audit->add_cq(as_public(), attr.cqe);
 }
 
 Cq::~Cq() {
+  adapter_.completion_queues.erase(&queue_);
   if (channel_) --channel_->refcnt;
 }
 
@@ -86,6 +88,7 @@ void Cq::raise_events() noexcept {
 void Cq::attend() {
   raise_events();
   release_held_back_event();
+  look_after_pockets();
   if (!queue_.context().overflowed || overflow_reported_) return;
   const Status cause = reject(rule::kCqOverflow, "all {} entries were waiting to be polled", cqe);
   explain(diag::Origin::created_at(created_at()), cause,
@@ -106,6 +109,22 @@ void Cq::release_held_back_event() {
   }
 }
 
+void Cq::look_after_pockets() {
+  using enum nic::CqContext::LongPockets;
+  constexpr std::chrono::milliseconds kLookEvery{10};
+  auto& pockets = queue_.context().long_pockets;
+  auto seen = pockets.load();
+  if (seen == kNone) return;
+  if (const Instant now = Clock::now(); now >= next_look_at_) {
+    if (seen == kSome || !pockets.compare_exchange_strong(seen, kNone)) {
+      pockets = kNoneSinceLastLook;
+      next_look_at_ = now + kLookEvery;
+      adapter_.remind(queue_.index(), next_look_at_);
+    }
+  }
+  queue_.empty_pockets();
+}
+
 bool Cq::overflow_now(Status cause) {
   if (queue_.context().overflowed.exchange(true)) return false;
   fail(cause);
@@ -120,6 +139,7 @@ void Cq::fail(Status cause) {
 
 void Cq::recover(std::unordered_set<const nic::ReceiveEntry*>& completed) {
   queue_.collect_receives(completed);
+  queue_.empty_pockets();
   if (!queue_.looks_empty()) nic::notify(adapter_.nic().self(), queue_.context());
   attend();
 }

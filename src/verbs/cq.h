@@ -3,6 +3,7 @@
 
 #include "nic/completion_queue.h"
 #include "verbs/domains.h"
+#include "verbs/idling.h"
 
 namespace uroce::verbs {
 
@@ -34,14 +35,14 @@ class Cq final : public Object, public ibv_cq_ex, public nic::Attendee, nic::Com
   bool inherited() const { return adapter_.inherited(); }
 
   int poll(std::span<ibv_wc> completions, uint64_t* timestamp = nullptr) noexcept {
-    yield_if_idle();
+    idling_.before_poll();
     adapter_.backlog().drive();
     net::Wire& wire = adapter_.wire();
     const bool wired = wire.active();
     if (wired && queue_.looks_empty()) wire.drive();
     const int count = queue_.looks_empty() ? 0 : queue_.take(completions, timestamp);
     if (wired) wire.note_poll(count != 0);
-    note_poll(count, wired);
+    if (idling_.after_poll(count != 0, wired)) queue_.context().spinning.store(true, std::memory_order_relaxed);
     return count;
   }
 
@@ -72,23 +73,9 @@ class Cq final : public Object, public ibv_cq_ex, public nic::Attendee, nic::Com
   }
 
  private:
-  void note_poll(int found, bool wired) noexcept {
-    constexpr uint32_t kPollsPerSystemCall = 16;
-    const uint32_t empty =
-        found > 0 ? 0 : empty_polls_.load(std::memory_order_relaxed) + (wired ? kPollsPerSystemCall : 1);
-    empty_polls_.store(empty, std::memory_order_relaxed);
-  }
-  // The thread that would fill this CQ may be waiting for our core. We yield before looking, so that "empty" is never
-  // old news: a program that then finds the peer's disconnection would destroy the QP with its last message unread.
-  void yield_if_idle() noexcept {
-    constexpr uint32_t kEmptyPollsBeforeYield = 1024;
-    if (empty_polls_.load(std::memory_order_relaxed) >= kEmptyPollsBeforeYield) [[unlikely]] {
-      empty_polls_.store(0, std::memory_order_relaxed);
-      sched_yield();
-    }
-  }
   void raise_events() noexcept override;
   void release_held_back_event();
+  void look_after_pockets();
   void fail(Status cause);
 
   Adapter& adapter_;
@@ -96,13 +83,14 @@ class Cq final : public Object, public ibv_cq_ex, public nic::Attendee, nic::Com
   Use<Pd> parent_domain_;
   Quota quota_;
   nic::CompletionQueue queue_;
-  std::atomic<uint32_t> empty_polls_ = 0;
+  Idling idling_;
   nic::Stripe stripe_;
   Cursor cursor_;
   EventDebt completion_debt_{comp_events_completed};
   EventDebt async_debt_{async_events_completed};
   Duration moderation_period_{};
   Instant event_due_ = kNever;
+  Instant next_look_at_{};
   bool overflow_reported_ = false;
 };
 

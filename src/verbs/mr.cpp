@@ -67,16 +67,26 @@ void check(const Profile& profile, const Mr::HostMemory& memory) {
 
 }  // namespace
 
-Mr::Pin::Pin(nic::Nic& nic, const HostMemory& memory) : pages_(nic.pages()) {
-  if (!is_on_demand(memory)) spans_ = pages_.share({memory.address, memory.address + memory.length});
-  if (spans_.empty()) return;
+Mr::Pin::Pin(nic::Nic& nic, const HostMemory& memory) : nic_(nic) {
+  if (is_on_demand(memory)) return;
+  const memory::Range range{memory.address, memory.address + memory.length};
   try {
-    copy_ = nic.heap().allocate(spans_.size() * sizeof(memory::Span));
+    moved_ = nic.pages().share(range);
+    in_files_ = nic.files().share(range);
+    if (published().empty()) return;
+    copy_ = nic.heap().allocate(published().size_bytes());
   } catch (...) {
-    pages_.release(spans_);
+    release();
     throw;
   }
-  std::ranges::copy(spans_, reinterpret_cast<memory::Span*>(copy_.get()));
+  std::merge(moved_.begin(), moved_.end(), in_files_.begin(), in_files_.end(),
+             reinterpret_cast<memory::Span*>(copy_.get()),
+             [](const memory::Span& a, const memory::Span& b) { return a.range.begin < b.range.begin; });
+}
+
+void Mr::Pin::release() {
+  nic_.files().release(in_files_);
+  nic_.pages().release(moved_);
 }
 
 Mr::Locked::Locked(Adapter& adapter, const HostMemory& memory)
@@ -174,8 +184,8 @@ void Mr::withdraw() {
   if (const uint32_t windows = owner().nic().keys().withdraw(key_); windows != 0)
     refuse(rule::kObjectInUse, "{} windows are bound to this region", windows);
   owner().nic().quiesce();
-  if (owner().nic().segment().keys[nic::key_index(key_)].pocketed.exchange(false))
-    owner().objects().for_each<Cq>([](Cq& cq) { cq.queue().empty_pockets(); });
+  if (!owner().nic().segment().keys[nic::key_index(key_)].pocketed.exchange(false)) return;
+  for (nic::CompletionQueue* queue : owner().adapter().completion_queues) queue->empty_pockets();
 }
 
 void Mr::retire() {

@@ -50,14 +50,17 @@ class Mr final : public Object, public ibv_mr {
   class Pin : uroce::Immovable {
    public:
     Pin(nic::Nic& nic, const HostMemory& memory);
-    ~Pin() { pages_.release(spans_); }
+    ~Pin() { release(); }
     std::span<const memory::Span> published() const {
-      return {reinterpret_cast<const memory::Span*>(copy_.get()), spans_.size()};
+      return {reinterpret_cast<const memory::Span*>(copy_.get()), moved_.size() + in_files_.size()};
     }
 
    private:
-    memory::SharedPages& pages_;
-    std::vector<memory::Span> spans_;
+    void release();
+
+    nic::Nic& nic_;
+    std::vector<memory::Span> moved_;
+    std::vector<memory::Span> in_files_;
     nic::Heap::Block copy_;
   };
 

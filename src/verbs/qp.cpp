@@ -267,7 +267,10 @@ void Qp::fail_if_using(const Srq& srq, Status cause) {
 }
 
 void Qp::recover(Slot dead, const std::unordered_set<const nic::ReceiveEntry*>& completed) {
-  if (receives_) receives_->reap(dead, completed);
+  if (receives_) {
+    const std::lock_guard no_polling{recv_cq_->queue().lock()};
+    receives_->reap(dead, completed);
+  }
   attend();
 }
 

@@ -214,6 +214,7 @@ void QpChange::copy_attributes() const {
 
 void QpChange::apply() const {
   copy_attributes();
+  qp_.revised = Clock::now();
   if (to_ == IBV_QPS_RESET || to_ == IBV_QPS_ERR) {
     qp_.state = to_;
     return;

@@ -72,8 +72,44 @@ void Sender::forget_requests() {
   queue_.reset();
 }
 
-Status Sender::post(ibv_send_wr*& wr, Via via, const void* posted_from) noexcept {
+[[gnu::flatten]] Status Sender::post(ibv_send_wr*& wr, Via via, const void* posted_from) noexcept {
   const std::lock_guard lock{*lock_};
+  return wr != nullptr && post_express(*wr, posted_from) ? Status{} : enqueue(wr, via, posted_from);
+}
+
+bool Sender::post_express(const ibv_send_wr& wr, const void* posted_from) {
+  if (wr.next != nullptr || wr.num_sge != 1 || queue_.unfinished() != 0 || is_full(0) ||
+      qp_.state.load(std::memory_order_relaxed) != IBV_QPS_RTS || fault::is_watching()) [[unlikely]]
+    return false;
+  switch (wr.opcode) {
+    case IBV_WR_RDMA_WRITE: return post_express_as<IBV_WR_RDMA_WRITE>(wr, posted_from);
+    case IBV_WR_RDMA_WRITE_WITH_IMM: return post_express_as<IBV_WR_RDMA_WRITE_WITH_IMM>(wr, posted_from);
+    case IBV_WR_SEND: return post_express_as<IBV_WR_SEND>(wr, posted_from);
+    case IBV_WR_SEND_WITH_IMM: return post_express_as<IBV_WR_SEND_WITH_IMM>(wr, posted_from);
+    case IBV_WR_RDMA_READ: return post_express_as<IBV_WR_RDMA_READ>(wr, posted_from);
+    default: return false;
+  }
+}
+
+template <ibv_wr_opcode kOpcode>
+bool Sender::post_express_as(const ibv_send_wr& wr, const void* posted_from) {
+  constexpr const nic::OpcodeInfo& kInfo = nic::kOpcodes[kOpcode];
+  const auto flags = static_cast<uint8_t>((wr.send_flags & heeded_flags_) | forced_flags_);
+  const uint32_t length = wr.sg_list->length;
+  const uint32_t longest = (flags & IBV_SEND_INLINE) == 0
+                               ? largest_message_
+                               : (kInfo.fetches() ? 0 : std::min(cap_.max_inline_data, largest_message_));
+  if (length == 0 || length > longest || cap_.max_send_sge == 0 || (offered_opcodes_ >> kOpcode & 1) == 0) [[unlikely]]
+    return false;
+  std::optional<nic::LateBell> after_our_completion;
+  if (kInfo.operation == Operation::kSend || kInfo.immediate) after_our_completion.emplace();
+  if (!direct_.express().carry<kOpcode>(wr, flags)) [[unlikely]]
+    return false;
+  queue_.add_finished(wr.wr_id, kOpcode, flags, length, posted_from);
+  return true;
+}
+
+[[gnu::noinline]] Status Sender::enqueue(ibv_send_wr*& wr, Via via, const void* posted_from) noexcept {
   posted_from_ = posted_from;
   if (const ibv_qp_state state = qp_.state.load(std::memory_order_relaxed); (refused_states_ >> state & 1) != 0)
       [[unlikely]]
@@ -158,7 +194,7 @@ Status Sender::take_target(const ibv_send_wr& wr, Via via, nic::SendEntry& entry
     const auto* ah = static_cast<const Ah*>(wr.wr.ud.ah);
     if (ah == nullptr || ah->protection() != qp_.pd) [[unlikely]]
       return reject(rule::kSendAh, "wr.ud.ah is {}", ah == nullptr ? "NULL" : "of another PD than the QP");
-    entry.datagram = {ah->route(), QueueNumber{wr.wr.ud.remote_qpn}, wr.wr.ud.remote_qkey};
+    entry.datagram() = {ah->route(), QueueNumber{wr.wr.ud.remote_qpn}, wr.wr.ud.remote_qkey};
     return {};
   }
   const nic::OpcodeInfo& info = entry.info();

@@ -41,6 +41,11 @@ class Sender : Immovable {
   };
 
   bool is_full(uint32_t ahead) const { return queue_.occupied() + ahead >= queue_.depth(); }
+  // False, with nothing done, for a request that has to be enqueued.
+  bool post_express(const ibv_send_wr& wr, const void* posted_from);
+  template <ibv_wr_opcode kOpcode>
+  [[gnu::flatten, gnu::noinline]] bool post_express_as(const ibv_send_wr& wr, const void* posted_from);
+  Status enqueue(ibv_send_wr*& wr, Via via, const void* posted_from) noexcept;
   void commit(uint32_t count);
   [[gnu::cold, gnu::noinline]] void commit_watched(uint32_t count);
   Status accept(const ibv_send_wr& wr, Via via, uint32_t ahead);

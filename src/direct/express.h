@@ -1,0 +1,164 @@
+// The short way for the commonest requests, on an RC connection that the long way has just found sound. It makes the
+// checks that depend on the request. If one fails it declines, having changed nothing, so that every failure is the
+// long way's to explain.
+#pragma once
+
+#include "nic/nic.h"
+#include "nic/opcodes.h"
+#include "nic/receive_list.h"
+#include "wire/timers.h"
+
+namespace uroce::direct {
+
+class Express {
+ public:
+  Express(nic::Nic& nic, nic::QpContext& qp, nic::Visitor visitor, Psn& next_psn)
+      : nic_(nic), segment_(nic.segment()), qp_(qp), visitor_(visitor), next_psn_(next_psn) {}
+
+  // `revised` is the peer's, from before it was checked.
+  void open(const nic::QpContext& peer, Instant revised);
+  void close() { opcodes_ = 0; }
+  void forget_pocket() { long_pocket_.reset(); }
+
+  // `flags` are those that the QP heeds. The request has one SGE, which is not empty.
+  template <ibv_wr_opcode kOpcode>
+  bool carry(const ibv_send_wr& wr, uint8_t flags) noexcept;
+
+  // During a Visit. False while the last message is not yet in its buffer, which the next request must not reveal.
+  bool settle(const nic::Node& node, const nic::QpContext& peer) noexcept {
+    return !long_pocket_ || await_pocket(node, peer);
+  }
+
+ private:
+  std::byte* local_bytes(const ibv_sge& sge, bool writing) const;
+  std::byte* remote_bytes(nic::Node& node, const nic::QpContext& peer, const ibv_send_wr& wr, uint32_t right) const;
+  template <ibv_wr_opcode kOpcode>
+  bool deliver(nic::Node& node, nic::QpContext& peer, const ibv_send_wr& wr, uint8_t flags, const std::byte* data);
+  bool may_pocket_long(const nic::Node& node, const nic::CqContext& cq, uint32_t length);
+  bool await_pocket(const nic::Node& node, const nic::QpContext& peer) noexcept;
+
+  nic::Nic& nic_;
+  nic::Segment& segment_;
+  nic::QpContext& qp_;
+  nic::Visitor visitor_;
+  Psn& next_psn_;
+  uint32_t opcodes_ = 0;  // A bit for each that both QPs allow.
+  Instant peer_revised_{};
+  std::optional<uint32_t> long_pocket_;  // Its position, until it is seen to be empty.
+  uint32_t long_pockets_shunned_ = 0;    // For this many more messages.
+};
+
+inline std::byte* Express::local_bytes(const ibv_sge& sge, bool writing) const {
+  const uint32_t right = writing ? uint32_t{IBV_ACCESS_LOCAL_WRITE} : nic::kAccessLocalRead;
+  const nic::KeyEntry* key = nic::look_up(segment_, {sge.lkey, right, qp_.pd, qp_.qpn, sge.addr, sge.length});
+  if (key == nullptr || key->kind != nic::KeyKind::kRegion || (key->access & IBV_ACCESS_ON_DEMAND) != 0) [[unlikely]]
+    return nullptr;
+  return pointer_to(key->address + (sge.addr - key->iova));
+}
+
+inline std::byte* Express::remote_bytes(nic::Node& node, const nic::QpContext& peer, const ibv_send_wr& wr,
+                                        uint32_t right) const {
+  const auto [address, rkey] = wr.wr.rdma;
+  const uint32_t length = wr.sg_list->length;
+  const nic::KeyEntry* key = nic::look_up(node.segment(), {rkey, right, peer.pd, peer.qpn, address, length});
+  return key == nullptr ? nullptr : node.memory().mapped(nic::place_of(node.segment(), *key, address, length));
+}
+
+template <ibv_wr_opcode kOpcode>
+bool Express::carry(const ibv_send_wr& wr, uint8_t flags) noexcept {
+  constexpr const nic::OpcodeInfo& kInfo = nic::kOpcodes[kOpcode];
+  if ((opcodes_ >> kOpcode & 1) == 0) [[unlikely]]
+    return false;
+  const ibv_sge& sge = *wr.sg_list;
+  const uint32_t length = sge.length;
+  std::byte* local = (flags & IBV_SEND_INLINE) != 0 ? pointer_to(sge.addr) : local_bytes(sge, kInfo.fetches());
+  const QueueNumber peer_qpn{qp_.attr.dest_qp_num};
+  nic::Node* node = nic_.peers().reach(peer_qpn.slot()).node;
+  if (local == nullptr || node == nullptr) [[unlikely]]
+    return false;
+
+  const nic::Visit visit{*node, visitor_};
+  nic::QpContext& peer = node->segment().qps[peer_qpn.index()];
+  if (!visit.admitted() || !nic::can_receive(peer.state.load(std::memory_order_acquire)) ||
+      peer.revised.load(std::memory_order_relaxed) != peer_revised_ || peer.unplugged.load(std::memory_order_relaxed) ||
+      peer.expected_psn != next_psn_ || !settle(*node, peer)) [[unlikely]]
+    return false;
+
+  if constexpr (kInfo.operation == nic::Operation::kSend || kInfo.immediate) {
+    if (!deliver<kOpcode>(*node, peer, wr, flags, local)) return false;
+  } else {
+    std::byte* remote = remote_bytes(*node, peer, wr, kInfo.remote_right);
+    if (remote == nullptr) [[unlikely]]
+      return false;
+    kInfo.fetches() ? memory::copy_tail_last(local, remote, length) : memory::copy_tail_last(remote, local, length);
+  }
+  const uint32_t packets = wire::packets_for(length, qp_.attr.path_mtu);
+  peer.expected_psn = next_psn_ = next_psn_ + packets;
+  peer.inflow.add_alone(&nic::Inflow::messages, 1);
+  peer.inflow.add_alone(&nic::Inflow::segments, kInfo.fetches() ? 1 : packets);
+  peer.inflow.add_alone(kInfo.fetches() ? &nic::Inflow::bytes_served : &nic::Inflow::bytes, length);
+  return true;
+}
+
+// A request that uses up a receive.
+template <ibv_wr_opcode kOpcode>
+bool Express::deliver(nic::Node& node, nic::QpContext& peer, const ibv_send_wr& wr, uint8_t flags,
+                      const std::byte* data) {
+  constexpr const nic::OpcodeInfo& kInfo = nic::kOpcodes[kOpcode];
+  constexpr bool kIsSend = kInfo.operation == nic::Operation::kSend;
+  nic::Segment& segment = node.segment();
+  nic::CqContext& cq = segment.cqs[peer.inbox.cq];
+  const uint32_t length = wr.sg_list->length;
+  nic::FirstReceive first{node, peer.inbox};
+  if (!first.exists()) [[unlikely]]
+    return false;
+
+  const ibv_sge into = first.entry().first_sge;
+  nic::Pockets pockets{node, visitor_};
+  memory::Place place{};
+  std::byte* target = nullptr;
+  if constexpr (kIsSend) {
+    if (first.entry().sge_count == 0 || into.length < length) [[unlikely]]
+      return false;
+    const nic::KeyEntry* key =
+        nic::look_up(segment, {into.lkey, IBV_ACCESS_LOCAL_WRITE, peer.inbox.pd, peer.qpn, into.addr, length});
+    if (key == nullptr) [[unlikely]]
+      return false;
+    place = nic::place_of(segment, *key, into.addr, length);
+    target = node.memory().mapped(place);
+    if (target == nullptr &&
+        !(nic::takes_pockets(*key) && (length <= nic::Pocket::kLongestShort || may_pocket_long(node, cq, length)) &&
+          pockets.make_room(length)))
+      return false;
+  } else if (target = remote_bytes(node, peer, wr, kInfo.remote_right); target == nullptr) {
+    return false;
+  }
+  if (!first.claim(visitor_.slot, peer.qpn.index())) [[unlikely]]
+    return false;
+
+  nic::Pocket* pocket = nullptr;
+  if (target == nullptr) {
+    if (length > nic::Pocket::kLongestShort) long_pocket_ = pockets.next_position();
+    pocket = &pockets.take(into.lkey, place.address, length);
+    target = pocket->bytes();
+  }
+  memory::copy_tail_last(target, data, length);
+  nic::complete_receive(node, peer.inbox, first.entry(),
+                        {.status = IBV_WC_SUCCESS,
+                         .qpn = peer.qpn,
+                         .opcode = kIsSend ? IBV_WC_RECV : IBV_WC_RECV_RDMA_WITH_IMM,
+                         .byte_len = length,
+                         .immediate = kInfo.immediate ? wr.imm_data : 0,
+                         .source_qpn = qp_.qpn,
+                         .wc_flags = kInfo.immediate ? IBV_WC_WITH_IMM : 0,
+                         .solicited = (flags & IBV_SEND_SOLICITED) != 0,
+                         .pocket = pocket});
+  if (pocket != nullptr) pockets.prepare_next(length);
+  // The owner looks in on the CQ for as long as such pockets come, in case the program stops polling.
+  using enum nic::CqContext::LongPockets;
+  if (long_pocket_ && cq.long_pockets != kSome && cq.long_pockets.exchange(kSome) == kNone) [[unlikely]]
+    node.signal(nic::Subject::kCq, peer.inbox.cq);
+  return true;
+}
+
+}  // namespace uroce::direct
