@@ -52,7 +52,8 @@ verbs-on-rxe: everything
 	tests/interop/verbs-on-rxe $(BUILD)
 
 bench: everything
-	/usr/bin/python3 -B bench/compare.py $(BUILD) $(BENCH_FLAGS)
+	@scripts/install-packages bench
+	/usr/bin/python3 -B bench/run.py $(BUILD) $(BENCH_FLAGS)
 
 lint:
 	@scripts/install-packages build test lint

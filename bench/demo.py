@@ -4,6 +4,7 @@
 import sys
 from pathlib import Path
 
+import tables
 import tools
 from tools import Load
 
@@ -16,10 +17,10 @@ def main(build: Path) -> None:
     print(tools.output_of([str(build / "bin/uroce"), "run", "--", "ibv_devinfo"]), flush=True)
     rows = [["Stock perftest, two processes", "Latency, 8 B", "Bandwidth, 64 KiB"]]
     for verb in ("write", "send", "read"):
-        figures = [tools.figure_text(tools.perftest(build, f"ib_{verb}_{kind}", load), load)
+        figures = [tables.figure_text(tools.perftest(build, f"ib_{verb}_{kind}", load), load)
                    for kind, load in (("lat", LATENCY), ("bw", BANDWIDTH))]
         rows.append([f"ib_{verb}_lat, ib_{verb}_bw", *figures])
-    tools.print_table(rows)
+    print(tables.markdown(rows), end="")
 
 
 if __name__ == "__main__":

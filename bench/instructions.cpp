@@ -42,6 +42,7 @@ void count_all(int calls) {
   const auto send = [&] { post(pair.near, IBV_WR_SEND, from, pair.target); };
   const auto await_both = [&] { await(pair.cq), await(pair.cq); };
 
+  repeat("nothing", [] { counted(0, [] { return 0; }); });
   repeat("`ibv_post_send`, WRITE", [&] { counted_post(IBV_WR_RDMA_WRITE, false), write(), await(pair.cq); });
   repeat("`ibv_post_send`, signalled WRITE", [&] { counted_post(IBV_WR_RDMA_WRITE, true), await(pair.cq); });
   repeat("`ibv_post_send`, signalled READ", [&] { counted_post(IBV_WR_RDMA_READ, true), await(pair.cq); });

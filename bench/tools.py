@@ -6,9 +6,11 @@ import socket
 import subprocess
 import time
 from dataclasses import dataclass
+from enum import Enum
 from pathlib import Path
 
-SECONDS_PER_RUN = 120
+SECONDS_PER_RUN = 300
+ROOT = Path(__file__).resolve().parent.parent
 
 
 class BenchError(Exception):
@@ -20,6 +22,13 @@ class Load:
     size: int
     iterations: int
     is_latency: bool
+
+
+class Manner(Enum):
+    PLAIN = ""
+    COPIED = "copied"
+    EVENTS = "events"
+    ONE_CORE = "one core"
 
 
 def cpus() -> tuple[int, int]:
@@ -50,11 +59,13 @@ def on_two_hosts() -> bool:
     return "HOST_B" in os.environ
 
 
-def client_output(server_words: list[str], client_words: list[str] | None = None) -> str:
+def client_output(server_words: list[str], client_words: list[str] | None = None,
+                  manner: Manner = Manner.PLAIN) -> str:
     """Runs a server and its client, each on a CPU of its own. Under two-hosts, the client is on host B."""
     port = free_port()
+    places = cpus()[:1] * 2 if manner is Manner.ONE_CORE else cpus()
     server_command, client_command = (["taskset", "-c", str(cpu), *words, "-p", str(port)]
-                                      for cpu, words in zip(cpus(), (server_words, client_words or server_words)))
+                                      for cpu, words in zip(places, (server_words, client_words or server_words)))
     if on_two_hosts():
         client_command[:0] = ["nsenter", f"--net={os.environ['HOST_B']}"]
     if client_words is None:
@@ -83,16 +94,27 @@ def figure(output: str, column: int) -> float:
     return float(rows[-1][column])
 
 
-def perftest(build: Path, program: str, load: Load, memory: str = "auto") -> float:
-    run = [str(build / "bin/uroce"), "run", "--memory", memory, *(["--netdev", "net0"] if on_two_hosts() else []), "--"]
-    output = client_output([*run, program, "-F", "-s", str(load.size), "-n", str(load.iterations)])
-    return figure(output, 5 if load.is_latency else 3)  # The averages.
+def perftest_words(program: str, load: Load) -> list[str]:
+    """It prints only its average, with more digits than its table has."""
+    return [program, "-F", "-s", str(load.size), "-n", str(load.iterations),
+            "--output", "latency" if load.is_latency else "bandwidth"]
 
 
-def ucx(test: str, load: Load) -> float:
+def uroce_run(build: Path, *options: str) -> list[str]:
+    return [str(build / "bin/uroce"), "run", *options, *(["--netdev", "net0"] if on_two_hosts() else []), "--"]
+
+
+def perftest(build: Path, program: str, load: Load, manner: Manner = Manner.PLAIN) -> float:
+    run = uroce_run(build, "--memory", "copy" if manner is Manner.COPIED else "auto")
+    events = ["-e"] if manner is Manner.EVENTS else []
+    return figure(client_output([*run, *perftest_words(program, load), *events], manner=manner), 0)
+
+
+def ucx(test: str, load: Load, manner: Manner = Manner.PLAIN) -> float:
     transports = ["UCX_TLS=tcp", "UCX_NET_DEVICES=net0"] if on_two_hosts() else ["UCX_TLS=sm,self"]
-    command = ["env", *transports, "ucx_perftest", "-f", "-t", test]
-    output = client_output([*command, "-s", str(load.size), "-n", str(load.iterations)])
+    waiting = ["-E", "sleep"] if manner in (Manner.EVENTS, Manner.ONE_CORE) else []  # Polling, it never gives way.
+    command = ["env", *transports, "ucx_perftest", "-f", "-t", test, *waiting]
+    output = client_output([*command, "-s", str(load.size), "-n", str(load.iterations)], manner=manner)
     return figure(output, 3 if load.is_latency else 5)  # The averages over the whole run.
 
 
@@ -101,9 +123,16 @@ def iperf3() -> float:
     return figure(str(json.loads(output)["end"]["sum_received"]["bits_per_second"] / 8 / 2**20), 0)
 
 
-def floor(build: Path, load: Load) -> float:
-    kind = "latency" if load.is_latency else "bandwidth"
-    return figure(output_of([str(build / "bench/floor"), kind, *map(str, (load.size, load.iterations, *cpus()))]), 0)
+def floor(build: Path, load: Load, copy: str = "memcpy") -> float:
+    kind = "latency" if load.is_latency else copy
+    words = map(str, (load.size, load.iterations, *reversed(cpus())))  # It copies on the CPU that a client has.
+    return figure(output_of([str(build / "bench/floor"), kind, *words]), 0)
+
+
+def named_figures(build: Path, program: str, what: str, amount: int, *options: str) -> dict[str, float]:
+    """Of bench/scale or bench/crowd."""
+    output = output_of([*uroce_run(build, *options), str(build / "bench" / program), what, str(amount)])
+    return {name: float(value) for name, value in map(str.split, output.splitlines())}
 
 
 def connections(build: Path) -> tuple[float, float]:
@@ -119,28 +148,7 @@ def mpi_pingpong(build: Path, load: Load, transports: str) -> float:
     if transports == "tcp":
         settings.append("UCX_NET_DEVICES=lo")
     device = [str(build / "bin/uroce"), "run", "--require-traffic", "--"] if "rc_v" in transports else []
-    alone = [str(Path(__file__).parent.parent / "scripts/cluster"), "1"]  # mpirun listens on every interface.
+    alone = [str(ROOT / "scripts/cluster"), "1"]  # mpirun listens on every interface.
     job = ["mpirun.openmpi", "-n", "2", "-host", "localhost:2", "--bind-to", "hwthread", "--use-hwthread-cpus"]
     program = [str(build / "bench/mpi_pingpong"), str(load.size), str(load.iterations)]
     return figure(output_of([*alone, "env", *settings, *device, *job, *program]), 0)
-
-
-def size_text(size: int) -> str:
-    if size >= 2**20:
-        return f"{size // 2**20} MiB"
-    return f"{size // 1024} KiB" if size >= 1024 else f"{size} B"
-
-
-def figure_text(value: float, load: Load) -> str:
-    if load.is_latency:
-        return f"{value:.2f} µs"
-    if load.size < 1024:
-        return f"{value * 2**20 / load.size / 1e6:.1f} M/s"
-    return f"{value * 2**20 / 1e9:.1f} GB/s"
-
-
-def print_table(rows: list[list[str]]) -> None:
-    """As Markdown, with the first row as its heading."""
-    widths = [max(map(len, column)) for column in zip(*rows)]
-    for row in [rows[0], ["-" * width for width in widths], *rows[1:]]:
-        print("| " + " | ".join(cell.ljust(width) for cell, width in zip(row, widths)) + " |")

@@ -18,6 +18,12 @@ void Express::open(const nic::QpContext& peer, Instant revised) {
   peer_revised_ = revised;
 }
 
+bool Express::copy_in_parts(memory::AddressSpace& memory, memory::Place place, std::byte* local, bool reading) {
+  const memory::Piece piece{local, place.size};
+  memory::LocalBytes data{&piece};
+  return reading ? memory.read(place, data) : memory.write(place, data);
+}
+
 // Only for a receiver that is about to poll. In our own process, that could be this very thread.
 [[gnu::noinline]] bool Express::may_pocket_long(const nic::Node& node, const nic::CqContext& cq, uint32_t length) {
   if (length > nic::PocketRing::kLongestMessage || node.is_ours()) return false;

@@ -31,9 +31,12 @@ class Express {
 
  private:
   std::byte* local_bytes(const ibv_sge& sge, bool writing) const;
-  std::byte* remote_bytes(nic::Node& node, const nic::QpContext& peer, const ibv_send_wr& wr, uint32_t right) const;
+  static const nic::KeyEntry* remote_key(const nic::Node& node, const nic::QpContext& peer, const ibv_send_wr& wr,
+                                         uint32_t right);
   template <ibv_wr_opcode kOpcode>
   bool deliver(nic::Node& node, nic::QpContext& peer, const ibv_send_wr& wr, uint8_t flags, const std::byte* data);
+  [[gnu::noinline]] static bool copy_in_parts(memory::AddressSpace& memory, memory::Place place, std::byte* local,
+                                              bool reading);
   bool may_pocket_long(const nic::Node& node, const nic::CqContext& cq, uint32_t length);
   bool await_pocket(const nic::Node& node, const nic::QpContext& peer) noexcept;
 
@@ -56,12 +59,10 @@ inline std::byte* Express::local_bytes(const ibv_sge& sge, bool writing) const {
   return pointer_to(key->address + (sge.addr - key->iova));
 }
 
-inline std::byte* Express::remote_bytes(nic::Node& node, const nic::QpContext& peer, const ibv_send_wr& wr,
-                                        uint32_t right) const {
-  const auto [address, rkey] = wr.wr.rdma;
-  const uint32_t length = wr.sg_list->length;
-  const nic::KeyEntry* key = nic::look_up(node.segment(), {rkey, right, peer.pd, peer.qpn, address, length});
-  return key == nullptr ? nullptr : node.memory().mapped(nic::place_of(node.segment(), *key, address, length));
+inline const nic::KeyEntry* Express::remote_key(const nic::Node& node, const nic::QpContext& peer,
+                                                const ibv_send_wr& wr, uint32_t right) {
+  return nic::look_up(node.segment(),
+                      {wr.wr.rdma.rkey, right, peer.pd, peer.qpn, wr.wr.rdma.remote_addr, wr.sg_list->length});
 }
 
 template <ibv_wr_opcode kOpcode>
@@ -87,10 +88,15 @@ bool Express::carry(const ibv_send_wr& wr, uint8_t flags) noexcept {
   if constexpr (kInfo.operation == nic::Operation::kSend || kInfo.immediate) {
     if (!deliver<kOpcode>(*node, peer, wr, flags, local)) return false;
   } else {
-    std::byte* remote = remote_bytes(*node, peer, wr, kInfo.remote_right);
-    if (remote == nullptr) [[unlikely]]
+    const nic::KeyEntry* key = remote_key(*node, peer, wr, kInfo.remote_right);
+    if (key == nullptr) [[unlikely]]
       return false;
-    kInfo.fetches() ? memory::copy_tail_last(local, remote, length) : memory::copy_tail_last(remote, local, length);
+    const memory::Place place = nic::place_of(node->segment(), *key, wr.wr.rdma.remote_addr, length);
+    if (std::byte* remote = node->memory().mapped(place)) [[likely]] {
+      kInfo.fetches() ? memory::copy_tail_last(local, remote, length) : memory::copy_tail_last(remote, local, length);
+    } else if (!copy_in_parts(node->memory(), place, local, kInfo.fetches())) {
+      return false;  // The long way copies the same bytes, as far as the same fault.
+    }
   }
   const uint32_t packets = wire::packets_for(length, qp_.attr.path_mtu);
   peer.expected_psn = next_psn_ = next_psn_ + packets;
@@ -130,8 +136,10 @@ bool Express::deliver(nic::Node& node, nic::QpContext& peer, const ibv_send_wr& 
         !(nic::takes_pockets(*key) && (length <= nic::Pocket::kLongestShort || may_pocket_long(node, cq, length)) &&
           pockets.make_room(length)))
       return false;
-  } else if (target = remote_bytes(node, peer, wr, kInfo.remote_right); target == nullptr) {
-    return false;
+  } else {
+    const nic::KeyEntry* key = remote_key(node, peer, wr, kInfo.remote_right);
+    if (key != nullptr) target = node.memory().mapped(nic::place_of(segment, *key, wr.wr.rdma.remote_addr, length));
+    if (target == nullptr) return false;
   }
   if (!first.claim(visitor_.slot, peer.qpn.index())) [[unlikely]]
     return false;

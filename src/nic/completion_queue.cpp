@@ -85,7 +85,10 @@ bool CompletionQueue::is_due(uint32_t entry) const {
     __builtin_prefetch(segment_.at<std::byte>(static_cast<Offset>(entry)));
   }
 
-  if (likely_pocket_ != nullptr) __builtin_prefetch(likely_pocket_, 1);
+  if ((cells.entry_at(first) & kSendMark) == 0) {
+    for (size_t offset = 0; offset < likely_pocket_.size(); offset += kCacheLine)
+      __builtin_prefetch(&likely_pocket_[offset]);
+  }
   context_.spinning.store(false, std::memory_order_relaxed);
 
   uint64_t position = first;
@@ -103,10 +106,8 @@ bool CompletionQueue::is_due(uint32_t entry) const {
       sent.queue->release_through(sent.position);
     } else {
       ReceiveEntry& received = receive_entry(entry);
-      if (received.is_pocketed()) {
-        likely_pocket_ = received.pocket(segment_).end();
-        received.empty_pocket(segment_);
-      }
+      likely_pocket_ = received.is_pocketed() ? received.pocket(segment_).successor() : std::span<const std::byte>{};
+      if (received.is_pocketed()) received.empty_pocket(segment_);
       describe(received, wc);
       if (wc.status != IBV_WC_SUCCESS && QueueNumber{wc.qp_num}.slot() == index_.number().slot()) [[unlikely]]
         explain_failure(segment_, QueueNumber{wc.qp_num}.index(), name_of(wc.status));

@@ -55,7 +55,7 @@ class CompletionQueue : Immovable {
   Spinlock lock_;
   std::atomic<const std::atomic<uint64_t>*> next_cell_ = nullptr;
   std::atomic<uint32_t> next_lap_ = 0;
-  const std::byte* likely_pocket_ = nullptr;  // The one after the last.
+  std::span<const std::byte> likely_pocket_;
   Nic& nic_;
   Segment& segment_;
   Heap::Block cells_;

@@ -3,6 +3,7 @@
 #pragma once
 
 #include <cstring>
+#include <span>
 
 #include "memory/address_space.h"
 #include "nic/keys.h"
@@ -20,11 +21,17 @@ struct Pocket {
   uint32_t length;
   std::atomic<bool> full;
 
+  // A long message begins on a line of its own, which makes both copies faster.
+  static constexpr uint32_t lead_for(uint32_t length) { return length > kLongestShort ? kCacheLine : sizeof(Pocket); }
   static constexpr uint32_t lines_for(uint32_t length) {
-    return (sizeof(Pocket) + length + kCacheLine - 1) / kCacheLine;
+    return (lead_for(length) + length + kCacheLine - 1) / kCacheLine;
   }
-  std::byte* bytes() { return reinterpret_cast<std::byte*>(this + 1); }
-  const std::byte* end() const { return reinterpret_cast<const std::byte*>(this) + lines_for(length) * kCacheLine; }
+  std::byte* bytes() { return reinterpret_cast<std::byte*>(this) + lead_for(length); }
+  // Where its visitor would put another of the same length.
+  std::span<const std::byte> successor() const {
+    const size_t size = size_t{lines_for(length)} * kCacheLine;
+    return {reinterpret_cast<const std::byte*>(this) + size, size};
+  }
 };
 
 inline bool takes_pockets(const KeyEntry& key) {
