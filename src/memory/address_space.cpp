@@ -15,6 +15,12 @@ AddressSpace::~AddressSpace() {
   }
 }
 
+bool AddressSpace::is_window(uint64_t address) const {
+  return std::ranges::any_of(windows_, [&](const Window& window) {
+    return window.number_plus_one != 0 && address - address_of(window.data) < kWindowBytes;
+  });
+}
+
 // Null when no window can be had; the copied tier reaches the same pages.
 [[gnu::noinline]] std::byte* AddressSpace::find_window(uint64_t number) {
   const std::lock_guard lock{mapping_};

@@ -30,6 +30,7 @@ class AddressSpace : Immovable {
   ~AddressSpace();
 
   FileViews& files() { return files_; }
+  bool is_window(uint64_t address) const;
 
   // False if the memory is gone.
   [[nodiscard]] bool write(const Place& place, LocalBytes& source) {

@@ -47,8 +47,8 @@ bool is_lone_malloc_page(Range pages) {
 
 }  // namespace
 
-SharedPages::SharedPages(Policy policy, Exclusively exclusively)
-    : policy_(policy), exclusively_(std::move(exclusively)) {
+SharedPages::SharedPages(Policy policy, Exclusively exclusively, IsWindow is_window)
+    : policy_(policy), exclusively_(std::move(exclusively)), is_window_(std::move(is_window)) {
   try {
     if (policy != Policy::kNever) arena_.emplace();
   } catch (const std::system_error&) {
@@ -137,7 +137,7 @@ bool SharedPages::move_out(const Extent& extent) const {
   uint64_t found = 0;
   const auto collect = [&](const Area& area) {
     const Range common = offsets.within({area.file_offset, area.file_offset + area.range.size()});
-    if (!arena_->holds(area) || common.empty()) return;
+    if (common.empty() || !is_moved(area)) return;
     const uint64_t begin = area.range.begin + (common.begin - area.file_offset);
     ours.push_back(area.within({begin, begin + common.size()}));
     found += common.size();
@@ -190,7 +190,7 @@ SharedPages::Extents::iterator SharedPages::first_ending_after(uint64_t offset) 
 void SharedPages::make_all_private() const noexcept {
   if (!any_shared()) return;
   AreaReader{}.for_each(kEverywhere, [&](const Area& area) {
-    if (arena_->holds(area)) arena_->copy_out(area);
+    if (is_moved(area)) arena_->copy_out(area);
   });
 }
 

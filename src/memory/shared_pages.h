@@ -17,7 +17,10 @@ class SharedPages : Immovable {
   // Runs its argument while no peer touches this process's memory, or not at all if one will not let go.
   using Exclusively = std::function<void(const std::function<void()>&)>;
 
-  SharedPages(Policy policy, Exclusively exclusively);
+  // Whether an address is in a window, which maps the arena too but is not the program's memory.
+  using IsWindow = std::function<bool(uint64_t)>;
+
+  SharedPages(Policy policy, Exclusively exclusively, IsWindow is_window);
 
   const Arena* arena() const { return arena_ ? &*arena_ : nullptr; }
   bool any_shared() const { return !extents_.empty(); }
@@ -39,6 +42,7 @@ class SharedPages : Immovable {
   };
   using Extents = std::map<uint64_t, Extent>;
 
+  bool is_moved(const Area& area) const { return arena_->holds(area) && !is_window_(area.range.begin); }
   std::vector<Range> movable_parts(Range pages, Arena::Writers writers) const;
   void move_in(Range pages, Arena::Writers writers);
   bool move_out(const Extent& extent) const;
@@ -47,6 +51,7 @@ class SharedPages : Immovable {
 
   Policy policy_;
   Exclusively exclusively_;
+  IsWindow is_window_;
   std::optional<Arena> arena_;
   Extents extents_;
   std::vector<uint64_t> unused_;  // Extents that no region needs but that could not move back yet.

@@ -24,7 +24,9 @@ Nic::Nic(std::mutex& control, memory::SharedPages::Policy policy, const Handlers
       segment_file_(make_sparse_file("uroce-queues", kSegmentBytes)),
       memory_file_(open("/proc/self/mem", O_RDWR | O_CLOEXEC)),
       bell_(make_bell()),
-      pages_(policy, [this](const auto& work) { with_peers_paused(Clock::now() + kPatienceForMove, work); }),
+      pages_(
+          policy, [this](const auto& work) { with_peers_paused(Clock::now() + kPatienceForMove, work); },
+          [this](uint64_t address) { return self_.memory().is_window(address); }),
       self_(Node::Whose::kOurs, listener_.slot, getpid(), segment_file_, own_files(), bell_.button),
       files_(segment().files, pages_.arena(),
              [this] {

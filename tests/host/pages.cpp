@@ -70,6 +70,24 @@ TEST(Pages, NeverMoveWithMemoryCopy) {
   with_memory("copy", {[](Side& side) { EXPECT_FALSE(is_moved(side.registered(map_pages(kSize)).bytes.data())); }});
 }
 
+TEST(Pages, UnmappedBeforeTheirDeregistrationLeaveTheirAddressUsable) {
+  with_memory("auto", {[](Side& side) {
+                const Buffer source = moved_buffer(side);
+                ibv_qp* qp = side.new_qp();
+                side.connect(qp, side.address_of(qp));
+                const auto pages = map_pages(kSize);
+                for (int round = 0; round < 2; ++round) {
+                  const Buffer target = side.registered(pages);
+                  ASSERT_TRUE(is_moved(pages.data()));
+                  Request{IBV_WR_RDMA_WRITE, {source.sge(0, kSize)}, target.remote()}.post(qp);
+                  side.expect_completion();
+                  EXPECT_TRUE(holds(pages, pattern(1, kSize)));
+                  map_over(pages);
+                  MUST(ibv_dereg_mr(target.mr));
+                }
+              }});
+}
+
 TEST(Pages, OfFilesStacksAndOnDemandRegionsNeverMove) {
   with_memory(
       "share", {[](Side& side) {
