@@ -1,8 +1,9 @@
 BUILD ?= build
 JOBS ?= $(shell nproc)
+FUZZ_SECONDS ?= 20
 CONFIGURE = cmake -S . -B $(BUILD) -G Ninja --log-level=WARNING $(CMAKE_FLAGS)
 
-.PHONY: all deps demo tour package everything test test-latest test-install test-ceph interop verbs-on-rxe bench lint format clean
+.PHONY: all deps demo tour package everything test test-latest test-install test-ceph fuzz soak interop verbs-on-rxe bench lint format clean
 
 all: deps
 	$(CONFIGURE) -DBUILD_TESTING=OFF
@@ -43,6 +44,14 @@ test-install: package
 test-ceph: all
 	@scripts/install-packages ceph
 	PATH="$(abspath $(BUILD))/bin:$$PATH" scripts/cluster 2 tests/stacks/ceph
+
+fuzz: everything
+	@scripts/install-packages fuzz
+	scripts/fuzz $(BUILD)/fuzz $(FUZZ_SECONDS)
+
+soak: everything
+	TEST_SOAK=1 ctest --test-dir $(BUILD) --output-on-failure --no-tests=error -R '^reliability'
+	$(MAKE) fuzz FUZZ_SECONDS=600
 
 interop: everything
 	tests/interop/against-rxe $(BUILD)

@@ -144,7 +144,7 @@ def against_rxe(build: Path, _rounds: int) -> Rows:
             shutil.copytree(build / folder, Path(share, folder), symlinks=True)
         script = []
         for program, load in loads.items():
-            for run in [], [f"{share}/bin/uroce", "run", "--"]:
+            for run in list[str](), [f"{share}/bin/uroce", "run", "--"]:
                 end = shlex.join([*run, *tools.perftest_words(program, load)])
                 script += [f"taskset -c 0 {end} >/dev/null &", "until ss -Hltn | grep -q :18515; do sleep 0.1; done",
                            f"taskset -c 1 {end} 127.0.0.1 >>{share}/figures", "wait"]

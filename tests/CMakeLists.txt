@@ -27,6 +27,7 @@ add_executable(probe interop/probe.cpp)
 target_link_libraries(probe PRIVATE test_support)
 target_link_libraries(wire_tests PRIVATE uroce_net)
 target_link_libraries(unit_tests PRIVATE uroce_roce GTest::gtest_main)
+target_include_directories(unit_tests PRIVATE .)
 target_compile_definitions(unit_tests PRIVATE CAPTURES="${CMAKE_CURRENT_SOURCE_DIR}/wire/captures")
 set_target_properties(unit_tests wire_tests PROPERTIES INTERPROCEDURAL_OPTIMIZATION_RELEASE ON
                                             INTERPROCEDURAL_OPTIMIZATION_RELWITHDEBINFO ON)
@@ -93,3 +94,4 @@ set_tests_properties(verbs.shared verbs.copied host.pages host.peers programs.pe
 
 include(cm/suites.cmake)
 include(diagnostics/suites.cmake)
+include(reliability/suites.cmake)

@@ -22,6 +22,15 @@ UROCE_EXPORT void uroce_before_discard(void* address, size_t size) noexcept {
 
 UROCE_EXPORT void uroce_before_exit() noexcept { verbs::before_abrupt_exit(); }
 
+UROCE_EXPORT int uroce_first_own_descriptor(unsigned first, unsigned last) noexcept {
+  while (const auto fd = OwnDescriptors::first_within(first, last)) {
+    // All of ours are close-on-exec. Any other has been put in its place by dup2.
+    if (fcntl(static_cast<int>(*fd), F_GETFD) == FD_CLOEXEC) return static_cast<int>(*fd);
+    first = *fd + 1;
+  }
+  return -1;
+}
+
 UROCE_EXPORT const char* ibv_get_sysfs_path() { return "/sys"; }
 
 // Without the final newline. Our own files come through the interposer, as they do for the program.

@@ -14,4 +14,7 @@ bool uroce_find_path(const char* path, bool follow, uroce::verbs::SysfsEntry* en
 void uroce_before_discard(void* address, size_t size) noexcept;
 
 void uroce_before_exit() noexcept;
+
+// The first of uroce's own descriptors in this range, or -1.
+int uroce_first_own_descriptor(unsigned first, unsigned last) noexcept;
 }

@@ -12,6 +12,8 @@
 #include <system_error>
 #include <utility>
 
+#include "base/own_descriptors.h"
+
 namespace uroce {
 
 template <class Result>
@@ -28,17 +30,20 @@ inline ssize_t write_uncancelled(int fd, const void* bytes, size_t size) noexcep
 class Fd {
  public:
   Fd() = default;
-  explicit Fd(int fd) : fd_(fd) {}
-  Fd(Fd&& other) noexcept : fd_(other.release()) {}
+  explicit Fd(int fd) : fd_(fd) { OwnDescriptors::add(fd); }
+  Fd(Fd&& other) noexcept : fd_(std::exchange(other.fd_, -1)) {}
   Fd& operator=(Fd&& other) noexcept {
     std::swap(fd_, other.fd_);
     return *this;
   }
   ~Fd() {
-    if (fd_ >= 0) syscall(SYS_close, fd_);
+    if (fd_ >= 0) syscall(SYS_close, release());
   }
   int get() const { return fd_; }
-  int release() { return std::exchange(fd_, -1); }
+  int release() {
+    OwnDescriptors::remove(fd_);
+    return std::exchange(fd_, -1);
+  }
   explicit operator bool() const { return fd_ >= 0; }
 
  private:

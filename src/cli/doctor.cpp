@@ -2,7 +2,9 @@
 #include <fcntl.h>
 #include <fmt/format.h>
 #include <linux/userfaultfd.h>
+#include <net/if.h>
 #include <netinet/in.h>
+#include <sys/ioctl.h>
 #include <sys/resource.h>
 #include <sys/socket.h>
 #include <sys/uio.h>
@@ -60,6 +62,13 @@ std::string copy_between_processes() {
   return error_unless(status == 0);
 }
 
+std::string loopback_down() {
+  ifreq request{{"lo"}, {}};
+  if (ioctl(Fd{socket(AF_INET, SOCK_DGRAM | SOCK_CLOEXEC, 0)}.get(), SIOCGIFFLAGS, &request) != 0)
+    return error_unless(false);
+  return (request.ifr_flags & IFF_UP) != 0 ? "" : "it is down";
+}
+
 std::string below(uint64_t value, uint64_t wanted) { return value >= wanted ? "" : fmt::format("it is {}", value); }
 
 void check_machine(Checkup& checkup) {
@@ -78,6 +87,7 @@ void check_machine(Checkup& checkup) {
   checkup.note("net.core.rmem_max of 4 MiB or more",
                buffer == 0 ? "it cannot be read in this network namespace" : below(buffer, 4 << 20),
                "between hosts, bursts may lose packets");
+  checkup.note("loopback", loopback_down(), "only shared memory works; `ip link set lo up`");
   checkup.note("IPv6", error_opening(socket(AF_INET6, SOCK_DGRAM | SOCK_CLOEXEC, 0)),
                "other hosts are reached by IPv4 only");
   checkup.note("raw frames", error_opening(socket(AF_PACKET, SOCK_RAW | SOCK_CLOEXEC, 0)),
@@ -105,7 +115,8 @@ void add_doctor(CLI::App& app) {
                  true);
     checkup.note("self-test with copied memory", self_test(*options, variable::kMemory, "copy"),
                  "threaded programs will not work", true);
-    checkup.note("self-test over UDP on loopback", self_test(*options, variable::kTransport, "wire"),
+    checkup.note("self-test over UDP on loopback",
+                 loopback_down().empty() ? self_test(*options, variable::kTransport, "wire") : "loopback is down",
                  "--transport wire, --pcap and packet faults will not work");
     if (!checkup.healthy()) throw CLI::RuntimeError{1};
   });

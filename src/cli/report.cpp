@@ -12,7 +12,7 @@ namespace uroce::cli {
 
 CommandLedger::CommandLedger()
     : path_(std::filesystem::absolute(std::filesystem::temp_directory_path() / "uroce-ledger-XXXXXX")) {
-  const Fd file{checked(mkostemp(path_.data(), O_CLOEXEC), path_.c_str())};
+  const Fd file{checked(mkostemp(path_.data(), O_CLOEXEC), "a report needs a file in a writable TMPDIR")};
   try {
     set_file_size(file, sizeof(diag::Ledger));
     mapping_ = Mapping::shared(file.get(), sizeof(diag::Ledger));

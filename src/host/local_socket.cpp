@@ -6,6 +6,7 @@
 #include <sys/un.h>
 
 #include <array>
+#include <atomic>
 #include <cstring>
 
 namespace uroce::host {
@@ -13,6 +14,9 @@ namespace {
 
 constexpr size_t kMostFiles = 3;
 constexpr int kBacklog = 256;
+constexpr auto kNobodyYet = static_cast<uid_t>(-1);
+
+constinit std::atomic<uid_t> adopted_user = kNobodyYet;
 
 class Message : Immovable {
  public:
@@ -27,8 +31,7 @@ class Message : Immovable {
 class Address {
  public:
   explicit Address(std::string_view name) {
-    static const uid_t user = geteuid();  // A later setuid must not cut this process off from its peers.
-    const char* end = fmt::format_to(&address_.sun_path[1], "uroce/{}/{}", user, name);
+    const char* end = fmt::format_to(&address_.sun_path[1], "uroce/{}/{}", first_user(), name);
     size_ = static_cast<socklen_t>(end - reinterpret_cast<const char*>(&address_));
   }
   const sockaddr* get() const { return reinterpret_cast<const sockaddr*>(&address_); }
@@ -59,6 +62,9 @@ bool has_event(const Fd& socket, short events, int milliseconds) {
 
 }  // namespace
 
+void adopt_user() { adopted_user = geteuid(); }
+uid_t first_user() { return adopted_user == kNobodyYet ? geteuid() : adopted_user.load(); }
+
 Fd listen_as(std::string_view name) {
   Fd socket{checked(new_socket(), "socket")};
   const Address address{name};
@@ -73,6 +79,7 @@ Fd listen_as(std::string_view name) {
 // The data path dials and sends, so these are raw calls, at which no thread can be cancelled.
 Fd dial(std::string_view name) noexcept {
   Fd socket{new_socket()};
+  if (!socket) return {};
   const Address address{name};
   return syscall(SYS_connect, socket.get(), address.get(), address.size()) == 0 ? std::move(socket) : Fd{};
 }
@@ -82,7 +89,10 @@ Fd accept_own_user(const Fd& listener) {
   return is_same_user(socket) ? std::move(socket) : Fd{};
 }
 
-bool is_same_user(const Fd& socket) { return credentials_of(socket).uid == geteuid(); }
+bool is_same_user(const Fd& socket) {
+  const uid_t user = credentials_of(socket).uid;
+  return user == geteuid() || user == first_user();
+}
 pid_t pid_at(const Fd& socket) { return credentials_of(socket).pid; }
 
 bool send_message(const Fd& socket, std::span<const std::byte> bytes, std::span<const int> files) noexcept {

@@ -12,6 +12,10 @@
 
 namespace uroce::host {
 
+// Names belong to the user that this process was when it last called this, so a later setuid does not move it.
+void adopt_user();
+uid_t first_user();
+
 // Each is empty if the name is taken, or if nobody has it.
 Fd listen_as(std::string_view name);
 Fd dial(std::string_view name) noexcept;

@@ -16,6 +16,7 @@ struct GreetingBytes {
 }  // namespace
 
 Listener claim_slot() {
+  adopt_user();
   const uint64_t start = random_bits() % kSlotCount;  // So that a dead process's QP numbers rarely return soon.
   for (size_t tried = 0; tried < kSlotCount - 1; ++tried) {
     const size_t slot = 1 + (start + tried) % (kSlotCount - 1);

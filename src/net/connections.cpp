@@ -35,6 +35,7 @@ Connections::Connections(nic::Nic& nic, nic::Visitor visitor, Links& links, Coun
 Connections::Connection& Connections::open(nic::QpContext& qp, nic::SendQueue* queue) {
   const auto [entry, added] = connections_.try_emplace(qp.qpn.index(), nic_, qp, visitor_, links_);
   if (added && queue != nullptr) entry->second.requester.emplace(nic_, qp, *queue, links_);
+  if (added) ++connections_to_[index_of(entry->second.peer)];
   tombstones_.erase(qp.qpn.raw());
   return entry->second;
 }
@@ -54,6 +55,7 @@ void Connections::close(const nic::QpContext& qp, Instant now) {
   if (qp.type != IBV_QPT_UC && now < connection->last_request_at + kLinger) {
     tombstones_[qp.qpn.raw()] = {qp.route, connection->responder.latest_ack(), now + kLinger};
   }
+  if (--connections_to_[index_of(connection->peer)] == 0) links_.close_sockets_for(connection->peer);
   connections_.erase(qp.qpn.index());
   links_.forget(qp);
 }

@@ -16,6 +16,7 @@ class Connections : Immovable {
     Connection(nic::Nic& nic, nic::QpContext& context, nic::Visitor visitor, Links& links)
         : qp(context), responder(nic, context, visitor, links) {}
     nic::QpContext& qp;
+    Slot peer = QueueNumber{qp.attr.dest_qp_num}.slot();
     roce::Responder responder;
     std::optional<roce::Requester> requester;
     Instant last_request_at{};
@@ -68,6 +69,7 @@ class Connections : Immovable {
   Counters& counters_;
   const Capture* capture_;
   std::unordered_map<uint16_t, Connection> connections_;
+  std::array<uint32_t, kSlotCount> connections_to_{};
   std::unordered_map<uint32_t, Tombstone> tombstones_;
   std::vector<Connection*> touched_;
   std::vector<Connection*> owing_;

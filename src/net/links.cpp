@@ -82,6 +82,11 @@ void Links::borrow_again() {
   }
 }
 
+void Links::open_socket_for(const nic::Route& route, Slot target) {
+  const std::lock_guard lock{lock_};
+  sender_.open_socket_for(nic::carrier_of(route.header.source), target);
+}
+
 void Links::open_raw_link() {
   if (raw_) return;
   RawLink link{interface_.index, nic_.self().slot(), settings_.vlan != 0};

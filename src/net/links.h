@@ -48,6 +48,8 @@ class Links final : public roce::PacketSink, Immovable {
   Instant all_sent_by() const {
     return held_.empty() ? Instant{} : held_.rbegin()->first + std::chrono::milliseconds{5};
   }
+  void open_socket_for(const nic::Route& route, Slot target);
+  void close_sockets_for(Slot target) noexcept { sender_.close_sockets_for(target); }
   void forget(const nic::QpContext& qp) { faults_.forget(qp.order); }
 
   // Counts a packet, and explains why if it is not sound.

@@ -36,6 +36,7 @@ void start_holder() {
 PortLease::PortLease() {
   for (int tries = 0; tries < 5; ++tries) {
     holder_ = host::dial(kHolderName);
+    if (!holder_ && errno != ECONNREFUSED && errno != EAGAIN) checked(-1, "calling uroce-port-holder");
     if (holder_ && !host::is_same_user(holder_))
       refuse(rule::kWirePort, "another user's process poses as the holder of the port");
     LeaseReply welcome{};
@@ -44,6 +45,7 @@ PortLease::PortLease() {
       return;
     start_holder();
   }
+
   refuse(rule::kWirePort, "uroce-port-holder does not start");
 }
 
@@ -54,6 +56,8 @@ Fd PortLease::borrow(const LeaseRequest& request) const {
     const bool answered =
         host::send_message(holder_, host::bytes_of(request)) && host::becomes_readable(holder_, kHolderPatienceMs);
     auto files = answered ? host::receive_message(holder_, host::bytes_of(reply)) : std::nullopt;
+    if (answered && !files)
+      checked(Fd{dup(holder_.get())}.get(), "borrowing UDP port 4791");  // Perhaps it found no room.
     if (!files) refuse(rule::kWirePort, "uroce-port-holder does not answer");
     if (!files->empty()) return std::move(files->front());
     if (reply.error != EADDRINUSE) break;

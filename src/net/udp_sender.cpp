@@ -17,32 +17,42 @@ std::span<std::byte> UdpSender::reserve(size_t bytes) noexcept {
   return {staging_.data() + staged_, bytes};
 }
 
-const UdpSender::Source& UdpSender::source_for(const wire::Gid& address, Slot target) noexcept {
+void UdpSender::open_socket_for(const wire::Gid& address, Slot target) {
   Source& source = sources_[{target, address.bytes}];
-  if (source.socket) return source;
+  if (source.socket) return;
+  Fd socket = bound_udp_socket({address, 0, interface_});
+  set_option(socket, IPPROTO_IP, IP_MTU_DISCOVER, IP_PMTUDISC_DO);
+  set_option(socket, IPPROTO_IPV6, IPV6_MTU_DISCOVER, IPV6_PMTUDISC_DO);
+  set_option(socket, IPPROTO_IPV6, IPV6_AUTOFLOWLABEL, 0);
+  set_option(socket, IPPROTO_IPV6, IPV6_MULTICAST_IF, static_cast<int>(interface_));
+  // Members on this host are reached through shared memory.
+  set_option(socket, IPPROTO_IP, IP_MULTICAST_LOOP, 0);
+  set_option(socket, IPPROTO_IPV6, IPV6_MULTICAST_LOOP, 0);
+  set_option(socket, SOL_SOCKET, SO_SNDBUF, kSocketBufferBytes);
+  set_option(socket, SOL_SOCKET, SO_RCVBUF, 0);
+  // A checksum of 0 is what cards send, but offload needs a real one.
+  set_option(socket, SOL_SOCKET, SO_NO_CHECK, offload_ ? 0 : 1);
+  set_option(socket, IPPROTO_UDP, UDP_NO_CHECK6_TX, offload_ ? 0 : 1);
+  SocketAddress bound;
+  socklen_t size = sizeof bound;
+  checked(getsockname(socket.get(), bound.get(), &size), "getsockname");
+  source = {std::move(socket), bound.port()};
+}
+
+const UdpSender::Source& UdpSender::source_for(const wire::Gid& address, Slot target) noexcept {
+  const Source& source = sources_[{target, address.bytes}];
   try {
-    Fd socket = bound_udp_socket({address, 0, interface_});
-    set_option(socket, IPPROTO_IP, IP_MTU_DISCOVER, IP_PMTUDISC_DO);
-    set_option(socket, IPPROTO_IPV6, IPV6_MTU_DISCOVER, IPV6_PMTUDISC_DO);
-    set_option(socket, IPPROTO_IPV6, IPV6_AUTOFLOWLABEL, 0);
-    set_option(socket, IPPROTO_IPV6, IPV6_MULTICAST_IF, static_cast<int>(interface_));
-    // Members on this host are reached through shared memory.
-    set_option(socket, IPPROTO_IP, IP_MULTICAST_LOOP, 0);
-    set_option(socket, IPPROTO_IPV6, IPV6_MULTICAST_LOOP, 0);
-    set_option(socket, SOL_SOCKET, SO_SNDBUF, kSocketBufferBytes);
-    set_option(socket, SOL_SOCKET, SO_RCVBUF, 0);
-    // A checksum of 0 is what cards send, but offload needs a real one.
-    set_option(socket, SOL_SOCKET, SO_NO_CHECK, offload_ ? 0 : 1);
-    set_option(socket, IPPROTO_UDP, UDP_NO_CHECK6_TX, offload_ ? 0 : 1);
-    SocketAddress bound;
-    socklen_t size = sizeof bound;
-    checked(getsockname(socket.get(), bound.get(), &size), "getsockname");
-    source = {std::move(socket), bound.port()};
+    if (!source.socket) open_socket_for(address, target);
   } catch (const std::system_error& error) {
     warn(diag::Origin::nowhere(), reject(rule::kHostResource, "{}", error.what()), "packets from {} are being lost",
          address.text());
   }
   return source;
+}
+
+void UdpSender::close_sockets_for(Slot target) noexcept {
+  flush();
+  std::erase_if(sources_, [&](const auto& entry) { return entry.first.first == target; });
 }
 
 // Only a datagram's last packet may be shorter than the others.
@@ -94,7 +104,7 @@ void UdpSender::flush() noexcept {
     size_t end = first + 1;
     while (end < count_ && datagrams_[end].source == source) ++end;
     const long sent = syscall(SYS_sendmmsg, source->socket.get(), &messages[first], end - first, MSG_DONTWAIT);
-    if (sent <= 0) note_failure(datagrams_[first], errno);
+    if (sent <= 0 && source->socket) note_failure(datagrams_[first], errno);
     first += std::max(sent, 1L);
   }
   count_ = staged_ = 0;

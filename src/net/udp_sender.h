@@ -18,6 +18,9 @@ class UdpSender : Immovable {
   // Queues the packet last reserved, and returns the envelope that it will travel in.
   wire::Envelope commit(const wire::NetworkHeader& header, Slot target, std::span<std::byte> packet) noexcept;
   void flush() noexcept;
+  // A packet opens the socket that it needs, but cannot report a failure.
+  void open_socket_for(const wire::Gid& address, Slot target);
+  void close_sockets_for(Slot target) noexcept;
   size_t staged_bytes() const { return staged_; }
 
  private:

@@ -1,8 +1,22 @@
 #include "net/wire.h"
 
+#include <sys/prctl.h>
+
 #include "nic/loopback.h"
 
 namespace uroce::net {
+namespace {
+
+// After setuid, the kernel lets no other process at this one's memory.
+bool is_out_of_reach() {
+  if (prctl(PR_GET_DUMPABLE) == 1 || geteuid() == 0) return false;
+  warn(reject(rule::kPeerRefused,
+              "it is not dumpable, as after setuid; prctl(PR_SET_DUMPABLE, 1) before opening the device makes it so"),
+       "this process takes the slower way through UDP, even on one host");
+  return true;
+}
+
+}  // namespace
 
 Wire::Running::Running(Wire& wire, const Capture* capture)
     : links(wire.nic_, wire.lock_, wire.settings_, wire.device_names_, wire.counters_, capture),
@@ -11,10 +25,11 @@ Wire::Running::Running(Wire& wire, const Capture* capture)
 Wire::Wire(nic::Nic& nic, const Settings& settings, Counters& counters)
     : nic_(nic),
       settings_(settings.wire),
+      always_(settings_.always || is_out_of_reach()),
       lock_(nic.lock_of(kWireStripe)),
       device_names_(settings.device_names),
       counters_(counters) {
-  nic.segment().wants_wire = settings_.always;
+  nic.segment().wants_wire = always_;
   if (!settings_.capture.empty()) nic.segment().capture = capture_.emplace(settings_.capture).identity();
 }
 
@@ -33,7 +48,7 @@ void Wire::plan(nic::Route& route, Slot peer) {
   if (route.is_local()) {
     // Frames that we make ourselves would leave the host and never come back.
     const nic::Node* node = nic_.peers().reach(peer).node;
-    route.on_wire = !route.needs_raw_frames() && (settings_.always || (node != nullptr && node->segment().wants_wire));
+    route.on_wire = !route.needs_raw_frames() && (always_ || (node != nullptr && node->segment().wants_wire));
   } else {
     route.on_wire = reaches_other_hosts() && route.from == nic::kNetdevPort;
   }
@@ -47,6 +62,7 @@ void Wire::plan(nic::Route& route, Slot peer) {
   if (!route.is_local() && !header.destination.is_multicast())
     check_route(header.source, header.destination, links.interface_index());
   links.listen_at(header.source);
+  if (peer != Slot::kNone) links.open_socket_for(route, peer);
 }
 
 void Wire::listen_for_datagrams(std::span<const wire::Gid> addresses) {
@@ -70,8 +86,7 @@ void Wire::leave(const wire::Gid& group) {
 // Either end may ask for the wire. The other end's progress thread then has to open its sockets first.
 Wire::Choice Wire::choose(const nic::SendEntry::Datagram& datagram, const nic::Node* local_target) noexcept {
   if (!datagram.route.is_local()) return datagram.route.on_wire ? Choice::kWire : Choice::kSharedMemory;
-  if (local_target == nullptr || datagram.route.needs_raw_frames() ||
-      (!settings_.always && !local_target->segment().wants_wire))
+  if (local_target == nullptr || datagram.route.needs_raw_frames() || (!always_ && !local_target->segment().wants_wire))
     return Choice::kSharedMemory;
   nic::QpContext& target = local_target->segment().qps[datagram.qpn.index()];
   if (target.qpn != datagram.qpn || target.type != IBV_QPT_UD || !nic::can_receive(target.state))

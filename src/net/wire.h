@@ -24,7 +24,7 @@ class Wire final : public nic::DatagramWire, Immovable {
 
   // The rest needs the control lock.
 
-  bool enabled() const { return settings_.always || reaches_other_hosts(); }
+  bool enabled() const { return always_ || reaches_other_hosts(); }
   bool reaches_other_hosts() const { return !settings_.netdev.empty(); }
   const WireSettings& settings() const { return settings_; }
   const Counters& counters() const { return counters_; }
@@ -83,6 +83,7 @@ class Wire final : public nic::DatagramWire, Immovable {
 
   nic::Nic& nic_;
   const WireSettings& settings_;
+  bool always_;
   Spinlock& lock_;
   pid_t pid_ = getpid();
   const Words& device_names_;

@@ -63,6 +63,13 @@ void Peers::on_readable(Link& link) {
 
 bool Peers::accept_greeting(Link& link) {
   auto greeting = host::receive_greeting(link.socket);
+  if (!greeting && geteuid() != host::first_user()) {
+    warn(reject(rule::kPeerRefused,
+                "this process opened the device as user {} and is now user {}, which that one does not trust; call "
+                "setuid in both, or in neither",
+                host::first_user(), geteuid()),
+         "process {:#x} is out of reach", index_of(link.slot));
+  }
   if (!greeting) return false;
   if (greeting->build != kBuildId || greeting->files.empty()) {
     warn(reject(rule::kPeerRefused, "it runs another build of uroce"), "process {} is out of reach", greeting->pid);

@@ -51,6 +51,7 @@ void after_fork_in_parent() {
 }
 
 void after_fork_in_child() {
+  OwnDescriptors::clear();
   fault::injector().restart();
   fault::injector().unlock();
   if (Adapter* adapter = current.exchange(nullptr)) {

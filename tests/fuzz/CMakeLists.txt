@@ -1,0 +1,10 @@
+# Built with clang's libFuzzer by scripts/fuzz. In any other build they are only described, for clang-tidy.
+foreach(name packets connections pastes faults)
+  add_executable(fuzz_${name} EXCLUDE_FROM_ALL ${name}.cpp)
+  target_include_directories(fuzz_${name} PRIVATE .. $<TARGET_PROPERTY:uroce_cm,INTERFACE_INCLUDE_DIRECTORIES>)
+  target_link_libraries(fuzz_${name} PRIVATE uroce_roce)
+  target_link_options(fuzz_${name} PRIVATE -fsanitize=fuzzer)
+  list(APPEND fuzzers fuzz_${name})
+endforeach()
+target_sources(fuzz_connections PRIVATE ${PROJECT_SOURCE_DIR}/src/cm/protocol.cpp)
+add_custom_target(fuzzers DEPENDS ${fuzzers})

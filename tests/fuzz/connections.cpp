@@ -1,0 +1,74 @@
+// CM messages from a stranger, between the steps of a program that listens and connects.
+#include <deque>
+
+#include "cm/protocol.h"
+#include "fuzz/input.h"
+
+namespace uroce::fuzz {
+namespace {
+
+class Program final : public cm::Protocol::Host, public cm::Party {
+ public:
+  std::deque<cm::Exchange*> exchanges;
+
+  void notice(cm::Notice /*notice*/, const wire::CmMessage& /*cause*/) override {}
+
+ private:
+  Admission admit(cm::Exchange& exchange) override {
+    if (exchanges.size() > 4) return Admission::kBacklogFull;
+    exchange.party = this;
+    exchanges.push_back(&exchange);
+    wire::read_ip_header(exchange.request);
+    return Admission::kAdmitted;
+  }
+  void send(const net::CmPath& /*path*/, const wire::CmMessage& message) override { wire::encode(message); }
+  void leave_will(const net::CmPath& /*path*/, wire::CommId /*key*/,
+                  const std::optional<wire::CmMessage>& /*will*/) override {}
+  void on_unexpected(const wire::CmMessage& /*message*/) override {}
+};
+
+}  // namespace
+
+void run(Input input) {
+  Program program;
+  cm::Protocol protocol{program, Slot{1}, 0};
+  Instant now{};
+  while (!input.empty()) {
+    const uint8_t step = input.byte();
+    if (step % 16 == 0) {
+      protocol.run_timers(now += std::chrono::milliseconds{1 << step / 16});
+    } else if (step % 16 == 1) {
+      const wire::CmMessage request{.kind = step < 128 ? wire::CmKind::kReq : wire::CmKind::kSidrReq,
+                                    .qpn = step,
+                                    .receivers_timeout = 18,
+                                    .max_retries = 2};
+      program.exchanges.push_back(&protocol.request(program, {}, request, now));
+    } else if (step % 16 < 8 && !program.exchanges.empty()) {
+      const auto chosen = program.exchanges.begin() + step / 16 % std::ssize(program.exchanges);
+      cm::Exchange& exchange = **chosen;
+      if (step % 16 == 2) protocol.reply(exchange, {.qpn = step}, now);
+      if (step % 16 == 3) protocol.refuse(exchange, {}, now);
+      if (step % 16 == 4) protocol.confirm(exchange, now);
+      if (step % 16 == 5) protocol.assume_confirmed(exchange, now);
+      if (step % 16 == 6) protocol.disconnect(exchange, now);
+      if (step % 16 == 7) program.exchanges.erase(chosen), protocol.release(exchange, now);
+    } else {
+      // Changes to a sound message, since the bytes that matter are few.
+      wire::Mad mad = wire::encode(wire::CmMessage{.kind = wire::CmKind::kReq});
+      for (uint8_t left = input.byte() % 32; left > 0; --left) {
+        const size_t place = input.byte();
+        mad.at(place) = std::byte{input.byte()};
+      }
+      wire::Packet packet = wire::qp1_packet(Psn{0});
+      packet.payload = mad;
+      if (const auto message = wire::parse_cm(packet)) protocol.receive(*message, {}, now);
+    }
+  }
+  // Whatever was said, all is forgotten in the end.
+  for (cm::Exchange* exchange : program.exchanges) protocol.release(*exchange, now);
+  for (int step = 0; step < 100'000 && protocol.next_deadline() != kNever; ++step)
+    protocol.run_timers(now = std::max(now, protocol.next_deadline()));
+  if (protocol.size() != 0) std::abort();
+}
+
+}  // namespace uroce::fuzz
