@@ -10,7 +10,7 @@
 namespace uroce::nic {
 
 // Who holds a receive, so that the owner can take it back from the dead.
-struct Claim {
+struct alignas(uint64_t) Claim {
   enum class Phase : uint8_t { kUnused, kPosted, kClaimed };
   Phase phase;
   Slot claimer;
