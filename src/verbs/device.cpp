@@ -12,7 +12,9 @@
 namespace uroce::verbs {
 namespace {
 
-ibv_mtu mtu_within(uint32_t bytes) { return static_cast<ibv_mtu>(std::bit_width(std::max(bytes, 256U) / 256)); }
+ibv_mtu mtu_within(uint32_t bytes) {
+  return static_cast<ibv_mtu>(std::bit_width(std::clamp(bytes, 256U, 4096U) / 256));
+}
 
 template <class... Args>
 void set_text(std::span<char> field, fmt::format_string<Args...> text, Args&&... args) {
