@@ -241,7 +241,7 @@ void compare(Device& device, const std::vector<Call>& calls) {
   for (const Call& untidy : calls) {
     Call call = tidied(untidy);
     // On the wire, nothing tells when an unsignalled request is over.
-    call.signalled = call.signalled || is_on_wire() || std::getenv("TEST_SIGNAL_ALL") != nullptr;
+    call.signalled = call.signalled || is_on_wire();
     const Outcome expected = model.apply(call, ++id);
     const Outcome outcome = device.apply(call, id, expected);
     RC_ASSERT(outcome.accepted == expected.accepted);
