@@ -137,6 +137,11 @@ Reply place_send(const Target& target, Visitor visitor, const Request& request, 
   for (const ibv_sge& sge : sges) room += sge.length;
   const uint64_t arrived = uint64_t{request.offset} + request.length;
   if (arrived > room) [[unlikely]] {
+    // On the wire, the packets that fit would have been placed by now.
+    const uint64_t fitting =
+        target.qp.type == IBV_QPT_UD ? 0 : round_down(room - request.offset, wire::mtu_bytes(target.qp.attr.path_mtu));
+    if (const Status placed = scatter(target, sges, request.offset, fitting, data); !placed.ok())
+      return fail_receive(target, *receive, IBV_WC_LOC_PROT_ERR, {Answer::kOperationError, placed});
     const Status cause = reject(rule::kRecvTooShort, "{} bytes arrived at QP {:#x}{}, whose receive {} holds {}",
                                 arrived, target.qp.qpn.raw(),
                                 target.qp.type == IBV_QPT_UD ? ", 40 of them for the GRH" : "", receive->wr_id, room);

@@ -1,7 +1,9 @@
 // MAP_SHARED memory is on the shared tier with no move, whatever threads the program has.
 #include <fcntl.h>
 #include <sys/mman.h>
+#include <sys/stat.h>
 
+#include <filesystem>
 #include <fstream>
 #include <sstream>
 #include <thread>
@@ -79,6 +81,18 @@ TEST(Pages, OfANamedFileAreSharedThoughItIsClosed) {
     return pages;
   });
   shm_unlink(name.c_str());
+}
+
+TEST(Pages, OfNoFileAreSharedWithPrivilege) {
+  const auto make = [] {
+    return std::span{
+        static_cast<uint8_t*>(mmap(nullptr, kFileBytes, PROT_READ | PROT_WRITE, MAP_SHARED | MAP_ANONYMOUS, -1, 0)),
+        kFileBytes};
+  };
+  struct stat status {};
+  const std::filesystem::directory_iterator links{"/proc/self/map_files"};
+  if (stat(links->path().c_str(), &status) != 0) GTEST_SKIP() << "only root may follow /proc/self/map_files";
+  expect_shared("/dev/zero", make);
 }
 
 TEST(Pages, ThatAreHugeAreShared) {

@@ -266,5 +266,16 @@ TEST(Model, AgreesOnCompletionsEventsAndMemory) {
   });
 }
 
+TEST(Model, AgreesWhenAReceiveHasABadKeyAndIsAlsoTooShort) {
+  alone([](Side& side) {
+    Device device{side};
+    for (const size_t room : {1000, 1023}) {
+      const std::vector<Call> calls{{Verb::kReceive, 0, 0, 0, room, Flaw::kLocalKey, true},
+                                    {Verb::kSend, 1, 0, 0, 1024, Flaw::kNone, true}};
+      EXPECT_NO_THROW(compare(device, calls));
+    }
+  });
+}
+
 }  // namespace
 }  // namespace uroce::test
