@@ -55,11 +55,11 @@ void run_ranks(size_t count, const std::function<void(size_t, Board&)>& work) {
   }
 }
 
-// Makes and connects a QP for each of the ranks from `first` up to `end`.
-std::map<size_t, ibv_qp*> connect_to(size_t first, size_t end, size_t rank, Board& board, const Device& device,
-                                     ibv_cq* cq, const ibv_mr* region) {
+// Makes and connects a QP for each of the ranks below `end`.
+std::map<size_t, ibv_qp*> connect_to(size_t end, size_t rank, Board& board, const Device& device, ibv_cq* cq,
+                                     const ibv_mr* region) {
   std::map<size_t, ibv_qp*> qps;
-  for (size_t peer = first; peer < end; ++peer) {
+  for (size_t peer = 0; peer < end; ++peer) {
     if (peer != rank) board.cards[rank][peer] = device.card(qps[peer] = device.qp(cq, cq), region);
   }
   board.meet();
@@ -75,7 +75,7 @@ void all_to_all(size_t count) {
     const Device device;
     const ibv_mr* region = device.region(2 * kPage);
     ibv_cq* cq = device.cq(4 * kMostProcesses);
-    const auto qps = connect_to(0, count, rank, board, device, cq, region);
+    const auto qps = connect_to(count, rank, board, device, cq, region);
     const auto connected = Clock::now();
     if (rank == 0) report("connect_milliseconds", seconds_since(began) * 1e3);
     for (int round = 0; round < kRounds; ++round) {
@@ -102,7 +102,7 @@ void into_one(size_t senders) {
     const Device device;
     const ibv_mr* region = device.region(kMessageBytes);
     ibv_cq* cq = device.cq();
-    const auto qps = connect_to(0, rank == 0 ? senders + 1 : 1, rank, board, device, cq, region);
+    const auto qps = connect_to(rank == 0 ? senders + 1 : 1, rank, board, device, cq, region);
     if (rank == 0) {
       std::this_thread::sleep_for(kTime / 4);
       const uint64_t before = board.bytes;
@@ -139,7 +139,7 @@ void to_a_reader(size_t messages) {
     const Device device;
     const ibv_mr* region = device.region(kBuffers * kMessageBytes);
     ibv_cq* cq = device.cq();
-    ibv_qp* qp = connect_to(0, 2, rank, board, device, cq, region).begin()->second;
+    ibv_qp* qp = connect_to(2, rank, board, device, cq, region).begin()->second;
     if (rank == 1) {
       for (size_t sent = 0; sent < messages; ++sent)
         post(qp, IBV_WR_SEND, part_of(region, 0, kMessageBytes), {}), await(cq);

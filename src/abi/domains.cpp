@@ -2,6 +2,7 @@
 #include "verbs/domains.h"
 
 #include "abi/boundary.h"
+#include "verbs/ah.h"
 
 using namespace uroce;
 using namespace uroce::abi;

@@ -84,8 +84,10 @@ foreach(target interposer_library write_tree)
   target_include_directories(${target} PRIVATE $<TARGET_PROPERTY:uroce_abi,INTERFACE_INCLUDE_DIRECTORIES>)
 endforeach()
 
-file(CONFIGURE OUTPUT ${CMAKE_LIBRARY_OUTPUT_DIRECTORY}/tsan.supp CONTENT
-     "# ThreadSanitizer sees this library's calls of memcpy and malloc, but not its locks.\nrace:libibverbs.so.1\n")
+if(NOT UROCE_SANITIZE)
+  set(suppressions "# ThreadSanitizer sees this library's calls of memcpy and malloc, but not its locks.\nrace:libibverbs.so.1\n")
+endif()
+file(CONFIGURE OUTPUT ${CMAKE_LIBRARY_OUTPUT_DIRECTORY}/tsan.supp CONTENT "${suppressions}")
 
 install(DIRECTORY ${CMAKE_LIBRARY_OUTPUT_DIRECTORY}/ DESTINATION ${UROCE_LIBRARIES} USE_SOURCE_PERMISSIONS)
 

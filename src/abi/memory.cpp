@@ -1,6 +1,7 @@
 // Regions, windows and device memory.
 #include "abi/boundary.h"
 #include "verbs/mr.h"
+#include "verbs/mw.h"
 
 #undef ibv_reg_mr
 #undef ibv_reg_mr_iova

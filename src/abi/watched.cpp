@@ -3,6 +3,7 @@
 #include "abi/boundary.h"
 #include "fault/injector.h"
 #include "nic/failure.h"
+#include "verbs/ah.h"
 
 namespace uroce::abi {
 namespace {
@@ -37,14 +38,14 @@ int injected_error(const char* call) noexcept {
 }
 
 int objection_to(const char* call, const void* object, std::string_view name, ibv_context* working_on) noexcept {
-  Status status = running_audit() != nullptr ? running_audit()->check_alive(object, name) : Status{};
+  Status status = running_audit() != nullptr ? running_audit()->graveyard().check_alive(object, name) : Status{};
   if (status.ok() && working_on != nullptr) status = verbs::Context::of(working_on).device().check_working();
   return status.ok() ? injected_error(call) : failed(call, status);
 }
 
 int objection_to_handles(const ibv_qp* qp, const ibv_send_wr* wr) noexcept {
   for (; running_audit() != nullptr && qp->qp_type == IBV_QPT_UD && wr != nullptr; wr = wr->next) {
-    if (const Status status = running_audit()->check_alive(wr->wr.ud.ah, verbs::Ah::kName); !status.ok())
+    if (const Status status = running_audit()->graveyard().check_alive(wr->wr.ud.ah, verbs::Ah::kName); !status.ok())
       return failed("ibv_post_send", status);
   }
   return 0;

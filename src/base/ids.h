@@ -1,6 +1,7 @@
 // Numbers that name things on the fabric.
 #pragma once
 
+#include <array>
 #include <cstddef>
 #include <cstdint>
 
@@ -10,6 +11,11 @@ namespace uroce {
 enum class Slot : uint8_t { kNone = 0 };
 inline constexpr size_t kSlotCount = 256;
 constexpr size_t index_of(Slot slot) { return static_cast<size_t>(slot); }
+inline constexpr auto kAllSlots = [] {
+  std::array<Slot, kSlotCount - 1> slots{};
+  for (size_t index = 0; index < slots.size(); ++index) slots[index] = static_cast<Slot>(index + 1);
+  return slots;
+}();
 
 // A QP or XRC SRQ number. It leads to its process with no lookup.
 class QueueNumber {

@@ -1,5 +1,6 @@
 #include "base/system.h"
 
+#include <fcntl.h>
 #include <sys/random.h>
 #include <sys/resource.h>
 
@@ -19,6 +20,10 @@ Fd make_sparse_file(const char* name, uint64_t size) {
   Fd file{checked(memfd_create(name, MFD_CLOEXEC), "memfd_create")};
   set_file_size(file, size);
   return file;
+}
+
+Fd open_for_writing(const std::string& path, int how) {
+  return Fd{checked(open(path.c_str(), O_WRONLY | O_CREAT | O_CLOEXEC | how, 0666), path.c_str())};
 }
 
 void write_all(const Fd& file, std::string_view text, const std::string& path) {

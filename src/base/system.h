@@ -102,6 +102,8 @@ class SignalsBlocked : Immovable {
 };
 
 void set_file_size(const Fd& file, uint64_t size);
+// `how` is O_TRUNC or O_APPEND.
+Fd open_for_writing(const std::string& path, int how);
 // `path` is for the error.
 void write_all(const Fd& file, std::string_view text, const std::string& path);
 // A memfd that costs nothing until it is written.

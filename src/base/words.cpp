@@ -54,6 +54,16 @@ Words split_at(char separator, std::string_view text) {
   return parts;
 }
 
+std::vector<std::string_view> split_lines(std::string_view text) {
+  const char end_of_line = text.find('\n') == std::string_view::npos ? '\r' : '\n';
+  std::vector<std::string_view> lines;
+  while (!text.empty()) {
+    lines.push_back(text.substr(0, text.find(end_of_line)));
+    text.remove_prefix(std::min(lines.back().size() + 1, text.size()));
+  }
+  return lines;
+}
+
 const std::string& nearest(std::string_view word, const Words& known) {
   return *std::ranges::min_element(known, {}, [&](const std::string& other) { return edit_distance(word, other); });
 }

@@ -17,6 +17,7 @@ class SettingError : public std::runtime_error {
 
 std::string_view trimmed(std::string_view text);
 Words split_words(std::string_view text);
+std::vector<std::string_view> split_lines(std::string_view text);
 // Trims each part, and leaves out the empty ones.
 Words split_at(char separator, std::string_view text);
 // Decimal, or hexadecimal after 0x.

@@ -3,7 +3,6 @@
 #include <fcntl.h>
 #include <fmt/format.h>
 
-#include <CLI/CLI.hpp>
 #include <filesystem>
 
 #include "base/system.h"
@@ -53,7 +52,7 @@ void add_libraries(Environment& environment) {
 }
 
 void start_capture(const std::string& path) {
-  const Fd file{checked(open(path.c_str(), O_WRONLY | O_CREAT | O_TRUNC | O_CLOEXEC, 0666), path.c_str())};
+  const Fd file = open_for_writing(path, O_TRUNC);
   const wire::PcapFileHeader header;
   checked(write(file.get(), &header, sizeof header), path.c_str());
 }
@@ -85,39 +84,6 @@ void print_notes(const std::vector<std::string>& notes) {
   for (const std::string& note : notes) fmt::print(stderr, "uroce: note: {}\n", note);
 }
 
-void add_device_options(CLI::App& command, DeviceOptions& options) {
-  const auto add = [&](const char* option, const char* variable, const char* value_name, const char* help) {
-    const auto store = [&options, option, variable](const std::string& value) {
-      if (value.empty()) throw CLI::ValidationError(option, "the value is empty");
-      options.variables[variable] = value;
-    };
-    command.add_option_function<std::string>(option, store, help)->type_name(value_name)->take_last();
-  };
-  add("--profile", variable::kProfile, "NAME|FILE",
-      "The NIC to behave like: see `uroce profile list` (default: generic)");
-  command.add_option("--set", options.overrides, "Override one value of the profile, as in max_sge=4")
-      ->type_name("KEY=VALUE")
-      ->allow_extra_args(false);
-  command.add_option("--fault", options.faults, "Inject a fault, as in drop:rate=1% or port-down:after=2s; repeatable")
-      ->type_name("SPEC")
-      ->allow_extra_args(false);
-  add("--seed", variable::kSeed, "N", "Decides what a fault's rate hits (default: a new one, which is printed)");
-  command.add_flag("--strict", options.strict, "Also report what hardware lets pass by luck");
-  add("--memlock", variable::kMemlock, "SIZE|ulimit", "Limit the memory that a process may register");
-  add("--device-name", variable::kDeviceName, "NAME", "The first device's name (default: uroce0)");
-  add("--devices", variable::kDevices, "N", "The number of devices (default: 1)");
-  add("--memory", variable::kMemory, "auto|copy|share", "How peers reach registered memory (default: auto)");
-  add("--netdev", variable::kNetdev, "IF", "Reach other hosts through this network interface");
-  add("--vlan", variable::kVlan, "ID", "Add GIDs whose frames carry this VLAN tag");
-  add("--cm-roce", variable::kCmRoce, "v2|v1", "The kind of GID that librdmacm connects from (default: v2)");
-  add("--transport", variable::kTransport, "auto|wire", "With wire, send real packets even on one host");
-  add("--gso", variable::kGso, "on|off", "With off, send each packet singly and with no UDP checksum");
-  command.add_option("--pcap", options.capture, "Capture all packets in FILE; implies --transport wire")
-      ->type_name("FILE");
-  command.add_option("--log", options.log, "Append explanations to FILE instead of standard error")->type_name("FILE");
-  command.add_flag("--quiet", options.quiet, "Print no explanations on standard error");
-}
-
 Environment environment_for(const DeviceOptions& options) {
   Environment environment = options.variables;
   if (!options.overrides.empty()) environment[variable::kSet] = fmt::format("{}", fmt::join(options.overrides, ","));
@@ -139,8 +105,7 @@ Environment environment_for(const DeviceOptions& options) {
   }
   add_libraries(environment);
   if (!settings.quiet) print_notes(notes.empty() ? settings.notes : notes);
-  if (!settings.log.empty())
-    Fd{checked(open(settings.log.c_str(), O_WRONLY | O_CREAT | O_APPEND | O_CLOEXEC, 0666), settings.log.c_str())};
+  if (!settings.log.empty()) open_for_writing(settings.log, O_APPEND);
   if (!options.capture.empty()) start_capture(settings.wire.capture);
   return environment;
 }

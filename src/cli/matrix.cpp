@@ -75,9 +75,7 @@ bool run_matrix(const std::vector<std::string>& program, MatrixOptions options) 
   }
   note_if_preloading_fails(program.front());
   Fd junit;
-  if (!options.junit.empty())
-    junit =
-        Fd{checked(open(options.junit.c_str(), O_WRONLY | O_CREAT | O_TRUNC | O_CLOEXEC, 0666), options.junit.c_str())};
+  if (!options.junit.empty()) junit = open_for_writing(options.junit, O_TRUNC);
 
   std::vector<TestCase> tests;
   fmt::print("{:{}}  {:8}  {:>7}  FIRST FINDING\n", "PROFILE", width, "RESULT", "TIME");

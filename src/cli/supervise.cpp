@@ -84,9 +84,7 @@ std::vector<std::string_view> strict_findings(const CommandLedger& ledger) {
 int supervise(const std::vector<std::string>& command, std::map<std::string, std::string> environment,
               const Settings& settings, const Verdicts& verdicts) {
   Fd report;
-  if (!verdicts.report.empty())
-    report = Fd{checked(open(verdicts.report.c_str(), O_WRONLY | O_CREAT | O_TRUNC | O_CLOEXEC, 0666),
-                        verdicts.report.c_str())};
+  if (!verdicts.report.empty()) report = open_for_writing(verdicts.report, O_TRUNC);
   diag::direct_output(settings.log, settings.quiet);
   int status = 0;
   bool wanting = false;

@@ -9,6 +9,7 @@
 
 #include "base/system.h"
 #include "cli/child.h"
+#include "cli/environment.h"
 #include "profile/profile.h"
 
 namespace uroce::cli {
@@ -58,8 +59,7 @@ void mount_sysfs(const std::map<std::string, std::string>& environment) try {
   constexpr std::array kFolders{"/sys/class", "/sys/devices/virtual"};
   enter_mount_namespace();
   for (const char* folder : kFolders) make_writable(folder);
-  const auto writer =
-      std::filesystem::read_symlink("/proc/self/exe").parent_path() / UROCE_LIBRARIES_FROM_BIN / "uroce-write-tree";
+  const auto writer = library_folder() / "uroce-write-tree";
   // By a path that the interposer does not take for its own.
   const ChildResult written = run_child({writer, "/proc/self/root", "/sys"}, environment, std::chrono::minutes{1});
   if (!written.passed()) throw SettingError(fmt::format("{} failed: {}", writer.string(), written.output));

@@ -1,8 +1,5 @@
 #include "cm/channel.h"
 
-#include <sys/eventfd.h>
-#include <sys/uio.h>
-
 #include <cstring>
 #include <unordered_map>
 
@@ -39,9 +36,7 @@ void Event::carry(std::span<const std::byte> bytes) {
   param.conn.private_data_len = static_cast<uint8_t>(bytes.size());
 }
 
-Channel::Channel() : rdma_event_channel{-1}, counter_(checked(eventfd(0, EFD_SEMAPHORE | EFD_CLOEXEC), "eventfd")) {
-  fd = counter_.get();
-}
+Channel::Channel() : rdma_event_channel{-1} { fd = counter_.descriptor(); }
 
 Channel& Channel::open() {
   const auto channel = std::make_shared<Channel>();
@@ -64,16 +59,15 @@ bool Channel::was_closed_since(uint64_t earlier_closings, const rdma_event_chann
 void Channel::close() {
   ++channels_closed;
   pending_.clear();
-  counter_ = {};
+  counter_.close();
   fd = -1;
   open_channels().erase(this);
 }
 
 void Channel::push(std::unique_ptr<Event> event) {
-  if (!counter_) return;
+  if (counter_.descriptor() < 0) return;
   pending_.push_back(std::move(event));
-  const uint64_t one = 1;
-  write_uncancelled(counter_.get(), &one, sizeof one);
+  counter_.add();
 }
 
 std::unique_ptr<Event> Channel::pop() {
@@ -88,9 +82,7 @@ Channel::Events Channel::withdraw(const std::function<bool(const Event&)>& chose
   for (std::unique_ptr<Event>& event : pending_) {
     if (!chosen(*event)) continue;
     withdrawn.push_back(std::move(event));
-    uint64_t one = 0;
-    const iovec into{&one, sizeof one};
-    preadv2(counter_.get(), &into, 1, -1, RWF_NOWAIT);
+    counter_.take_back();
   }
   std::erase(pending_, nullptr);
   return withdrawn;

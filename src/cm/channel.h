@@ -10,6 +10,7 @@
 #include <memory>
 #include <span>
 
+#include "base/event_counter.h"
 #include "base/system.h"
 
 namespace uroce::cm {
@@ -49,7 +50,7 @@ class Channel : public rdma_event_channel, public std::enable_shared_from_this<C
   Channel();
 
  private:
-  Fd counter_;
+  EventCounter counter_;
   Events pending_;
 };
 

@@ -55,6 +55,8 @@ class Id final : public rdma_cm_id, Party, Immovable {
   // False if the connection was established already.
   bool notify(ibv_event_type type);
   void disconnect();
+
+  // qp_attributes.cpp
   // Fills in what takes a QP to attr.qp_state, and returns the mask.
   int qp_attributes(ibv_qp_attr& attr) const;
 

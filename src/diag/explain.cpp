@@ -91,7 +91,8 @@ std::string describe(const CallSite& site) noexcept {
 
 void direct_output(const std::string& path, bool quiet) {
   if (!path.empty()) {
-    output = checked(open(path.c_str(), O_WRONLY | O_CREAT | O_APPEND | O_CLOEXEC, 0666), path.c_str());
+    output = open_for_writing(path, O_APPEND).release();
+    OwnDescriptors::add(output);
   } else if (quiet) {
     output = -1;
   }

@@ -32,10 +32,12 @@ Tally* Ledger::take_tally() {
 }
 
 Ledger& map_ledger(const std::string& path) {
-  const Fd file{checked(open(path.c_str(), O_RDWR | O_CLOEXEC), path.c_str())};
+  const Fd file{checked(open(path.c_str(), O_RDWR | O_CLOEXEC | O_NOFOLLOW), path.c_str())};
   struct stat status {};
   uint64_t layout = 0;
   checked(fstat(file.get(), &status), path.c_str());
+  // Once the launcher has removed it, anyone can put a file in its place.
+  if (status.st_uid != geteuid()) throw std::system_error(EPERM, std::generic_category(), path + " is another user's");
   checked(pread(file.get(), &layout, sizeof layout, 0), path.c_str());
   if (status.st_size != sizeof(Ledger) || layout != Ledger::own_layout())
     throw std::system_error(EPROTO, std::generic_category(), path + " was made by another build of uroce");

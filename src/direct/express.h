@@ -54,7 +54,7 @@ class Express {
 inline std::byte* Express::local_bytes(const ibv_sge& sge, bool writing) const {
   const uint32_t right = writing ? uint32_t{IBV_ACCESS_LOCAL_WRITE} : nic::kAccessLocalRead;
   const nic::KeyEntry* key = nic::look_up(segment_, {sge.lkey, right, qp_.pd, qp_.qpn, sge.addr, sge.length});
-  if (key == nullptr || key->kind != nic::KeyKind::kRegion || (key->access & IBV_ACCESS_ON_DEMAND) != 0) [[unlikely]]
+  if (key == nullptr || !nic::is_pinned_region(*key)) [[unlikely]]
     return nullptr;
   return pointer_to(key->address + (sge.addr - key->iova));
 }
@@ -100,9 +100,7 @@ bool Express::carry(const ibv_send_wr& wr, uint8_t flags) noexcept {
   }
   const uint32_t packets = wire::packets_for(length, qp_.attr.path_mtu);
   peer.expected_psn = next_psn_ = next_psn_ + packets;
-  peer.inflow.add_alone(&nic::Inflow::messages, 1);
-  peer.inflow.add_alone(&nic::Inflow::segments, kInfo.fetches() ? 1 : packets);
-  peer.inflow.add_alone(kInfo.fetches() ? &nic::Inflow::bytes_served : &nic::Inflow::bytes, length);
+  peer.inflow.count_alone(kInfo, length, packets, true);
   return true;
 }
 

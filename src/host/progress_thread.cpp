@@ -31,9 +31,15 @@ void ask_for_short_turns() {
   syscall(SYS_sched_setattr, 0, &attributes, 0);
 }
 
+#ifdef UROCE_SANITIZE_thread
+constexpr bool kIsRaceChecked = true;
+#else
+constexpr bool kIsRaceChecked = false;
+#endif
+
 // It cannot see a NIC's accesses either. Suppressing its report on each of ours would be very slow.
 void hide_from_thread_sanitizer() {
-  if (AnnotateIgnoreReadsBegin == nullptr || AnnotateIgnoreWritesBegin == nullptr) return;
+  if (kIsRaceChecked || AnnotateIgnoreReadsBegin == nullptr || AnnotateIgnoreWritesBegin == nullptr) return;
   AnnotateIgnoreReadsBegin(__FILE__, __LINE__);
   AnnotateIgnoreWritesBegin(__FILE__, __LINE__);
 }

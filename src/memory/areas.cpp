@@ -98,4 +98,16 @@ std::optional<Area> AreaReader::read_line() noexcept {
   return area;
 }
 
+Areas areas_touching(Range range) {
+  AreaReader reader;
+  if (!reader.readable()) checked(-1, "/proc/self/maps");
+  Areas areas;
+  while (!range.empty()) {
+    const auto area = reader.at_or_after(range.begin);
+    if (!area || area->range.begin >= range.end) break;
+    range.begin = areas.emplace_back(*area).range.end;
+  }
+  return areas;
+}
+
 }  // namespace uroce::memory

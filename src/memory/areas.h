@@ -1,4 +1,4 @@
-// This process's memory map. Allocates nothing, so it is safe inside an allocator and in the child of a fork.
+// This process's memory map.
 #pragma once
 
 #include <sys/types.h>
@@ -6,6 +6,7 @@
 #include <array>
 #include <cstdint>
 #include <optional>
+#include <vector>
 
 #include "base/system.h"
 
@@ -36,6 +37,7 @@ struct Area {
   FileId file;
   uint64_t file_offset;
 
+  Range offsets() const { return {file_offset, file_offset + range.size()}; }
   Area within(Range wanted) const {
     Area part = *this;
     part.range = range.within(wanted);
@@ -45,6 +47,7 @@ struct Area {
   bool operator==(const Area&) const = default;
 };
 
+// Allocates nothing, so it is safe inside an allocator and in the child of a fork.
 class AreaReader {
  public:
   // Linux 6.11 answers for one address. Before that, the text of the whole map has to be read up to it.
@@ -78,5 +81,9 @@ class AreaReader {
   size_t text_begin_ = 0;
   size_t text_end_ = 0;
 };
+
+// Each one whole, in order. Throws if the map cannot be read.
+using Areas = std::vector<Area>;
+Areas areas_touching(Range range);
 
 }  // namespace uroce::memory

@@ -43,21 +43,15 @@ uint64_t size_in_memory(const Fd& file) {
                                                                           : 0;
 }
 
-Range offsets_of(const Area& area) { return {area.file_offset, area.file_offset + area.range.size()}; }
-
 }  // namespace
 
-std::vector<Span> SharedFiles::share(Range region) {
+std::vector<Span> SharedFiles::share(Range region, const Areas& areas) {
   std::vector<Span> spans;
   if (arena_ == nullptr) return spans;
-  AreaReader reader;
-  for (uint64_t next = region.begin; next < region.end;) {
-    const auto area = reader.at_or_after(next);
-    if (!area || area->range.begin >= region.end) break;
-    next = area->range.end;
-    if (!area->shared || (area->protection & PROT_WRITE) == 0 || arena_->holds(*area)) continue;
-    const Area part = area->within(region);
-    const auto index = entry_for(*area, offsets_of(part));
+  for (const Area& area : areas) {
+    if (!area.shared || (area.protection & PROT_WRITE) == 0 || arena_->holds(area)) continue;
+    const Area part = area.within(region);
+    const auto index = entry_for(area, part.offsets());
     if (!index) continue;
     const ListedFile& file = table_[*index];
     spans.push_back({part.range, part.file_offset - file.offsets.begin - part.range.begin, file.serial});
@@ -79,7 +73,7 @@ std::optional<size_t> SharedFiles::entry_for(const Area& area, Range offsets) {
 
   Fd path = open_again(area);
   // A peer that touched a page past the end of the file would get SIGBUS.
-  const Range listed = offsets_of(area).within({0, size_in_memory(path)});
+  const Range listed = area.offsets().within({0, size_in_memory(path)});
   if (offsets.within(listed) != offsets) {
     shun(area.file);
     return std::nullopt;

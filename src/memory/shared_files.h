@@ -15,7 +15,7 @@ class SharedFiles : Immovable {
   SharedFiles(FileTable& table, const Arena* arena, std::function<void()> on_withdrawal)
       : table_(table), arena_(arena), on_withdrawal_(std::move(on_withdrawal)) {}
 
-  std::vector<Span> share(Range region);
+  std::vector<Span> share(Range region, const Areas& areas);
   // No peer may be using them.
   void release(const std::vector<Span>& spans);
 

@@ -56,29 +56,23 @@ SharedPages::SharedPages(Policy policy, Exclusively exclusively, IsWindow is_win
   }
 }
 
-std::vector<Span> SharedPages::share(Range region) {
+std::vector<Span> SharedPages::share(Range region, Areas areas) {
   const Range pages =
       Range{round_up(region.begin, page_size()), round_down(region.end, page_size())}.within({0, kLayerBytes});
-  if (!arena_ || pages.empty()) return {};
+  if (!arena_ || pages.empty() || areas.empty()) return {};
 
-  if (waste_paid_off_ < Clock::now() + kWasteAllowance * kPayback) {
-    const auto writers = is_single_threaded() ? Arena::Writers::kNone : Arena::Writers::kOtherThreads;
-    if (writers == Arena::Writers::kNone || policy_ == Policy::kAlsoWithThreads) {
-      for (const Range part : movable_parts(pages, writers)) move_in(part, writers);
+  if (move_what_can(pages, areas)) areas = areas_touching(pages);
+  std::vector<Span> spans;
+  for (const Area& area : areas) {
+    const Range part = area.range.within(pages);
+    const uint64_t layer_base = area.file_offset - area.range.begin;
+    if (part.empty() || !arena_->holds(area) || layer_base % kLayerBytes != 0) continue;
+    if (!spans.empty() && spans.back().range.end == part.begin && spans.back().layer_base == layer_base) {
+      spans.back().range.end = part.end;
+    } else {
+      spans.push_back({part, layer_base});
     }
   }
-
-  std::vector<Span> spans;
-  if (extents_.empty()) return spans;
-  AreaReader{}.for_each(pages, [&](const Area& area) {
-    const uint64_t layer_base = area.file_offset - area.range.begin;
-    if (!arena_->holds(area) || layer_base % kLayerBytes != 0) return;
-    if (!spans.empty() && spans.back().range.end == area.range.begin && spans.back().layer_base == layer_base) {
-      spans.back().range.end = area.range.end;
-    } else {
-      spans.push_back({area.range, layer_base});
-    }
-  });
   for (const Span& span : spans) {
     const uint64_t end = span.layer_base + span.range.end;
     for (auto it = first_ending_after(span.layer_base + span.range.begin); it != extents_.end() && it->first < end;
@@ -100,19 +94,20 @@ void SharedPages::release(const std::vector<Span>& spans) {
   sweep();
 }
 
-std::vector<Range> SharedPages::movable_parts(Range pages, Arena::Writers writers) const {
-  std::vector<Range> parts;
-  AreaReader reader;
-  for (uint64_t next = pages.begin; next < pages.end;) {
-    const auto area = reader.at_or_after(next);
-    if (!area || area->range.begin >= pages.end) break;
-    next = area->range.end;
-    const bool stack = area->range.contains(address_of(__builtin_frame_address(0))) ||
-                       (writers == Arena::Writers::kOtherThreads && follows_guard_pages(*area));
-    const Range part = area->range.within(pages);
-    if (is_plain_memory(*area) && !stack && !is_lone_malloc_page(part)) parts.push_back(part);
+// True if the map may have changed.
+bool SharedPages::move_what_can(Range pages, const Areas& areas) {
+  if (waste_paid_off_ >= Clock::now() + kWasteAllowance * kPayback) return false;
+  const auto writers = is_single_threaded() ? Arena::Writers::kNone : Arena::Writers::kOtherThreads;
+  if (writers != Arena::Writers::kNone && policy_ != Policy::kAlsoWithThreads) return false;
+  const size_t before = extents_.size();
+  for (const Area& area : areas) {
+    const Range part = area.range.within(pages);
+    if (part.empty() || !is_plain_memory(area) || is_lone_malloc_page(part)) continue;
+    const bool stack = area.range.contains(address_of(__builtin_frame_address(0))) ||
+                       (writers == Arena::Writers::kOtherThreads && follows_guard_pages(area));
+    if (!stack) move_in(part, writers);
   }
-  return parts;
+  return extents_.size() != before;
 }
 
 void SharedPages::move_in(Range pages, Arena::Writers writers) {
@@ -125,7 +120,11 @@ void SharedPages::move_in(Range pages, Arena::Writers writers) {
         extents_.emplace(base + pages.begin, Extent{{{pages.begin, pages.begin}, base}, 0, Clock::now(), {}}).first;
     exclusively_([&] { extent->second.span.range.end = arena_->move_in({pages, base}, writers); });
     extent->second.cost = Clock::now() - extent->second.moved_at;
-    if (extent->second.span.range.empty()) extents_.erase(extent);
+    if (extent->second.span.range.empty()) {
+      extents_.erase(extent);
+    } else {
+      unused_.push_back(extent->first);  // Until share() counts its user.
+    }
     return;
   }
 }
@@ -136,7 +135,7 @@ bool SharedPages::move_out(const Extent& extent) const {
   std::vector<Area> ours;
   uint64_t found = 0;
   const auto collect = [&](const Area& area) {
-    const Range common = offsets.within({area.file_offset, area.file_offset + area.range.size()});
+    const Range common = offsets.within(area.offsets());
     if (common.empty() || !is_moved(area)) return;
     const uint64_t begin = area.range.begin + (common.begin - area.file_offset);
     ours.push_back(area.within({begin, begin + common.size()}));

@@ -26,7 +26,7 @@ class SharedPages : Immovable {
   bool any_shared() const { return !extents_.empty(); }
 
   // The parts of `region` that peers can reach through the arena, in order. They stay there until released.
-  std::vector<Span> share(Range region);
+  std::vector<Span> share(Range region, Areas areas);
   void release(const std::vector<Span>& spans);
 
   // Gives the child of a fork its own copy of every shared page.
@@ -43,7 +43,7 @@ class SharedPages : Immovable {
   using Extents = std::map<uint64_t, Extent>;
 
   bool is_moved(const Area& area) const { return arena_->holds(area) && !is_window_(area.range.begin); }
-  std::vector<Range> movable_parts(Range pages, Arena::Writers writers) const;
+  bool move_what_can(Range pages, const Areas& areas);
   void move_in(Range pages, Arena::Writers writers);
   bool move_out(const Extent& extent) const;
   void sweep();

@@ -18,8 +18,7 @@ wire::Mac stand_in_mac(const wire::Gid& gid) {
 
 }  // namespace
 
-Capture::Capture(const std::string& path)
-    : file_(checked(open(path.c_str(), O_WRONLY | O_CREAT | O_APPEND | O_CLOEXEC, 0666), path.c_str())) {
+Capture::Capture(const std::string& path) : file_(open_for_writing(path, O_APPEND)) {
   struct stat status {};
   flock(file_.get(), LOCK_EX);
   checked(fstat(file_.get(), &status), path.c_str());

@@ -5,6 +5,8 @@
 #include <algorithm>
 #include <thread>
 
+#include "host/local_socket.h"
+
 namespace uroce::net {
 namespace {
 
@@ -15,14 +17,16 @@ constexpr uint32_t kPortsPerBlock = 64;
 
 // From the top, an offset is: user (12 bits), space (2), port (16), use (2), family (1), address (21), slot (8), and
 // a spare bit so that the kernel never merges two locks. Address 0 is the wildcard, and the others are digests.
+constexpr uint64_t kUsers = 4093;
 constexpr int kAddressShift = 9;
 constexpr int kFamilyShift = 30;
 constexpr int kUseShift = 31;
 constexpr uint64_t kOneAddress = uint64_t{1} << kAddressShift;
 constexpr uint64_t kOneFamily = uint64_t{1} << kFamilyShift;
 
-uint64_t family_offset(uint16_t space, uint16_t port, CmPorts::Use use, bool ipv4) {
-  static const uint64_t user = geteuid() % 4093;
+uint64_t own_user() { return host::first_user() % kUsers; }
+
+uint64_t family_offset(uint16_t space, uint16_t port, CmPorts::Use use, bool ipv4, uint64_t user = own_user()) {
   constexpr std::array<uint16_t, 3> kSpaces{0x0106, 0x0111, 0x013f};  // TCP, UDP and IB; IPoIB comes last.
   const uint64_t space_index = std::ranges::find(kSpaces, space) - kSpaces.begin();
   return ((user << 2 | space_index) << 16 | port) << (kUseShift + 2) | static_cast<uint64_t>(use) << kUseShift |
@@ -119,6 +123,14 @@ Slot CmPorts::listener_for(const wire::CmMessage& request) const {
     if (const auto offset = others_claim_in(range)) return static_cast<Slot>(*offset / 2);
   }
   return Slot::kNone;
+}
+
+bool CmPorts::does_another_user_listen(uint16_t space, uint16_t port, const wire::Gid& destination) const {
+  for (uint64_t user = 0; user < kUsers; ++user) {
+    const uint64_t family = family_offset(space, port, Use::kListening, destination.is_ipv4(), user);
+    if (user != own_user() && others_claim_in({family, kOneFamily})) return true;
+  }
+  return false;
 }
 
 bool CmPorts::take_block() {

@@ -50,6 +50,8 @@ class CmPorts : Immovable {
 
   // The process that listens for this request, or Slot::kNone.
   Slot listener_for(const wire::CmMessage& request) const;
+  // Slow: for an explanation.
+  bool does_another_user_listen(uint16_t space, uint16_t port, const wire::Gid& destination) const;
   // In the child of a fork: the claims stay the parent's alone.
   void disinherit() { file_ = {}; }
 

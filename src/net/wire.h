@@ -13,6 +13,9 @@ class Wire final : public nic::DatagramWire, Immovable {
  public:
   Wire(nic::Nic& nic, const Settings& settings, Counters& counters);
 
+  // Whether peers on this host get packets too.
+  bool is_always_taken() const { return always_; }
+
   // From ibv_poll_cq and ibv_req_notify_cq.
   bool active() const { return active_.load(std::memory_order_acquire); }
   void drive() noexcept;

@@ -26,6 +26,11 @@ constexpr bool is_window(const KeyEntry& entry) {
   return entry.kind == KeyKind::kWindow1 || entry.kind == KeyKind::kWindow2;
 }
 
+// Its memory was there when it was registered.
+constexpr bool is_pinned_region(const KeyEntry& entry) {
+  return entry.kind == KeyKind::kRegion && (entry.access & IBV_ACCESS_ON_DEMAND) == 0;
+}
+
 constexpr bool covers(const KeyEntry& entry, uint64_t iova, uint64_t length) {
   return iova >= entry.iova && length <= entry.length && iova - entry.iova <= entry.length - length;
 }

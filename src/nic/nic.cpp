@@ -31,7 +31,7 @@ Nic::Nic(std::mutex& control, memory::SharedPages::Policy policy, const Handlers
       files_(segment().files, pages_.arena(),
              [this] {
                self_.memory().files().drop_withdrawn();
-               for (size_t slot = 1; slot < kSlotCount; ++slot) visitors_.ring(static_cast<Slot>(slot));
+               for (const Slot slot : kAllSlots) visitors_.ring(slot);
              }),
       heap_(segment()),
       keys_(segment()),

@@ -34,9 +34,7 @@ struct Pocket {
   }
 };
 
-inline bool takes_pockets(const KeyEntry& key) {
-  return key.span_count == 0 && key.kind == KeyKind::kRegion && (key.access & IBV_ACCESS_ON_DEMAND) == 0;
-}
+inline bool takes_pockets(const KeyEntry& key) { return key.span_count == 0 && is_pinned_region(key); }
 
 // One visitor's pockets in one process. It fills them in turn, during a Visit; pollers empty them in any order.
 class Pockets {

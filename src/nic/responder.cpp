@@ -27,19 +27,6 @@ bool stop_receiving(QpContext& qp) {
 // In its own process, the responder's caller explains. A datagram's sender only warns.
 bool is_told_by_transport(const Node& node, const QpContext& qp) { return node.is_ours() && is_reliable(qp); }
 
-void count_inflow(Inflow& inflow, const Request& request, ibv_mtu mtu) {
-  const OpcodeInfo& info = request.info();
-  const bool whole = !request.more_follows && request.still_to_come == 0;
-  inflow.add_alone(&Inflow::messages, whole ? 1 : 0);
-  if (info.carries_data()) [[likely]] {
-    inflow.add_alone(&Inflow::segments, wire::packets_for(request.length, mtu));
-    inflow.add_alone(&Inflow::bytes, request.length);
-  } else {
-    inflow.add_alone(&Inflow::segments, whole ? 1 : 0);
-    inflow.add_alone(&Inflow::bytes_served, info.fetches() ? request.length : 0);
-  }
-}
-
 Reply refuse_at(const Target& target, Answer answer, Status cause) {
   return refuse_request(target.qp_node, target.qp, answer, cause);
 }
@@ -271,7 +258,9 @@ Reply carry_out_request(const Target& target, Visitor visitor, const Request& re
 Reply respond(const Target& target, Visitor visitor, const Request& request, LocalBytes& data) noexcept {
   const Reply reply = carry_out_request(target, visitor, request, data);
   if (reply.answer == Answer::kAck || reply.answer == Answer::kOwnerWorking) [[likely]]
-    count_inflow(target.qp.inflow, request, target.qp.attr.path_mtu);
+    target.qp.inflow.count_alone(request.info(), request.length,
+                                 wire::packets_for(request.length, target.qp.attr.path_mtu),
+                                 !request.more_follows && request.still_to_come == 0);
   return reply;
 }
 

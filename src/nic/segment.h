@@ -104,9 +104,14 @@ struct Inflow {
   std::atomic<uint64_t> bytes;
   std::atomic<uint64_t> bytes_served;
 
-  // A connected QP has one requester, so it needs no atomic addition.
-  void add_alone(std::atomic<uint64_t> Inflow::*counter, uint64_t amount) {
-    (this->*counter).store((this->*counter).load(std::memory_order_relaxed) + amount, std::memory_order_relaxed);
+  // `packets` are those that carried data. A connected QP has one requester, so it needs no atomic addition.
+  void count_alone(const OpcodeInfo& info, uint32_t length, uint32_t packets, bool ends_message) {
+    const auto add = [](std::atomic<uint64_t>& counter, uint64_t amount) {
+      counter.store(counter.load(std::memory_order_relaxed) + amount, std::memory_order_relaxed);
+    };
+    add(messages, ends_message ? 1 : 0);
+    add(segments, info.carries_data() ? packets : (ends_message ? 1 : 0));
+    if (info.carries_data() || info.fetches()) add(info.fetches() ? bytes_served : bytes, length);
   }
 };
 

@@ -159,16 +159,6 @@ class PasteReader {
 
 }  // namespace
 
-std::vector<std::string_view> split_lines(std::string_view text) {
-  const char end_of_line = text.find('\n') == std::string_view::npos ? '\r' : '\n';
-  std::vector<std::string_view> lines;
-  while (!text.empty()) {
-    lines.push_back(text.substr(0, text.find(end_of_line)));
-    text.remove_prefix(std::min(lines.back().size() + 1, text.size()));
-  }
-  return lines;
-}
-
 std::vector<PastedDevice> parse_devinfo(std::string_view text, std::string_view origin) {
   PasteReader reader{origin};
   for (const std::string_view line : split_lines(text)) reader.read_line(line);

@@ -21,6 +21,4 @@ bool is_devinfo(std::string_view text);
 // The keys that ibv_devinfo prints for every device.
 Words devinfo_keys();
 
-std::vector<std::string_view> split_lines(std::string_view text);
-
 }  // namespace uroce

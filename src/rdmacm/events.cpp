@@ -1,5 +1,4 @@
 // Event channels, and what the library does about an event before the program sees it.
-#include <sys/eventfd.h>
 
 #include "rdmacm/boundary.h"
 
@@ -33,11 +32,8 @@ void attach_to_group(cm::Event& event) {
 void meet_receivers(const cm::Event& event) {
   if (event.id->qp_type != IBV_QPT_UD || event.param.ud.qp_num == 0) return;
   const QueueNumber qpn{event.param.ud.qp_num};
-  std::vector<Slot> slots;
-  for (size_t slot = 1; slot < kSlotCount; ++slot) {
-    if (qpn == kMulticastQpn || slot == index_of(qpn.slot())) slots.push_back(static_cast<Slot>(slot));
-  }
-  verbs::adapter().await_contact(slots);
+  const std::array one{qpn.slot()};
+  verbs::adapter().await_contact(qpn == kMulticastQpn ? std::span<const Slot>{kAllSlots} : one);
 }
 
 // Leaves `taken` null if there is nothing for the program after all.
@@ -69,8 +65,8 @@ int descriptor_of(rdma_event_channel* channel, rdma_cm_event** event, uint64_t c
   abi::zero_or_minus_one("rdma_get_cm_event", [&] {
     if (event == nullptr) refuse(rule::kBadArgument, "the place for the event is NULL");
     if (cm::Channel::was_closed_since(closings, channel)) {
-      static const int silence = checked(eventfd(0, EFD_CLOEXEC), "eventfd");
-      fd = silence;
+      static const auto* const silence = new EventCounter;
+      fd = silence->descriptor();
     } else {
       fd = cm::Channel::find(channel).fd;
     }

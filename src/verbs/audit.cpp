@@ -11,7 +11,6 @@ namespace {
 using diag::Origin;
 
 constexpr int kJunk = 0xa5;
-constexpr size_t kGraves = 4096;
 
 void check_asked(uint64_t used, const char* what, uint64_t asked, const char* field) {
   if (used <= asked) return;
@@ -137,8 +136,8 @@ bool Audit::before_sending(const nic::QpContext& qp, nic::SendEntry& entry, uint
   for (const ibv_sge& sge : sges) {
     const nic::KeyEntry& key = segment_.keys[nic::key_index(sge.lkey)];
     // A bad key fails the request in the usual way.
-    if (key.key != sge.lkey || key.kind != nic::KeyKind::kRegion || key.pd != qp.pd ||
-        !covers(key, sge.addr, sge.length) || (key.access & IBV_ACCESS_ON_DEMAND) != 0 || !bytes_of(qp.pd, sge).empty())
+    if (key.key != sge.lkey || !is_pinned_region(key) || key.pd != qp.pd || !covers(key, sge.addr, sge.length) ||
+        !bytes_of(qp.pd, sge).empty())
       continue;
     explain(Origin::posted_from(entry.posted_from),
             reject(rule::kMemoryInUse, "its memory at {:#x} has been unmapped", sge.addr),
@@ -259,21 +258,6 @@ void Audit::on_deregistration(uint32_t lkey) {
     if ((send == queue.sends.end() && receive == queue.receives.end()) || !can_receive(key, queue)) continue;
     return send != queue.sends.end() ? report("request", send->wr_id, queue) : report("receive", receive->first, queue);
   }
-}
-
-void Audit::bury(const void* object, void* memory) {
-  const std::lock_guard lock{mutex_};
-  graves_.emplace_back(object, memory);
-  dead_.insert(object);
-  if (graves_.size() <= kGraves) return;
-  dead_.erase(graves_.front().first);
-  ::operator delete(graves_.front().second);
-  graves_.pop_front();
-}
-
-Status Audit::check_alive(const void* object, std::string_view name) {
-  const std::lock_guard lock{mutex_};
-  return dead_.contains(object) ? reject(rule::kStaleObject, "the {} at {} was destroyed", name, object) : Status{};
 }
 
 }  // namespace uroce::verbs

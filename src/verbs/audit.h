@@ -6,9 +6,9 @@
 #include <map>
 #include <mutex>
 #include <unordered_map>
-#include <unordered_set>
 
 #include "nic/send_queue.h"
+#include "verbs/graveyard.h"
 
 namespace uroce::verbs {
 
@@ -35,9 +35,7 @@ class Audit : Immovable {
   void on_completion(ibv_wc& wc);
   void on_deregistration(uint32_t lkey);
 
-  // A destroyed object keeps its memory for a while, so that a use of it is seen and is no crash.
-  void bury(const void* object, void* memory);
-  Status check_alive(const void* object, std::string_view name);
+  Graveyard& graveyard() { return graveyard_; }
 
  private:
   struct Send {
@@ -87,8 +85,7 @@ class Audit : Immovable {
   std::unordered_map<uint32_t, Queue*> by_qpn_;
   std::unordered_map<const ibv_cq*, CqUse> cqs_;
   std::map<uint64_t, Buffer> buffers_;  // Of outstanding receives, by address. No two overlap.
-  std::deque<std::pair<const void*, void*>> graves_;
-  std::unordered_set<const void*> dead_;
+  Graveyard graveyard_;
 };
 
 }  // namespace uroce::verbs

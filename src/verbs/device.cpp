@@ -23,12 +23,6 @@ void set_text(std::span<char> field, fmt::format_string<Args...> text, Args&&...
 
 }  // namespace
 
-Quota::Quota(uint64_t& used, uint64_t limit, const char* limit_name, uint64_t amount) : used_(used), amount_(amount) {
-  if (limit == 0) refuse(rule::kUnsupported, "{} is 0 on this device", limit_name);
-  if (amount > limit - used) refuse(rule::kObjectLimit, "{} is {}, and {} are in use", limit_name, limit, used);
-  used += amount;
-}
-
 Device::Device(uint8_t index, const Settings& settings)
     : ibv_device{}, profile_(settings.profile), caps_fallback_(settings.caps_fallback), index_(index) {
   const std::string& device_name = settings.device_names.at(index);

@@ -1,4 +1,4 @@
-// A device and its ports: identity, addresses, and the count of objects against each limit.
+// A device and its ports: identity, state and addresses.
 #pragma once
 
 #include <infiniband/verbs.h>
@@ -14,26 +14,12 @@
 #include "nic/route.h"
 #include "profile/settings.h"
 #include "verbs/netdev_port.h"
+#include "verbs/quota.h"
 
 namespace uroce::verbs {
 
 // An iWARP port has no LIDs, so this one marks an address vector as librdmacm's.
 inline constexpr uint16_t kLidFromCm = 0xffff;
-
-struct Usage {
-  uint64_t pds, mrs, mws, ahs, cqs, qps, srqs, device_memory;
-};
-
-// Holds some of a limited thing for an object's lifetime.
-class Quota : Immovable {
- public:
-  Quota(uint64_t& used, uint64_t limit, const char* limit_name, uint64_t amount = 1);
-  ~Quota() { used_ -= amount_; }
-
- private:
-  uint64_t& used_;
-  uint64_t amount_;
-};
 
 class Device : public ibv_device, Immovable {
  public:

@@ -5,6 +5,7 @@
 
 #include "diag/explain.h"
 #include "net/interface.h"
+#include "net/links.h"
 #include "nic/loopback.h"
 #include "verbs/device.h"
 
@@ -110,10 +111,11 @@ nic::Route Device::route_by_lid(const ibv_ah_attr& address) const {
     refuse(rule::kGrhRequired, "ah_attr.is_global is 0, and the port's flags have IBV_QPF_GRH_REQUIRED; {}",
            filled_gids(address.port_num));
   }
-  constexpr uint8_t kHops = 64;
+
   const Endpoint from{index_, address.port_num};
   const Endpoint to = nic::port_with_lid(address.dlid);
-  return {.header = {nic::loopback_gid(from, kLinkLocalIndex), nic::loopback_gid(to, kLinkLocalIndex), 0, 0, kHops},
+  return {.header = {nic::loopback_gid(from, kLinkLocalIndex), nic::loopback_gid(to, kLinkLocalIndex), 0, 0,
+                     net::kDefaultHopLimit},
           .from = from,
           .to = to,
           .infiniband = true,

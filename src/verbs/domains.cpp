@@ -62,15 +62,4 @@ void Xrcd::join_through_file(int fd, int flags) {
       static_cast<XrcdId>(std::hash<std::string>{}(fmt::format("{}/{}/{}", status.st_dev, status.st_ino, device)) | 1);
 }
 
-Ah::Ah(Context& context, ibv_pd* domain, const ibv_ah_attr& attr)
-    : Object(context),
-      ibv_ah{&context.context, domain, id()},
-      pd_(&context.objects().find<Pd>(domain)),
-      protection_(pd_->protection()),
-      route_(context.device().resolve(attr)),
-      quota_(context.device().usage().ahs, context.profile().max_ah, "max_ah") {
-  context.device().check_reachable(attr, route_);
-  if (!route_.is_local() && !route_.by_lid) context.adapter().wire().plan(route_, Slot::kNone);
-}
-
 }  // namespace uroce::verbs

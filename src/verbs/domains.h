@@ -1,4 +1,4 @@
-// Protection, thread, parent and XRC domains, and address handles.
+// Protection, thread, parent and XRC domains.
 #pragma once
 
 #include "verbs/context.h"
@@ -46,22 +46,6 @@ class Xrcd final : public Object, public ibv_xrcd {
 
   XrcdId domain_{};
   Fd membership_;
-};
-
-class Ah final : public Object, public ibv_ah {
- public:
-  using Public = ibv_ah;
-  static constexpr std::string_view kName = "address handle";
-  Ah(Context& context, ibv_pd* domain, const ibv_ah_attr& attr);
-
-  PdId protection() const { return protection_; }
-  const nic::Route& route() const { return route_; }
-
- private:
-  Use<Pd> pd_;
-  PdId protection_;
-  nic::Route route_;
-  Quota quota_;
 };
 
 }  // namespace uroce::verbs

@@ -1,15 +1,12 @@
 // Events behind a real descriptor, which the program may poll or make non-blocking.
 #pragma once
 
-#include <sys/eventfd.h>
-#include <sys/uio.h>
-
 #include <atomic>
 #include <deque>
 #include <mutex>
 #include <optional>
 
-#include "base/system.h"
+#include "base/event_counter.h"
 
 namespace uroce::verbs {
 
@@ -28,13 +25,12 @@ class EventDebt : Immovable {
 template <class Event>
 class EventQueue : Immovable {
  public:
-  int descriptor() const { return counter_.get(); }
+  int descriptor() const { return counter_.descriptor(); }
 
   void push(const Event& event, EventDebt& debt) {
     const std::lock_guard lock{mutex_};
     pending_.push_back({event, &debt});
-    const uint64_t one = 1;
-    write_uncancelled(descriptor(), &one, sizeof one);
+    counter_.add();
   }
 
   // After a successful read of the descriptor. Empty if the event was withdrawn in between.
@@ -51,11 +47,8 @@ class EventQueue : Immovable {
   void withdraw(const EventDebt& debt) {
     const std::lock_guard lock{mutex_};
     for (size_t left = std::erase_if(pending_, [&](const Pending& pending) { return pending.debt == &debt; }); left > 0;
-         --left) {
-      uint64_t one = 0;
-      const iovec into{&one, sizeof one};
-      preadv2(descriptor(), &into, 1, -1, RWF_NOWAIT);
-    }
+         --left)
+      counter_.take_back();
   }
 
  private:
@@ -64,7 +57,7 @@ class EventQueue : Immovable {
     EventDebt* debt;
   };
 
-  Fd counter_{checked(eventfd(0, EFD_SEMAPHORE | EFD_CLOEXEC), "eventfd")};
+  EventCounter counter_;
   std::mutex mutex_;
   std::deque<Pending> pending_;
 };

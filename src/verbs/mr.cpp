@@ -39,40 +39,41 @@ void check_extent(const Profile& profile, uint64_t address, uint64_t length, uin
     refuse(rule::kRegionOffset, "the memory is at {:#x}, the iova is {:#x}", address, iova);
 }
 
+memory::Range range_of(const Mr::HostMemory& memory) { return {memory.address, memory.address + memory.length}; }
+
 // Reads the map rather than touching the pages, which would make them resident.
-void check_mapped(memory::Range range, bool writable) {
-  memory::AreaReader reader;
-  if (!reader.readable()) checked(-1, "/proc/self/maps");
+memory::Areas checked_areas(memory::Range range, bool writable) {
+  memory::Areas areas = memory::areas_touching(range);
   uint64_t covered = range.begin;
-  reader.for_each(range, [&](const memory::Area& area) {
-    if (area.range.begin != covered || (area.protection & PROT_READ) == 0) return;
+  for (const memory::Area& area : areas) {
+    if (area.range.begin > covered || (area.protection & PROT_READ) == 0) break;
     if (writable && (area.protection & PROT_WRITE) == 0)
       refuse(rule::kRegionUnmapped, "the memory at {:#x} is read-only", covered);
     covered = area.range.end;
-  });
-  if (covered != range.end) refuse(rule::kRegionUnmapped, "no readable memory is mapped at {:#x}", covered);
+  }
+  if (covered < range.end) refuse(rule::kRegionUnmapped, "no readable memory is mapped at {:#x}", covered);
+  return areas;
 }
 
-void check(const Profile& profile, const Mr::HostMemory& memory) {
+// Gives the areas that a card would pin.
+memory::Areas check(const Profile& profile, const Mr::HostMemory& memory) {
   check_access(memory.access);
   const bool whole_address_space =
       is_on_demand(memory) && memory.address == 0 && memory.iova == 0 && memory.length == SIZE_MAX;
   const uint32_t needed = IBV_ODP_SUPPORT | (whole_address_space ? IBV_ODP_SUPPORT_IMPLICIT : 0);
   if (is_on_demand(memory) && (profile.general_odp_caps & needed) != needed)
     refuse(rule::kOnDemandUnsupported, "this device has no {}on-demand paging", whole_address_space ? "implicit " : "");
-  if (whole_address_space) return;
+  if (whole_address_space) return {};
   check_extent(profile, memory.address, memory.length, memory.iova);
-  if (!is_on_demand(memory)) check_mapped({memory.address, memory.address + memory.length}, needs_write(memory.access));
+  return is_on_demand(memory) ? memory::Areas{} : checked_areas(range_of(memory), needs_write(memory.access));
 }
 
 }  // namespace
 
-Mr::Pin::Pin(nic::Nic& nic, const HostMemory& memory) : nic_(nic) {
-  if (is_on_demand(memory)) return;
-  const memory::Range range{memory.address, memory.address + memory.length};
+Mr::Pin::Pin(nic::Nic& nic, memory::Range range, const memory::Areas& areas) : nic_(nic) {
   try {
-    moved_ = nic.pages().share(range);
-    in_files_ = nic.files().share(range);
+    moved_ = nic.pages().share(range, areas);
+    in_files_ = nic.files().share(range, areas);
     if (published().empty()) return;
     copy_ = nic.heap().allocate(published().size_bytes());
   } catch (...) {
@@ -121,11 +122,11 @@ Mr::Mr(Context& context, ibv_pd* domain, nic::KeyKind kind)
 Mr::~Mr() { owner().nic().keys().release(key_); }
 
 Mr::Mr(Context& context, ibv_pd* domain, const HostMemory& memory) : Mr(context, domain, nic::KeyKind::kRegion) {
-  check(context.profile(), memory);
+  const memory::Areas areas = check(context.profile(), memory);
   locked_ = std::make_unique<Locked>(context.adapter(), memory);
   plain_ = true;
   addr = pointer_to(memory.address);
-  grant(memory, std::make_unique<Pin>(context.nic(), memory));
+  grant(memory, std::make_unique<Pin>(context.nic(), range_of(memory), areas));
 }
 
 Mr::Mr(Context& context, ibv_pd* domain, const OnDevice& memory) : Mr(context, domain, nic::KeyKind::kRegion) {
@@ -136,7 +137,7 @@ Mr::Mr(Context& context, ibv_pd* domain, const OnDevice& memory) : Mr(context, d
   }
   const HostMemory backing{address_of(device_memory_->bytes(memory.offset, memory.length).data()), memory.length, 0,
                            memory.access};
-  grant(backing, std::make_unique<Pin>(context.nic(), backing));
+  grant(backing, std::make_unique<Pin>(context.nic(), range_of(backing)));
 }
 
 Mr::Mr(Context& context, ibv_pd* domain, const DmaBuf& memory) : Mr(context, domain, nic::KeyKind::kRegion) {
@@ -161,7 +162,7 @@ Mr::Mr(Context& context, ibv_pd* domain, const DmaBuf& memory) : Mr(context, dom
   const HostMemory backing{address_of(dma_buf_.data()) + memory.offset - start, memory.length, memory.iova,
                            memory.access};
   addr = pointer_to(memory.offset);
-  grant(backing, std::make_unique<Pin>(context.nic(), backing));
+  grant(backing, std::make_unique<Pin>(context.nic(), range_of(backing)));
 }
 
 Mr::Mr(Context& context, ibv_pd* domain, Null) : Mr(context, domain, nic::KeyKind::kNullRegion) {
@@ -202,10 +203,10 @@ void Mr::reregister(int flags, ibv_pd* domain, const HostMemory& wanted) {
   memory.access = (flags & IBV_REREG_MR_CHANGE_ACCESS) != 0 ? wanted.access : memory_.access;
   const bool moves = (flags & IBV_REREG_MR_CHANGE_PD) != 0;
   Use new_pd{moves ? &owner().objects().find<Pd>(domain, owner()) : pd_.get()};
-  check(owner().profile(), memory);
+  const memory::Areas areas = check(owner().profile(), memory);
   auto locked =
       (flags & IBV_REREG_MR_CHANGE_TRANSLATION) != 0 ? std::make_unique<Locked>(owner().adapter(), memory) : nullptr;
-  auto pin = std::make_unique<Pin>(owner().nic(), memory);
+  auto pin = std::make_unique<Pin>(owner().nic(), range_of(memory), areas);
   withdraw();
   if (locked) locked_ = std::move(locked);
   pd_ = std::move(new_pd);
@@ -235,24 +236,6 @@ void advise(Context& context, const Pd& pd, ibv_advise_mr_advice advice, uint32_
     if (!memory::fault_in({address, address + sge.length}, writing) && flags != 0)
       refuse(rule::kAdviceRange, "{:#x} is not mapped", sge.addr);
   }
-}
-
-Mw::Mw(Context& context, ibv_pd* domain, ibv_mw_type window_type)
-    : Object(context),
-      ibv_mw{&context.context, domain, 0, id(), window_type},
-      pd_(&context.objects().find<Pd>(domain)),
-      quota_(context.device().usage().mws, context.profile().max_mw, "max_mw") {
-  if (type != IBV_MW_TYPE_1 && type != IBV_MW_TYPE_2)
-    refuse(rule::kBadArgument, "the window type is {}", static_cast<unsigned>(type));
-  rkey = first_key_ = context.nic().keys().reserve(
-      type == IBV_MW_TYPE_1 ? nic::KeyKind::kWindow1 : nic::KeyKind::kWindow2, pd_->protection());
-}
-
-void Mw::retire() {
-  nic::Nic& nic = owner().nic();
-  nic.keys().withdraw(first_key_);
-  nic.quiesce();
-  nic.keys().release(first_key_);
 }
 
 }  // namespace uroce::verbs

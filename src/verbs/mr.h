@@ -1,4 +1,4 @@
-// Memory regions and windows.
+// Memory regions.
 #pragma once
 
 #include "verbs/device_memory.h"
@@ -49,7 +49,8 @@ class Mr final : public Object, public ibv_mr {
   // The region's hold on its shared pages, with their list where peers can read it.
   class Pin : uroce::Immovable {
    public:
-    Pin(nic::Nic& nic, const HostMemory& memory);
+    Pin(nic::Nic& nic, memory::Range range, const memory::Areas& areas);
+    Pin(nic::Nic& nic, memory::Range range) : Pin(nic, range, memory::areas_touching(range)) {}
     ~Pin() { release(); }
     std::span<const memory::Span> published() const {
       return {reinterpret_cast<const memory::Span*>(copy_.get()), moved_.size() + in_files_.size()};
@@ -92,18 +93,5 @@ class Mr final : public Object, public ibv_mr {
 };
 
 void advise(Context& context, const Pd& pd, ibv_advise_mr_advice advice, uint32_t flags, std::span<const ibv_sge> sges);
-
-class Mw final : public Object, public ibv_mw {
- public:
-  using Public = ibv_mw;
-  static constexpr std::string_view kName = "window";
-  Mw(Context& context, ibv_pd* domain, ibv_mw_type window_type);
-  void retire() override;
-
- private:
-  Use<Pd> pd_;
-  Quota quota_;
-  uint32_t first_key_ = 0;
-};
 
 }  // namespace uroce::verbs

@@ -50,7 +50,7 @@ Duration Oversight::force_not_ready(nic::SendEntry& entry, const fault::Occasion
 // For a QP that was connected before the fault came, or whose GID never takes the wire. A message is one packet.
 Duration Oversight::lose_in_shared_memory(nic::SendEntry& entry, fault::Occasion occasion) {
   const nic::Route& route = qp_.type == IBV_QPT_UD ? entry.datagram().route : qp_.route;
-  const bool takes_wire = route.on_wire || (qp_.type == IBV_QPT_UD && context_.adapter().wire().settings().always &&
+  const bool takes_wire = route.on_wire || (qp_.type == IBV_QPT_UD && context_.adapter().wire().is_always_taken() &&
                                             route.is_local() && !route.needs_raw_frames());
   if (takes_wire || entry.info().is_local()) return {};
   fault::Injector& faults = fault::injector();

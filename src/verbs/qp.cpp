@@ -164,9 +164,7 @@ void Qp::attach(const wire::Gid& group) {
     refuse(rule::kMulticastGroup, "QP {:#x} is {}", qp_base.qp_num, nic::name_of(shared_.type));
   adapter_.groups().attach(owner(), entry_.number(), group);
   // Senders look for members only in processes that they know of.
-  std::array<Slot, kSlotCount - 1> everyone{};
-  for (size_t i = 0; i < everyone.size(); ++i) everyone[i] = static_cast<Slot>(i + 1);
-  adapter_.await_contact(everyone);
+  adapter_.await_contact(kAllSlots);
 }
 
 void Qp::retire() {

@@ -20,11 +20,6 @@ void await_acknowledgements(const std::function<int32_t()>& owed, std::string_vi
   }
 }
 
-Object::Object(Context& context) : owner_(context), id_(context.adapter().objects().next_id()) {
-  if (const Status status = context.device().check_working(); !status.ok()) throw Refusal{*status.broken};
-  if (context.adapter().audit() != nullptr) created_at_ = diag::CallSite::here();
-}
-
 Object* Registry::object_with(uint32_t id) const {
   const auto found = objects_.find(id);
   return found == objects_.end() ? nullptr : found->second.object.get();
@@ -49,7 +44,7 @@ void Registry::dispose(Entry entry) {
   audit->remove(entry.pointer);
   void* memory = dynamic_cast<void*>(entry.object.get());
   std::destroy_at(entry.object.release());
-  audit->bury(entry.pointer, memory);
+  audit->graveyard().bury(entry.pointer, memory);
 }
 
 void Registry::report_leaks(const std::function<bool(const Object&)>& chosen, std::string_view occasion) const {

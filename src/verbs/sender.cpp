@@ -1,5 +1,6 @@
 #include "verbs/sender.h"
 
+#include "verbs/ah.h"
 #include "verbs/attributes.h"
 
 namespace uroce::verbs {

@@ -4,7 +4,7 @@
 #include "direct/requester.h"
 #include "verbs/cq.h"
 #include "verbs/oversight.h"
-#include "verbs/qp_handle.h"
+#include "verbs/qp_entry.h"
 
 namespace uroce::verbs {
 

@@ -6,8 +6,8 @@
 #include <functional>
 #include <map>
 
-#include "verbs/answers.h"
 #include "verbs/attributes.h"
+#include "verbs/port_counters.h"
 #include "verbs/process.h"
 
 namespace uroce::verbs {

@@ -1,6 +1,7 @@
 #include "verbs/xrc_receive_qp.h"
 
 #include "nic/failure.h"
+#include "verbs/qp_entry.h"
 
 namespace uroce::verbs {
 namespace {

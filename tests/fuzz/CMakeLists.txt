@@ -1,10 +1,10 @@
-# Built with clang's libFuzzer by scripts/fuzz. In any other build they are only described, for clang-tidy.
-foreach(name packets connections pastes faults)
-  add_executable(fuzz_${name} EXCLUDE_FROM_ALL ${name}.cpp)
-  target_include_directories(fuzz_${name} PRIVATE .. $<TARGET_PROPERTY:uroce_cm,INTERFACE_INCLUDE_DIRECTORIES>)
-  target_link_libraries(fuzz_${name} PRIVATE uroce_roce)
+# scripts/fuzz runs these from the address build. In any other they are only described, for clang-tidy.
+add_custom_target(fuzzers)
+foreach(name packets connections neighbours pastes faults)
+  add_executable(fuzz_${name} ${name}.cpp)
+  target_include_directories(fuzz_${name} PRIVATE ..)
+  target_link_libraries(fuzz_${name} PRIVATE uroce_cm)
   target_link_options(fuzz_${name} PRIVATE -fsanitize=fuzzer)
-  list(APPEND fuzzers fuzz_${name})
+  add_dependencies(fuzzers fuzz_${name})
 endforeach()
-target_sources(fuzz_connections PRIVATE ${PROJECT_SOURCE_DIR}/src/cm/protocol.cpp)
-add_custom_target(fuzzers DEPENDS ${fuzzers})
+target_link_libraries(fuzz_neighbours PRIVATE uroce_abi uroce_rdmacm)

@@ -1,0 +1,24 @@
+// Address handles.
+#pragma once
+
+#include "verbs/domains.h"
+
+namespace uroce::verbs {
+
+class Ah final : public Object, public ibv_ah {
+ public:
+  using Public = ibv_ah;
+  static constexpr std::string_view kName = "address handle";
+  Ah(Context& context, ibv_pd* domain, const ibv_ah_attr& attr);
+
+  PdId protection() const { return protection_; }
+  const nic::Route& route() const { return route_; }
+
+ private:
+  Use<Pd> pd_;
+  PdId protection_;
+  nic::Route route_;
+  Quota quota_;
+};
+
+}  // namespace uroce::verbs

@@ -1,0 +1,23 @@
+#include "verbs/mw.h"
+
+namespace uroce::verbs {
+
+Mw::Mw(Context& context, ibv_pd* domain, ibv_mw_type window_type)
+    : Object(context),
+      ibv_mw{&context.context, domain, 0, id(), window_type},
+      pd_(&context.objects().find<Pd>(domain)),
+      quota_(context.device().usage().mws, context.profile().max_mw, "max_mw") {
+  if (type != IBV_MW_TYPE_1 && type != IBV_MW_TYPE_2)
+    refuse(rule::kBadArgument, "the window type is {}", static_cast<unsigned>(type));
+  rkey = first_key_ = context.nic().keys().reserve(
+      type == IBV_MW_TYPE_1 ? nic::KeyKind::kWindow1 : nic::KeyKind::kWindow2, pd_->protection());
+}
+
+void Mw::retire() {
+  nic::Nic& nic = owner().nic();
+  nic.keys().withdraw(first_key_);
+  nic.quiesce();
+  nic.keys().release(first_key_);
+}
+
+}  // namespace uroce::verbs

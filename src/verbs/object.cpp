@@ -1,0 +1,12 @@
+#include "verbs/object.h"
+
+#include "verbs/context.h"
+
+namespace uroce::verbs {
+
+Object::Object(Context& context) : owner_(context), id_(context.adapter().objects().next_id()) {
+  if (const Status status = context.device().check_working(); !status.ok()) throw Refusal{*status.broken};
+  if (context.adapter().audit() != nullptr) created_at_ = diag::CallSite::here();
+}
+
+}  // namespace uroce::verbs

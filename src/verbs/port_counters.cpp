@@ -1,0 +1,61 @@
+#include "verbs/port_counters.h"
+
+#include <nlohmann/json.hpp>
+
+#include "inquiry/inquiry.h"
+#include "nic/loopback.h"
+#include "verbs/process.h"
+
+namespace uroce::verbs {
+namespace {
+
+using Json = nlohmann::ordered_json;
+
+// The data counters are in words of four bytes, as on every card.
+std::map<std::string, uint64_t> own_port_counters(Adapter* adapter, Endpoint port) {
+  using enum diag::Counter;
+  diag::Tally traffic;
+  diag::Tally wire;
+  uint64_t times_down = 0;
+  uint64_t bad_pkeys = 0;
+  if (adapter != nullptr) {
+    traffic.add(adapter->meters().by_port()[{port.device, port.port}]);
+    if (port == nic::kNetdevPort) wire.add(adapter->wire().counters());
+    times_down = adapter->nic().segment().ports.at(port.device)[port.port].times_down;
+    bad_pkeys = adapter->nic().segment().ports.at(port.device)[port.port].bad_pkeys;
+  }
+  return {{"port_xmit_data", (traffic.of(kBytesSent) + traffic.of(kBytesServed)) / 4},
+          {"port_rcv_data", (traffic.of(kBytesReceived) + traffic.of(kBytesFetched)) / 4},
+          {"port_xmit_packets", traffic.of(kMessagesSent) + traffic.of(kFurtherSegments) + traffic.of(kResent)},
+          {"port_rcv_packets", traffic.of(kSegmentsReceived)},
+          {"port_rcv_errors", wire.of(kMalformed) + wire.of(kBadIcrc)},
+          {"port_rcv_constraint_errors", bad_pkeys},
+          {"link_downed", times_down},
+          {"port_xmit_discards", 0},
+          {"port_xmit_wait", 0},
+          {"symbol_error", 0}};
+}
+
+}  // namespace
+
+std::string own_port_counters_text(Adapter& adapter, Endpoint port) {
+  return Json(own_port_counters(&adapter, port)).dump();
+}
+
+Words port_counter_names() {
+  Words names;
+  for (const auto& [name, zero] : own_port_counters(nullptr, {})) names.push_back(name);
+  return names;
+}
+
+std::map<std::string, uint64_t> port_counters(Endpoint port) {
+  std::map<std::string, uint64_t> totals = own_port_counters(nullptr, port);
+  const ControlReleased for_our_own_answer;
+  for (const auto& [pid, text] : host::ask_all(fmt::format("port {} {}", port.device, port.port))) {
+    const Json counters = Json::parse(text.value_or(""), nullptr, false);
+    for (auto& [name, total] : totals) total += counters.is_object() ? counters.value(name, uint64_t{0}) : 0;
+  }
+  return totals;
+}
+
+}  // namespace uroce::verbs

@@ -1,0 +1,103 @@
+#include "verbs/stat.h"
+
+#include <nlohmann/json.hpp>
+
+#include "fault/injector.h"
+#include "nic/failure.h"
+#include "nic/names.h"
+#include "verbs/mr.h"
+#include "verbs/process.h"
+#include "verbs/qp.h"
+
+namespace uroce::verbs {
+namespace {
+
+using Json = nlohmann::ordered_json;
+using diag::Counter;
+
+Json fill(uint64_t used, uint64_t limit) { return {{"used", used}, {"limit", limit}}; }
+
+Json counters_of(const diag::Tally& tally, Counter first, Counter last) {
+  Json counters;
+  for (auto index = static_cast<size_t>(first); index <= static_cast<size_t>(last); ++index) {
+    if (!diag::kCounterNames[index].empty())
+      counters[std::string{diag::kCounterNames[index]}] = tally.of(static_cast<Counter>(index));
+  }
+  return counters;
+}
+
+Json describe(Device& device) {
+  const Usage& used = device.usage();
+  const Profile& most = device.profile();
+  return {{"name", device.name},
+          {"state", device.has_failed() ? "FAILED" : (device.is_up(1) ? "ACTIVE" : "DOWN")},
+          {"objects",
+           {{"pd", fill(used.pds, most.max_pd)},
+            {"mr", fill(used.mrs, most.max_mr)},
+            {"mw", fill(used.mws, most.max_mw)},
+            {"ah", fill(used.ahs, most.max_ah)},
+            {"cq", fill(used.cqs, most.max_cq)},
+            {"qp", fill(used.qps, most.max_qp)},
+            {"srq", fill(used.srqs, most.max_srq)}}}};
+}
+
+struct Registered {
+  uint64_t shared = 0;
+  uint64_t copied = 0;
+
+  // Partial pages are always copied, so a few such bytes do not make a mixture.
+  const char* tier() const {
+    if (shared == 0) return copied == 0 ? "none" : "copied";
+    return copied <= shared / 4 ? "shared" : "mixed";
+  }
+};
+
+Json describe(Adapter& adapter, const nic::QpContext& qp, const Registered& memory) {
+  const bool connected = qp.type != IBV_QPT_UD && qp.state >= IBV_QPS_RTR && qp.attr.dest_qp_num != 0;
+  const std::string failure = nic::last_failure(adapter.nic().segment(), qp.qpn.index());
+  auto* queues = dynamic_cast<Qp*>(qp.attendee);
+  const nic::ReceiveQueue* receives = queues != nullptr ? queues->receives() : nullptr;
+  return {
+      {"qpn", qp.qpn.raw()},
+      {"order", qp.order},
+      {"type", nic::name_of(qp.type)},
+      {"state", nic::name_of(qp.state.load())},
+      {"device", devices().at(qp.route.from.device).name},
+      {"peer", connected ? Json{{"qpn", qp.attr.dest_qp_num}, {"gid", qp.route.header.destination.text()}} : Json()},
+      {"transport", qp.route.on_wire || qp.on_wire ? "wire" : "memory"},
+      {"memory", memory.tier()},
+      {"send_queue",
+       queues != nullptr ? fill(queues->sender().queue().occupied(), queues->sender().queue().depth()) : Json()},
+      {"receive_queue", receives != nullptr ? fill(receives->outstanding(), receives->max_wr()) : Json()},
+      {"counters", counters_of(adapter.meters().of(qp), Counter::kMessagesSent, Counter::kResent)},
+      {"last_error", failure.empty() ? Json() : Json(failure)}};
+}
+
+}  // namespace
+
+std::string describe_process(Adapter& adapter) {
+  std::map<PdId, Registered> registered;
+  adapter.objects().for_each<Mr>([&](const Mr& mr) {
+    Registered& total = registered[mr.protection()];
+    total.shared += mr.shared_bytes();
+    total.copied += std::min<uint64_t>(mr.length, uint64_t{1} << 48) - mr.shared_bytes();
+  });
+  Json process{{"command", program_invocation_short_name},
+               {"profile", devices().front().profile().name},
+               {"devices", Json::array()},
+               {"srqs", Json::array()},
+               {"qps", Json::array()},
+               {"faults", Json::array()},
+               {"wire", counters_of(adapter.wire().counters(), Counter::kSent, Counter::kCmBacklogFull)}};
+  for (Device& device : devices()) process["devices"].push_back(describe(device));
+  adapter.objects().for_each<Srq>(
+      [&](Srq& srq) { process["srqs"].push_back(fill(srq.queue().outstanding(), srq.queue().max_wr())); });
+  adapter.meters().read_all();
+  adapter.meters().for_each_qp(
+      [&](const nic::QpContext& qp) { process["qps"].push_back(describe(adapter, qp, registered[qp.pd])); });
+  for (const auto& [text, fired] : fault::injector().times_fired())
+    process["faults"].push_back({{"fault", text}, {"fired", fired}});
+  return process.dump(-1, ' ', false, Json::error_handler_t::replace);
+}
+
+}  // namespace uroce::verbs
