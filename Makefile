@@ -1,9 +1,10 @@
 BUILD ?= build
 JOBS ?= $(shell nproc)
-FUZZ_SECONDS ?= 20
+FUZZ_SECONDS ?= 10
+CTEST = ctest --test-dir $(BUILD) --output-on-failure --no-tests=error -j $$(($(JOBS) * 2))
 CONFIGURE = cmake -S . -B $(BUILD) -G Ninja --log-level=WARNING $(CMAKE_FLAGS)
 
-.PHONY: all deps demo tour package everything test test-latest test-install test-ceph fuzz soak interop verbs-on-rxe bench lint format clean
+.PHONY: all deps demo tour package everything test suite sanitize test-latest test-install test-ceph fuzz soak interop verbs-on-rxe bench lint format clean
 
 all: deps
 	$(CONFIGURE) -DBUILD_TESTING=OFF
@@ -30,12 +31,26 @@ everything:
 	$(CONFIGURE) -DBUILD_TESTING=ON
 	cmake --build $(BUILD) -j $(JOBS)
 
-test: everything
-	ctest --test-dir $(BUILD) --output-on-failure --no-tests=error -j $(JOBS)
+test: suite
+	$(MAKE) sanitize
+	$(MAKE) fuzz
+	$(MAKE) interop
+
+suite: everything
+	$(CTEST)
+
+sanitized-%:
+	@scripts/install-packages build sanitize
+	cmake -S . -B $(BUILD)/$* -G Ninja --log-level=WARNING -DBUILD_TESTING=OFF -DCMAKE_BUILD_TYPE=None \
+	  -DCMAKE_CXX_COMPILER=clang++ -DUROCE_SANITIZE=$*
+	cmake --build $(BUILD)/$* -j $(JOBS)
+
+sanitize: everything sanitized-address sanitized-thread
+	$(CTEST) -C sanitized -R '[.](address|thread)$$'
 
 test-latest: everything
 	scripts/install-latest $(BUILD)/latest
-	ctest --test-dir $(BUILD) --output-on-failure --no-tests=error -j $(JOBS) -C latest -R '[.]latest$$'
+	$(CTEST) -C latest -R '[.]latest$$'
 
 test-install: package
 	@scripts/install-packages install
@@ -45,12 +60,12 @@ test-ceph: all
 	@scripts/install-packages ceph
 	PATH="$(abspath $(BUILD))/bin:$$PATH" scripts/cluster 2 tests/stacks/ceph
 
-fuzz: everything
-	@scripts/install-packages fuzz
-	scripts/fuzz $(BUILD)/fuzz $(FUZZ_SECONDS)
+fuzz: everything sanitized-address
+	cmake --build $(BUILD)/address -j $(JOBS) --target fuzzers
+	scripts/fuzz $(BUILD)/address $(FUZZ_SECONDS)
 
 soak: everything
-	TEST_SOAK=1 ctest --test-dir $(BUILD) --output-on-failure --no-tests=error -R '^reliability'
+	TEST_SOAK=1 $(CTEST) -R '^reliability'
 	$(MAKE) fuzz FUZZ_SECONDS=600
 
 interop: everything

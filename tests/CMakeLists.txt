@@ -7,7 +7,7 @@ set(uroce $<TARGET_FILE:uroce>)
 # Tests are built for a quick build, not for speed.
 add_compile_options(-O1)
 
-add_library(test_support STATIC support/processes.cpp support/side.cpp)
+add_library(test_support STATIC support/processes.cpp support/side.cpp support/surroundings.cpp)
 target_include_directories(test_support PUBLIC .)
 # The system's own libibverbs, as any program would use: under `uroce run`, ours takes its place.
 target_link_libraries(test_support PUBLIC GTest::gmock GTest::gtest_main ${VERBS_LIBRARY})
@@ -39,11 +39,31 @@ set(two_hosts ${PROJECT_SOURCE_DIR}/scripts/two-hosts)
 set(one_host ${two_hosts} env -u HOST_B)
 set(on_net0 ${uroce} run --netdev net0)
 
-# add_suite(NAME FILTER COMMAND...): runs the tests of the folder that NAME begins with.
-function(add_suite name filter)
+# add_sanitized_suite(KIND NAME FILTER COMMAND...): with the uroce of that sanitized build, which `make sanitize` makes.
+function(add_sanitized_suite kind name filter)
+  string(REGEX MATCH "^[a-z]+" folder ${name})
+  string(REPLACE ${uroce} ${PROJECT_BINARY_DIR}/${kind}/bin/uroce command "${ARGN}")
+  add_test(NAME ${name}.${kind} CONFIGURATIONS sanitized
+           COMMAND ${fixed_layout} ${command} -- $<TARGET_FILE:${folder}_tests> --gtest_filter=${filter})
+  set_tests_properties(${name}.${kind} PROPERTIES TIMEOUT 600 FAIL_REGULAR_EXPRESSION "Running 0 tests"
+                       ENVIRONMENT "TEST_SANITIZER=${kind};${sanitizer_options}")
+endfunction()
+# The runtimes of clang 14 do not start under the widest address randomization.
+set(fixed_layout setarch -R)
+# The test programs free nothing. Leaks are the fuzzers' to find.
+set(sanitizer_options ASAN_OPTIONS=detect_leaks=0:allocator_may_return_null=1 UBSAN_OPTIONS=print_stacktrace=1
+    TSAN_OPTIONS=halt_on_error=1:die_after_fork=0)
+
+# add_plain_suite(NAME FILTER COMMAND...): runs the tests of the folder that NAME begins with.
+function(add_plain_suite name filter)
   string(REGEX MATCH "^[a-z]+" folder ${name})
   add_test(NAME ${name} COMMAND ${ARGN} -- $<TARGET_FILE:${folder}_tests> --gtest_filter=${filter})
   set_tests_properties(${name} PROPERTIES TIMEOUT 600 FAIL_REGULAR_EXPRESSION "Running 0 tests")
+endfunction()
+
+function(add_suite)
+  add_plain_suite(${ARGN})
+  add_sanitized_suite(address ${ARGN})
 endfunction()
 
 add_suite(verbs.shared * ${uroce} run --memory auto)
@@ -71,11 +91,18 @@ add_suite(host.peers Peers* ${uroce} run)
 add_suite(wire.strangers Strangers* ${one_host} ${uroce} run --netdev lo)
 add_suite(wire.hosts Hosts* ${two_hosts} env TEST_KEEP_CAPABILITIES=1 ${on_net0})
 
+add_library(quick_clock MODULE programs/quick_clock.cpp)
+
 # add_script(NAME NETWORK): programs/common.bash says what NETWORK means.
 function(add_script name network)
-  add_test(NAME programs.${name}.${network} COMMAND ${BATS} ${CMAKE_CURRENT_SOURCE_DIR}/programs/${name}.bats)
-  set_tests_properties(programs.${name}.${network} PROPERTIES TIMEOUT 900
-                       ENVIRONMENT "BUILD_DIR=${PROJECT_BINARY_DIR};NETWORK=${network}")
+  set(command ${BATS} ${CMAKE_CURRENT_SOURCE_DIR}/programs/${name}.bats)
+  set(test programs.${name}.${network})
+  set(environment TEST_PROGRAMS=${PROJECT_BINARY_DIR} NETWORK=${network})
+  add_test(NAME ${test} COMMAND ${command})
+  set_tests_properties(${test} PROPERTIES TIMEOUT 900 ENVIRONMENT "BUILD_DIR=${PROJECT_BINARY_DIR};${environment}")
+  add_test(NAME ${test}.address CONFIGURATIONS sanitized COMMAND ${fixed_layout} ${command})
+  set_tests_properties(${test}.address PROPERTIES TIMEOUT 900 ENVIRONMENT
+                       "BUILD_DIR=${PROJECT_BINARY_DIR}/address;${environment};TEST_SANITIZER=address;${sanitizer_options}")
 endfunction()
 
 foreach(name command loading pyverbs profile import matrix nics)

@@ -17,6 +17,12 @@ constexpr int kLettersPerTurn = 64;
 
 std::string mailbox_of(Slot slot) { return fmt::format("qp1-v1/{}", index_of(slot)); }
 
+bool is_well_formed(const Letter& letter) {
+  const bool has_packet = letter.size >= wire::kBthBytes + wire::kIcrcBytes && letter.size <= letter.bytes.size();
+  return letter.kind == Letter::Kind::kRevocation ||
+         (has_packet && host::bytes_of(letter.envelope.header.is_grh).front() <= std::byte{1});
+}
+
 }  // namespace
 
 Mailroom::Mailroom(Slot slot)
@@ -61,14 +67,13 @@ void Mailroom::read(Inbound& link, const Handler& handle) {
   for (int count = 0; count < kLettersPerTurn; ++count) {
     const ssize_t size = recv(link.socket.get(), &letter, sizeof letter, 0);
     if (size < 0 && errno == EAGAIN) return;
-    if (size != sizeof letter) {
+    if (size != sizeof letter || !is_well_formed(letter)) {
       auto wills = std::move(link.wills);
       watch(EPOLL_CTL_DEL, link.socket, 0);
       inbound_.erase(link.socket.get());
       for (auto& [key, will] : wills) handle(will);
       return;
     }
-    letter.size = std::min<uint32_t>(letter.size, letter.bytes.size());
     switch (letter.kind) {
       case Letter::Kind::kWill: link.wills[letter.key] = letter; break;
       case Letter::Kind::kRevocation: link.wills.erase(letter.key); break;

@@ -1,11 +1,13 @@
 # The tests of librdmacm.
 find_library(RDMACM_LIBRARY rdmacm REQUIRED)
-add_executable(cm_tests cm/peer.cpp cm/addresses.cpp cm/connections.cpp cm/datagrams.cpp cm/lives.cpp)
-target_link_libraries(cm_tests PRIVATE test_support ${RDMACM_LIBRARY})
+add_library(cm_support STATIC cm/peer.cpp)
+target_link_libraries(cm_support PUBLIC test_support ${RDMACM_LIBRARY})
+target_precompile_headers(cm_support REUSE_FROM test_support)
+add_executable(cm_tests cm/addresses.cpp cm/connections.cpp cm/datagrams.cpp cm/lives.cpp)
+target_link_libraries(cm_tests PRIVATE cm_support)
 target_precompile_headers(cm_tests REUSE_FROM test_support)
 
-target_sources(wire_tests PRIVATE cm/peer.cpp)
-target_link_libraries(wire_tests PRIVATE ${RDMACM_LIBRARY})
+target_link_libraries(wire_tests PRIVATE cm_support)
 target_sources(unit_tests PRIVATE cm/simulation.cpp ${PROJECT_SOURCE_DIR}/src/cm/protocol.cpp)
 target_include_directories(unit_tests PRIVATE $<TARGET_PROPERTY:uroce_cm,INTERFACE_INCLUDE_DIRECTORIES>)
 

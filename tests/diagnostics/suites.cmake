@@ -1,7 +1,6 @@
 # The tests of explanations, --strict and faults, and the examples that they run.
-add_executable(diagnostics_tests diagnostics/explanations.cpp diagnostics/rules.cpp diagnostics/strict.cpp diagnostics/faults.cpp
-               cm/peer.cpp)
-target_link_libraries(diagnostics_tests PRIVATE test_support ${RDMACM_LIBRARY})
+add_executable(diagnostics_tests diagnostics/explanations.cpp diagnostics/rules.cpp diagnostics/strict.cpp diagnostics/faults.cpp)
+target_link_libraries(diagnostics_tests PRIVATE cm_support)
 target_precompile_headers(diagnostics_tests REUSE_FROM test_support)
 add_suite(diagnostics.shared * ${one_host} ${uroce} run)
 add_suite(diagnostics.wire Faults*:Strict*:Explanations.AnEndless* ${one_host} ${uroce} run --transport wire)

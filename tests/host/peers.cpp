@@ -1,18 +1,14 @@
 // What a peer that dies, stops or is a stranger can and cannot do to a process.
-#include <linux/filter.h>
-#include <linux/seccomp.h>
-#include <sys/prctl.h>
 #include <sys/resource.h>
 #include <sys/socket.h>
-#include <sys/syscall.h>
 #include <sys/un.h>
 
-#include <filesystem>
 #include <random>
 #include <thread>
 
 #include "host/maps.h"
 #include "support/side.h"
+#include "support/surroundings.h"
 
 namespace uroce::test {
 namespace {
@@ -194,12 +190,6 @@ TEST(Peers, KilledAtRandomLoseNoReceiveOfADatagramQueue) {
 }
 
 TEST(Peers, ThatAreGoneLeaveNoDescriptorOrMapping) {
-  const auto footprint = [] {
-    std::ifstream maps{"/proc/self/maps"};
-    size_t shared = 0;
-    for (std::string line; std::getline(maps, line);) shared += line.find("memfd:uroce") != std::string::npos ? 1 : 0;
-    return std::pair{shared, std::distance(std::filesystem::directory_iterator{"/proc/self/fd"}, {})};
-  };
   const auto exchange = [](Side& side) {
     const Link link = link_up(side, {}, 1);
     Request{IBV_WR_RDMA_READ, {link.local.sge(0, 8)}, link.remote + kPage}.post(link.qp);
@@ -246,14 +236,7 @@ TEST(Peers, AreReachedThroughTheirMemoryFileWhereProcessVmIsForbidden) {
   run_link(
       {},
       [](Link& link) {
-        std::array<sock_filter, 5> code{{BPF_STMT(BPF_LD | BPF_W | BPF_ABS, offsetof(seccomp_data, nr)),
-                                         BPF_JUMP(BPF_JMP | BPF_JEQ, SYS_process_vm_readv, 2, 0),
-                                         BPF_JUMP(BPF_JMP | BPF_JEQ, SYS_process_vm_writev, 1, 0),
-                                         BPF_STMT(BPF_RET, SECCOMP_RET_ALLOW),
-                                         BPF_STMT(BPF_RET, SECCOMP_RET_ERRNO | EPERM)}};
-        const sock_fprog filter{code.size(), code.data()};
-        MUST(prctl(PR_SET_NO_NEW_PRIVS, 1, 0, 0, 0));
-        MUST(prctl(PR_SET_SECCOMP, SECCOMP_MODE_FILTER, &filter));
+        forbid_reaching_other_processes();
         Request{IBV_WR_RDMA_WRITE, {link.local.sge(0, 100)}, link.remote}.post(link.qp);
         Request{IBV_WR_RDMA_READ, {link.local.sge(kPage, 100)}, link.remote}.post(link.qp);
         for (int i = 0; i < 2; ++i) link.expect_completion();

@@ -8,25 +8,35 @@ namespace {
 
 constexpr uint32_t kLongestPocketed = 56;
 
+void on_copied_tier(const QpOptions& options, const LinkBody& sender, const LinkBody& receiver) {
+  const auto side_of = [&](const LinkBody& body, uint64_t seed) {
+    return [&, seed](Side& side) {
+      Link link = link_up(side, options, seed, 16 * kPage);
+      body(link);
+    };
+  };
+  run_configured({{"UROCE_MEMORY", "copy"}}, {side_of(sender, 1), side_of(receiver, 2)});
+}
+
 // `then` runs at the receiver once a message has arrived, and before its completion is polled.
 void after_arrival(uint32_t length, const LinkBody& then) {
-  run_configured({{"UROCE_MEMORY", "copy"}}, {[&](Side& side) {
-                                                Link link = link_up(side, {}, 1);
-                                                link.meet();
-                                                Request{IBV_WR_SEND, {link.local.sge(0, length)}}.post(link.qp);
-                                                link.expect_completion();
-                                                link.meet();
-                                              },
-                                              [&](Side& side) {
-                                                Link link = link_up(side, {}, 2);
-                                                receive(link.qp, {link.local.sge(0, kPage)});
-                                                link.meet();
-                                                link.meet();
-                                                then(link);
-                                                Bytes expected = pattern(2, kPage);
-                                                std::ranges::copy(pattern(1, length), expected.begin());
-                                                EXPECT_EQ(link.local.copy(0, kPage), expected);
-                                              }});
+  on_copied_tier(
+      {},
+      [&](Link& link) {
+        link.meet();
+        Request{IBV_WR_SEND, {link.local.sge(0, length)}}.post(link.qp);
+        link.expect_completion();
+        link.meet();
+      },
+      [&](Link& link) {
+        receive(link.qp, {link.local.sge(0, kPage)});
+        link.meet();
+        link.meet();
+        then(link);
+        Bytes expected = pattern(2, kPage);
+        std::ranges::copy(pattern(1, length), expected.begin());
+        EXPECT_EQ(link.local.copy(0, kPage), expected);
+      });
 }
 
 TEST(Pages, AShortMessageReachesItsBufferAtThePoll) {
@@ -56,16 +66,6 @@ TEST(Pages, AShortMessageWhoseBufferIsGoneDoesNotCrashTheTeardown) {
                  }});
 }
 
-void on_copied_tier(const QpOptions& options, const LinkBody& sender, const LinkBody& receiver) {
-  const auto side_of = [&](const LinkBody& body, uint64_t seed) {
-    return [&, seed](Side& side) {
-      Link link = link_up(side, options, seed, 16 * kPage);
-      body(link);
-    };
-  };
-  run_configured({{"UROCE_MEMORY", "copy"}}, {side_of(sender, 1), side_of(receiver, 2)});
-}
-
 TEST(Pages, MoreShortMessagesThanThereArePocketsAllArrive) {
   constexpr uint32_t kMessages = 1000;
   on_copied_tier(
@@ -87,6 +87,9 @@ TEST(Pages, MoreShortMessagesThanThereArePocketsAllArrive) {
             receive(link.qp, {link.local.sge(index * kLongestPocketed, kLongestPocketed)});
           link.meet();
           link.meet();
+          // The first waits in a pocket. The last found none, and went straight to its buffer.
+          EXPECT_EQ(link.local.word(0), 0U);
+          EXPECT_NE(link.local.word(size_t{kMessages - 1} * kLongestPocketed), 0U);
           for (size_t index = 0; index < kMessages; ++index)
             EXPECT_EQ(link.expect_completion().byte_len, kLongestPocketed);
           EXPECT_TRUE(holds(link.local.bytes.first(size_t{kMessages} * kLongestPocketed),

@@ -35,8 +35,8 @@ load cm
 
 @test "perftest" {
   for name in send_lat write_lat read_lat atomic_lat send_bw write_bw read_bw "write_bw -q 4" "send_lat -c UD"; do
-    cm_pair "ib_$name -F -R -n 100" "ib_$name -F -R -n 100 \$SERVER"
-    grep -Eq '^ *[0-9]+ +[0-9]+ +[0-9.]+ +[0-9.]+' client.log
+    hurried cm_pair "ib_$name -F -R -n 100" "ib_$name -F -R -n 100 \$SERVER"
+    has_figures
   done
 }
 

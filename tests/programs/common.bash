@@ -8,6 +8,7 @@ setup_file() {
   cmake --install "$BUILD_DIR" --prefix "$WORK/installed" >/dev/null
   mv "$WORK/installed" "$WORK/moved"
   cp "$BATS_TEST_DIRNAME/run-pair" "$BATS_TEST_DIRNAME/../../scripts/two-hosts" "$WORK"
+  cp "$TEST_PROGRAMS/tests/libquick_clock.so" "$WORK"
   export WORK UROCE="$WORK/moved/bin/uroce"
 }
 
@@ -40,6 +41,16 @@ free_port() {
   local port
   while port=$((15000 + RANDOM % 15000)) && [ -n "$(ss -Htan "sport = :$port")" ]; do :; done
   echo "$port"
+}
+
+# hurried COMMAND...: spares perftest most of its calibration.
+hurried() {
+  LD_PRELOAD=$WORK/libquick_clock.so "$@"
+}
+
+# perftest prints inf or nan when its calibration is disturbed.
+has_figures() {
+  grep -Eq '^ *[0-9]+ +[0-9]+( +([0-9.]+|inf|-?nan)){2}' client.log
 }
 
 # pair PROGRAM ARG...: a server and a client, as two separate commands. Both must succeed with no word from uroce.

@@ -19,8 +19,8 @@ pingpong() {
 
 perftest() {
   read -ra words <<<"$(address -x)"
-  COMPLAINT=error pair "ib_$1" -F "${words[@]}" -n 20 "${@:2}" &&
-    grep -Eq '^ *[0-9]+ +[0-9]+ +[0-9.]+ +[0-9.]+' client.log
+  COMPLAINT=error hurried pair "ib_$1" -F "${words[@]}" -n 20 "${@:2}" &&
+    has_figures
 }
 
 # fails RULE COMMAND...

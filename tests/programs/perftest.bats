@@ -9,8 +9,8 @@ each() {
   local tests=$1 name
   shift
   for name in $tests; do
-    pair "ib_$name" -F -x "$(gid)" -n 200 "$@"
-    grep -Eq '^ *[0-9]+ +[0-9]+ +[0-9.]+ +[0-9.]+' client.log
+    hurried pair "ib_$name" -F -x "$(gid)" -n 200 "$@"
+    has_figures
   done
 }
 

@@ -7,6 +7,7 @@
 #include <fstream>
 
 #include "support/side.h"
+#include "support/surroundings.h"
 
 namespace uroce::test {
 
@@ -17,14 +18,6 @@ inline int status_of(pid_t child) {
   int status = -1;
   waitpid(child, &status, 0);
   return status;
-}
-
-// Descriptors, and mappings of uroce's files.
-inline std::pair<long, long> footprint() {
-  std::ifstream maps{"/proc/self/maps"};
-  long mappings = 0;
-  for (std::string line; std::getline(maps, line);) mappings += line.find("memfd:uroce") != std::string::npos ? 1 : 0;
-  return {std::distance(std::filesystem::directory_iterator{"/proc/self/fd"}, {}), mappings};
 }
 
 // Both ends call it. Each kind of request, on whole and partial pages, with its bytes checked.

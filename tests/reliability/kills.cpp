@@ -190,15 +190,6 @@ void be_steady(const Lines& lines) {
   for (uint64_t nth = 0;; ++nth) send_nth(side, qp, source, nth);
 }
 
-// The suite runs in a PID namespace that holds only what it started.
-void kill_port_holders() {
-  for (const auto& process : std::filesystem::directory_iterator{"/proc"}) {
-    std::string name;
-    std::ifstream{process.path() / "comm"} >> name;
-    if (name.starts_with("uroce-port-hold")) kill(std::stoi(process.path().filename()), SIGKILL);
-  }
-}
-
 void strike(const Lines& lines, Board& board) {
   std::mt19937 random{1};
   for (uint32_t turn = 1; turn <= (is_soaking() ? 1100U : 60U); ++turn) {

@@ -2,7 +2,7 @@
 find_package(rapidcheck REQUIRED)
 file(GLOB sources CONFIGURE_DEPENDS reliability/*.cpp)
 add_executable(reliability_tests ${sources})
-target_link_libraries(reliability_tests PRIVATE test_support rapidcheck)
+target_link_libraries(reliability_tests PRIVATE cm_support rapidcheck)
 target_precompile_headers(reliability_tests REUSE_FROM test_support)
 
 add_suite(reliability.shared *-Users* ${one_host} TEST_KEEP_CAPABILITIES=1 ${uroce} run)
@@ -10,8 +10,9 @@ add_suite(reliability.copied Kills*:Model* ${one_host} ${uroce} run --memory cop
 add_suite(reliability.wire Kills*:Model*:Life*:Exhaustion* ${one_host} ${uroce} run --transport wire)
 # As the real root, where there is one, since a user namespace has no second user.
 add_suite(reliability.users Users* ${uroce} run)
+# A sanitizer has an allocator of its own.
 foreach(allocator jemalloc.so.2 tcmalloc_minimal.so.4)
   string(REGEX MATCH "^[a-z]+" name ${allocator})
-  add_suite(reliability.${name} Life.Registered* ${one_host} LD_PRELOAD=lib${allocator} TEST_ALLOCATOR=${name} ${uroce} run)
+  add_plain_suite(reliability.${name} Life.Registered* ${one_host} LD_PRELOAD=lib${allocator} TEST_ALLOCATOR=${name} ${uroce} run)
 endforeach()
 add_script(locked-down memory)

@@ -58,6 +58,9 @@ void run_processes(const std::vector<std::function<void(const Lines&)>>& bodies)
 // Ends the calling process, and has the test count as skipped.
 [[noreturn]] void skip(const std::string& reason);
 
+// Whether uroce is a build of `make sanitize`.
+inline bool is_sanitized() { return std::getenv("TEST_SANITIZER") != nullptr; }
+
 // For set-up, where going on after a failure makes no sense.
 void must(int result, const char* what);
 template <class T>

@@ -4,6 +4,7 @@
 #include <fstream>
 
 #include "support/side.h"
+#include "support/surroundings.h"
 
 namespace uroce::test {
 namespace {
@@ -155,15 +156,7 @@ TEST(Hosts, TrafficGoesOnAfterThePortsHoldersAreKilled) {
       {},
       [](Link& link) {
         exchange(link);
-        // This PID namespace holds only what the test started.
-        size_t killed = 0;
-        for (const auto& process : std::filesystem::directory_iterator{"/proc"}) {
-          std::string name;
-          std::ifstream{process.path() / "comm"} >> name;
-          if (name.starts_with("uroce-port-hold"))
-            killed += kill(std::stoi(process.path().filename()), SIGKILL) == 0 ? 1 : 0;
-        }
-        EXPECT_GE(killed, 2U);
+        EXPECT_GE(kill_port_holders(), 2U);
         link.expect_no_completion();
         exchange(link);
       },

@@ -1,0 +1,49 @@
+#include "support/surroundings.h"
+
+#include <sys/prctl.h>
+#include <sys/syscall.h>
+
+#include <csignal>
+#include <filesystem>
+#include <fstream>
+
+#include "support/processes.h"
+
+namespace uroce::test {
+
+std::pair<long, long> footprint() {
+  std::ifstream maps{"/proc/self/maps"};
+  long mappings = 0;
+  for (std::string line; std::getline(maps, line);) mappings += line.find("memfd:uroce") != std::string::npos ? 1 : 0;
+  return {std::distance(std::filesystem::directory_iterator{"/proc/self/fd"}, {}), mappings};
+}
+
+void filter_calls(std::vector<sock_filter> code) {
+  code.insert(code.begin(), BPF_STMT(BPF_LD | BPF_W | BPF_ABS, offsetof(seccomp_data, nr)));
+  code.push_back(BPF_STMT(BPF_RET, SECCOMP_RET_ALLOW));
+  const sock_fprog filter{static_cast<unsigned short>(code.size()), code.data()};
+  MUST(prctl(PR_SET_NO_NEW_PRIVS, 1, 0, 0, 0));
+  MUST(prctl(PR_SET_SECCOMP, SECCOMP_MODE_FILTER, &filter));
+}
+
+void forbid_reaching_other_processes() {
+  std::vector<sock_filter> code;
+  for (const uint32_t call : {SYS_process_vm_readv, SYS_process_vm_writev, SYS_userfaultfd, SYS_pidfd_getfd}) {
+    code.push_back(BPF_JUMP(BPF_JMP | BPF_JEQ, call, 0, 1));
+    code.push_back(BPF_STMT(BPF_RET, SECCOMP_RET_ERRNO | EPERM));
+  }
+  filter_calls(code);
+}
+
+size_t kill_port_holders() {
+  MUST(std::getenv("HOST_A"));
+  size_t killed = 0;
+  for (const auto& process : std::filesystem::directory_iterator{"/proc"}) {
+    std::string name;
+    std::ifstream{process.path() / "comm"} >> name;
+    if (name.starts_with("uroce-port-hold") && kill(std::stoi(process.path().filename()), SIGKILL) == 0) ++killed;
+  }
+  return killed;
+}
+
+}  // namespace uroce::test
