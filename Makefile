@@ -42,8 +42,8 @@ suite: everything
 sanitized-%:
 	@scripts/install-packages build sanitize
 	cmake -S . -B $(BUILD)/$* -G Ninja --log-level=WARNING -DBUILD_TESTING=OFF -DCMAKE_BUILD_TYPE=None \
-	  -DCMAKE_CXX_COMPILER=clang++ -DUROCE_SANITIZE=$*
-	cmake --build $(BUILD)/$* -j $(JOBS)
+	  -DCMAKE_CXX_COMPILER=$(if $(filter address,$*),clang++,g++) -DUROCE_SANITIZE=$*
+	setarch -R cmake --build $(BUILD)/$* -j $(JOBS)
 
 sanitize: everything sanitized-address sanitized-thread
 	$(CTEST) -C sanitized -R '[.](address|thread)$$'

@@ -49,6 +49,7 @@ target_include_directories(uroce_nic SYSTEM PUBLIC ${VERBS_INCLUDE})
 target_link_libraries(uroce_wire PRIVATE ${ISAL_LIBRARY})
 # libbacktrace comes with gcc. Linked statically, these two are not needed at run time.
 target_link_libraries(uroce_diag PRIVATE backtrace)
+target_link_options(uroce_diag INTERFACE LINKER:--wrap=dl_iterate_phdr LINKER:--undefined=__wrap_dl_iterate_phdr)
 find_library(NCURSES_LIBRARY libncurses.a REQUIRED)
 find_library(TINFO_LIBRARY libtinfo.a REQUIRED)
 target_link_libraries(uroce_cli PRIVATE CLI11::CLI11 ${NCURSES_LIBRARY} ${TINFO_LIBRARY})

@@ -48,11 +48,11 @@ function(add_sanitized_suite kind name filter)
   set_tests_properties(${name}.${kind} PROPERTIES TIMEOUT 600 FAIL_REGULAR_EXPRESSION "Running 0 tests"
                        ENVIRONMENT "TEST_SANITIZER=${kind};${sanitizer_options}")
 endfunction()
-# The runtimes of clang 14 do not start under the widest address randomization.
+# These runtimes do not start under the widest address randomization.
 set(fixed_layout setarch -R)
 # The test programs free nothing. Leaks are the fuzzers' to find.
 set(sanitizer_options ASAN_OPTIONS=detect_leaks=0:allocator_may_return_null=1 UBSAN_OPTIONS=print_stacktrace=1
-    TSAN_OPTIONS=halt_on_error=1:die_after_fork=0)
+    TSAN_OPTIONS=halt_on_error=1:die_after_fork=0:atexit_sleep_ms=0)
 
 # add_plain_suite(NAME FILTER COMMAND...): runs the tests of the folder that NAME begins with.
 function(add_plain_suite name filter)
@@ -66,11 +66,12 @@ function(add_suite)
   add_sanitized_suite(address ${ARGN})
 endfunction()
 
+set(all_but_counts *-Lifetimes.EachCount*)  # It is slow, and moves no data.
 add_suite(verbs.shared * ${uroce} run --memory auto)
-add_suite(verbs.copied * ${uroce} run --memory copy)
-add_suite(verbs.wire * ${one_host} ${uroce} run --transport wire)
-add_suite(verbs.ipv4 * ${two_hosts} ${on_net0})
-add_suite(verbs.ipv6 * ${two_hosts} env TEST_GID=2 ${on_net0})
+add_suite(verbs.copied ${all_but_counts} ${uroce} run --memory copy)
+add_suite(verbs.wire ${all_but_counts} ${one_host} ${uroce} run --transport wire)
+add_suite(verbs.ipv4 ${all_but_counts} ${two_hosts} ${on_net0})
+add_suite(verbs.ipv6 ${all_but_counts} ${two_hosts} env TEST_GID=2 ${on_net0})
 
 set(traffic Transfer*:Atomics*:Srq*)
 add_suite(verbs.link-local ${traffic} ${two_hosts} env TEST_GID=0 ${on_net0})
@@ -122,3 +123,15 @@ set_tests_properties(verbs.shared verbs.copied host.pages host.peers programs.pe
 include(cm/suites.cmake)
 include(diagnostics/suites.cmake)
 include(reliability/suites.cmake)
+
+# TSan gives every frame a cleanup, which a cancelled thread cannot run with our static unwinder.
+set(threaded Concurrency*:Events*:Srq*:Atomics*:TransferRc*:Retries*-*Cancelled*)
+add_sanitized_suite(thread verbs.shared ${threaded} ${one_host} ${uroce} run)
+add_sanitized_suite(thread verbs.copied ${threaded} ${one_host} ${uroce} run --memory copy)
+add_sanitized_suite(thread verbs.wire ${threaded} ${one_host} ${uroce} run --transport wire)
+add_sanitized_suite(thread host.pages Pages.StayPutWhile* ${one_host} ${uroce} run)
+add_sanitized_suite(thread diagnostics.shared * ${one_host} ${uroce} run)
+foreach(transport auto wire)
+  add_sanitized_suite(thread cm.${transport} *-*Cancelled* ${one_host} ${uroce} run --transport ${transport})
+  add_sanitized_suite(thread reliability.${transport} Kills*:Life.*Thread* ${one_host} ${uroce} run --transport ${transport})
+endforeach()

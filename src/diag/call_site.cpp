@@ -39,9 +39,25 @@ std::string demangled(const std::string& name) {
   return plain ? plain.get() : name;
 }
 
+constinit thread_local bool reading_symbols = false;
+
+// glibc calls no verb, and where its debug files are installed, unpacking them would stall the program for 80 ms.
+bool is_of_glibc(std::string_view path) {
+  const std::string_view file = path.substr(path.rfind('/') + 1);
+  return file.starts_with("libc.so") || file.starts_with("libm.so") || file.starts_with("ld-linux");
+}
+
 backtrace_state* symbols() {
-  static backtrace_state* const state = backtrace_create_state(
-      nullptr, 1, [](void*, const char*, int) {}, nullptr);
+  static backtrace_state* const state = [] {
+    const auto ignore = [](void*, const char*, int) {};
+    backtrace_state* made = backtrace_create_state(nullptr, 1, ignore, nullptr);
+    reading_symbols = true;  // The first look-up reads them all.
+    if (made != nullptr)
+      backtrace_syminfo(
+          made, 0, [](void*, uintptr_t, const char*, uintptr_t, uintptr_t) {}, ignore, nullptr);
+    reading_symbols = false;
+    return made;
+  }();
   return state;
 }
 
@@ -77,6 +93,22 @@ Frame look_up(uintptr_t return_address) {
 }
 
 }  // namespace
+
+// NOLINTBEGIN(bugprone-reserved-identifier): the names of the linker's --wrap.
+using ObjectVisitor = int (*)(dl_phdr_info*, size_t, void*);
+extern "C" int __real_dl_iterate_phdr(ObjectVisitor visit, void* data);
+
+extern "C" [[gnu::used]] int __wrap_dl_iterate_phdr(ObjectVisitor visit, void* data) {
+  if (!reading_symbols) return __real_dl_iterate_phdr(visit, data);
+  std::pair visitor{visit, data};
+  return __real_dl_iterate_phdr(
+      [](dl_phdr_info* object, size_t size, void* held) {
+        const auto [function, argument] = *static_cast<decltype(visitor)*>(held);
+        return is_of_glibc(object->dlpi_name) ? 0 : function(object, size, argument);
+      },
+      &visitor);
+}
+// NOLINTEND(bugprone-reserved-identifier)
 
 void mark_own_thread() noexcept { own_thread = true; }
 

@@ -52,6 +52,9 @@ struct alignas(kCacheLine) ReceiveEntry {
   bool is_pocketed() const { return (wc_flags & Pocket::kFlag) != 0; }
   Pocket& pocket(Segment& segment) const { return *segment.at<Pocket>(static_cast<Offset>(byte_len)); }
   void empty_pocket(Segment& segment) {
+#ifdef UROCE_SANITIZE_thread
+    (void)claim.load(std::memory_order_acquire);  // The order after the post runs through the sender, unseen.
+#endif
     Pocket& full = pocket(segment);
     std::memcpy(pointer_to(full.address), full.bytes(), full.length);
     give_up_pocket(segment);

@@ -235,6 +235,7 @@ TEST(Pages, ObeyMadvise) {
 
 // Registration caches round outward to whole pages, which takes in all of glibc's block.
 TEST(Pages, SurviveRealloc) {
+  if (is_sanitized()) GTEST_SKIP() << "it is about glibc's allocator";
   with_memory("auto", {[](Side& side) {
                 for (const size_t size : {size_t{1} << 20, size_t{33} << 20}) {
                   mallopt(M_MMAP_THRESHOLD, 128 << 10);

@@ -59,6 +59,7 @@ TEST(Exhaustion, OfDescriptorsFailsCleanlyAndPasses) {
 }
 
 TEST(Exhaustion, OfAddressSpaceFailsCleanlyAndPasses) {
+  if (is_sanitized()) GTEST_SKIP() << "the sanitizer would run out first";
   expect_clean_failures(
       [](int allowed) {
         rlim_t pages = 0;
@@ -71,6 +72,7 @@ TEST(Exhaustion, OfAddressSpaceFailsCleanlyAndPasses) {
 }
 
 TEST(Exhaustion, OfMappingsFailsCleanlyAndPasses) {
+  if (is_sanitized()) GTEST_SKIP() << "the sanitizer would run out first";
   expect_clean_failures(
       [](int allowed) {
         size_t most = 0;

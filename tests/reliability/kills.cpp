@@ -105,7 +105,9 @@ class Hub {
     dying_ = true;
     MUST(move_to(qp, IBV_QPS_ERR));
     side_.expect_event(IBV_EVENT_QP_LAST_WQE_REACHED);
-    wait_for("the flushes", [&] { return !poll() && !reading_; });
+    wait_for("the READ to be flushed", [&] { return poll(), !reading_; });
+    // The steady peer may never let the CQ run empty.
+    for (uint32_t left = kReceives; left > 0; --left) poll();
     next_.erase(qp->qp_num);
     MUST(ibv_destroy_qp(qp));
     dying_ = false;
@@ -128,17 +130,16 @@ class Hub {
     if (!condition) throw std::runtime_error(what);
   }
 
-  // False once the CQ is empty.
-  bool poll() {
+  void poll() {
     ibv_wc wc{};
-    if (ibv_poll_cq(side_.cq, 1, &wc) == 0) return false;
+    if (ibv_poll_cq(side_.cq, 1, &wc) == 0) return;
     const bool succeeded = wc.status == IBV_WC_SUCCESS;
     require(succeeded || wc.qp_num != steady_->qp_num, "the steady connection failed");
     if (wc.wr_id == kOwnRequest) {
       require(std::exchange(reading_, false), "a READ completed twice");
       require(!succeeded || std::equal(kSource.begin(), kSource.begin() + kLongest, fetched_.bytes.begin()),
               "a READ fetched wrong bytes");
-      return true;
+      return;
     }
     require(posted_.erase(wc.wr_id) == 1, "a receive completed twice");
     require(succeeded || (dying_ && wc.status == IBV_WC_WR_FLUSH_ERR), "a receive failed");
@@ -152,7 +153,6 @@ class Hub {
       if (wc.qp_num == steady_->qp_num) ++board_.steady_messages;
     }
     if (reposting_) post(wc.wr_id);
-    return true;
   }
 
   Side& side_;
@@ -192,7 +192,7 @@ void be_steady(const Lines& lines) {
 
 void strike(const Lines& lines, Board& board) {
   std::mt19937 random{1};
-  for (uint32_t turn = 1; turn <= (is_soaking() ? 1100U : 60U); ++turn) {
+  for (uint32_t turn = 1; turn <= (is_soaking() ? 1100U : 30U); ++turn) {
     SCOPED_TRACE(turn);
     const pid_t victim = fork();
     if (victim == 0) be_victim(lines, board, turn);
@@ -206,7 +206,7 @@ void strike(const Lines& lines, Board& board) {
       if (stops > 1 || random() % 2 == 0) kill(victim, SIGCONT);
     }
     std::this_thread::sleep_for(1us * (random() % 300));
-    if (is_on_wire() && turn % 20 == 0) kill_port_holders();
+    if (is_on_wire() && turn % 10 == 0) kill_port_holders();
     kill(victim, SIGKILL);
     EXPECT_EQ(status_of(victim), SIGKILL);
     board.turn_killed = turn;

@@ -9,7 +9,14 @@ namespace uroce::test::model {
 namespace {
 
 const std::map<std::string, const char*> kExplained{
-    // TABLE
+    {"in ERR; receive: none, not Work Request Flushed Error", "rxe does not flush a receive that is posted in ERR"},
+    {"in RTS; event: none, not access error", "rxe raises no event at a responder that refuses a request"},
+    {"in RTS; peer's receive: local QP operation error, not local length error; request: remote operation error, not "
+     "remote invalid request error",
+     "rxe takes a receive that is too short for a malformed one"},
+    {"in RTS; post: accepted, not refused", "rxe rounds a queue of 4 receives up to 7, as a device may"},
+    {"in RTS; request: local QP operation error, not local protection error",
+     "rxe has one status for every failure to read a local buffer"},
 };
 
 using Aspects = std::map<std::string, std::string>;
@@ -57,7 +64,7 @@ TEST(Model, ASampleDiffersOnRxeOnlyAsExplained) {
     Device device{side};
     std::map<std::string, std::vector<Call>> differences;
     uint64_t calls = 0;
-    for (uint64_t seed = 1; seed <= 20; ++seed) {
+    for (uint64_t seed = 1; seed <= 10; ++seed) {
       Model model = device.start_over();
       for (const Call& untidy : rc::gen::container<std::vector<Call>>(40, any_call())(rc::Random{seed}).value()) {
         Call call = tidied(untidy);

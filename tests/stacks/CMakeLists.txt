@@ -18,6 +18,7 @@ foreach(generation debian latest)
   add_stack(mpi ${generation} mpich)
 endforeach()
 add_stack(hpcc debian openmpi)
+set_tests_properties(stacks.hpcc.openmpi.debian PROPERTIES RUN_SERIAL ON)  # Its eight ranks spin.
 add_stack(rdma-core latest)
 foreach(name applications tools recipes unloadable packages tour)
   add_stack(${name} debian)
