@@ -50,9 +50,9 @@ function(add_sanitized_suite kind name filter)
 endfunction()
 # These runtimes do not start under the widest address randomization.
 set(fixed_layout setarch -R)
-# The test programs free nothing. Leaks are the fuzzers' to find.
-set(sanitizer_options ASAN_OPTIONS=detect_leaks=0:allocator_may_return_null=1 UBSAN_OPTIONS=print_stacktrace=1
-    TSAN_OPTIONS=halt_on_error=1:die_after_fork=0:atexit_sleep_ms=0)
+# The test programs free nothing, so leaks are the fuzzers' to find. Some crash on purpose, or have other preloads.
+set(sanitizer_options ASAN_OPTIONS=detect_leaks=0:handle_segv=0:verify_asan_link_order=0:allocator_may_return_null=1
+    UBSAN_OPTIONS=print_stacktrace=1:handle_segv=0 TSAN_OPTIONS=halt_on_error=1:die_after_fork=0:atexit_sleep_ms=0)
 
 # add_plain_suite(NAME FILTER COMMAND...): runs the tests of the folder that NAME begins with.
 function(add_plain_suite name filter)

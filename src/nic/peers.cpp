@@ -35,7 +35,8 @@ Peers::Peers(Node& self, host::ProgressThread& progress, std::function<void()> o
     warn(reject(rule::kPeerRefused, "it belongs to another user"), "process {:#x} is out of reach", index);
     return {};
   }
-  if (!host::send_greeting(socket, kBuildId, own_slot_, {})) return {};
+  // One who does not trust us may have hung up already. on_readable() says why.
+  if (!host::send_greeting(socket, kBuildId, own_slot_, {}) && errno != EPIPE && errno != ECONNRESET) return {};
   try {
     auto link = std::make_shared<Link>(Link{slot, std::move(socket), nullptr});
     progress_.watch(link->socket, [this, link] { on_readable(*link); });

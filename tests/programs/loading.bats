@@ -17,6 +17,7 @@ python() {
 }
 
 @test "no C++ symbol is exported or needed" {
+  [ -z "${TEST_SANITIZER:-}" ] || skip "the sanitizer replaces operator new"
   for library in libibverbs.so.1 librdmacm.so.1 liburoce-interposer.so; do
     run -0 nm -D "moved/lib/uroce/$library"
     [[ $output != *" _Z"* ]]

@@ -70,9 +70,12 @@ class Hub {
     wait_for("the steady peer", [&] { return poll(), board_.steady_messages > 100; });
     std::pair<long, long> after_first{};
     for (uint32_t turn = 1; serve(turn); ++turn) {
-      if (turn == 1)
-        wait_for("the first victim to be forgotten", [&] { return poll(), ++polls_ > 20'000; }),
-            after_first = footprint();
+      if (turn == 1) {
+        const auto forgotten = std::chrono::steady_clock::now() + 200ms;
+        wait_for("the first victim to be forgotten",
+                 [&] { return poll(), std::chrono::steady_clock::now() > forgotten; });
+        after_first = footprint();
+      }
       board_.turn_cleared = turn;
     }
     // No receive is lost: each can still be filled.
@@ -164,7 +167,7 @@ class Hub {
   ibv_qp* steady_ = nullptr;
   std::set<uint64_t> posted_;
   std::map<uint32_t, uint64_t> next_;
-  int polls_ = 0;
+
   bool reading_ = false;
   bool dying_ = false;
   bool reposting_ = true;
