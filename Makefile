@@ -81,7 +81,7 @@ bench: everything
 
 lint:
 	@scripts/install-packages build test lint
-	scripts/lint $(BUILD)/lint
+	JOBS=$(JOBS) scripts/lint $(BUILD)/lint
 
 format:
 	git ls-files -z '*.c' '*.cpp' '*.h' | xargs -0 clang-format -i

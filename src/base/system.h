@@ -14,6 +14,10 @@
 
 #include "base/own_descriptors.h"
 
+#ifdef UROCE_SANITIZE_thread
+extern "C" void __sanitizer_syscall_pre_impl_close(long fd);
+#endif
+
 namespace uroce {
 
 template <class Result>
@@ -37,7 +41,11 @@ class Fd {
     return *this;
   }
   ~Fd() {
-    if (fd_ >= 0) syscall(SYS_close, release());
+    if (fd_ < 0) return;
+#ifdef UROCE_SANITIZE_thread
+    __sanitizer_syscall_pre_impl_close(fd_);
+#endif
+    syscall(SYS_close, release());
   }
   int get() const { return fd_; }
   int release() {

@@ -119,10 +119,10 @@ void Connections::record(const Arrival& arrival, Slot sender) {
   const bool local =
       sender != Slot::kNone && (nic::loopback_port_with(header.source) || header.source == header.destination);
   const nic::Contact contact = local ? nic_.peers().reach(sender) : nic::Contact{};
-  // One that is gone, or that we do not know yet, most likely shared our command line.
-  if (!local || (contact.node != nullptr && contact.node->segment().capture != capture_->identity())) {
-    capture_->record(arrival.envelope, arrival.vlan_tag, arrival.packet);
-  }
+  // One that has just exited is as we last knew it. One that we never knew most likely shared our command line.
+  if (contact.node != nullptr)
+    captures_apart_[index_of(sender)] = contact.node->segment().capture != capture_->identity();
+  if (!local || captures_apart_[index_of(sender)]) capture_->record(arrival.envelope, arrival.vlan_tag, arrival.packet);
 }
 
 void Connections::deliver(Connection& connection, const Packet& packet, const wire::NetworkHeader& header) {

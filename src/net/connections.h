@@ -70,6 +70,7 @@ class Connections : Immovable {
   const Capture* capture_;
   std::unordered_map<uint16_t, Connection> connections_;
   std::array<uint32_t, kSlotCount> connections_to_{};
+  std::array<bool, kSlotCount> captures_apart_{};  // That process does not write our capture file.
   std::unordered_map<uint32_t, Tombstone> tombstones_;
   std::vector<Connection*> touched_;
   std::vector<Connection*> owing_;

@@ -65,7 +65,7 @@ int descriptor_of(rdma_event_channel* channel, rdma_cm_event** event, uint64_t c
   abi::zero_or_minus_one("rdma_get_cm_event", [&] {
     if (event == nullptr) refuse(rule::kBadArgument, "the place for the event is NULL");
     if (cm::Channel::was_closed_since(closings, channel)) {
-      static const auto* const silence = new EventCounter;
+      static const auto* const silence = std::make_unique<EventCounter>().release();
       fd = silence->descriptor();
     } else {
       fd = cm::Channel::find(channel).fd;

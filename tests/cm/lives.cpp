@@ -2,11 +2,11 @@
 #include <malloc.h>
 #include <sys/wait.h>
 
-#include <filesystem>
 #include <fstream>
 #include <thread>
 
 #include "peer.h"
+#include "support/surroundings.h"
 
 namespace uroce::test {
 namespace {
@@ -90,7 +90,7 @@ TEST(Lives, ASilentHostIsUnreachableButASlowProgramIsNot) {
 }
 
 struct Footprint {
-  long descriptors = std::distance(std::filesystem::directory_iterator{"/proc/self/fd"}, {});
+  long descriptors = footprint().first;
   long mappings = 0;
   long resident_bytes = 0;
   long heap_bytes = static_cast<long>(mallinfo2().uordblks);

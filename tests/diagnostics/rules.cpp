@@ -2,12 +2,12 @@
 #include <fcntl.h>
 #include <sys/resource.h>
 #include <sys/socket.h>
-#include <sys/un.h>
 #include <sys/wait.h>
 
 #include <thread>
 
 #include "profiles/nics.h"
+#include "support/surroundings.h"
 
 namespace uroce::test {
 namespace {
@@ -53,12 +53,7 @@ TEST(Rules, OfAPeerThatRunsAnotherBuild) {
   alone([](Side& side) {
     ibv_qp* qp = side.new_qp();
     const uint64_t slot = (qp->qp_num >> 16) % 255 + 1;
-    const std::string name = '\0' + ("uroce/" + std::to_string(geteuid()) + "/" + std::to_string(slot));
-    sockaddr_un address{AF_UNIX, {}};
-    name.copy(address.sun_path, name.size());
-    const int listener = socket(AF_UNIX, SOCK_SEQPACKET, 0);
-    MUST(bind(listener, reinterpret_cast<sockaddr*>(&address), offsetof(sockaddr_un, sun_path) + name.size()));
-    MUST(listen(listener, 1));
+    const int listener = take_socket(geteuid(), std::to_string(slot));
     const std::jthread other_build{[&] {
       const std::array<uint64_t, 2> greeting{0, slot};
       if (is_readable(listener, kPatience)) send(accept(listener, nullptr, nullptr), &greeting, sizeof greeting, 0);

@@ -1,7 +1,6 @@
 // What a peer that dies, stops or is a stranger can and cannot do to a process.
 #include <sys/resource.h>
 #include <sys/socket.h>
-#include <sys/un.h>
 
 #include <random>
 #include <thread>
@@ -252,11 +251,7 @@ struct Answer {
 
 // Greets the process that has this QP, as a peer would.
 Answer greet(uid_t owner, uint32_t qpn, uint64_t build) {
-  const int connection = socket(AF_UNIX, SOCK_SEQPACKET, 0);
-  sockaddr_un address{AF_UNIX, {}};
-  const size_t length =
-      ("uroce/" + std::to_string(owner) + "/" + std::to_string(qpn >> 16)).copy(&address.sun_path[1], 100);
-  MUST(connect(connection, reinterpret_cast<sockaddr*>(&address), offsetof(sockaddr_un, sun_path) + 1 + length));
+  const int connection = call_socket(owner, std::to_string(qpn >> 16));
   std::array<uint64_t, 2> greeting{build, (qpn >> 16) % 255 + 1};
   send(connection, greeting.data(), sizeof greeting, MSG_NOSIGNAL);
   iovec vector{greeting.data(), sizeof greeting};

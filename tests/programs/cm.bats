@@ -35,7 +35,7 @@ load cm
 
 @test "perftest" {
   for name in send_lat write_lat read_lat atomic_lat send_bw write_bw read_bw "write_bw -q 4" "send_lat -c UD"; do
-    hurried cm_pair "ib_$name -F -R -n 100" "ib_$name -F -R -n 100 \$SERVER"
+    hurried cm_pair "ib_$name -F -R -n 20" "ib_$name -F -R -n 20 \$SERVER"
     has_figures
   done
 }

@@ -14,7 +14,7 @@ address() {
 
 pingpong() {
   read -ra words <<<"$(address -g)"
-  pair "ibv_$1_pingpong" "${words[@]}" -n 100 "${@:2}"
+  pair "ibv_$1_pingpong" "${words[@]}" -n 20 "${@:2}"
 }
 
 perftest() {

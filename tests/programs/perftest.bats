@@ -6,10 +6,12 @@ LOSSLESS=(-n 1000)
 
 # each "TEST..." ARG...: every run must end in a line of figures.
 each() {
-  local tests=$1 name
+  local tests=$1 name count
   shift
   for name in $tests; do
-    hurried pair "ib_$name" -F -x "$(gid)" -n 200 "$@"
+    # Both ends spin, so where they share a core each round trip takes a time slice.
+    if [[ $name == *_lat ]]; then count=20; else count=200; fi
+    hurried pair "ib_$name" -F -x "$(gid)" -n "$count" "$@"
     has_figures
   done
 }

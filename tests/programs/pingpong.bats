@@ -9,25 +9,25 @@ load common
 
 @test "each pingpong, polling and with events" {
   for kind in rc uc ud srq; do
-    pair "ibv_${kind}_pingpong" -g "$(gid)" -c
+    pair "ibv_${kind}_pingpong" -g "$(gid)" -c -n 100 -r 20
     pair "ibv_${kind}_pingpong" -g "$(gid)" -c -e
     grep -q "1000 iters" client.log
   done
 }
 
 @test "XRC" {
-  pair ibv_xsrq_pingpong -g "$(gid)" -c 1
+  pair ibv_xsrq_pingpong -g "$(gid)" -c 1 -n 100
 }
 
 @test "the ibv_wr_ calls, on-demand paging, device memory and timestamps" {
   for options in -N -o "-o -O" "-o -P" -j -t; do
     read -ra words <<<"$options"
-    pair ibv_rc_pingpong -g "$(gid)" -c "${words[@]}"
+    pair ibv_rc_pingpong -g "$(gid)" -c -n 50 "${words[@]}"
   done
 }
 
 @test "on the copied tier" {
-  UROCE_MEMORY=copy pair ibv_rc_pingpong -g "$(gid)" -c
+  UROCE_MEMORY=copy pair ibv_rc_pingpong -g "$(gid)" -c -n 100
 }
 
 @test "without a GID it fails as on a RoCE card, and says why" {

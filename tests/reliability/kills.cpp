@@ -229,5 +229,38 @@ TEST(Kills, LeaveTheSurvivorsWhole) {
                  be_steady, [&](const Lines& lines) { strike(lines, board); }});
 }
 
+TEST(Kills, ADeadSendersLastPacketIsStillCaptured) {
+  const QpOptions datagrams{.type = IBV_QPT_UD};
+  run_processes({[&](const Lines& lines) {
+                   const std::string file = "/proc/self/fd/" + std::to_string(memfd_create("capture", 0));
+                   setenv("UROCE_PCAP", file.c_str(), 1);
+                   Side side{lines};
+                   const Link link = link_up(side, datagrams, 1);
+                   std::vector<uintmax_t> sizes;
+                   for (int round = 0; round < 3; ++round) {
+                     receive(link.qp, {link.local.sge(0, kGrhBytes)});
+                     link.tell(getpid());
+                     link.expect_completion();
+                     sizes.push_back(std::filesystem::file_size(file));
+                   }
+                   EXPECT_GT(sizes[2], sizes[1]);
+                 },
+                 [&](const Lines& lines) {
+                   Side side{lines};
+                   const Link link = link_up(side, datagrams, 2);
+                   for (int round = 0; round < 3; ++round) {
+                     const auto receiver = link.hear<pid_t>();
+                     if (const pid_t sender = getpid(); round == 2 && fork() == 0) {
+                       eventually([&] { return getppid() != sender; });
+                       _exit(kill(receiver, SIGCONT));
+                     }
+                     if (round == 2) kill(receiver, SIGSTOP), std::this_thread::sleep_for(kQuietTime);
+                     link.datagram({}).post(link.qp);
+                     link.expect_completion();
+                   }
+                   raise(SIGKILL);
+                 }});
+}
+
 }  // namespace
 }  // namespace uroce::test

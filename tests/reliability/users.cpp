@@ -2,7 +2,6 @@
 #include <sys/prctl.h>
 #include <sys/socket.h>
 #include <sys/stat.h>
-#include <sys/un.h>
 
 #include "cm/peer.h"
 #include "reliability/common.h"
@@ -137,17 +136,13 @@ TEST_F(Users, AWorkerThatCallsSetuidListensAsItsNewUser) {
 std::function<void(const Lines&)> impostor(const std::string& name) {
   return [name](const Lines& lines) {
     become(kAnotherUser);
-    const int listener = socket(AF_UNIX, SOCK_SEQPACKET | SOCK_NONBLOCK, 0);
-    sockaddr_un address{AF_UNIX, {}};
-    const size_t length = ("uroce/" + std::to_string(kOneUser) + "/" + name).copy(&address.sun_path[1], 100);
-    MUST(bind(listener, reinterpret_cast<sockaddr*>(&address), offsetof(sockaddr_un, sun_path) + 1 + length));
-    MUST(listen(listener, 256));
+    const int listener = take_socket(kOneUser, name);
     lines.meet();
     lines.await_end();
     int calls = 0;
-    for (int call = 0; (call = accept(listener, nullptr, nullptr)) >= 0; ++calls) {
+    for (; is_readable(listener, 0ms); ++calls) {
       char byte = 0;
-      EXPECT_EQ(recv(call, &byte, 1, MSG_DONTWAIT), 0);
+      EXPECT_EQ(recv(accept(listener, nullptr, nullptr), &byte, 1, MSG_DONTWAIT), 0);
     }
     EXPECT_GT(calls, 0);
   };

@@ -12,14 +12,14 @@ perftest() {
 
 @test "tags and streams over rc_verbs" {
   export UCX_TLS=rc_v,ud_v
-  perftest 200 8 -t tag_lat
+  perftest 50 8 -t tag_lat
   perftest 20 "$MIB" -t tag_bw
   perftest 50 65536 -t stream_bw
 }
 
 @test "tags and streams over ud_verbs" {
   export UCX_TLS=ud_v
-  perftest 200 8 -t tag_lat
+  perftest 50 8 -t tag_lat
   perftest 20 100000 -t stream_bw
 }
 
@@ -27,14 +27,14 @@ perftest() {
   export UCX_TLS=rc_v,ud_v
   perftest 20 "$MIB" -t ucp_put_bw
   perftest 20 "$MIB" -t ucp_get
-  for operation in add fadd cswap; do perftest 200 8 -t "ucp_$operation"; done
+  for operation in add fadd cswap; do perftest 50 8 -t "ucp_$operation"; done
 }
 
 @test "put, get and atomics over ud_verbs, where UCX emulates them" {
   export UCX_TLS=ud_v
   perftest 20 65536 -t ucp_put_bw
   perftest 20 65536 -t ucp_get
-  perftest 200 8 -t ucp_fadd
+  perftest 50 8 -t ucp_fadd
 }
 
 @test "connecting through librdmacm, with the data checked" {

@@ -1,7 +1,9 @@
 #include "support/surroundings.h"
 
 #include <sys/prctl.h>
+#include <sys/socket.h>
 #include <sys/syscall.h>
+#include <sys/un.h>
 
 #include <csignal>
 #include <filesystem>
@@ -10,6 +12,17 @@
 #include "support/processes.h"
 
 namespace uroce::test {
+namespace {
+
+int socket_at(uid_t user, const std::string& name, int (*attach)(int, const sockaddr*, socklen_t)) {
+  const int fd = socket(AF_UNIX, SOCK_SEQPACKET, 0);
+  sockaddr_un address{AF_UNIX, {}};
+  const size_t length = ("uroce/" + std::to_string(user) + "/" + name).copy(&address.sun_path[1], 100);
+  MUST(attach(fd, reinterpret_cast<sockaddr*>(&address), offsetof(sockaddr_un, sun_path) + 1 + length));
+  return fd;
+}
+
+}  // namespace
 
 std::pair<long, long> footprint() {
   std::ifstream maps{"/proc/self/maps"};
@@ -44,6 +57,14 @@ size_t kill_port_holders() {
     if (name.starts_with("uroce-port-hold") && kill(std::stoi(process.path().filename()), SIGKILL) == 0) ++killed;
   }
   return killed;
+}
+
+int call_socket(uid_t user, const std::string& name) { return socket_at(user, name, connect); }
+
+int take_socket(uid_t user, const std::string& name) {
+  const int listener = socket_at(user, name, bind);
+  MUST(listen(listener, 256));
+  return listener;
 }
 
 }  // namespace uroce::test

@@ -3,8 +3,10 @@
 
 #include <linux/filter.h>
 #include <linux/seccomp.h>
+#include <sys/types.h>
 
 #include <cstddef>
+#include <string>
 #include <utility>
 #include <vector>
 
@@ -19,5 +21,9 @@ void forbid_reaching_other_processes();
 
 // Only under scripts/two-hosts, whose PID namespace holds nothing but what the test started. Gives their number.
 size_t kill_port_holders();
+
+// A socket that is connected to, or listens under, one of the names by which a user's processes find each other.
+int call_socket(uid_t user, const std::string& name);
+int take_socket(uid_t user, const std::string& name);
 
 }  // namespace uroce::test

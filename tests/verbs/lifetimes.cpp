@@ -1,7 +1,7 @@
 // Objects in use, stale handles, and each advertised limit.
-#include <filesystem>
 
 #include "support/side.h"
+#include "support/surroundings.h"
 
 namespace uroce::test {
 namespace {
@@ -64,28 +64,27 @@ TEST(Lifetimes, ADestroyedOrForeignObjectIsRefused) {
 }
 
 TEST(Lifetimes, ClosingAContextFreesAllThatItHolds) {
-  run_configured(
-      {{"UROCE_SET", "max_qp=2,max_mr=1,max_mw=1,max_cq=3,max_srq=1,max_pd=2,max_ah=1,max_mcast_grp=1"}},
-      {[](Side& first) {
-        const auto descriptors = [] { return std::distance(std::filesystem::directory_iterator{"/proc/self/fd"}, {}); };
-        std::optional<long> steady;
-        for (uint8_t round = 0; round < 20; ++round) {
-          const Side side{static_cast<const Lines&>(first)};
-          ibv_qp* qp =
-              side.new_qp({.cq = side.new_cq(8, MUST(ibv_create_comp_channel(side.context))), .srq = side.new_srq(4)});
-          side.connect(qp, side.address_of(qp));
-          ibv_mw* window = MUST(ibv_alloc_mw(side.pd, IBV_MW_TYPE_1));
-          const Buffer buffer = side.buffer(kLinkBytes, kAllRights | IBV_ACCESS_MW_BIND);
-          ibv_mw_bind bind{0, 0, {buffer.mr, buffer.address(), 8, 0}};
-          MUST(ibv_bind_mw(qp, window, &bind));
-          const ibv_gid group{{0xff, 0x0e, round}};
-          MUST(ibv_attach_mcast(side.new_qp({.type = IBV_QPT_UD}), &group, 0));
-          side.new_ah(side.address_of(qp).gid);
-          MUST(ibv_close_device(side.context));
-          // Joining a group connects us to whatever else is running, so leave room for those.
-          EXPECT_LT(descriptors(), steady.emplace(steady.value_or(descriptors())) + 19);
-        }
-      }});
+  run_configured({{"UROCE_SET", "max_qp=2,max_mr=1,max_mw=1,max_cq=3,max_srq=1,max_pd=2,max_ah=1,max_mcast_grp=1"}},
+                 {[](Side& first) {
+                   const auto descriptors = [] { return footprint().first; };
+                   std::optional<long> steady;
+                   for (uint8_t round = 0; round < 20; ++round) {
+                     const Side side{static_cast<const Lines&>(first)};
+                     ibv_qp* qp = side.new_qp(
+                         {.cq = side.new_cq(8, MUST(ibv_create_comp_channel(side.context))), .srq = side.new_srq(4)});
+                     side.connect(qp, side.address_of(qp));
+                     ibv_mw* window = MUST(ibv_alloc_mw(side.pd, IBV_MW_TYPE_1));
+                     const Buffer buffer = side.buffer(kLinkBytes, kAllRights | IBV_ACCESS_MW_BIND);
+                     ibv_mw_bind bind{0, 0, {buffer.mr, buffer.address(), 8, 0}};
+                     MUST(ibv_bind_mw(qp, window, &bind));
+                     const ibv_gid group{{0xff, 0x0e, round}};
+                     MUST(ibv_attach_mcast(side.new_qp({.type = IBV_QPT_UD}), &group, 0));
+                     side.new_ah(side.address_of(qp).gid);
+                     MUST(ibv_close_device(side.context));
+                     // Joining a group connects us to whatever else is running, so leave room for those.
+                     EXPECT_LT(descriptors(), steady.emplace(steady.value_or(descriptors())) + 19);
+                   }
+                 }});
 }
 
 TEST(Lifetimes, EachCountCanBeReachedAndNotPassed) {

@@ -1,6 +1,5 @@
 // What is particular to two hosts: the interface's changes, mixed transports and the port's holder.
 #include <cstring>
-#include <filesystem>
 #include <fstream>
 
 #include "support/side.h"
