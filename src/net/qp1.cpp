@@ -100,6 +100,7 @@ void Qp1::on_packet(Arrival& arrival, bool on_wire, bool everyone_gets_it) {
       addressee != Slot::kNone && addressee != nic_.self().slot())
     return;
   if (on_wire) wire_.record(arrival, slot_of(message->sender));
+  if (on_wire && message->kind == wire::CmKind::kDreq) wire_.catch_up();
   on_message_(
       *message,
       {{.header = reversed(header), .vlan_tag = arrival.vlan_tag, .next_hop = arrival.source_mac, .on_wire = on_wire},

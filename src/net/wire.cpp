@@ -116,9 +116,17 @@ void Wire::send_packet(const nic::Route& route, const wire::Packet& packet, std:
   Links& links = running().links;
   if (route.needs_raw_frames()) links.open_raw_link();
   const std::lock_guard lock{lock_};
+  running_->connections.send_acks();
+  links.flush();
   std::ranges::copy(payload, links.begin(route, packet, payload.size()));
   links.send();
   links.flush();
+}
+
+void Wire::catch_up() {
+  running();
+  const std::lock_guard lock{lock_};
+  serve();
 }
 
 bool Wire::check_arrival(Arrival& arrival) {
