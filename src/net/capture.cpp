@@ -16,16 +16,27 @@ wire::Mac stand_in_mac(const wire::Gid& gid) {
   return {0x02, 0, gid.bytes[12], gid.bytes[13], gid.bytes[14], gid.bytes[15]};
 }
 
+// Each process that writes the file holds a lock on one byte.
+struct flock mark_of(Slot process) {
+  return {.l_type = F_WRLCK, .l_whence = SEEK_SET, .l_start = static_cast<off_t>(index_of(process)), .l_len = 1};
+}
+
 }  // namespace
 
-Capture::Capture(const std::string& path) : file_(open_for_writing(path, O_APPEND)) {
+Capture::Capture(const std::string& path, Slot own) : file_(open_for_writing(path, O_APPEND)) {
   struct stat status {};
   flock(file_.get(), LOCK_EX);
   checked(fstat(file_.get(), &status), path.c_str());
   const wire::PcapFileHeader header;
   if (status.st_size == 0) checked(write(file_.get(), &header, sizeof header), path.c_str());
   flock(file_.get(), LOCK_UN);
-  identity_ = (status.st_dev << 40 ^ status.st_ino) << 1 | 1;
+  auto mark = mark_of(own);
+  fcntl(file_.get(), F_OFD_SETLK, &mark);
+}
+
+bool Capture::is_also_written_by(Slot process) const noexcept {
+  auto mark = mark_of(process);
+  return syscall(SYS_fcntl, file_.get(), F_OFD_GETLK, &mark) == 0 && mark.l_type != F_UNLCK;
 }
 
 void Capture::record(const wire::Envelope& envelope, uint16_t vlan_tag,

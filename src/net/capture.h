@@ -3,6 +3,7 @@
 
 #include <string>
 
+#include "base/ids.h"
 #include "base/system.h"
 #include "wire/frame.h"
 
@@ -10,15 +11,14 @@ namespace uroce::net {
 
 class Capture {
  public:
-  explicit Capture(const std::string& path);
+  Capture(const std::string& path, Slot own);
 
-  // Equal for equal files, and never 0.
-  uint64_t identity() const { return identity_; }
+  // Of another process, while it runs.
+  bool is_also_written_by(Slot process) const noexcept;
   void record(const wire::Envelope& envelope, uint16_t vlan_tag, std::span<const std::byte> packet) const noexcept;
 
  private:
   Fd file_;
-  uint64_t identity_;
 };
 
 }  // namespace uroce::net

@@ -118,11 +118,19 @@ void Connections::record(const Arrival& arrival, Slot sender) {
   const wire::NetworkHeader header = as_addressed(arrival.envelope.header);
   const bool local =
       sender != Slot::kNone && (nic::loopback_port_with(header.source) || header.source == header.destination);
-  const nic::Contact contact = local ? nic_.peers().reach(sender) : nic::Contact{};
-  // One that has just exited is as we last knew it. One that we never knew most likely shared our command line.
-  if (contact.node != nullptr)
-    captures_apart_[index_of(sender)] = contact.node->segment().capture != capture_->identity();
-  if (!local || captures_apart_[index_of(sender)]) capture_->record(arrival.envelope, arrival.vlan_tag, arrival.packet);
+  if (!local || !has_recorded(sender)) capture_->record(arrival.envelope, arrival.vlan_tag, arrival.packet);
+}
+
+// One that has exited is as we last knew it, or else most likely shared our command line.
+bool Connections::has_recorded(Slot sender) {
+  std::optional<bool>& shares = shares_capture_[index_of(sender)];
+  if (sender == nic_.self().slot() || capture_->is_also_written_by(sender)) {
+    shares = true;
+  } else if (const nic::Contact contact = nic_.peers().reach(sender);
+             contact.node != nullptr || (contact.pending && !shares)) {
+    shares = false;  // A process that is exiting may have let go of the file, and still be pending.
+  }
+  return shares.value_or(true);
 }
 
 void Connections::deliver(Connection& connection, const Packet& packet, const wire::NetworkHeader& header) {

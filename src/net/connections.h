@@ -57,6 +57,7 @@ class Connections : Immovable {
 
   void dispatch(Arrival& arrival);
   Slot sender_of(const wire::Packet& packet) const;
+  bool has_recorded(Slot sender);
   void deliver_datagram(QueueNumber qpn, const Arrival& arrival, const wire::Packet& packet,
                         const wire::NetworkHeader& header);
   void deliver_to_group(const Arrival& arrival, const wire::Packet& packet, const wire::NetworkHeader& header);
@@ -70,7 +71,7 @@ class Connections : Immovable {
   const Capture* capture_;
   std::unordered_map<uint16_t, Connection> connections_;
   std::array<uint32_t, kSlotCount> connections_to_{};
-  std::array<bool, kSlotCount> captures_apart_{};  // That process does not write our capture file.
+  std::array<std::optional<bool>, kSlotCount> shares_capture_{};
   std::unordered_map<uint32_t, Tombstone> tombstones_;
   std::vector<Connection*> touched_;
   std::vector<Connection*> owing_;

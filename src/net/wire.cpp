@@ -30,7 +30,7 @@ Wire::Wire(nic::Nic& nic, const Settings& settings, Counters& counters)
       device_names_(settings.device_names),
       counters_(counters) {
   nic.segment().wants_wire = always_;
-  if (!settings_.capture.empty()) nic.segment().capture = capture_.emplace(settings_.capture).identity();
+  if (!settings_.capture.empty()) capture_.emplace(settings_.capture, nic.self().slot());
 }
 
 Wire::Running& Wire::running() {

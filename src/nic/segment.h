@@ -207,8 +207,7 @@ struct Segment {
   std::atomic<bool> paused;  // Visitors come back later.
   std::atomic<uint32_t> groups_in_use;
   pid_t pid;
-  bool wants_wire;   // Even from this host.
-  uint64_t capture;  // Equal in processes that write one capture file; else 0.
+  bool wants_wire;  // Even from this host.
   alignas(kCacheLine) AttentionBoard attention;
   memory::FileTable files;
   std::array<std::array<Gate, kStripes>, kSlotCount> gates;

@@ -229,7 +229,7 @@ TEST(Kills, LeaveTheSurvivorsWhole) {
                  be_steady, [&](const Lines& lines) { strike(lines, board); }});
 }
 
-TEST(Kills, ADeadSendersLastPacketIsStillCaptured) {
+TEST(Kills, TheFirstAndLastPacketsOfASenderAreCaptured) {
   const QpOptions datagrams{.type = IBV_QPT_UD};
   run_processes({[&](const Lines& lines) {
                    const std::string file = "/proc/self/fd/" + std::to_string(memfd_create("capture", 0));
@@ -243,7 +243,7 @@ TEST(Kills, ADeadSendersLastPacketIsStillCaptured) {
                      link.expect_completion();
                      sizes.push_back(std::filesystem::file_size(file));
                    }
-                   EXPECT_GT(sizes[2], sizes[1]);
+                   EXPECT_THAT(sizes, testing::ElementsAre(106, 188, 270));  // A header of 24 bytes, and 82 a packet.
                  },
                  [&](const Lines& lines) {
                    Side side{lines};
