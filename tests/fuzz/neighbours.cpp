@@ -1,5 +1,6 @@
 // Messages from another process of this host, at each socket that a program or the holder of port 4791 listens on.
 #include <fcntl.h>
+#include <unistd.h>
 
 #include "fuzz/input.h"
 #include "inquiry/inquiry.h"
@@ -89,7 +90,7 @@ Fd say(const std::string& socket_name, const Message& sound, Input& input) {
 
 void await_hang_up(const Fd& socket) {
   pollfd hung_up{socket.get(), POLLRDHUP, 0};
-  require(poll(&hung_up, 1, 5000) == 1);
+  require(TEMP_FAILURE_RETRY(poll(&hung_up, 1, 5000)) == 1);  // libFuzzer's timer interrupts it.
 }
 
 void ask(std::string_view text) {

@@ -27,5 +27,6 @@ SIGSEGV '<a> & \"b\" ]]> ?[1m  \\xe9\\n'" ]
   [[ $output == *"no profile is named 'other'"* && ! -e started ]]
   # shellcheck disable=SC2016 # The program expands it.
   run -0 uroce matrix --profiles mlx5 -- sh -c 'sleep 60 & echo $! >left'
-  run ! grep -q '^State:\s*[RS]' "/proc/$(<left)/status"
+  # Even after SIGKILL it needs the CPU to end.
+  timeout 20 sh -c "while grep -qs '^State:.[RS]' /proc/$(<left)/status; do sleep 0.02; done"
 }

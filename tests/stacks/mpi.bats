@@ -23,6 +23,7 @@ LEAST_BY_A_RANK=$((5 * 16 * MIB))
 
 @test "--require-traffic catches a job that passes over another transport" {
   launcher 1 2
-  UCX_TLS=tcp,self run -3 limited cluster 1 uroce run --require-traffic -- "${MPIRUN[@]}" "$BATS_FILE_TMPDIR/mpi_check" 64
+  # Not TCP: over that, MPICH now and then hangs on a busy machine.
+  UCX_TLS=posix,self run -3 limited cluster 1 uroce run --require-traffic -- "${MPIRUN[@]}" "$BATS_FILE_TMPDIR/mpi_check" 64
   [[ $output == *"2 ranks agree up to 64 bytes"* ]]
 }
