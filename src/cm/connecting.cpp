@@ -280,10 +280,9 @@ void Id::notice(Notice notice, const CmMessage& cause) {
       return post(event_about(RDMA_CM_EVENT_CONNECT_RESPONSE, cause));
     case Notice::kEstablished:
       return is_datagram() ? post(event_about(RDMA_CM_EVENT_ESTABLISHED, cause)) : raise(RDMA_CM_EVENT_ESTABLISHED);
-    case Notice::kRejected:
-      return report_rejection(cause);
-      // Without the braces, clang 14 destroys these temporaries at the end of the switch, on every path.
+    case Notice::kRejected: return report_rejection(cause);
     case Notice::kTimedOut: {
+      // Without the braces, clang 14 destroys these temporaries at the end of the switch, on every path.
       explain(uroce::reject(rule::kCmUnreachable, "{} did not answer {} tries of a {}", destination_.text(),
                             exchange().request.max_retries + 1, name_of(cause.kind)),
               "RDMA_CM_EVENT_UNREACHABLE");

@@ -66,7 +66,7 @@ pair() {
   else
     unprivileged ./run-pair "$(free_port)" "$@" || failed=1
   fi
-  if [ "$failed" = 1 ] || grep -q "^uroce: ${COMPLAINT:-}" server.log client.log; then
+  if [ "$failed" = 1 ] || grep "^uroce: ${COMPLAINT:-}" server.log client.log; then
     echo "failed: $*"
     tail -n 20 server.log client.log
     return 1

@@ -1,6 +1,7 @@
 load common
 
-# ib_send_bw waits for ever after one lost UC or UD packet, so on the wire its burst has to fit a socket's buffer.
+# A lost UC or UD packet draws a warning, and ib_send_bw then waits for ever. So on the wire a burst has to fit a
+# socket's buffer.
 LOSSLESS=(-n 1000)
 [ "$NETWORK" = memory ] || LOSSLESS=(-s 1024 -n 100)
 
@@ -33,8 +34,8 @@ each() {
 }
 
 @test "UC" {
-  each "send_lat write_lat write_bw" -c UC
-  each send_bw -c UC "${LOSSLESS[@]}"
+  each "send_lat write_lat" -c UC
+  each "send_bw write_bw" -c UC "${LOSSLESS[@]}"
 }
 
 @test "UD" {
