@@ -132,6 +132,7 @@ add_sanitized_suite(thread verbs.wire ${threaded} ${one_host} ${uroce} run --tra
 add_sanitized_suite(thread host.pages Pages.StayPutWhile* ${one_host} ${uroce} run)
 add_sanitized_suite(thread diagnostics.shared * ${one_host} ${uroce} run)
 foreach(transport auto wire)
-  add_sanitized_suite(thread cm.${transport} *-*Cancelled* ${one_host} ${uroce} run --transport ${transport})
+  # To destroy a channel under a waiting thread is a race that its test makes on purpose.
+  add_sanitized_suite(thread cm.${transport} *-*Cancelled*:*AsItsChannelIsDestroyed* ${one_host} ${uroce} run --transport ${transport})
   add_sanitized_suite(thread reliability.${transport} Kills*:Life.*Thread* ${one_host} ${uroce} run --transport ${transport})
 endforeach()
