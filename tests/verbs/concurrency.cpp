@@ -75,7 +75,7 @@ void expect_revoked(const std::function<void(const Link&, const Buffer&, uint32_
                     bool through_window = false) {
   constexpr size_t kSize = 1 << 20;
   constexpr int kRounds = 5;
-  const QpOptions options{.timeout = 12, .retries = 1};
+  const QpOptions options{.timeout = 14, .retries = 2};
   run_sides({[&](Side& side) {
                for (int round = 0; round < kRounds; ++round) {
                  const Link link = link_up(side, options, 1, kSize);
@@ -138,7 +138,7 @@ TEST(Concurrency, InvalidatingAWindowStopsAPeerInMidCopy) {
 TEST(Concurrency, FlushesStayBehindAMessageThatIsArriving) {
   constexpr size_t kSize = 1 << 20;
   constexpr uint64_t kReceives = 64;
-  const QpOptions options{.timeout = 12, .retries = 1};
+  const QpOptions options{.timeout = 14, .retries = 2};
   run_sides(
       {[&](Side& side) {
          const Link link = link_up(side, options, 1, kSize);

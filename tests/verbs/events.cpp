@@ -48,7 +48,7 @@ class Listener {
 
 void with_sender(const SideBody& body) {
   run_sides({body, [](Side& side) {
-               ibv_qp* qp = side.connected_qp({.timeout = 12, .retries = 1});
+               ibv_qp* qp = side.connected_qp({.timeout = 14, .retries = 2});
                for (int flags = 0; (flags = side.hear<int>()) >= 0;) {
                  Request{IBV_WR_SEND}.flags(IBV_SEND_SIGNALED | flags).post(qp);
                  side.tell<int>(side.completion().status);

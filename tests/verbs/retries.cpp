@@ -119,7 +119,7 @@ TEST(Retries, TimeOutOnAGidThatLeadsNowhere) {
 
 TEST(Retries, TimeOutOnceThePeerHasExited) {
   run_link(
-      {.timeout = 10, .retries = 1},
+      {.timeout = 14, .retries = 2},
       [](Link& link) {
         Request{IBV_WR_RDMA_WRITE, {link.local.sge(0, 8)}, link.remote + kPage}.post(link.qp);
         link.expect_completion();

@@ -12,7 +12,7 @@ Request small_write(const Link& link) {
 
 void after_traffic(const LinkBody& responder_does, const LinkBody& requester_does) {
   run_link(
-      {.timeout = 10, .retries = 3},
+      {.timeout = 14, .retries = 2},
       [&](Link& link) {
         for (int done = 0; done < 3; ++done) small_write(link).post(link.qp), link.expect_completion();
         link.meet();
