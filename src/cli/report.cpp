@@ -11,7 +11,8 @@
 namespace uroce::cli {
 
 CommandLedger::CommandLedger()
-    : path_(std::filesystem::absolute(std::filesystem::temp_directory_path() / "uroce-ledger-XXXXXX")) {
+    : path_(std::filesystem::absolute(std::filesystem::temp_directory_path() /
+                                      (diag::ledger_prefix(geteuid()) + "XXXXXX"))) {
   const Fd file{checked(mkostemp(path_.data(), O_CLOEXEC), "a report needs a file in a writable TMPDIR")};
   try {
     set_file_size(file, sizeof(diag::Ledger));

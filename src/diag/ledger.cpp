@@ -3,6 +3,7 @@
 #include <fcntl.h>
 #include <sys/stat.h>
 
+#include <filesystem>
 #include <list>
 
 namespace uroce::diag {
@@ -31,13 +32,17 @@ Tally* Ledger::take_tally() {
   return index < tallies.size() ? &tallies[index] : nullptr;
 }
 
+std::string ledger_prefix(uid_t launcher) { return fmt::format("uroce-ledger-{}-", launcher); }
+
 Ledger& map_ledger(const std::string& path) {
   const Fd file{checked(open(path.c_str(), O_RDWR | O_CLOEXEC | O_NOFOLLOW), path.c_str())};
   struct stat status {};
   uint64_t layout = 0;
   checked(fstat(file.get(), &status), path.c_str());
-  // Once the launcher has removed it, anyone can put a file in its place.
-  if (status.st_uid != geteuid()) throw std::system_error(EPERM, std::generic_category(), path + " is another user's");
+  // Once the launcher has removed it, anyone can put a file in its place. Under sudo, we are not its user.
+  const bool is_launchers = std::filesystem::path{path}.filename().native().starts_with(ledger_prefix(status.st_uid));
+  if (status.st_uid != geteuid() && !is_launchers)
+    throw std::system_error(EPERM, std::generic_category(), path + " is another user's");
   checked(pread(file.get(), &layout, sizeof layout, 0), path.c_str());
   if (status.st_size != sizeof(Ledger) || layout != Ledger::own_layout())
     throw std::system_error(EPROTO, std::generic_category(), path + " was made by another build of uroce");

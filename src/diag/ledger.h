@@ -50,7 +50,9 @@ struct Ledger {
   Tally* take_tally();
 };
 
-// Maps the file for good. Throws if it cannot be had, or is another build's.
+// How the name of a file of that launcher's begins.
+std::string ledger_prefix(uid_t launcher);
+// Maps the file for good. Throws if it cannot be had, or is another build's or a stranger's.
 Ledger& map_ledger(const std::string& path);
 // This process's, or null.
 Ledger* ledger() noexcept;

@@ -97,3 +97,11 @@ load examples
   [[ $output == *"the nearest is 'send-sge-limit'"* ]]
   uroce explain --markdown | diff - "$BATS_TEST_DIRNAME/../../docs/rules.md"
 }
+
+@test "the report counts a process that became root, as under sudo" {
+  powers=+setuid,+dac_override
+  as_user=(setpriv --reuid 60001 --inh-caps "$powers" --ambient-caps "$powers")
+  "${as_user[@]}" true || skip "only the real root can act as other users"
+  run -0 timeout 60 "${as_user[@]}" "$UROCE" run --report report.json -- setpriv --reuid 0 ./failover
+  [[ $output != *uroce:* && $(json report.json 'it["counters"]["messages_sent"]') = 100 ]]
+}
