@@ -1,10 +1,11 @@
 BUILD ?= build
 JOBS ?= $(shell nproc)
 FUZZ_SECONDS ?= 10
+RUNS ?= 10
 CTEST = ctest --test-dir $(BUILD) --output-on-failure --no-tests=error -j $$(($(JOBS) * 2))
 CONFIGURE = cmake -S . -B $(BUILD) -G Ninja --log-level=WARNING $(CMAKE_FLAGS)
 
-.PHONY: all deps demo tour package everything test suite sanitize test-latest test-install test-ceph fuzz soak interop verbs-on-rxe bench lint format clean
+.PHONY: all deps demo tour package everything test suite sanitize test-latest test-install test-ceph fuzz repeat soak interop verbs-on-rxe bench lint format clean
 
 all: deps
 	$(CONFIGURE) -DBUILD_TESTING=OFF
@@ -63,6 +64,9 @@ test-ceph: all
 fuzz: everything sanitized-address
 	cmake --build $(BUILD)/address -j $(JOBS) --target fuzzers
 	scripts/fuzz $(BUILD)/address $(FUZZ_SECONDS)
+
+repeat: everything
+	for run in $$(seq $(RUNS)); do echo "Run $$run of $(RUNS)"; $(CTEST) || exit; done
 
 soak: everything
 	TEST_SOAK=1 $(CTEST) -R '^reliability'
