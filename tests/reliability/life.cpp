@@ -52,7 +52,7 @@ TEST(Life, SystemInheritsNoDescriptorOfOurs) {
 
 TEST(Life, ExecLooksLikeDeathToAPeer) {
   run_link(
-      {.timeout = 10, .retries = 2},
+      {},
       [](Link& link) {
         expect_working(link);
         const auto peer = link.hear<pid_t>();

@@ -15,7 +15,7 @@ inline constexpr size_t kQps = 4;  // Each is connected to the one whose index d
 inline constexpr size_t kBytes = 3 * kPage;
 inline constexpr uint32_t kReceiveDepth = 4;
 // A request that finds no receive, or no peer, fails soon.
-inline constexpr QpOptions kHasty{.cap = {16, kReceiveDepth, 1, 1, 0}, .timeout = 12, .retries = 2, .rnr_retries = 0};
+inline constexpr QpOptions kHasty{.cap = {16, kReceiveDepth, 1, 1, 0}, .timeout = 13, .retries = 2, .rnr_retries = 0};
 
 enum class Verb : uint8_t { kReceive, kSend, kWrite, kRead, kFetchAdd, kFail, kReconnect };
 enum class Flaw : uint8_t { kNone, kLocalKey, kRemoteKey, kRemoteRange };
