@@ -39,15 +39,6 @@ set(two_hosts ${PROJECT_SOURCE_DIR}/scripts/two-hosts)
 set(one_host ${two_hosts} env -u HOST_B)
 set(on_net0 ${uroce} run --netdev net0)
 
-# add_sanitized_suite(KIND NAME FILTER COMMAND...): with the uroce of that sanitized build, which `make sanitize` makes.
-function(add_sanitized_suite kind name filter)
-  string(REGEX MATCH "^[a-z]+" folder ${name})
-  string(REPLACE ${uroce} ${PROJECT_BINARY_DIR}/${kind}/bin/uroce command "${ARGN}")
-  add_test(NAME ${name}.${kind} CONFIGURATIONS sanitized
-           COMMAND ${fixed_layout} ${command} -- $<TARGET_FILE:${folder}_tests> --gtest_filter=${filter})
-  set_tests_properties(${name}.${kind} PROPERTIES TIMEOUT 600 FAIL_REGULAR_EXPRESSION "Running 0 tests"
-                       ENVIRONMENT "TEST_SANITIZER=${kind};${sanitizer_options}")
-endfunction()
 # These runtimes do not start under the widest address randomization.
 set(fixed_layout setarch -R)
 # The test programs free nothing, so leaks are the fuzzers' to find. Some crash on purpose, or have other preloads.
@@ -57,8 +48,17 @@ set(sanitizer_options ASAN_OPTIONS=detect_leaks=0:handle_segv=0:verify_asan_link
 # add_plain_suite(NAME FILTER COMMAND...): runs the tests of the folder that NAME begins with.
 function(add_plain_suite name filter)
   string(REGEX MATCH "^[a-z]+" folder ${name})
-  add_test(NAME ${name} COMMAND ${ARGN} -- $<TARGET_FILE:${folder}_tests> --gtest_filter=${filter})
+  add_test(NAME ${name} CONFIGURATIONS ${configuration}
+           COMMAND ${ARGN} -- $<TARGET_FILE:${folder}_tests> --gtest_filter=${filter})
   set_tests_properties(${name} PROPERTIES TIMEOUT 600 FAIL_REGULAR_EXPRESSION "Running 0 tests")
+endfunction()
+
+# add_sanitized_suite(KIND NAME FILTER COMMAND...): with the uroce of that sanitized build, which `make sanitize` makes.
+function(add_sanitized_suite kind name filter)
+  string(REPLACE ${uroce} ${PROJECT_BINARY_DIR}/${kind}/bin/uroce command "${ARGN}")
+  set(configuration sanitized)
+  add_plain_suite(${name}.${kind} ${filter} ${fixed_layout} ${command})
+  set_tests_properties(${name}.${kind} PROPERTIES ENVIRONMENT "TEST_SANITIZER=${kind};${sanitizer_options}")
 endfunction()
 
 function(add_suite)
@@ -116,9 +116,10 @@ endforeach()
 add_script(capture ipv4)
 
 # A process that joins a multicast group visits all others of its network namespace, and some tests count descriptors.
-set_tests_properties(verbs.shared verbs.copied host.pages host.peers programs.perftest.memory programs.pingpong.memory
-                     programs.pyverbs.memory programs.loading.memory programs.nics.memory
-                     PROPERTIES RESOURCE_LOCK own_namespace)
+foreach(test verbs.shared verbs.copied host.pages host.peers programs.perftest.memory programs.pingpong.memory
+             programs.pyverbs.memory programs.loading.memory programs.nics.memory)
+  set_tests_properties(${test} ${test}.address PROPERTIES RESOURCE_LOCK own_namespace)
+endforeach()
 
 include(cm/suites.cmake)
 include(diagnostics/suites.cmake)

@@ -56,14 +56,14 @@ SharedPages::SharedPages(Policy policy, Exclusively exclusively, IsWindow is_win
   }
 }
 
-std::vector<Span> SharedPages::share(Range region, Areas areas) {
+std::vector<Span> SharedPages::share(Range region, const Areas& areas) {
   const Range pages =
       Range{round_up(region.begin, page_size()), round_down(region.end, page_size())}.within({0, kLayerBytes});
   if (!arena_ || pages.empty() || areas.empty()) return {};
 
-  if (move_what_can(pages, areas)) areas = areas_touching(pages);
+  const Areas moved = move_what_can(pages, areas) ? areas_touching(pages) : Areas{};
   std::vector<Span> spans;
-  for (const Area& area : areas) {
+  for (const Area& area : moved.empty() ? areas : moved) {
     const Range part = area.range.within(pages);
     const uint64_t layer_base = area.file_offset - area.range.begin;
     if (part.empty() || !arena_->holds(area) || layer_base % kLayerBytes != 0) continue;

@@ -26,7 +26,7 @@ class SharedPages : Immovable {
   bool any_shared() const { return !extents_.empty(); }
 
   // The parts of `region` that peers can reach through the arena, in order. They stay there until released.
-  std::vector<Span> share(Range region, Areas areas);
+  std::vector<Span> share(Range region, const Areas& areas);
   void release(const std::vector<Span>& spans);
 
   // Gives the child of a fork its own copy of every shared page.

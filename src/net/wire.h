@@ -39,10 +39,10 @@ class Wire final : public nic::DatagramWire, Immovable {
   void join(const wire::Gid& group, std::span<const wire::Gid> sources);
   void leave(const wire::Gid& group);
 
-  // For QP1, whose packets come by way of the holder. As on a cable, they overtake no ACK at either end.
+  // For QP1, whose packets come by way of the holder. As on a cable, they overtake no ACK of the sender's.
   unsigned interface_index() { return running().links.interface_index(); }
   void send_packet(const nic::Route& route, const wire::Packet& packet, std::span<const std::byte> payload);
-  void catch_up();
+  void catch_up();  // Before a disconnect, which would flush what an ACK still unread completes.
   bool check_arrival(Arrival& arrival);
   void record(const Arrival& arrival, Slot sender);
   void count(Counter counter);

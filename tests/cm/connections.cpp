@@ -196,18 +196,14 @@ TEST(Connections, ADisconnectIsAnsweredOnlyByTheOtherProgram) {
 TEST(Connections, ADisconnectNeverOvertakesTheLastAcknowledgement) {
   constexpr int kConnections = 30;
   constexpr int kMessages = 8;  // So that both ends count as polling, and read their own sockets.
-  const auto polled = [](ibv_cq* cq) {
-    ibv_wc wc{.status = IBV_WC_GENERAL_ERR};
-    eventually([&] { return ibv_poll_cq(cq, 1, &wc) == 1; });
-    return wc.status;
-  };
   run_peers({[&](Peer& peer) {
                peer.listener();
                for (int round = 0; round < kConnections; ++round) {
                  rdma_cm_id* id = peer.accept_one();
                  for (int posted = 0; posted < kMessages; ++posted) receive(id->qp, {});
                  peer.meet();
-                 for (int left = kMessages; left > 0; --left) ASSERT_EQ(polled(id->recv_cq), IBV_WC_SUCCESS);
+                 for (int left = kMessages; left > 0; --left)
+                   ASSERT_EQ(next_completion(id->recv_cq).status, IBV_WC_SUCCESS);
                  MUST(rdma_disconnect(id));
                  peer.expect(RDMA_CM_EVENT_DISCONNECTED);
                }
@@ -219,11 +215,11 @@ TEST(Connections, ADisconnectNeverOvertakesTheLastAcknowledgement) {
                  peer.meet();
                  for (int left = kMessages; left > 0; --left) {
                    Request{IBV_WR_SEND}.post(id->qp);
-                   ASSERT_TRUE(left == 1 || polled(id->send_cq) == IBV_WC_SUCCESS);
+                   ASSERT_TRUE(left == 1 || next_completion(id->send_cq).status == IBV_WC_SUCCESS);
                  }
                  peer.expect(RDMA_CM_EVENT_DISCONNECTED);
                  MUST(rdma_disconnect(id));
-                 EXPECT_EQ(polled(id->send_cq), IBV_WC_SUCCESS);
+                 EXPECT_EQ(next_completion(id->send_cq).status, IBV_WC_SUCCESS);
                }
              }});
 }

@@ -5,7 +5,7 @@
 
 #include <regex>
 
-#include "profiles/nics.h"
+#include "support/trials.h"
 
 namespace uroce::test {
 namespace {
@@ -73,7 +73,7 @@ TEST(Explanations, AStaleKeySaysWhenItWentAndASilentPeerThatItHasExited) {
         link.meet();
       });
   run_link(
-      {.timeout = 8},
+      {},
       [](Link& link) {
         Request{IBV_WR_RDMA_WRITE}.post(link.qp);
         link.expect_completion();

@@ -1,6 +1,6 @@
 // What an ordinary program sees of each kind of fault.
 #include "cm/peer.h"
-#include "profiles/nics.h"
+#include "support/trials.h"
 
 namespace uroce::test {
 namespace {
@@ -56,7 +56,7 @@ TEST(Faults, DatagramsShowWhatHappensToPackets) {
 
 TEST(Faults, AReliableQpRepairsLossUntilItsRetriesRunOut) {
   link_with_fault(
-      "drop:nth=3;drop:opcode=RDMA_READ", {.timeout = 12},
+      "drop:nth=3;drop:opcode=RDMA_READ", {},
       [](Link& link) {
         Request{IBV_WR_RDMA_WRITE, {link.local.sge(0, kLinkBytes)}, link.remote}.post(link.qp);
         link.expect_completion();

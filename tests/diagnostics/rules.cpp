@@ -6,8 +6,8 @@
 
 #include <thread>
 
-#include "profiles/nics.h"
 #include "support/surroundings.h"
+#include "support/trials.h"
 
 namespace uroce::test {
 namespace {

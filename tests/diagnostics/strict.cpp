@@ -2,7 +2,7 @@
 #include <sys/mman.h>
 #include <sys/wait.h>
 
-#include "profiles/nics.h"
+#include "support/trials.h"
 
 namespace uroce::test {
 namespace {

@@ -60,8 +60,9 @@ class Device {
 
   // Anything more is a surprise.
   bool is_quiet() const {
-    ibv_wc wc{};
-    return ibv_poll_cq(side_.cq, 1, &wc) == 0 && !is_readable(side_.context->async_fd, 0ms);
+    Outcome more;
+    collect(more);
+    return more.count() == 0 && more.access_errors.empty();
   }
   bool has_failed(size_t index) const { return state_of(qps_.at(index)) == IBV_QPS_ERR; }
 

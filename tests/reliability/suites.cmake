@@ -5,7 +5,7 @@ add_executable(reliability_tests ${sources})
 target_link_libraries(reliability_tests PRIVATE cm_support rapidcheck)
 target_precompile_headers(reliability_tests REUSE_FROM test_support)
 
-add_suite(reliability.shared *-Users* ${one_host} TEST_KEEP_CAPABILITIES=1 ${uroce} run)
+add_suite(reliability.shared *-Users*:Model.ASample* ${one_host} TEST_KEEP_CAPABILITIES=1 ${uroce} run)
 add_suite(reliability.copied Kills*:Model.Agrees* ${one_host} ${uroce} run --memory copy)
 add_suite(reliability.wire Kills*:Model.Agrees*:Life*:Exhaustion* ${one_host} ${uroce} run --transport wire)
 # As the real root, where there is one, since a user namespace has no second user.

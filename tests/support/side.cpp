@@ -171,12 +171,13 @@ ibv_qp* Side::connected_qp(const QpOptions& options, size_t line) const {
   return qp;
 }
 
-ibv_wc Side::completion(ibv_cq* from) const {
+ibv_wc next_completion(ibv_cq* cq) {
   ibv_wc wc{};
-  if (!eventually([&] { return ibv_poll_cq(from != nullptr ? from : cq, 1, &wc) == 1; }))
-    throw std::runtime_error("no completion came");
+  if (!eventually([&] { return ibv_poll_cq(cq, 1, &wc) == 1; })) throw std::runtime_error("no completion came");
   return wc;
 }
+
+ibv_wc Side::completion(ibv_cq* from) const { return next_completion(from != nullptr ? from : cq); }
 
 ibv_wc Side::expect_completion(ibv_wc_status status, std::optional<uint64_t> wr_id) const {
   const ibv_wc wc = completion();

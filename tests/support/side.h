@@ -117,6 +117,7 @@ class Side : public Lines {
   void expect_no_event() const;
 };
 
+ibv_wc next_completion(ibv_cq* cq);
 void to_rts(ibv_qp* qp, const QpOptions& options = {});
 int move_to(ibv_qp* qp, ibv_qp_state state);
 ibv_qp_attr attributes_of(ibv_qp* qp);
