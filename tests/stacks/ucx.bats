@@ -41,8 +41,8 @@ perftest() {
   export UCX_TLS=rc_v,ud_v UCX_SOCKADDR_TLS_PRIORITY=rdmacm
   local demo="$PREFIX/bin/io_demo -q -d 100000:300000"
   for hosts in 1 2; do
-    pair "$hosts" "$(until_finished INT "$demo")" "$demo -o read,write -i 100 -c 1 \$SERVER && touch finished"
-    grep -q "total:100 " client.log
+    pair "$hosts" "$(until_finished INT "$demo")" "$demo -o read,write -i 100 -c 1 -P 1000 \$SERVER && touch finished"
+    grep -q "total:100 " client.log # Each report, by default one a second, starts the count again.
     expect_bytes $((100 * 100000))
   done
 }
