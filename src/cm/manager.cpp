@@ -5,12 +5,16 @@
 #include "fault/injector.h"
 #include "net/interface.h"
 #include "verbs/process.h"
+#include "verbs/qp.h"
 
 namespace uroce::cm {
 namespace {
 
 // Never destroyed, like the adapter.
 constinit Manager* current_manager = nullptr;
+
+constexpr std::chrono::milliseconds kLongestWaitForPoller{100};
+constexpr std::chrono::microseconds kBetweenLooksAtPoller{200};
 
 bool is_cut_off(const net::CmPath& path) {
   const auto place = fault::is_watching() ? place_of(path.route.header.source) : std::nullopt;
@@ -27,9 +31,7 @@ Manager::Manager(verbs::Adapter& adapter, const verbs_context& operations)
       alarm_(checked(timerfd_create(CLOCK_MONOTONIC, TFD_CLOEXEC | TFD_NONBLOCK), "timerfd_create")),
       interface_changes_(settings().netdev.empty() ? Fd{} : net::watch_interfaces()),
       qp1_(std::make_unique<net::Qp1>(adapter.nic(), adapter.wire(), ports_,
-                                      [this](const auto& message, const auto& path) {
-                                        if (!is_cut_off(path)) with_protocol(&Protocol::receive, message, path);
-                                      })) {
+                                      [this](const auto& message, const auto& path) { on_message(message, path); })) {
   adapter.on_device_failure = [this](const verbs::Device& device) {
     for (const auto& [pointer, id] : ids_) {
       if (id->is_on(device)) id->raise(RDMA_CM_EVENT_DEVICE_REMOVAL);
@@ -96,8 +98,42 @@ std::shared_ptr<DefaultDomains> Manager::domains_of(verbs::Device& device) {
   return domains;
 }
 
+void Manager::on_message(const wire::CmMessage& message, const net::CmPath& path) {
+  if (is_cut_off(path)) return;
+  arrivals_.push_back({message, path, Clock::now() + kLongestWaitForPoller});
+  pass_on_arrivals();
+}
+
+// With a card, a spinning program gets its last completion before the disconnection. Our progress thread may bring
+// both in one turn, on the program's core, and libfabric then destroys the QP with that completion unread.
+verbs::Cq* Manager::cq_to_wait_for(const Arrival& arrival) const {
+  if (arrival.message.kind != wire::CmKind::kDreq || !arrival.path.route.on_wire) return nullptr;
+  const QueueNumber qpn{arrival.message.qpn};
+  const nic::QpContext& context = adapter_.nic().segment().qps[qpn.index()];
+  const auto* qp = context.qpn == qpn ? dynamic_cast<const verbs::Qp*>(context.attendee) : nullptr;
+  if (qp == nullptr) return nullptr;
+  for (verbs::Cq* cq : {&qp->send_cq(), qp->recv_cq()}) {
+    if (cq != nullptr && cq->is_about_to_be_polled()) return cq;
+  }
+  return nullptr;
+}
+
+void Manager::pass_on_arrivals() {
+  while (!arrivals_.empty()) {
+    if (verbs::Cq* cq = cq_to_wait_for(arrivals_.front())) {
+      if (Clock::now() < arrivals_.front().due_by) break;
+      cq->note_poller_gone();  // Else each connection that shares it would wait in its turn.
+    }
+    const Arrival first = arrivals_.front();
+    arrivals_.pop_front();
+    with_protocol(&Protocol::receive, first.message, first.path);
+  }
+  set_alarm();
+}
+
 void Manager::set_alarm() {
-  const Instant deadline = protocol_.next_deadline();
+  const Instant deadline =
+      std::min(protocol_.next_deadline(), arrivals_.empty() ? kNever : Clock::now() + kBetweenLooksAtPoller);
   if (deadline >= alarm_at_) return;
   alarm_at_ = deadline;
   host::set_timer(alarm_, deadline);
@@ -108,6 +144,7 @@ void Manager::on_alarm() {
   if (read(alarm_.get(), &expirations, sizeof expirations) < 0) return;
   alarm_at_ = kNever;
   with_protocol(&Protocol::run_timers);
+  pass_on_arrivals();
 }
 
 void Manager::on_interface_change() {

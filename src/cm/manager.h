@@ -1,10 +1,15 @@
 // All that librdmacm has in a process: the ids, and the protocol joined to QP1 and a clock. Needs the control lock.
 #pragma once
 
+#include <deque>
 #include <unordered_map>
 
 #include "cm/id.h"
 #include "verbs/adapter.h"
+
+namespace uroce::verbs {
+class Cq;
+}
 
 namespace uroce::cm {
 
@@ -39,8 +44,17 @@ class Manager final : Protocol::Host, Immovable {
   Framing framing() const { return {settings().cm_uses_roce_v1, settings().vlan}; }
 
  private:
+  struct Arrival {
+    wire::CmMessage message;
+    net::CmPath path;
+    Instant due_by;
+  };
+
   Manager(verbs::Adapter& adapter, const verbs_context& operations);
   static void disinherit();
+  void on_message(const wire::CmMessage& message, const net::CmPath& path);
+  verbs::Cq* cq_to_wait_for(const Arrival& arrival) const;
+  void pass_on_arrivals();
   void set_alarm();
   void on_alarm();
   void on_interface_change();
@@ -54,6 +68,7 @@ class Manager final : Protocol::Host, Immovable {
   const verbs_context& operations_;
   net::CmPorts ports_;
   Protocol protocol_;
+  std::deque<Arrival> arrivals_;
   Fd alarm_;
   Instant alarm_at_ = kNever;
   Fd interface_changes_;

@@ -49,8 +49,16 @@ class Cq final : public Object, public ibv_cq_ex, public nic::Attendee, nic::Com
   // The program is about to sleep, so it will not be reading the sockets.
   void arm(bool solicited_only) noexcept {
     queue_.arm(solicited_only);
+    idling_.note_pause();
     adapter_.wire().take_over();
   }
+
+  // It has what the program is spinning for.
+  bool is_about_to_be_polled() const {
+    return idling_.is_busy_polled() && queue_.context().spinning.load(std::memory_order_relaxed) &&
+           !queue_.looks_empty();
+  }
+  void note_poller_gone() { idling_.note_pause(); }
 
   // What ibv_start_poll and ibv_next_poll found.
   struct Cursor {

@@ -26,6 +26,10 @@ class Idling {
     return before < kSpinning && now >= kSpinning;
   }
 
+  // Whether the program has been seen polling in a tight loop, since its last known pause.
+  bool is_busy_polled() const { return busy_polled_.load(std::memory_order_relaxed); }
+  void note_pause() noexcept { busy_polled_.store(false, std::memory_order_relaxed); }
+
  private:
   static constexpr uint32_t kSpinning = 8;
   static constexpr uint32_t kPollsPerSystemCall = 16;
@@ -33,17 +37,23 @@ class Idling {
   static constexpr uint32_t kPatienceInCompany = 64;
   // A yield that takes longer has let another thread run.
   static constexpr std::chrono::nanoseconds kLongestLoneYield{1500};
+  static constexpr std::chrono::microseconds kLongestBusyPoll{2};
 
   [[gnu::noinline]] void yield() noexcept {
     const Instant began = Clock::now();
+    if (began - resumed_.load(std::memory_order_relaxed) < kLongestBusyPoll * patience_.load(std::memory_order_relaxed))
+      busy_polled_.store(true, std::memory_order_relaxed);
     sched_yield();
-    patience_.store(Clock::now() - began > kLongestLoneYield ? kPatienceInCompany : kPatienceAlone,
-                    std::memory_order_relaxed);
+    const Instant ended = Clock::now();
+    resumed_.store(ended, std::memory_order_relaxed);
+    patience_.store(ended - began > kLongestLoneYield ? kPatienceInCompany : kPatienceAlone, std::memory_order_relaxed);
     empty_polls_.store(0, std::memory_order_relaxed);
   }
 
   std::atomic<uint32_t> empty_polls_ = 0;
   std::atomic<uint32_t> patience_ = kPatienceAlone;
+  std::atomic<Instant> resumed_{};
+  std::atomic<bool> busy_polled_ = false;
 };
 
 }  // namespace uroce::verbs

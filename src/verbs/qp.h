@@ -20,6 +20,7 @@ class Qp final : public QpHandle, public nic::Attendee {
   bool inherited() const { return adapter_.inherited(); }
   const nic::QpContext& shared() const { return shared_; }
   Cq& send_cq() const { return *send_cq_.get(); }
+  Cq* recv_cq() const { return recv_cq_.get(); }
   const nic::ReceiveQueue* receives() const { return receives_ ? &*receives_ : nullptr; }
   Sender& sender() { return sender_; }
   Batch* batch() { return batch_.get(); }  // Null unless the QP was made with send_ops_flags.
