@@ -148,9 +148,10 @@ TEST(Posting, ASendSlotIsFreeOnlyOnceACompletionIsPolled) {
           return Request{IBV_WR_RDMA_WRITE, {link.local.sge(0, 8)}, link.remote}.flags(flags).try_post(link.qp);
         };
         for (uint32_t i = 0; i < depth; ++i) EXPECT_EQ(write(i == 2 ? IBV_SEND_SIGNALED : 0), 0);
-        link.expect_no_event();  // By now all have been carried out.
+        link.expect_no_event();  // By now all have been carried out, unless a peer on the wire waits for a core.
         EXPECT_EQ(write(0), ENOMEM);
-        link.expect_explained("send-queue-full", "1 completions wait to be polled");
+        link.expect_explained("send-queue-full",
+                              is_on_wire() ? "7 are unsignalled" : "1 completions wait to be polled");
         link.expect_completion();
         for (int i = 0; i < 3; ++i) EXPECT_EQ(write(0), 0);
         link.expect_no_completion();
