@@ -5,6 +5,7 @@
 
 #include <fstream>
 #include <random>
+#include <thread>
 
 #include "cm/peer.h"
 #include "net/socket_address.h"
@@ -337,6 +338,24 @@ TEST(Strangers, BadCmMessagesAreCountedAndDropped) {
     peer.expect(RDMA_CM_EVENT_CONNECT_REQUEST);
     peer.expect_quiet();
   });
+}
+
+TEST(Strangers, CmMessagesThatComeAsThePortOpensReachNoQp) {
+  constexpr uint8_t kRounds = 24;
+  // Each round has another sender, since without a filter the kernel picks a socket by the sender's address.
+  for (uint8_t round = 0; round < kRounds; ++round) {
+    alone([&](Side& side) {
+      const Stranger stranger{static_cast<uint8_t>(2 + round)};
+      auto bytes = encode(wire::CmMessage{.kind = CmKind::kRtu, .receiver = wire::CommId{5}}, Psn{0});
+      stranger.seal(bytes);
+      const std::jthread flood{[&](const std::stop_token& stop) {
+        while (!stop.stop_requested()) stranger.send(bytes);
+      }};
+      const Target target{side};
+      side.expect_no_completion();
+      EXPECT_THAT(explanations(), testing::Not(testing::HasSubstr("[peer-absent]")));
+    });
+  }
 }
 
 TEST(Strangers, AFloodOfRequestsStopsAtTheBacklog) {

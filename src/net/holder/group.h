@@ -16,6 +16,7 @@ class Group {
       : gid_(request.address), interface_(request.interface), address_(gid_, wire::kRocePort, interface_) {
     bound_udp_socket(address_);  // Fails if the port is taken, even by sockets that we could have joined.
     add_socket();
+    steer();  // Before there is a second socket, which would get a share of everything.
   }
 
   const Fd& own_socket() const { return members_[0].socket; }
