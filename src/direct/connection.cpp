@@ -125,6 +125,8 @@ Step Connection::submit(const nic::Target& target, SendEntry& entry, LocalBytes&
     errand_.begin(target.node, visitor_);
     return Step::delayed();
   }
+  // A process that dies during a copy takes its memory along, but refuses nothing.
+  if (!target.qp_node.alive()) return lost(no_process(peer_qpn(), true));
   peers_rnr_timer_ = peer.attr.min_rnr_timer;
   return refused(reply);
 }

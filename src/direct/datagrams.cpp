@@ -106,8 +106,9 @@ Status Datagrams::deliver(nic::Node& node, QueueNumber qpn, Endpoint port, const
                                entry.datagram().route.by_lid,
                                entry.datagram().route.service_level};
   memory::LocalBytes data{pieces.data()};
-  return nic::place_datagram(node, node.segment().qps[qpn.index()], visitor_, datagram, entry.datagram().route.header,
-                             data);
+  const Status status = nic::place_datagram(node, node.segment().qps[qpn.index()], visitor_, datagram,
+                                            entry.datagram().route.header, data);
+  return status.ok() || node.alive() ? status : no_process(qpn, true);
 }
 
 void Datagrams::note_loss(Status cause) const {

@@ -140,6 +140,8 @@ class Hub {
     require(succeeded || wc.qp_num != steady_->qp_num, "the steady connection failed");
     if (wc.wr_id == kOwnRequest) {
       require(std::exchange(reading_, false), "a READ completed twice");
+      require(succeeded || wc.status == IBV_WC_WR_FLUSH_ERR || wc.status == IBV_WC_RETRY_EXC_ERR,
+              "a dead peer refused a READ");
       require(!succeeded || std::equal(kSource.begin(), kSource.begin() + kLongest, fetched_.bytes.begin()),
               "a READ fetched wrong bytes");
       return;
