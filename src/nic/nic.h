@@ -62,6 +62,8 @@ class Nic : Immovable {
 
   // When this returns, no thread of any process is using what was revoked before the call.
   void quiesce();
+  // Takes back the receives that dead peers had claimed. Call with no queue locked: it attends to all of them.
+  void reap_dead_peers() { visitors_.see_off_dead(); }
   // Runs `work` while no peer is visiting. False, with nothing run, if one is still inside at the deadline.
   bool with_peers_paused(Instant deadline, const std::function<void()>& work);
 

@@ -41,10 +41,7 @@ bool Visitors::wait_out(Instant deadline) {
   Snapshot visits = snapshot();
   for (int round = 0; !visits.all_left(); ++round) {
     // The progress thread cannot clear a dead visitor's gates while we hold the control lock.
-    std::erase_if(visits.inside_, [&](const Snapshot::Inside& visit) {
-      const Guest* guest = guests_[index_of(visit.slot)];
-      return guest != nullptr && host::has_hung_up(guest->socket);
-    });
+    std::erase_if(visits.inside_, [&](const Snapshot::Inside& visit) { return has_died(visit.slot); });
     if (Clock::now() > deadline) return false;
     if (round < kYieldsBeforeSleep) {
       sched_yield();
@@ -53,6 +50,13 @@ bool Visitors::wait_out(Instant deadline) {
     }
   }
   return true;
+}
+
+void Visitors::see_off_dead() {
+  const Snapshot visits = snapshot();
+  for (const Snapshot::Inside& visit : visits.inside_) {
+    if (has_died(visit.slot)) see_off(visit.slot);
+  }
 }
 
 void Visitors::ring(Slot slot) const {
@@ -87,6 +91,11 @@ bool Visitors::greet(Guest& guest) {
   guests_[index] = &guest;
   ever_[index / 64] |= uint64_t{1} << index % 64;
   return host::send_greeting(guest.socket, kBuildId, self_.slot(), files_);
+}
+
+bool Visitors::has_died(Slot slot) const {
+  const Guest* guest = guests_[index_of(slot)];
+  return guest != nullptr && host::has_hung_up(guest->socket);
 }
 
 void Visitors::see_off(Slot slot) {

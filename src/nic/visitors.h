@@ -39,6 +39,8 @@ class Visitors : Immovable {
   Snapshot snapshot() const;
   // Needs the control lock. False if a live visitor is still inside at the deadline.
   bool wait_out(Instant deadline);
+  // Needs the control lock. Handles now the deaths inside that the progress thread has yet to notice.
+  void see_off_dead();
 
   bool has_visited(Slot slot) const { return (ever_[index_of(slot) / 64] >> index_of(slot) % 64 & 1) != 0; }
   void ring(Slot slot) const;
@@ -52,6 +54,7 @@ class Visitors : Immovable {
   void accept_guest();
   void on_readable(Guest& guest);
   bool greet(Guest& guest);
+  bool has_died(Slot slot) const;
   void see_off(Slot slot);
 
   Node& self_;

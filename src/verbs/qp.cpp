@@ -180,6 +180,7 @@ void Qp::retire() {
 // Nothing completes: as on ConnectX, even completions that were waiting to be polled are removed.
 void Qp::discard_work() {
   const QueueNumber qpn = entry_.number();
+  if (srq_) owner().nic().reap_dead_peers();  // The SRQ outlives this QP, and would lose what they claimed for it.
   sender_.use_shared_memory();
   const std::lock_guard lock{sender_.lock()};
   sender_.transport().stop();
@@ -246,7 +247,9 @@ void Qp::attend() {
   if (shared_.state != IBV_QPS_ERR) return;
   flush();
   if (srq_ && !std::exchange(last_receive_reported_, true)) {
-    owner().nic().quiesce();  // The event promises that no more of the SRQ's receives will complete here.
+    // The event promises that no more of the SRQ's receives will complete here.
+    owner().nic().quiesce();
+    owner().nic().reap_dead_peers();
     raise(1U << IBV_EVENT_QP_LAST_WQE_REACHED);
   }
 }
