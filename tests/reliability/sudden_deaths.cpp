@@ -8,7 +8,6 @@
 namespace uroce::test {
 namespace {
 
-constexpr uint32_t kReceives = 4;
 constexpr size_t kMessageBytes = 8;
 
 // Its second SEND faults on the source, by when it has taken a receive. It dies while the receiver waits for it.
@@ -36,7 +35,7 @@ void beside_a_dying_sender(const std::function<void(const Side&, ibv_srq*, ibv_q
   run_processes({[&](const Lines& lines) {
                    const Side side{lines};
                    const Buffer inbox = side.buffer(kMessageBytes);
-                   ibv_srq* srq = side.new_srq(kReceives);
+                   ibv_srq* srq = side.new_srq(4);
                    for (const uint64_t id : {1, 2}) receive(srq, {inbox.sge(0, kMessageBytes)}, id);
                    ibv_qp* qp = side.connected_qp({.srq = srq});
                    side.expect_completion(IBV_WC_SUCCESS, 1);
