@@ -17,11 +17,11 @@ foreach(number RANGE 17 128)
   string(APPEND PRIVATE_NODES "IBVERBS_PRIVATE_${number} {};\n")
   string(APPEND registrations "UROCE_DOES_NOTHING(verbs_register_driver_${number})\n")
 endforeach()
-configure_file(abi/libibverbs.map.in ${generated}/libibverbs.map @ONLY)
+configure_file(abi/ibverbs/libibverbs.map.in ${generated}/libibverbs.map @ONLY)
 file(CONFIGURE OUTPUT ${generated}/driver_registrations.inc CONTENT "${registrations}")
 
 uroce_preloaded(verbs_library libibverbs.so.1 liburoce-verbs.so)
-target_link_libraries(verbs_library PRIVATE uroce_abi)
+target_link_libraries(verbs_library PRIVATE uroce_ibverbs)
 target_link_options(verbs_library PRIVATE LINKER:--version-script=${generated}/libibverbs.map,-Bsymbolic-functions)
 set_property(TARGET verbs_library PROPERTY LINK_DEPENDS ${generated}/libibverbs.map)
 
@@ -29,8 +29,6 @@ uroce_preloaded(alias_library libibverbs.so liburoce-alias.so abi/interposer/ali
 target_link_options(alias_library PRIVATE LINKER:--no-as-needed)
 target_link_libraries(alias_library PRIVATE verbs_library)
 
-uroce_folder(cm STATIC verbs)
-uroce_folder(rdmacm OBJECT abi cm)
 target_link_libraries(verbs_library PRIVATE uroce_rdmacm)
 
 set(rsockets rsocket rbind rlisten raccept rconnect rshutdown rclose rrecv rrecvfrom rrecvmsg rsend rsendto rsendmsg rread
@@ -40,9 +38,9 @@ foreach(name IN LISTS rsockets repolls)
   string(APPEND refusals "UROCE_RSOCKET(${name})\n")
 endforeach()
 file(CONFIGURE OUTPUT ${generated}/rsockets.inc CONTENT "${refusals}")
-configure_file(rdmacm/library/librdmacm.map.in ${generated}/librdmacm.map @ONLY)
+configure_file(abi/rdmacm/library/librdmacm.map.in ${generated}/librdmacm.map @ONLY)
 
-uroce_preloaded(cm_library librdmacm.so.1 liburoce-cm.so rdmacm/library/exports.cpp)
+uroce_preloaded(cm_library librdmacm.so.1 liburoce-cm.so abi/rdmacm/library/exports.cpp)
 target_link_libraries(cm_library PRIVATE verbs_library)
 target_include_directories(cm_library PRIVATE $<TARGET_PROPERTY:uroce_rdmacm,INTERFACE_INCLUDE_DIRECTORIES>)
 target_link_options(cm_library PRIVATE LINKER:--version-script=${generated}/librdmacm.map)
@@ -81,7 +79,7 @@ target_link_libraries(write_tree PRIVATE verbs_library)
 add_custom_command(TARGET write_tree POST_BUILD WORKING_DIRECTORY ${CMAKE_LIBRARY_OUTPUT_DIRECTORY} VERBATIM
                    COMMAND ${CMAKE_COMMAND} -E rm -rf tree COMMAND env -i ./uroce-write-tree tree /)
 foreach(target interposer_library write_tree)
-  target_include_directories(${target} PRIVATE $<TARGET_PROPERTY:uroce_abi,INTERFACE_INCLUDE_DIRECTORIES>)
+  target_include_directories(${target} PRIVATE ${CMAKE_CURRENT_SOURCE_DIR})
 endforeach()
 
 if(NOT UROCE_SANITIZE)

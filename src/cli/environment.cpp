@@ -8,7 +8,7 @@
 #include "base/system.h"
 #include "profile/files.h"
 #include "profile/settings.h"
-#include "wire/pcap.h"
+#include "proto/pcap.h"
 
 namespace uroce::cli {
 namespace {
@@ -53,7 +53,7 @@ void add_libraries(Environment& environment) {
 
 void start_capture(const std::string& path) {
   const Fd file = open_for_writing(path, O_TRUNC);
-  const wire::PcapFileHeader header;
+  const proto::PcapFileHeader header;
   checked(write(file.get(), &header, sizeof header), path.c_str());
 }
 

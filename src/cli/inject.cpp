@@ -5,8 +5,8 @@
 
 #include "base/words.h"
 #include "cli/commands.h"
-#include "fault/spec.h"
-#include "inquiry/inquiry.h"
+#include "inspect/admin/inquiry.h"
+#include "inspect/fault/spec.h"
 
 namespace uroce::cli {
 namespace {
@@ -35,14 +35,14 @@ bool inject(const InjectOptions& options) {
   const auto wanted = [&](pid_t pid) {
     return options.pids.empty() || std::ranges::find(options.pids, pid) != options.pids.end();
   };
-  const std::vector<host::Answer> answers = host::ask_all(question_for(options), wanted);
+  const std::vector<admin::Answer> answers = admin::ask_all(question_for(options), wanted);
   bool everywhere = !answers.empty();
   for (const auto& [pid, text] : answers) {
     fmt::print("{}: {}\n", pid, text.value_or("does not answer; it takes the fault when it runs again"));
     everywhere = everywhere && text && text->starts_with("done");
   }
   for (const pid_t pid : options.pids) {
-    if (std::ranges::find(answers, pid, &host::Answer::pid) != answers.end()) continue;
+    if (std::ranges::find(answers, pid, &admin::Answer::pid) != answers.end()) continue;
     fmt::print(stderr, "uroce: process {} has no device open, or is not of this user and network namespace\n", pid);
     everywhere = false;
   }

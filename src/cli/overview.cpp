@@ -2,7 +2,7 @@
 
 #include <fmt/format.h>
 
-#include "inquiry/inquiry.h"
+#include "inspect/admin/inquiry.h"
 
 namespace uroce::cli {
 namespace {
@@ -83,7 +83,7 @@ Overview take_overview() {
   Overview overview{{"format", 1},
                     {"time", std::chrono::duration<double>{Clock::now().time_since_epoch()}.count()},
                     {"processes", Overview::array()}};
-  for (const auto& [pid, text] : host::ask_all("stat")) {
+  for (const auto& [pid, text] : admin::ask_all("stat")) {
     Overview process{{"pid", pid}, {"answered", text.has_value()}};
     if (text) process.update(Overview::parse(*text));
     overview["processes"].push_back(std::move(process));

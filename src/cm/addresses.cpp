@@ -2,24 +2,24 @@
 
 #include <net/if.h>
 
+#include "cm/qp1/cm_ports.h"
 #include "diag/explain.h"
-#include "net/cm_ports.h"
-#include "net/interface.h"
-#include "net/socket_address.h"
-#include "nic/loopback.h"
+#include "engine/loopback.h"
+#include "link/interface.h"
+#include "link/socket_address.h"
 #include "verbs/process.h"
 
 namespace uroce::cm {
 namespace {
 
-std::optional<Endpoint> local_port_with(const wire::Gid& address) {
+std::optional<Endpoint> local_port_with(const proto::Gid& address) {
   const Endpoint port = verbs::devices().front().port_with(address);
   if (port.port != 0) return port;
-  return is_loopback(address) ? std::optional{nic::kNetdevPort} : std::nullopt;
+  return is_loopback(address) ? std::optional{engine::kNetdevPort} : std::nullopt;
 }
 
 // The entry that suits the address best.
-std::optional<Place> place_at(Endpoint port, const wire::Gid& address, Framing framing) {
+std::optional<Place> place_at(Endpoint port, const proto::Gid& address, Framing framing) {
   if (port.device >= verbs::devices().size()) return std::nullopt;
   verbs::Device& device = verbs::devices()[port.device];
   if (port.port > device.profile().phys_port_cnt) return std::nullopt;
@@ -36,19 +36,19 @@ std::optional<Place> place_at(Endpoint port, const wire::Gid& address, Framing f
   return best;
 }
 
-Place source_place(const wire::Gid& source, Framing framing) {
+Place source_place(const proto::Gid& source, Framing framing) {
   auto place = place_of(source, framing);
-  if (!place) place = place_at(nic::kNetdevPort, source, framing);  // Of a device that only other processes have.
+  if (!place) place = place_at(engine::kNetdevPort, source, framing);  // Of a device that only other processes have.
   if (!place) refuse(rule::kCmNoRoute, "the port has no GID");
   return *place;
 }
 
-Way way_to_other_host(std::optional<wire::Gid> source, const wire::Gid& destination, const WireSettings& settings) {
+Way way_to_other_host(std::optional<proto::Gid> source, const proto::Gid& destination, const WireSettings& settings) {
   const unsigned interface = if_nametoindex(settings.netdev.c_str());
   const Framing framing{settings.cm_uses_roce_v1, settings.vlan};
   if (!source) {
     source = destination.is_multicast() ? source_place(destination, framing).entry.gid
-                                        : net::source_towards(destination, interface);
+                                        : link::source_towards(destination, interface);
   }
   const Place place = source_place(*source, framing);
   if (destination.is_multicast()) return {place, *source, destination};
@@ -56,14 +56,14 @@ Way way_to_other_host(std::optional<wire::Gid> source, const wire::Gid& destinat
     refuse(rule::kCmNoRoute, "the way to {} starts at {}, which is no GID of {} on {}", destination.text(),
            source->text(), std::string_view{place.device->name}, settings.netdev);
   }
-  net::check_route(*source, destination, interface);
+  link::check_route(*source, destination, interface);
   return {place, *source, destination};
 }
 
 }  // namespace
 
-bool is_loopback(const wire::Gid& address) {
-  return address.is_ipv4() ? address.ipv4()[0] == 127 : address == std::bit_cast<wire::Gid>(in6addr_loopback);
+bool is_loopback(const proto::Gid& address) {
+  return address.is_ipv4() ? address.ipv4()[0] == 127 : address == std::bit_cast<proto::Gid>(in6addr_loopback);
 }
 
 IpAddress::IpAddress(const sockaddr* address) {
@@ -73,10 +73,10 @@ IpAddress::IpAddress(const sockaddr* address) {
   std::memcpy(&storage_, address, address->sa_family == AF_INET ? sizeof(sockaddr_in) : sizeof(sockaddr_in6));
 }
 
-IpAddress::IpAddress(const wire::Gid& ip, uint16_t port) : IpAddress(net::SocketAddress{ip, port, 0}.get()) {}
+IpAddress::IpAddress(const proto::Gid& ip, uint16_t port) : IpAddress(link::SocketAddress{ip, port, 0}.get()) {}
 
-wire::Gid IpAddress::ip() const {
-  return net::gid_of(reinterpret_cast<const sockaddr*>(&storage_)).value_or(wire::Gid{});
+proto::Gid IpAddress::ip() const {
+  return link::gid_of(reinterpret_cast<const sockaddr*>(&storage_)).value_or(proto::Gid{});
 }
 
 // It is at the same place in both families.
@@ -91,7 +91,7 @@ void IpAddress::set_port(uint16_t port) {
   std::memcpy(reinterpret_cast<std::byte*>(&storage_) + offsetof(sockaddr_in, sin_port), &big, sizeof big);
 }
 
-void IpAddress::set_ip(const wire::Gid& ip) {
+void IpAddress::set_ip(const proto::Gid& ip) {
   auto* bytes = reinterpret_cast<uint8_t*>(&storage_);
   if (family() == AF_INET) {
     std::ranges::copy(ip.ipv4(), bytes + offsetof(sockaddr_in, sin_addr));
@@ -100,20 +100,20 @@ void IpAddress::set_ip(const wire::Gid& ip) {
   }
 }
 
-bool IpAddress::is_wildcard() const { return net::CmBinding{.address = ip()}.is_wildcard(); }
+bool IpAddress::is_wildcard() const { return CmBinding{.address = ip()}.is_wildcard(); }
 
 std::string IpAddress::text() const {
-  const wire::Gid address = ip();
+  const proto::Gid address = ip();
   return address.is_ipv4() ? fmt::format("{}:{}", fmt::join(address.ipv4(), "."), port())
                            : fmt::format("[{}]:{}", address.text(), port());
 }
 
-std::optional<Place> place_of(const wire::Gid& address, Framing framing) {
+std::optional<Place> place_of(const proto::Gid& address, Framing framing) {
   const auto port = local_port_with(address);
   return port ? place_at(*port, address, framing) : std::nullopt;
 }
 
-Way find_way(std::optional<wire::Gid> source, const wire::Gid& destination, const WireSettings& settings) {
+Way find_way(std::optional<proto::Gid> source, const proto::Gid& destination, const WireSettings& settings) {
   if (local_port_with(destination)) {
     const auto target = place_of(destination);
     const Place place = source_place(source.value_or(destination), {});

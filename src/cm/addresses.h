@@ -14,15 +14,15 @@ class IpAddress {
  public:
   IpAddress() = default;
   explicit IpAddress(const sockaddr* address);
-  IpAddress(const wire::Gid& ip, uint16_t port);
+  IpAddress(const proto::Gid& ip, uint16_t port);
 
   bool is_set() const { return family() != AF_UNSPEC; }
   sa_family_t family() const { return storage_.ss_family; }
-  wire::Gid ip() const;
+  proto::Gid ip() const;
   uint16_t port() const;
   bool is_wildcard() const;
   // These keep the family, and so does an IPv4 address that was given in IPv6's form.
-  void set_ip(const wire::Gid& ip);
+  void set_ip(const proto::Gid& ip);
   void set_port(uint16_t port);
   const sockaddr_storage& storage() const { return storage_; }
   std::string text() const;
@@ -45,18 +45,18 @@ struct Framing {
   uint16_t vlan = 0;
 };
 
-bool is_loopback(const wire::Gid& address);
+bool is_loopback(const proto::Gid& address);
 
 // Every address of this host leads to a port, even one that is in no GID table. Empty for any other address.
-std::optional<Place> place_of(const wire::Gid& address, Framing framing = {});
+std::optional<Place> place_of(const proto::Gid& address, Framing framing = {});
 
 struct Way {
   Place place;
-  wire::Gid source_ip;
-  wire::Gid destination_gid;
+  proto::Gid source_ip;
+  proto::Gid destination_gid;
 };
 
 // `source` is empty to have one chosen. Refuses with an explanation.
-Way find_way(std::optional<wire::Gid> source, const wire::Gid& destination, const WireSettings& settings);
+Way find_way(std::optional<proto::Gid> source, const proto::Gid& destination, const WireSettings& settings);
 
 }  // namespace uroce::cm

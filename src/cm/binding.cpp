@@ -5,14 +5,14 @@
 
 #include "cm/id.h"
 #include "cm/manager.h"
-#include "net/interface.h"
-#include "nic/loopback.h"
+#include "engine/loopback.h"
+#include "link/interface.h"
 #include "verbs/process.h"
 
 namespace uroce::cm {
 namespace {
 
-using Use = net::CmPorts::Use;
+using Use = CmPorts::Use;
 
 constexpr int kLargestBacklog = 1024;
 constexpr uint8_t kPacketLifetime = 16;
@@ -61,7 +61,7 @@ void Id::set_option(int level, int name, std::span<const std::byte> value) {
   }
 }
 
-net::CmBinding Id::binding_of(const IpAddress& address) const {
+CmBinding Id::binding_of(const IpAddress& address) const {
   return {static_cast<uint16_t>(ps), address.port(), address.ip(),
           address.family() == AF_INET6 && only_its_family_ != true};
 }
@@ -98,7 +98,7 @@ void Id::bind(const IpAddress& address) {
 }
 
 void Id::listen(int backlog) {
-  if (state_ == State::kIdle) bind({wire::Gid::from_ipv4(std::array<uint8_t, 4>{}), 0});
+  if (state_ == State::kIdle) bind({proto::Gid::from_ipv4(std::array<uint8_t, 4>{}), 0});
   require(State::kBound, "only a bound id can listen");
   follow_addresses();
   if (!claim_.take(binding_of(source_), Use::kListening))
@@ -110,12 +110,12 @@ void Id::listen(int backlog) {
 
 void Id::follow_addresses() {
   if (manager_.settings().netdev.empty()) return;
-  std::vector<wire::Gid> addresses = net::read_interface(manager_.settings().netdev).addresses;
-  std::erase_if(addresses, [&](const wire::Gid& address) { return !binding_of(source_).covers(address); });
+  std::vector<proto::Gid> addresses = link::read_interface(manager_.settings().netdev).addresses;
+  std::erase_if(addresses, [&](const proto::Gid& address) { return !binding_of(source_).covers(address); });
   manager_.qp1().listen_at(addresses);
 }
 
-bool Id::listens_for(const wire::CmMessage& request, const wire::Gid& destination) const {
+bool Id::listens_for(const proto::CmMessage& request, const proto::Gid& destination) const {
   return request.service == (static_cast<uint64_t>(ps) << 16 | source_.port()) &&
          binding_of(source_).covers(destination);
 }
@@ -134,7 +134,8 @@ void Id::resolve_address(const sockaddr* source, const IpAddress& destination) {
 
   // The wildcard as a destination means this host.
   IpAddress to = destination;
-  if (to.is_wildcard()) to.set_ip(chosen ? from.ip() : nic::loopback_gid(nic::kNetdevPort, to.ip().is_ipv4() ? 1 : 2));
+  if (to.is_wildcard())
+    to.set_ip(chosen ? from.ip() : engine::loopback_gid(engine::kNetdevPort, to.ip().is_ipv4() ? 1 : 2));
   Way way{};
   try {
     way = find_way(chosen ? std::optional{from.ip()} : std::nullopt, to.ip(), manager_.settings());
@@ -174,7 +175,7 @@ void Id::describe_path(ibv_mtu mtu, uint8_t ack_timeout) {
   path_ = {.dgid = ends.dgid,
            .sgid = ends.sgid,
            .flow_label = htobe32((ports ^ ports >> 16 ^ ports >> 8) & 0xf'ffff),
-           .hop_limit = net::kDefaultHopLimit,
+           .hop_limit = link::kDefaultHopLimit,
            .reversible = 1,
            .numb_path = 1,
            .pkey = ends.pkey,
@@ -187,7 +188,7 @@ void Id::describe_path(ibv_mtu mtu, uint8_t ack_timeout) {
   const verbs::Device& device = *place().device;
   if (device.is_infiniband()) {
     path_.slid = htobe16(device.lid(port_num));
-    path_.dlid = htobe16(nic::lid_of(device.port_with(std::bit_cast<wire::Gid>(ends.dgid))));
+    path_.dlid = htobe16(engine::lid_of(device.port_with(std::bit_cast<proto::Gid>(ends.dgid))));
   }
   route.path_rec = &path_;
   route.num_paths = 1;

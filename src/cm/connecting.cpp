@@ -1,15 +1,15 @@
 // An id's connection: what each side offers, and the events that follow.
 #include "cm/id.h"
 #include "cm/manager.h"
-#include "fault/injector.h"
+#include "inspect/fault/injector.h"
 #include "verbs/attributes.h"
 
 namespace uroce::cm {
 namespace {
 
-using wire::CmKind;
-using wire::CmMessage;
-using wire::CmReason;
+using proto::CmKind;
+using proto::CmMessage;
+using proto::CmReason;
 
 // Linux waits 4.3 s for each answer. A lost packet need not cost so much, but a peer of this host, which loses
 // nothing and may be sitting in a debugger, gets the whole time.
@@ -19,7 +19,7 @@ constexpr uint8_t kCmRetries = 15;
 constexpr uint8_t kMostRetries = 7;
 constexpr uint16_t kPermissiveLid = 0xffff;
 
-size_t header_bytes(CmKind kind) { return CmMessage{kind}.is_request() ? wire::IpHeader::kBytes : 0; }
+size_t header_bytes(CmKind kind) { return CmMessage{kind}.is_request() ? proto::IpHeader::kBytes : 0; }
 
 void put_private_data(std::span<const std::byte> bytes, CmMessage& message) {
   const size_t skip = header_bytes(message.kind);
@@ -37,9 +37,9 @@ std::span<const std::byte> private_data_of(const rdma_conn_param& param) {
 
 // The type of id that can answer.
 ibv_qp_type answering_type(const CmMessage& request) {
-  using enum wire::CmTransport;
+  using enum proto::CmTransport;
   if (request.kind == CmKind::kSidrReq) return IBV_QPT_UD;
-  if (request.transport == kExtended && request.extended_transport == wire::kExtendedIsXrc) return IBV_QPT_XRC_RECV;
+  if (request.transport == kExtended && request.extended_transport == proto::kExtendedIsXrc) return IBV_QPT_XRC_RECV;
   return request.transport == kRc ? IBV_QPT_RC : (request.transport == kUc ? IBV_QPT_UC : IBV_QPT_DRIVER);
 }
 
@@ -128,11 +128,11 @@ void Id::connect(const rdma_conn_param* param) {
   require(State::kRouteResolved, "connecting needs RDMA_CM_EVENT_ROUTE_RESOLVED first");
   CmMessage request = offer(is_datagram() ? CmKind::kSidrReq : CmKind::kReq, negotiate(param));
   if (qp_type == IBV_QPT_XRC_SEND) {
-    request.transport = wire::CmTransport::kExtended;
-    request.extended_transport = wire::kExtendedIsXrc;
+    request.transport = proto::CmTransport::kExtended;
+    request.extended_transport = proto::kExtendedIsXrc;
     request.responder_resources = 0;
   } else if (qp_type == IBV_QPT_UC) {
-    request.transport = wire::CmTransport::kUc;
+    request.transport = proto::CmTransport::kUc;
   } else if (qp_type != IBV_QPT_RC && !is_datagram()) {
     refuse(rule::kBadArgument, "an id of QP type {} cannot connect", static_cast<unsigned>(qp_type));
   }
@@ -142,8 +142,8 @@ void Id::connect(const rdma_conn_param* param) {
   request.mtu = path_.mtu;
   request.pkey = be16toh(path_.pkey);
   request.senders_lid = request.receivers_lid = kPermissiveLid;
-  request.senders_gid = std::bit_cast<wire::Gid>(path_.sgid);
-  request.receivers_gid = std::bit_cast<wire::Gid>(path_.dgid);
+  request.senders_gid = std::bit_cast<proto::Gid>(path_.sgid);
+  request.receivers_gid = std::bit_cast<proto::Gid>(path_.dgid);
   request.flow_label = be32toh(path_.flow_label);
   request.rate = path_.rate;
   request.traffic_class = path_.traffic_class;
@@ -152,16 +152,16 @@ void Id::connect(const rdma_conn_param* param) {
   write_ip_header({source_.ip(), destination_.ip(), source_.port()}, request);
 
   if (fault::is_watching() && fails_by_fault(request)) return;
-  const net::CmPath path = manager_.qp1().plan(place().device->resolve(address_vector()), request);
+  const CmPath path = manager_.qp1().plan(place().device->resolve(address_vector()), request);
   request.receivers_timeout = request.senders_timeout = path.route.on_wire ? kTimeoutOnWire : kTimeoutOnHost;
   exchange_ = &manager_.with_protocol(&Protocol::request, *static_cast<Party*>(this), path, request);
   state_ = State::kConnecting;
 }
 
-Protocol::Host::Admission Id::admit(Exchange& exchange, const wire::IpHeader& header) {
+Protocol::Host::Admission Id::admit(Exchange& exchange, const proto::IpHeader& header) {
   using enum Protocol::Host::Admission;
   const CmMessage& request = exchange.request;
-  const nic::Route& back = exchange.path.route;
+  const engine::Route& back = exchange.path.route;
   const bool lookup = exchange.is_lookup();
   const auto place = place_of(lookup || back.on_wire ? back.header.source : request.receivers_gid,
                               {back.header.is_grh, static_cast<uint16_t>(back.vlan_tag & 0xfff)});

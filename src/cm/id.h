@@ -7,7 +7,7 @@
 #include "cm/channel.h"
 #include "cm/open_device.h"
 #include "cm/protocol.h"
-#include "net/cm_ports.h"
+#include "cm/qp1/cm_ports.h"
 
 namespace uroce::cm {
 
@@ -40,18 +40,18 @@ class Id final : public rdma_cm_id, Party, Immovable {
   void listen(int backlog);
   void resolve_address(const sockaddr* source, const IpAddress& destination);
   void resolve_route();
-  bool listens_for(const wire::CmMessage& request, const wire::Gid& destination) const;
+  bool listens_for(const proto::CmMessage& request, const proto::Gid& destination) const;
   // Of a listener, when its interface has gained an address.
   void follow_addresses();
 
   // connecting.cpp
   void connect(const rdma_conn_param* param);
-  Protocol::Host::Admission admit(Exchange& exchange, const wire::IpHeader& header);
+  Protocol::Host::Admission admit(Exchange& exchange, const proto::IpHeader& header);
   // Settles the read depths. The QP is made ready between this and accept().
   rdma_conn_param negotiate(const rdma_conn_param* param) const;
   void accept(const rdma_conn_param& param);
   void establish();
-  void reject(std::span<const std::byte> private_data, wire::CmReason reason);
+  void reject(std::span<const std::byte> private_data, proto::CmReason reason);
   // False if the connection was established already.
   bool notify(ibv_event_type type);
   void disconnect();
@@ -90,19 +90,19 @@ class Id final : public rdma_cm_id, Party, Immovable {
   };
 
   void require(State state, const char* what) const;
-  net::CmBinding binding_of(const IpAddress& address) const;
+  CmBinding binding_of(const IpAddress& address) const;
   void settle_at(const Place& place);
   const Place& place() const;
   Exchange& exchange() const;
   void publish_addresses();
   void describe_path(ibv_mtu mtu, uint8_t ack_timeout);
   ibv_ah_attr address_vector() const;
-  wire::CmMessage offer(wire::CmKind kind, const rdma_conn_param& param) const;
-  bool fails_by_fault(const wire::CmMessage& request);
+  proto::CmMessage offer(proto::CmKind kind, const rdma_conn_param& param) const;
+  bool fails_by_fault(const proto::CmMessage& request);
   void check_depths(const rdma_conn_param* param) const;
-  void notice(Notice notice, const wire::CmMessage& cause) override;
-  void report_rejection(const wire::CmMessage& cause);
-  std::unique_ptr<Event> event_about(rdma_cm_event_type type, const wire::CmMessage& message, int status = 0);
+  void notice(Notice notice, const proto::CmMessage& cause) override;
+  void report_rejection(const proto::CmMessage& cause);
+  std::unique_ptr<Event> event_about(rdma_cm_event_type type, const proto::CmMessage& message, int status = 0);
 
   Manager& manager_;
   std::shared_ptr<Channel> events_;
@@ -112,7 +112,7 @@ class Id final : public rdma_cm_id, Party, Immovable {
 
   IpAddress source_;
   IpAddress destination_;
-  net::CmPorts::Claim claim_;
+  CmPorts::Claim claim_;
   std::optional<Place> place_;
   std::shared_ptr<DefaultDomains> domains_;
   ibv_sa_path_rec path_{};

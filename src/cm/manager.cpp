@@ -2,8 +2,8 @@
 
 #include <sys/timerfd.h>
 
-#include "fault/injector.h"
-#include "net/interface.h"
+#include "inspect/fault/injector.h"
+#include "link/interface.h"
 #include "verbs/process.h"
 #include "verbs/qp.h"
 
@@ -16,7 +16,7 @@ constinit Manager* current_manager = nullptr;
 constexpr std::chrono::milliseconds kLongestWaitForPoller{100};
 constexpr std::chrono::microseconds kBetweenLooksAtPoller{200};
 
-bool is_cut_off(const net::CmPath& path) {
+bool is_cut_off(const CmPath& path) {
   const auto place = fault::is_watching() ? place_of(path.route.header.source) : std::nullopt;
   return place && place->device->is_unplugged(place->port);
 }
@@ -29,9 +29,9 @@ Manager::Manager(verbs::Adapter& adapter, const verbs_context& operations)
       ports_(adapter.nic().self().slot()),
       protocol_(*this, adapter.nic().self().slot(), static_cast<uint32_t>(random_bits())),
       alarm_(checked(timerfd_create(CLOCK_MONOTONIC, TFD_CLOEXEC | TFD_NONBLOCK), "timerfd_create")),
-      interface_changes_(settings().netdev.empty() ? Fd{} : net::watch_interfaces()),
-      qp1_(std::make_unique<net::Qp1>(adapter.nic(), adapter.wire(), ports_,
-                                      [this](const auto& message, const auto& path) { on_message(message, path); })) {
+      interface_changes_(settings().netdev.empty() ? Fd{} : link::watch_interfaces()),
+      qp1_(std::make_unique<Qp1>(adapter.nic(), adapter.wire(), ports_,
+                                 [this](const auto& message, const auto& path) { on_message(message, path); })) {
   adapter.on_device_failure = [this](const verbs::Device& device) {
     for (const auto& [pointer, id] : ids_) {
       if (id->is_on(device)) id->raise(RDMA_CM_EVENT_DEVICE_REMOVAL);
@@ -98,7 +98,7 @@ std::shared_ptr<DefaultDomains> Manager::domains_of(verbs::Device& device) {
   return domains;
 }
 
-void Manager::on_message(const wire::CmMessage& message, const net::CmPath& path) {
+void Manager::on_message(const proto::CmMessage& message, const CmPath& path) {
   if (is_cut_off(path)) return;
   arrivals_.push_back({message, path, Clock::now() + kLongestWaitForPoller});
   pass_on_arrivals();
@@ -107,9 +107,9 @@ void Manager::on_message(const wire::CmMessage& message, const net::CmPath& path
 // With a card, a spinning program gets its last completion before the disconnection. Our progress thread may bring
 // both in one turn, on the program's core, and libfabric then destroys the QP with that completion unread.
 verbs::Cq* Manager::cq_to_wait_for(const Arrival& arrival) const {
-  if (arrival.message.kind != wire::CmKind::kDreq || !arrival.path.route.on_wire) return nullptr;
+  if (arrival.message.kind != proto::CmKind::kDreq || !arrival.path.route.on_wire) return nullptr;
   const QueueNumber qpn{arrival.message.qpn};
-  const nic::QpContext& context = adapter_.nic().segment().qps[qpn.index()];
+  const engine::QpContext& context = adapter_.nic().segment().qps[qpn.index()];
   const auto* qp = context.qpn == qpn ? dynamic_cast<const verbs::Qp*>(context.attendee) : nullptr;
   if (qp == nullptr) return nullptr;
   for (verbs::Cq* cq : {&qp->send_cq(), qp->recv_cq()}) {
@@ -136,7 +136,7 @@ void Manager::set_alarm() {
       std::min(protocol_.next_deadline(), arrivals_.empty() ? kNever : Clock::now() + kBetweenLooksAtPoller);
   if (deadline >= alarm_at_) return;
   alarm_at_ = deadline;
-  host::set_timer(alarm_, deadline);
+  progress::set_timer(alarm_, deadline);
 }
 
 void Manager::on_alarm() {
@@ -148,7 +148,7 @@ void Manager::on_alarm() {
 }
 
 void Manager::on_interface_change() {
-  net::discard_pending(interface_changes_);
+  link::discard_pending(interface_changes_);
 
   try {
     for (Id* listener : listeners_) listener->follow_addresses();
@@ -173,12 +173,12 @@ Protocol::Host::Admission Manager::admit(Exchange& exchange) {
   } catch (const std::exception& error) {
     warn(reject(rule::kHostResource, "{}", error.what()), "a request for port {} was dropped", port);
   }
-  adapter_.wire().count(net::Counter::kCmBacklogFull);
+  adapter_.wire().count(link::Counter::kCmBacklogFull);
   return Admission::kBacklogFull;
 }
 
 // The protocol takes a message that cannot be sent for one that was lost.
-void Manager::send(const net::CmPath& path, const wire::CmMessage& message) {
+void Manager::send(const CmPath& path, const proto::CmMessage& message) {
   try {
     if (!is_cut_off(path)) qp1_->send(path, message);
   } catch (const std::exception& error) {
@@ -186,7 +186,7 @@ void Manager::send(const net::CmPath& path, const wire::CmMessage& message) {
   }
 }
 
-void Manager::leave_will(const net::CmPath& path, wire::CommId key, const std::optional<wire::CmMessage>& will) {
+void Manager::leave_will(const CmPath& path, proto::CommId key, const std::optional<proto::CmMessage>& will) {
   try {
     qp1_->leave_will(path, key, will);
   } catch (const std::exception& error) {
@@ -195,6 +195,8 @@ void Manager::leave_will(const net::CmPath& path, wire::CommId key, const std::o
 }
 
 // Repeated and late messages are part of normal life, so they are only counted.
-void Manager::on_unexpected(const wire::CmMessage& /*message*/) { adapter_.wire().count(net::Counter::kCmUnexpected); }
+void Manager::on_unexpected(const proto::CmMessage& /*message*/) {
+  adapter_.wire().count(link::Counter::kCmUnexpected);
+}
 
 }  // namespace uroce::cm

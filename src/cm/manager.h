@@ -38,21 +38,21 @@ class Manager final : Protocol::Host, Immovable {
   void stop_listening(Id& id) { std::erase(listeners_, &id); }
   std::shared_ptr<DefaultDomains> domains_of(verbs::Device& device);
   uint64_t count_connection() { return ++connections_; }
-  net::CmPorts& ports() { return ports_; }
-  net::Qp1& qp1() { return *qp1_; }
+  CmPorts& ports() { return ports_; }
+  Qp1& qp1() { return *qp1_; }
   const WireSettings& settings() const { return adapter_.wire().settings(); }
   Framing framing() const { return {settings().cm_uses_roce_v1, settings().vlan}; }
 
  private:
   struct Arrival {
-    wire::CmMessage message;
-    net::CmPath path;
+    proto::CmMessage message;
+    CmPath path;
     Instant due_by;
   };
 
   Manager(verbs::Adapter& adapter, const verbs_context& operations);
   static void disinherit();
-  void on_message(const wire::CmMessage& message, const net::CmPath& path);
+  void on_message(const proto::CmMessage& message, const CmPath& path);
   verbs::Cq* cq_to_wait_for(const Arrival& arrival) const;
   void pass_on_arrivals();
   void set_alarm();
@@ -60,19 +60,19 @@ class Manager final : Protocol::Host, Immovable {
   void on_interface_change();
 
   Admission admit(Exchange& exchange) override;
-  void send(const net::CmPath& path, const wire::CmMessage& message) override;
-  void leave_will(const net::CmPath& path, wire::CommId key, const std::optional<wire::CmMessage>& will) override;
-  void on_unexpected(const wire::CmMessage& message) override;
+  void send(const CmPath& path, const proto::CmMessage& message) override;
+  void leave_will(const CmPath& path, proto::CommId key, const std::optional<proto::CmMessage>& will) override;
+  void on_unexpected(const proto::CmMessage& message) override;
 
   verbs::Adapter& adapter_;
   const verbs_context& operations_;
-  net::CmPorts ports_;
+  CmPorts ports_;
   Protocol protocol_;
   std::deque<Arrival> arrivals_;
   Fd alarm_;
   Instant alarm_at_ = kNever;
   Fd interface_changes_;
-  std::unique_ptr<net::Qp1> qp1_;
+  std::unique_ptr<Qp1> qp1_;
   std::unordered_map<const rdma_cm_id*, std::unique_ptr<Id>> ids_;
   std::vector<Id*> listeners_;
   uint64_t connections_ = 0;

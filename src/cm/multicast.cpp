@@ -9,7 +9,7 @@ void Id::join(const IpAddress& group, bool send_only, void* user_context) {
   if (!is_datagram()) refuse(rule::kMulticastGroup, "only an id of the UDP port space can join a group");
   if (!group.ip().is_multicast()) refuse(rule::kMulticastGroup, "{} is not a multicast address", group.ip().text());
   const auto gid = std::bit_cast<ibv_gid>(group.ip());
-  const ibv_ah_attr address{.grh = {gid, 0, place().gid_index, net::kDefaultHopLimit, type_of_service_.value_or(0)},
+  const ibv_ah_attr address{.grh = {gid, 0, place().gid_index, link::kDefaultHopLimit, type_of_service_.value_or(0)},
                             .is_global = 1,
                             .port_num = port_num};
   auto news = std::make_unique<Event>(this, RDMA_CM_EVENT_MULTICAST_JOIN, 0);
@@ -27,7 +27,7 @@ Id::Membership Id::leave(const IpAddress& group) {
   // A join that the program has not heard of was never attached.
   const auto unheard = events_->withdraw([&](const Event& any) {
     return any.id == this && any.type() == RDMA_CM_EVENT_MULTICAST_JOIN &&
-           std::bit_cast<wire::Gid>(any.param.ud.ah_attr.grh.dgid) == group.ip();
+           std::bit_cast<proto::Gid>(any.param.ud.ah_attr.grh.dgid) == group.ip();
   });
   left.send_only = left.send_only || !unheard.empty();
   return left;
@@ -35,7 +35,7 @@ Id::Membership Id::leave(const IpAddress& group) {
 
 bool Id::only_sends_to(const ibv_gid& group) const {
   return std::ranges::none_of(memberships_, [&](const Membership& any) {
-    return any.address.ip() == std::bit_cast<wire::Gid>(group) && !any.send_only;
+    return any.address.ip() == std::bit_cast<proto::Gid>(group) && !any.send_only;
   });
 }
 

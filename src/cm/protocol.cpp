@@ -1,14 +1,14 @@
 #include "cm/protocol.h"
 
-#include "wire/timers.h"
+#include "proto/timers.h"
 
 namespace uroce::cm {
 namespace {
 
-using wire::CmKind;
-using wire::CmMessage;
-using wire::CmReason;
-using wire::CmSubject;
+using proto::CmKind;
+using proto::CmMessage;
+using proto::CmReason;
+using proto::CmSubject;
 using enum Exchange::State;
 
 // What Linux asks for while its program thinks: 69 s.
@@ -26,13 +26,13 @@ bool finds_nobody(const CmMessage& answer) {
          (answer.kind == CmKind::kSidrRep && answer.reason == CmReason::kSidrUnsupported);
 }
 
-Duration timer_of(uint8_t code) { return wire::ack_timeout(std::clamp(code, kShortestTimer, kLongestTimer)); }
+Duration timer_of(uint8_t code) { return proto::ack_timeout(std::clamp(code, kShortestTimer, kLongestTimer)); }
 
 Duration time_to_answer(const Exchange& exchange) {
   return timer_of(exchange.passive ? exchange.request.senders_timeout : exchange.request.receivers_timeout);
 }
 
-auto peer_key(const net::CmPath& path, auto number) {
+auto peer_key(const CmPath& path, auto number) {
   return std::pair{path.route.header.destination.bytes, static_cast<uint32_t>(number)};
 }
 
@@ -83,10 +83,10 @@ void tell(Exchange& exchange, Notice notice, const CmMessage& cause) {
 
 }  // namespace
 
-Exchange& Protocol::create(bool passive, const net::CmPath& path, const CmMessage& request) {
-  wire::CommId id{};
+Exchange& Protocol::create(bool passive, const CmPath& path, const CmMessage& request) {
+  proto::CommId id{};
   do {
-    id = static_cast<wire::CommId>(static_cast<uint32_t>(slot_) << 24 | (++last_id_ & 0xff'ffff));
+    id = static_cast<proto::CommId>(static_cast<uint32_t>(slot_) << 24 | (++last_id_ & 0xff'ffff));
   } while (exchanges_.contains(id));
   return exchanges_[id] = {passive ? kRequestReceived : kRequestSent, passive, id, request.sender, path, request};
 }
@@ -139,7 +139,7 @@ void Protocol::send(Exchange& exchange, const CmMessage& message) {
   host_.send(exchange.path, message);
 }
 
-Exchange& Protocol::request(Party& party, const net::CmPath& path, CmMessage message, Instant now) {
+Exchange& Protocol::request(Party& party, const CmPath& path, CmMessage message, Instant now) {
   Exchange& exchange = create(false, path, message);
   exchange.party = &party;
   exchange.request.sender = exchange.id;
@@ -199,8 +199,8 @@ void Protocol::release(Exchange& exchange, Instant now) {
   if (exchange.state != kDisconnectSent) erase(exchange);
 }
 
-void Protocol::answer_for_nobody(const CmMessage& message, const net::CmPath& path) {
-  if (const auto answer = wire::answer_for_nobody(message)) host_.send(path, *answer);
+void Protocol::answer_for_nobody(const CmMessage& message, const CmPath& path) {
+  if (const auto answer = proto::answer_for_nobody(message)) host_.send(path, *answer);
 }
 
 // A QP that is connected here already has been reset without our hearing of it. Both connections end.
@@ -222,7 +222,7 @@ void Protocol::on_repeated_request(Exchange& exchange) {
   }
 }
 
-void Protocol::on_request(const CmMessage& message, const net::CmPath& path, Instant now) {
+void Protocol::on_request(const CmMessage& message, const CmPath& path, Instant now) {
   const PeerKey key = peer_key(path, message.sender);
   if (const auto known = by_peers_id_.find(key); known != by_peers_id_.end())
     return on_repeated_request(*known->second);
@@ -325,12 +325,12 @@ bool Protocol::on_message(Exchange& exchange, const CmMessage& message, Instant 
   }
 }
 
-void Protocol::receive(const CmMessage& message, const net::CmPath& path, Instant now) {
+void Protocol::receive(const CmMessage& message, const CmPath& path, Instant now) {
   if (message.is_request()) return on_request(message, path, now);
   Exchange* exchange = nullptr;
   if (const auto ours = exchanges_.find(message.receiver); ours != exchanges_.end()) {
     exchange = &ours->second;
-  } else if (message.receiver == wire::CommId::kNone && message.kind == CmKind::kRej) {
+  } else if (message.receiver == proto::CommId::kNone && message.kind == CmKind::kRej) {
     // It gave up before it heard our name for the connection.
     const auto theirs = by_peers_id_.find(peer_key(path, message.sender));
     if (theirs != by_peers_id_.end()) exchange = theirs->second;

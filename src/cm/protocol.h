@@ -8,8 +8,8 @@
 #include <unordered_map>
 
 #include "base/clock.h"
-#include "net/qp1.h"
-#include "wire/cm_message.h"
+#include "cm/qp1/qp1.h"
+#include "proto/cm_message.h"
 
 namespace uroce::cm {
 
@@ -26,7 +26,7 @@ enum class Notice : uint8_t {
 class Party {
  public:
   // `cause` is the message that brought it, or else the one that we sent last.
-  virtual void notice(Notice notice, const wire::CmMessage& cause) = 0;
+  virtual void notice(Notice notice, const proto::CmMessage& cause) = 0;
 
  protected:
   ~Party() = default;
@@ -47,21 +47,21 @@ struct Exchange {
   };
   State state;
   bool passive;
-  wire::CommId id;
-  wire::CommId peers_id;
-  net::CmPath path;
-  wire::CmMessage request;
-  wire::CmMessage reply;
-  wire::CmMessage last_sent;
+  proto::CommId id;
+  proto::CommId peers_id;
+  CmPath path;
+  proto::CmMessage request;
+  proto::CmMessage reply;
+  proto::CmMessage last_sent;
   Party* party = nullptr;  // Null once it has let go.
   Instant deadline = kNever;
   uint8_t retries_left = 0;
   uint8_t pauses = 0;
   bool acknowledged = false;  // By an MRA.
 
-  bool is_lookup() const { return request.kind == wire::CmKind::kSidrReq; }
+  bool is_lookup() const { return request.kind == proto::CmKind::kSidrReq; }
   uint32_t peers_qpn() const { return passive ? request.qpn : (is_xrc() ? reply.xrc_qpn : reply.qpn); }
-  bool is_xrc() const { return request.transport == wire::CmTransport::kExtended; }
+  bool is_xrc() const { return request.transport == proto::CmTransport::kExtended; }
 };
 
 class Protocol : Immovable {
@@ -71,9 +71,9 @@ class Protocol : Immovable {
     enum class Admission : uint8_t { kAdmitted, kNoListener, kWrongType, kBacklogFull };
     // Gives the exchange a party if it is admitted.
     virtual Admission admit(Exchange& exchange) = 0;
-    virtual void send(const net::CmPath& path, const wire::CmMessage& message) = 0;
-    virtual void leave_will(const net::CmPath& path, wire::CommId key, const std::optional<wire::CmMessage>& will) = 0;
-    virtual void on_unexpected(const wire::CmMessage& message) = 0;
+    virtual void send(const CmPath& path, const proto::CmMessage& message) = 0;
+    virtual void leave_will(const CmPath& path, proto::CommId key, const std::optional<proto::CmMessage>& will) = 0;
+    virtual void on_unexpected(const proto::CmMessage& message) = 0;
 
    protected:
     ~Host() = default;
@@ -82,10 +82,10 @@ class Protocol : Immovable {
   Protocol(Host& host, Slot slot, uint32_t first_id) : host_(host), slot_(slot), last_id_(first_id) {}
 
   // The caller fills in what describes its QP and path, and the private data.
-  Exchange& request(Party& party, const net::CmPath& path, wire::CmMessage message, Instant now);
+  Exchange& request(Party& party, const CmPath& path, proto::CmMessage message, Instant now);
   // Each is false, with nothing done, in a state that does not allow it.
-  bool reply(Exchange& exchange, wire::CmMessage message, Instant now);
-  bool refuse(Exchange& exchange, wire::CmMessage message, Instant now);
+  bool reply(Exchange& exchange, proto::CmMessage message, Instant now);
+  bool refuse(Exchange& exchange, proto::CmMessage message, Instant now);
   bool confirm(Exchange& exchange, Instant now);
   // A packet has reached the QP, so the confirmation was lost or is late.
   bool assume_confirmed(Exchange& exchange, Instant now);
@@ -93,7 +93,7 @@ class Protocol : Immovable {
   // Closes what is open. The exchange lives on for as long as the other side needs it.
   void release(Exchange& exchange, Instant now);
 
-  void receive(const wire::CmMessage& message, const net::CmPath& path, Instant now);
+  void receive(const proto::CmMessage& message, const CmPath& path, Instant now);
   void run_timers(Instant now);
   Instant next_deadline() const;
   size_t size() const { return exchanges_.size() + finished_.size(); }
@@ -103,29 +103,29 @@ class Protocol : Immovable {
   // A number of the other side's, which is unique only at its address.
   using PeerKey = std::pair<std::array<uint8_t, 16>, uint32_t>;
 
-  Exchange& create(bool passive, const net::CmPath& path, const wire::CmMessage& request);
+  Exchange& create(bool passive, const CmPath& path, const proto::CmMessage& request);
   void erase(Exchange& exchange);
   void enter(Exchange& exchange, State state, Instant now);
   void set_deadline(Exchange& exchange, Instant deadline);
-  void send(Exchange& exchange, const wire::CmMessage& message);
-  void answer_for_nobody(const wire::CmMessage& message, const net::CmPath& path);
+  void send(Exchange& exchange, const proto::CmMessage& message);
+  void answer_for_nobody(const proto::CmMessage& message, const CmPath& path);
   bool claim_peers_qp(Exchange& exchange, Instant now);
-  void on_request(const wire::CmMessage& message, const net::CmPath& path, Instant now);
+  void on_request(const proto::CmMessage& message, const CmPath& path, Instant now);
   void on_repeated_request(Exchange& exchange);
-  bool on_message(Exchange& exchange, const wire::CmMessage& message, Instant now);
-  bool on_reply(Exchange& exchange, const wire::CmMessage& message, Instant now);
-  bool on_rejection(Exchange& exchange, const wire::CmMessage& message, Instant now);
-  bool on_disconnect_request(Exchange& exchange, const wire::CmMessage& message, Instant now);
+  bool on_message(Exchange& exchange, const proto::CmMessage& message, Instant now);
+  bool on_reply(Exchange& exchange, const proto::CmMessage& message, Instant now);
+  bool on_rejection(Exchange& exchange, const proto::CmMessage& message, Instant now);
+  bool on_disconnect_request(Exchange& exchange, const proto::CmMessage& message, Instant now);
   void on_deadline(Exchange& exchange, Instant now);
-  void move_on(Exchange& exchange, State state, Notice notice, const wire::CmMessage& cause, Instant now);
+  void move_on(Exchange& exchange, State state, Notice notice, const proto::CmMessage& cause, Instant now);
 
   Host& host_;
   Slot slot_;
   uint32_t last_id_;
-  std::unordered_map<wire::CommId, Exchange> exchanges_;
+  std::unordered_map<proto::CommId, Exchange> exchanges_;
   std::map<PeerKey, Exchange*> by_peers_id_;  // Passive ones.
   std::map<PeerKey, Exchange*> by_peers_qp_;  // Open ones.
-  std::set<std::pair<Instant, wire::CommId>> deadlines_;
+  std::set<std::pair<Instant, proto::CommId>> deadlines_;
   // All that is kept of a passive exchange in time-wait once its party has let go: a late REQ is no new request.
   std::set<PeerKey> finished_;
   std::multimap<Instant, PeerKey> finished_until_;

@@ -17,10 +17,10 @@ int Id::qp_attributes(ibv_qp_attr& attr) const {
     refuse(rule::kCmState, "the other side has not answered yet");
 
   // The passive side's REP has the last word on the depths. Until it is sent, the REQ's wishes stand.
-  const wire::CmMessage& request = link.request;
-  const wire::CmMessage& theirs = link.passive ? request : link.reply;
+  const proto::CmMessage& request = link.request;
+  const proto::CmMessage& theirs = link.passive ? request : link.reply;
   const bool answered = link.state != Exchange::State::kRequestSent && link.state != Exchange::State::kRequestReceived;
-  const wire::CmMessage& settled = answered ? link.reply : request;
+  const proto::CmMessage& settled = answered ? link.reply : request;
   const bool from_us = link.passive == answered;
   const uint8_t inbound = from_us ? settled.responder_resources : settled.initiator_depth;
   const uint8_t outbound = from_us ? settled.initiator_depth : settled.responder_resources;

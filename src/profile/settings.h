@@ -5,7 +5,7 @@
 #include <string>
 #include <vector>
 
-#include "fault/spec.h"
+#include "inspect/fault/spec.h"
 #include "profile/profile.h"
 
 namespace uroce {

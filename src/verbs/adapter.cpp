@@ -3,8 +3,8 @@
 #include <thread>
 
 #include "diag/ledger.h"
-#include "fault/injector.h"
-#include "nic/loopback.h"
+#include "engine/loopback.h"
+#include "inspect/fault/injector.h"
 #include "verbs/answers.h"
 #include "verbs/cq.h"
 #include "verbs/incidents.h"
@@ -17,8 +17,8 @@ namespace {
 
 using namespace std::chrono_literals;
 
-memory::SharedPages::Policy policy_for(MemoryChoice choice) {
-  using enum memory::SharedPages::Policy;
+mem::SharedPages::Policy policy_for(MemoryChoice choice) {
+  using enum mem::SharedPages::Policy;
   if (choice == MemoryChoice::kCopy) return kNever;
   return choice == MemoryChoice::kShare ? kAlsoWithThreads : kWhenSingleThreaded;
 }
@@ -27,17 +27,18 @@ memory::SharedPages::Policy policy_for(MemoryChoice choice) {
 
 Adapter::Adapter(std::mutex& control, const Settings& settings)
     : settings_(settings),
-      nic_(std::make_unique<nic::Nic>(
+      nic_(std::make_unique<engine::Nic>(
           control, policy_for(settings.memory),
-          nic::Nic::Handlers{[this] { on_peer_change(); }, [this](Slot dead) { clean_up_after(dead); }})),
+          engine::Nic::Handlers{[this] { on_peer_change(); }, [this](Slot dead) { clean_up_after(dead); }})),
       backlog_(*nic_),
-      wire_(std::make_unique<net::Wire>(*nic_, settings, meters_.take_tally())),
-      audit_(settings.strict ? std::make_unique<Audit>(nic_->segment()) : nullptr),
-      desk_(std::make_unique<host::InquiryDesk>(nic_->self().slot(), nic_->progress(),
-                                                [this](std::string_view question) { return answer(*this, question); })),
+      wire_(std::make_unique<roce::Wire>(*nic_, settings, meters_.take_tally())),
+      audit_(settings.strict ? std::make_unique<inspect::Audit>(nic_->segment()) : nullptr),
+      desk_(
+          std::make_unique<admin::InquiryDesk>(nic_->self().slot(), nic_->progress(),
+                                               [this](std::string_view question) { return answer(*this, question); })),
       groups_(*nic_, *wire_) {
   if (wire_->reaches_other_hosts()) {
-    interface_changes_ = net::watch_interfaces();
+    interface_changes_ = link::watch_interfaces();
     nic_->progress().watch(interface_changes_, [this] { on_interface_change(); });
     devices().front().refresh_netdev();
   }
@@ -58,7 +59,7 @@ void Adapter::disinherit() noexcept {
 
 void Adapter::await_contact(std::span<const Slot> slots) {
   const auto is_pending = [&](Slot slot) {
-    const nic::Contact contact = nic_->peers().reach(slot);
+    const engine::Contact contact = nic_->peers().reach(slot);
     return contact.node == nullptr && contact.pending;
   };
   std::vector<Slot> waiting{slots.begin(), slots.end()};
@@ -75,7 +76,7 @@ void Adapter::remind(uint16_t cq, Instant when) {
   nic_->progress().wake_by(when);
 }
 
-void Adapter::plan(nic::Route& route, QueueNumber peer) {
+void Adapter::plan(engine::Route& route, QueueNumber peer) {
   if (route.by_lid && !route.is_local()) return;  // A LID reaches no other host.
   if (route.is_local()) await_contact(std::array{peer.slot()});
   wire_->plan(route, peer.slot());
@@ -87,10 +88,10 @@ void Adapter::on_peer_change() {
 }
 
 void Adapter::on_interface_change() {
-  net::discard_pending(interface_changes_);
+  link::discard_pending(interface_changes_);
   Device& device = devices().front();
   for (const ibv_event_type event : device.refresh_netdev())
-    Context::raise_port_event(device, nic::kNetdevPort.port, event);
+    Context::raise_port_event(device, engine::kNetdevPort.port, event);
   objects_.for_each<Qp>([](Qp& qp) { qp.follow_addresses(); });
 }
 
@@ -111,15 +112,15 @@ void Adapter::on_alarm() {
     const auto [when, cq] = *reminders_.begin();
     if (when > Clock::now()) return nic_->progress().wake_by(when);
     reminders_.erase(reminders_.begin());
-    if (nic::Attendee* attendee = nic_->segment().cqs[cq].attendee) attendee->attend();
+    if (engine::Attendee* attendee = nic_->segment().cqs[cq].attendee) attendee->attend();
   }
 }
 
 // The dead process may have claimed a receive and not completed it, or changed something and not said so.
 void Adapter::clean_up_after(Slot dead) {
-  std::unordered_set<const nic::ReceiveEntry*> completed;
+  std::unordered_set<const engine::ReceiveEntry*> completed;
   objects_.for_each<Cq>([&](Cq& cq) { cq.recover(completed); });
-  for (nic::Gate& gate : nic_->segment().gates[index_of(dead)]) gate.oldest_pocket = gate.next_pocket;
+  for (engine::Gate& gate : nic_->segment().gates[index_of(dead)]) gate.oldest_pocket = gate.next_pocket;
   objects_.for_each<Srq>([&](Srq& srq) {
     srq.queue().reap(dead, completed);
     srq.attend();

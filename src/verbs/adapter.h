@@ -5,14 +5,14 @@
 #include <map>
 #include <unordered_set>
 
-#include "direct/backlog.h"
-#include "inquiry/inquiry.h"
-#include "net/wire.h"
-#include "nic/completion_queue.h"
-#include "nic/nic.h"
+#include "engine/completion_queue.h"
+#include "engine/nic.h"
+#include "inspect/admin/inquiry.h"
+#include "inspect/hooks/audit.h"
+#include "inspect/hooks/meters.h"
 #include "profile/settings.h"
-#include "verbs/audit.h"
-#include "verbs/meters.h"
+#include "transport/local/backlog.h"
+#include "transport/roce/wire.h"
 #include "verbs/multicast.h"
 #include "verbs/registry.h"
 
@@ -24,20 +24,20 @@ class Adapter : Immovable {
  public:
   Adapter(std::mutex& control, const Settings& settings);
 
-  nic::Nic& nic() { return *nic_; }
-  direct::Backlog& backlog() { return backlog_; }
-  net::Wire& wire() { return *wire_; }
+  engine::Nic& nic() { return *nic_; }
+  local::Backlog& backlog() { return backlog_; }
+  roce::Wire& wire() { return *wire_; }
   Registry& objects() { return objects_; }
   MulticastGroups& groups() { return groups_; }
 
-  Meters& meters() { return meters_; }
+  inspect::Meters& meters() { return meters_; }
   // Null unless --strict.
-  Audit* audit() { return audit_.get(); }
+  inspect::Audit* audit() { return audit_.get(); }
   const Settings& settings() const { return settings_; }
 
   // These need the control lock.
   uint64_t pinned_bytes = 0;
-  std::unordered_set<nic::CompletionQueue*> completion_queues;
+  std::unordered_set<engine::CompletionQueue*> completion_queues;
   std::function<void(Device&)> on_device_failure;
 
   // True in the child of a fork, for the parent's adapter.
@@ -48,14 +48,14 @@ class Adapter : Immovable {
   // The rest needs the control lock.
 
   // Any but the wire's.
-  nic::Stripe next_stripe() { return static_cast<nic::Stripe>(1 + stripes_dealt_++ % (nic::kStripes - 1)); }
+  engine::Stripe next_stripe() { return static_cast<engine::Stripe>(1 + stripes_dealt_++ % (engine::kStripes - 1)); }
 
   // Spares the first request the wait. Lets go of the control lock meanwhile, and gives up on a process that is
   // stopped.
   void await_contact(std::span<const Slot> slots);
 
   // Chooses the transport for a connection to QP `peer`. May let go of the control lock.
-  void plan(nic::Route& route, QueueNumber peer);
+  void plan(engine::Route& route, QueueNumber peer);
 
   // Has the progress thread attend to a CQ, if it still exists then.
   void remind(uint16_t cq, Instant when);
@@ -68,13 +68,13 @@ class Adapter : Immovable {
 
   bool inherited_ = false;
   const Settings& settings_;
-  Meters meters_;
-  std::unique_ptr<nic::Nic> nic_;
-  direct::Backlog backlog_;
-  std::unique_ptr<net::Wire> wire_;
+  inspect::Meters meters_;
+  std::unique_ptr<engine::Nic> nic_;
+  local::Backlog backlog_;
+  std::unique_ptr<roce::Wire> wire_;
   Fd interface_changes_;
-  std::unique_ptr<Audit> audit_;
-  std::unique_ptr<host::InquiryDesk> desk_;
+  std::unique_ptr<inspect::Audit> audit_;
+  std::unique_ptr<admin::InquiryDesk> desk_;
   Instant read_meters_at_{};
   Registry objects_;
   MulticastGroups groups_;

@@ -12,12 +12,12 @@ class Ah final : public Object, public ibv_ah {
   Ah(Context& context, ibv_pd* domain, const ibv_ah_attr& attr);
 
   PdId protection() const { return protection_; }
-  const nic::Route& route() const { return route_; }
+  const engine::Route& route() const { return route_; }
 
  private:
   Use<Pd> pd_;
   PdId protection_;
-  nic::Route route_;
+  engine::Route route_;
   Quota quota_;
 };
 

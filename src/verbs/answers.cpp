@@ -1,6 +1,6 @@
 #include "verbs/answers.h"
 
-#include "fault/injector.h"
+#include "inspect/fault/injector.h"
 #include "verbs/incidents.h"
 #include "verbs/port_counters.h"
 #include "verbs/process.h"

@@ -24,7 +24,7 @@ unsigned capability_flags(const Profile& profile) {
 }
 
 uint32_t odp_caps(const Profile& profile, uint32_t stated, ibv_qp_type type) {
-  if (profile.general_odp_caps == 0 || (offered_qp_types(profile) & nic::type_bit(type)) == 0) return 0;
+  if (profile.general_odp_caps == 0 || (offered_qp_types(profile) & engine::type_bit(type)) == 0) return 0;
   return stated &
          ~((profile.max_srq == 0 ? IBV_ODP_SUPPORT_SRQ_RECV : 0) | (profile.atomics ? 0 : IBV_ODP_SUPPORT_ATOMIC));
 }
@@ -82,7 +82,7 @@ ibv_device_attr_ex describe_device(const Device& device) {
   attr.xrc_odp_caps = odp_caps(profile, profile.xrc_odp_caps, IBV_QPT_XRC_SEND);
   attr.completion_timestamp_mask = profile.completion_timestamp_mask;
   attr.hca_core_clock = profile.hca_core_clock;
-  attr.device_cap_flags_ex = attr.orig_attr.device_cap_flags | (has_opcode(nic::kWrFlush) ? kDeviceFlushGlobal : 0) |
+  attr.device_cap_flags_ex = attr.orig_attr.device_cap_flags | (has_opcode(engine::kWrFlush) ? kDeviceFlushGlobal : 0) |
                              (has_opcode(IBV_WR_ATOMIC_WRITE) ? kDeviceAtomicWrite : 0);
   attr.cq_mod_caps = {static_cast<uint16_t>(profile.max_cq_count), static_cast<uint16_t>(profile.max_cq_period)};
   attr.max_dm_size = profile.max_dm_size;
@@ -90,7 +90,7 @@ ibv_device_attr_ex describe_device(const Device& device) {
   return attr;
 }
 
-ibv_port_attr describe_port(const Device& device, uint8_t port, const nic::PortCounters& counters) {
+ibv_port_attr describe_port(const Device& device, uint8_t port, const engine::PortCounters& counters) {
   constexpr uint32_t kWorkingFlags = IBV_PORT_SL_MAP_SUP | IBV_PORT_SYS_IMAGE_GUID_SUP | IBV_PORT_EXTENDED_SPEEDS_SUP |
                                      IBV_PORT_CM_SUP | IBV_PORT_IP_BASED_GIDS;
   constexpr uint32_t kFastestInAByte = 128;
@@ -138,16 +138,16 @@ LinkRate link_rate(const Profile& profile) {
 }
 
 uint32_t offered_qp_types(const Profile& profile) {
-  return profile.qp_types & ~(profile.max_srq == 0 ? nic::type_bit(IBV_QPT_XRC_SEND) : 0);
+  return profile.qp_types & ~(profile.max_srq == 0 ? engine::type_bit(IBV_QPT_XRC_SEND) : 0);
 }
 
 uint32_t offered_opcodes(const Profile& profile, ibv_qp_type type) {
   uint32_t offered = 0;
-  for (size_t opcode = 0; opcode < nic::kOpcodes.size(); ++opcode) {
-    const nic::OpcodeInfo& info = nic::kOpcodes[opcode];
+  for (size_t opcode = 0; opcode < engine::kOpcodes.size(); ++opcode) {
+    const engine::OpcodeInfo& info = engine::kOpcodes[opcode];
     const bool stated = info.is_atomic() ? profile.atomics : (profile.opcodes >> opcode & 1) != 0;
-    const bool withheld = info.operation == nic::Operation::kBind && profile.max_mw == 0;
-    if ((info.qp_types & nic::type_bit(type)) != 0 && stated && !withheld) offered |= 1U << opcode;
+    const bool withheld = info.operation == engine::Operation::kBind && profile.max_mw == 0;
+    if ((info.qp_types & engine::type_bit(type)) != 0 && stated && !withheld) offered |= 1U << opcode;
   }
   return offered;
 }

@@ -1,13 +1,13 @@
 // What the query verbs report.
 #pragma once
 
-#include "nic/segment.h"
+#include "engine/segment.h"
 #include "verbs/device.h"
 
 namespace uroce::verbs {
 
 ibv_device_attr_ex describe_device(const Device& device);
-ibv_port_attr describe_port(const Device& device, uint8_t port, const nic::PortCounters& counters);
+ibv_port_attr describe_port(const Device& device, uint8_t port, const engine::PortCounters& counters);
 
 struct LinkRate {
   unsigned lanes;
@@ -19,7 +19,7 @@ LinkRate link_rate(const Profile& profile);
 // A bit for each ibv_qp_type that the device offers; XRC's is that of its send half.
 uint32_t offered_qp_types(const Profile& profile);
 inline bool offers_xrc(const Profile& profile) {
-  return (offered_qp_types(profile) & nic::type_bit(IBV_QPT_XRC_SEND)) != 0;
+  return (offered_qp_types(profile) & engine::type_bit(IBV_QPT_XRC_SEND)) != 0;
 }
 
 // A bit for each ibv_wr_opcode that the device offers on this QP type.

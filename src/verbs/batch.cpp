@@ -17,7 +17,7 @@ void Batch::spoil(Status status) noexcept {
 }
 
 ibv_send_wr& Batch::add(const ibv_qp_ex& qp, uint8_t opcode) noexcept {
-  const nic::OpcodeInfo& info = nic::kOpcodes[opcode];
+  const engine::OpcodeInfo& info = engine::kOpcodes[opcode];
   if ((info.send_op_flag & send_ops_) == 0)
     spoil(reject(rule::kSendBuilder, "send_ops_flags did not include opcode {} {}", opcode, info.name));
   ibv_send_wr& wr = requests_.emplace_back().wr;

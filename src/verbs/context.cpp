@@ -12,7 +12,7 @@ std::list<Context>& contexts() {
   return *all;
 }
 
-memory::FileId file_of(int fd) {
+mem::FileId file_of(int fd) {
   struct stat status {};
   checked(fstat(fd, &status), "cmd_fd");
   return {status.st_dev, status.st_ino};
@@ -44,7 +44,7 @@ Context& Context::open(Device& device, const verbs_context& operations) {
 }
 
 Context& Context::import(int cmd_fd, const verbs_context& operations) {
-  const memory::FileId file = file_of(cmd_fd);
+  const mem::FileId file = file_of(cmd_fd);
   const auto original = std::ranges::find_if(
       contexts(), [&](const Context& other) { return other.file_ == file && !other.adapter_->inherited(); });
   if (original == contexts().end())

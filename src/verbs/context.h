@@ -21,7 +21,7 @@ class Context final : public verbs_context, Immovable {
   static Context& of(ibv_context* pointer) { return *static_cast<Context*>(verbs_get_ctx(pointer)); }
 
   Adapter& adapter() const { return *adapter_; }
-  nic::Nic& nic() const { return adapter_->nic(); }
+  engine::Nic& nic() const { return adapter_->nic(); }
   Registry& objects() const { return adapter_->objects(); }
   Device& device() const { return device_; }
   const Profile& profile() const { return device_.profile(); }
@@ -30,7 +30,7 @@ class Context final : public verbs_context, Immovable {
   bool is_closed() const { return closed_; }
   bool opened_by_library = false;
   // An imported context shares its file, and so its objects, with the original.
-  memory::FileId file() const { return file_; }
+  mem::FileId file() const { return file_; }
 
   Context(Device& device, Fd command, const verbs_context& operations);
 
@@ -40,7 +40,7 @@ class Context final : public verbs_context, Immovable {
   Adapter* adapter_ = nullptr;
   Device& device_;
   Fd command_;
-  memory::FileId file_;
+  mem::FileId file_;
   std::unique_ptr<EventQueue<ibv_async_event>> events_;
   uint32_t never_acknowledged_ = 0;  // Nothing waits for port events.
   EventDebt port_events_{never_acknowledged_};

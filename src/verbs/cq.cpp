@@ -45,7 +45,7 @@ Cq::Cq(Context& context, const ibv_cq_init_attr_ex& attr, const ibv_cq_ex& opera
   queue_.context().listener = this;
   if (channel_) ++channel_->refcnt;
   adapter_.completion_queues.insert(&queue_);
-  if (Audit* audit = adapter_.audit()) audit->add_cq(as_public(), attr.cqe);
+  if (inspect::Audit* audit = adapter_.audit()) audit->add_cq(as_public(), attr.cqe);
 }
 
 Cq::~Cq() {
@@ -105,12 +105,12 @@ void Cq::release_held_back_event() {
     adapter_.remind(queue_.index(), event_due_);
   } else if (event_due_ <= now) {
     event_due_ = kNever;
-    nic::notify(adapter_.nic().self(), queue_.context());
+    engine::notify(adapter_.nic().self(), queue_.context());
   }
 }
 
 void Cq::look_after_pockets() {
-  using enum nic::CqContext::LongPockets;
+  using enum engine::CqContext::LongPockets;
   constexpr std::chrono::milliseconds kLookEvery{10};
   auto& pockets = queue_.context().long_pockets;
   auto seen = pockets.load();
@@ -137,10 +137,10 @@ void Cq::fail(Status cause) {
   owner().objects().for_each<Qp>([&](Qp& qp) { qp.fail_if_using(*this, cause); });
 }
 
-void Cq::recover(std::unordered_set<const nic::ReceiveEntry*>& completed) {
+void Cq::recover(std::unordered_set<const engine::ReceiveEntry*>& completed) {
   queue_.collect_receives(completed);
   queue_.empty_pockets();
-  if (!queue_.looks_empty()) nic::notify(adapter_.nic().self(), queue_.context());
+  if (!queue_.looks_empty()) engine::notify(adapter_.nic().self(), queue_.context());
   attend();
 }
 

@@ -1,7 +1,7 @@
 // Completion queues and their channels.
 #pragma once
 
-#include "nic/completion_queue.h"
+#include "engine/completion_queue.h"
 #include "verbs/domains.h"
 #include "verbs/idling.h"
 
@@ -20,7 +20,7 @@ class CompChannel final : public Object, public ibv_comp_channel {
   EventQueue<ibv_cq*> events_;
 };
 
-class Cq final : public Object, public ibv_cq_ex, public nic::Attendee, nic::CompletionListener {
+class Cq final : public Object, public ibv_cq_ex, public engine::Attendee, engine::CompletionListener {
  public:
   using Public = ibv_cq;
   static constexpr std::string_view kName = "CQ";
@@ -30,14 +30,14 @@ class Cq final : public Object, public ibv_cq_ex, public nic::Attendee, nic::Com
   ibv_cq* as_public() { return ibv_cq_ex_to_cq(this); }
   static Cq& of(ibv_cq* pointer) { return *static_cast<Cq*>(reinterpret_cast<ibv_cq_ex*>(pointer)); }
 
-  nic::CompletionQueue& queue() { return queue_; }
-  nic::Stripe stripe() const { return stripe_; }
+  engine::CompletionQueue& queue() { return queue_; }
+  engine::Stripe stripe() const { return stripe_; }
   bool inherited() const { return adapter_.inherited(); }
 
   int poll(std::span<ibv_wc> completions, uint64_t* timestamp = nullptr) noexcept {
     idling_.before_poll();
     adapter_.backlog().drive();
-    net::Wire& wire = adapter_.wire();
+    roce::Wire& wire = adapter_.wire();
     const bool wired = wire.active();
     if (wired && queue_.looks_empty()) wire.drive();
     const int count = queue_.looks_empty() ? 0 : queue_.take(completions, timestamp);
@@ -70,7 +70,7 @@ class Cq final : public Object, public ibv_cq_ex, public nic::Attendee, nic::Com
 
   void resize(int entries);
   void moderate(const ibv_modify_cq_attr& attr);
-  void recover(std::unordered_set<const nic::ReceiveEntry*>& completed);
+  void recover(std::unordered_set<const engine::ReceiveEntry*>& completed);
 
   // By a fault. False if it has overflowed already.
   bool overflow_now(Status cause);
@@ -90,9 +90,9 @@ class Cq final : public Object, public ibv_cq_ex, public nic::Attendee, nic::Com
   Use<CompChannel> channel_;
   Use<Pd> parent_domain_;
   Quota quota_;
-  nic::CompletionQueue queue_;
+  engine::CompletionQueue queue_;
   Idling idling_;
-  nic::Stripe stripe_;
+  engine::Stripe stripe_;
   Cursor cursor_;
   EventDebt completion_debt_{comp_events_completed};
   EventDebt async_debt_{async_events_completed};

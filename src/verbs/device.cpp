@@ -5,8 +5,8 @@
 #include <bit>
 
 #include "diag/explain.h"
-#include "fault/injector.h"
-#include "nic/loopback.h"
+#include "engine/loopback.h"
+#include "inspect/fault/injector.h"
 #include "verbs/sysfs.h"
 
 namespace uroce::verbs {
@@ -26,7 +26,7 @@ void set_text(std::span<char> field, fmt::format_string<Args...> text, Args&&...
 Device::Device(uint8_t index, const Settings& settings)
     : ibv_device{}, profile_(settings.profile), caps_fallback_(settings.caps_fallback), index_(index) {
   const std::string& device_name = settings.device_names.at(index);
-  if (index == nic::kNetdevPort.device && !settings.wire.netdev.empty()) netdev_.emplace(settings.wire, profile_);
+  if (index == engine::kNetdevPort.device && !settings.wire.netdev.empty()) netdev_.emplace(settings.wire, profile_);
   node_type = is_iwarp() ? IBV_NODE_RNIC : IBV_NODE_CA;
   transport_type = is_iwarp() ? IBV_TRANSPORT_IWARP : IBV_TRANSPORT_IB;
   set_text(name, "{}", device_name);

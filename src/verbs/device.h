@@ -11,7 +11,7 @@
 #include <string_view>
 
 #include "base/system.h"
-#include "nic/route.h"
+#include "engine/route.h"
 #include "profile/settings.h"
 #include "verbs/netdev_port.h"
 #include "verbs/quota.h"
@@ -59,22 +59,22 @@ class Device : public ibv_device, Immovable {
   // Empty for an unused slot of the table.
   std::optional<GidEntry> gid(uint32_t port, uint32_t index) const;
   // Where the port takes UDP packets.
-  std::vector<wire::Gid> ip_addresses(uint32_t port) const;
+  std::vector<proto::Gid> ip_addresses(uint32_t port) const;
   Pkey pkey(uint32_t port, uint32_t index) const;
 
   // Nowhere if the address is not of this host.
-  Endpoint port_with(const wire::Gid& address) const;
-  nic::Route resolve(const ibv_ah_attr& address) const;
+  Endpoint port_with(const proto::Gid& address) const;
+  engine::Route resolve(const ibv_ah_attr& address) const;
   // Refuses a route that the profile's NIC would find dead during the call.
-  void check_reachable(const ibv_ah_attr& address, const nic::Route& route) const;
+  void check_reachable(const ibv_ah_attr& address, const engine::Route& route) const;
   ibv_ah_attr reply_address(uint8_t port, const ibv_wc& wc, const ibv_grh* grh) const;
 
  private:
   const NetdevPort* netdev_at(uint32_t port) const { return netdev_ && port == 1 ? &*netdev_ : nullptr; }
 
-  nic::Route route_by_lid(const ibv_ah_attr& address) const;
+  engine::Route route_by_lid(const ibv_ah_attr& address) const;
   std::string filled_gids(uint32_t port) const;
-  std::string advice_on_gids(uint32_t port, const wire::Gid& destination) const;
+  std::string advice_on_gids(uint32_t port, const proto::Gid& destination) const;
 
   // Vendor libraries recognise their own devices by what follows ibv_device. Zeros make them decline.
   [[maybe_unused]] std::array<std::byte, 256> vendor_fields_{};

@@ -4,9 +4,9 @@
 #include <bit>
 
 #include "diag/explain.h"
-#include "net/interface.h"
-#include "net/links.h"
-#include "nic/loopback.h"
+#include "engine/loopback.h"
+#include "link/interface.h"
+#include "link/links.h"
 #include "verbs/device.h"
 
 namespace uroce::verbs {
@@ -17,12 +17,12 @@ constexpr uint32_t kIpv4Index = 1;
 constexpr uint32_t kIpv6Index = 2;
 
 // An iWARP port's only GID is its MAC address, padded with zeros.
-wire::Gid mac_gid(Endpoint port) { return {{0x02, 0x75, 0x72, 0, port.device, port.port}}; }
+proto::Gid mac_gid(Endpoint port) { return {{0x02, 0x75, 0x72, 0, port.device, port.port}}; }
 
 // Packets need IP addresses, so the port's IPv4 one stands in for its MAC address.
-wire::Gid as_ip_address(const wire::Gid& gid) {
+proto::Gid as_ip_address(const proto::Gid& gid) {
   const Endpoint port{gid.bytes[4], gid.bytes[5]};
-  return port.device < kMaxDevices && gid == mac_gid(port) ? nic::loopback_gid(port, kIpv4Index) : gid;
+  return port.device < kMaxDevices && gid == mac_gid(port) ? engine::loopback_gid(port, kIpv4Index) : gid;
 }
 
 std::optional<GidEntry> loopback_entry(Endpoint port, GidKind kind) {
@@ -30,11 +30,11 @@ std::optional<GidEntry> loopback_entry(Endpoint port, GidKind kind) {
   switch (kind) {
     case kEmpty: break;
     case kLinkLocal:
-    case kLinkLocalV1: return GidEntry{nic::loopback_gid(port, kLinkLocalIndex), kind == kLinkLocalV1};
+    case kLinkLocalV1: return GidEntry{engine::loopback_gid(port, kLinkLocalIndex), kind == kLinkLocalV1};
     case kIpv4:
-    case kIpv4V1: return GidEntry{nic::loopback_gid(port, kIpv4Index), kind == kIpv4V1};
+    case kIpv4V1: return GidEntry{engine::loopback_gid(port, kIpv4Index), kind == kIpv4V1};
     case kIpv6:
-    case kIpv6V1: return GidEntry{nic::loopback_gid(port, kIpv6Index), kind == kIpv6V1};
+    case kIpv6V1: return GidEntry{engine::loopback_gid(port, kIpv6Index), kind == kIpv6V1};
     case kMac: return GidEntry{mac_gid(port)};
   }
   return std::nullopt;
@@ -44,7 +44,7 @@ std::optional<GidEntry> loopback_entry(Endpoint port, GidKind kind) {
 
 uint16_t Device::lid(uint32_t port) const {
   check_port(port);
-  return is_infiniband() ? nic::lid_of({index_, static_cast<uint8_t>(port)}) : 0;
+  return is_infiniband() ? engine::lid_of({index_, static_cast<uint8_t>(port)}) : 0;
 }
 
 std::optional<GidEntry> Device::gid(uint32_t port, uint32_t index) const {
@@ -56,15 +56,15 @@ std::optional<GidEntry> Device::gid(uint32_t port, uint32_t index) const {
   return loopback_entry({index_, static_cast<uint8_t>(port)}, profile_.gid_table[index]);
 }
 
-std::vector<wire::Gid> Device::ip_addresses(uint32_t port) const {
-  std::vector<wire::Gid> addresses;
-  const auto add = [&](const wire::Gid& address) {
+std::vector<proto::Gid> Device::ip_addresses(uint32_t port) const {
+  std::vector<proto::Gid> addresses;
+  const auto add = [&](const proto::Gid& address) {
     if (std::ranges::find(addresses, address) == addresses.end()) addresses.push_back(address);
   };
   if (netdev_at(port) == nullptr) {
     check_port(port);
     for (const uint32_t index : {kLinkLocalIndex, kIpv4Index, kIpv6Index})
-      add(nic::loopback_gid({index_, static_cast<uint8_t>(port)}, index));
+      add(engine::loopback_gid({index_, static_cast<uint8_t>(port)}, index));
     return addresses;
   }
   for (uint32_t index = 0; index < profile_.gid_tbl_len; ++index) {
@@ -82,7 +82,7 @@ std::string Device::filled_gids(uint32_t port) const {
                          : fmt::format("the filled GID indexes are {}", fmt::join(indexes, ", "));
 }
 
-std::string Device::advice_on_gids(uint32_t port, const wire::Gid& destination) const {
+std::string Device::advice_on_gids(uint32_t port, const proto::Gid& destination) const {
   std::string table;
   std::optional<uint32_t> better;
   for (uint32_t index = 0; index < profile_.gid_tbl_len; ++index) {
@@ -97,12 +97,12 @@ std::string Device::advice_on_gids(uint32_t port, const wire::Gid& destination) 
   return (better ? fmt::format("GID {} would work, chosen at both ends", *better) : "no GID is routable") + table;
 }
 
-Endpoint Device::port_with(const wire::Gid& address) const {
-  if (const auto port = nic::loopback_port_with(as_ip_address(address))) return *port;
-  return !address.is_multicast() && net::is_own_address(address) ? nic::kNetdevPort : Endpoint{};
+Endpoint Device::port_with(const proto::Gid& address) const {
+  if (const auto port = engine::loopback_port_with(as_ip_address(address))) return *port;
+  return !address.is_multicast() && link::is_own_address(address) ? engine::kNetdevPort : Endpoint{};
 }
 
-nic::Route Device::route_by_lid(const ibv_ah_attr& address) const {
+engine::Route Device::route_by_lid(const ibv_ah_attr& address) const {
   if (!is_infiniband()) {
     refuse(rule::kGrhRequired, "ah_attr.is_global is 0 on an Ethernet port, where LIDs mean nothing; {}",
            filled_gids(address.port_num));
@@ -113,9 +113,9 @@ nic::Route Device::route_by_lid(const ibv_ah_attr& address) const {
   }
 
   const Endpoint from{index_, address.port_num};
-  const Endpoint to = nic::port_with_lid(address.dlid);
-  return {.header = {nic::loopback_gid(from, kLinkLocalIndex), nic::loopback_gid(to, kLinkLocalIndex), 0, 0,
-                     net::kDefaultHopLimit},
+  const Endpoint to = engine::port_with_lid(address.dlid);
+  return {.header = {engine::loopback_gid(from, kLinkLocalIndex), engine::loopback_gid(to, kLinkLocalIndex), 0, 0,
+                     link::kDefaultHopLimit},
           .from = from,
           .to = to,
           .infiniband = true,
@@ -123,7 +123,7 @@ nic::Route Device::route_by_lid(const ibv_ah_attr& address) const {
           .service_level = address.sl};
 }
 
-nic::Route Device::resolve(const ibv_ah_attr& address) const {
+engine::Route Device::resolve(const ibv_ah_attr& address) const {
   check_port(address.port_num);
   if (address.is_global == 0) return route_by_lid(address);
   const ibv_global_route& grh = address.grh;
@@ -131,14 +131,14 @@ nic::Route Device::resolve(const ibv_ah_attr& address) const {
   auto source = gid(from.port, grh.sgid_index);
   if (!source) refuse(rule::kGidEmpty, "GID {} is empty; {}", grh.sgid_index, filled_gids(from.port));
   source->gid = as_ip_address(source->gid);
-  const wire::Gid destination = as_ip_address(std::bit_cast<wire::Gid>(grh.dgid));
+  const proto::Gid destination = as_ip_address(std::bit_cast<proto::Gid>(grh.dgid));
   if (!destination.is_multicast() && source->gid.is_ipv4() != destination.is_ipv4()) {
     if (is_roce() || netdev_at(from.port) != nullptr) {
       refuse(rule::kGidFamily, "GID {} is {}, the destination is {}; {}", grh.sgid_index, source->gid.text(),
              destination.text(), advice_on_gids(from.port, destination));
     }
     // Only RoCE's GIDs have a family.
-    source->gid = nic::loopback_gid(from, destination.is_ipv4() ? kIpv4Index : kLinkLocalIndex);
+    source->gid = engine::loopback_gid(from, destination.is_ipv4() ? kIpv4Index : kLinkLocalIndex);
   }
   const auto vlan_tag = static_cast<uint16_t>(source->vlan == 0 ? 0 : (address.sl & 7) << 13 | source->vlan);
   return {.header = {source->gid, destination, grh.flow_label, grh.traffic_class, grh.hop_limit, source->roce_v1},
@@ -150,7 +150,7 @@ nic::Route Device::resolve(const ibv_ah_attr& address) const {
 }
 
 // Linux asks for the peer's MAC address during the call, and gives up when nobody answers.
-void Device::check_reachable(const ibv_ah_attr& address, const nic::Route& route) const {
+void Device::check_reachable(const ibv_ah_attr& address, const engine::Route& route) const {
   const auto& [source, destination] = std::pair{route.header.source, route.header.destination};
   if (!is_roce() || destination.is_multicast() || profile_.ignores(rule::kGidUnreachable)) return;
   const bool leaves_its_link = source.is_link_local() && !destination.is_link_local();
@@ -172,7 +172,7 @@ ibv_ah_attr Device::reply_address(uint8_t port, const ibv_wc& wc, const ibv_grh*
 
   const auto header = grh == nullptr
                           ? std::nullopt
-                          : wire::decode_network_header(*reinterpret_cast<const wire::NetworkHeaderBytes*>(grh));
+                          : proto::decode_network_header(*reinterpret_cast<const proto::NetworkHeaderBytes*>(grh));
   if (!header) refuse(rule::kGidUnknown, "the buffer holds neither an IPv4 nor an IPv6 header");
   const bool any_gid_serves = !is_roce() && port_with(header->destination) == Endpoint{index_, port};
   for (uint32_t index = 0; index < profile_.gid_tbl_len; ++index) {

@@ -11,10 +11,10 @@ class ThreadDomain final : public Object, public ibv_td {
   using Public = ibv_td;
   static constexpr std::string_view kName = "thread domain";
   ThreadDomain(Context& context, const ibv_td_init_attr& attr);
-  nic::Stripe stripe() const { return stripe_; }
+  engine::Stripe stripe() const { return stripe_; }
 
  private:
-  nic::Stripe stripe_;
+  engine::Stripe stripe_;
 };
 
 class Pd final : public Object, public ibv_pd {

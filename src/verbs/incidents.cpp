@@ -1,7 +1,7 @@
 #include "verbs/incidents.h"
 
-#include "fault/injector.h"
-#include "nic/failure.h"
+#include "engine/failure.h"
+#include "inspect/fault/injector.h"
 #include "verbs/process.h"
 #include "verbs/qp.h"
 
@@ -27,7 +27,7 @@ void set_port(Adapter& adapter, Device& device, uint8_t port, bool up) {
   device.unplug(port, !up);
   adapter.nic().segment().ports[device.index()][port].unplugged = !up;
   if (!up) ++adapter.nic().segment().ports[device.index()][port].times_down;
-  adapter.meters().for_each_qp([&](nic::QpContext& qp) {
+  adapter.meters().for_each_qp([&](engine::QpContext& qp) {
     if (qp.route.from == Endpoint{device.index(), port}) qp.unplugged = !up;
   });
   if (device.is_up(port) != was_up)
@@ -38,11 +38,11 @@ void fail_device(Adapter& adapter, Device& device, const Status cause) {
   if (device.has_failed()) return;
   device.fail();
   Context::raise_port_event(device, 0, IBV_EVENT_DEVICE_FATAL);
-  adapter.meters().for_each_qp([&](nic::QpContext& qp) {
+  adapter.meters().for_each_qp([&](engine::QpContext& qp) {
     if (qp.route.from.device != device.index() || qp.state == IBV_QPS_RESET) return;
-    nic::record_failure(adapter.nic().self(), qp, cause, true);
+    engine::record_failure(adapter.nic().self(), qp, cause, true);
     qp.state = IBV_QPS_ERR;
-    adapter.nic().self().signal(nic::Subject::kQp, qp.qpn.index());
+    adapter.nic().self().signal(engine::Subject::kQp, qp.qpn.index());
   });
   if (adapter.on_device_failure) adapter.on_device_failure(device);
 }

@@ -9,7 +9,7 @@ namespace {
 
 constexpr uint32_t kKnownAccess = IBV_ACCESS_LOCAL_WRITE | IBV_ACCESS_REMOTE_WRITE | IBV_ACCESS_REMOTE_READ |
                                   IBV_ACCESS_REMOTE_ATOMIC | IBV_ACCESS_MW_BIND | IBV_ACCESS_ZERO_BASED |
-                                  IBV_ACCESS_ON_DEMAND | IBV_ACCESS_HUGETLB | nic::kAccessFlushGlobal |
+                                  IBV_ACCESS_ON_DEMAND | IBV_ACCESS_HUGETLB | engine::kAccessFlushGlobal |
                                   IBV_ACCESS_OPTIONAL_RANGE;
 constexpr uint32_t kAccessFlushPersistent = 1 << 9;
 
@@ -39,13 +39,13 @@ void check_extent(const Profile& profile, uint64_t address, uint64_t length, uin
     refuse(rule::kRegionOffset, "the memory is at {:#x}, the iova is {:#x}", address, iova);
 }
 
-memory::Range range_of(const Mr::HostMemory& memory) { return {memory.address, memory.address + memory.length}; }
+mem::Range range_of(const Mr::HostMemory& memory) { return {memory.address, memory.address + memory.length}; }
 
 // Reads the map rather than touching the pages, which would make them resident.
-memory::Areas checked_areas(memory::Range range, bool writable) {
-  memory::Areas areas = memory::areas_touching(range);
+mem::Areas checked_areas(mem::Range range, bool writable) {
+  mem::Areas areas = mem::areas_touching(range);
   uint64_t covered = range.begin;
-  for (const memory::Area& area : areas) {
+  for (const mem::Area& area : areas) {
     if (area.range.begin > covered || (area.protection & PROT_READ) == 0) break;
     if (writable && (area.protection & PROT_WRITE) == 0)
       refuse(rule::kRegionUnmapped, "the memory at {:#x} is read-only", covered);
@@ -56,7 +56,7 @@ memory::Areas checked_areas(memory::Range range, bool writable) {
 }
 
 // Gives the areas that a card would pin.
-memory::Areas check(const Profile& profile, const Mr::HostMemory& memory) {
+mem::Areas check(const Profile& profile, const Mr::HostMemory& memory) {
   check_access(memory.access);
   const bool whole_address_space =
       is_on_demand(memory) && memory.address == 0 && memory.iova == 0 && memory.length == SIZE_MAX;
@@ -65,12 +65,12 @@ memory::Areas check(const Profile& profile, const Mr::HostMemory& memory) {
     refuse(rule::kOnDemandUnsupported, "this device has no {}on-demand paging", whole_address_space ? "implicit " : "");
   if (whole_address_space) return {};
   check_extent(profile, memory.address, memory.length, memory.iova);
-  return is_on_demand(memory) ? memory::Areas{} : checked_areas(range_of(memory), needs_write(memory.access));
+  return is_on_demand(memory) ? mem::Areas{} : checked_areas(range_of(memory), needs_write(memory.access));
 }
 
 }  // namespace
 
-Mr::Pin::Pin(nic::Nic& nic, memory::Range range, const memory::Areas& areas) : nic_(nic) {
+Mr::Pin::Pin(engine::Nic& nic, mem::Range range, const mem::Areas& areas) : nic_(nic) {
   try {
     moved_ = nic.pages().share(range, areas);
     in_files_ = nic.files().share(range, areas);
@@ -81,8 +81,8 @@ Mr::Pin::Pin(nic::Nic& nic, memory::Range range, const memory::Areas& areas) : n
     throw;
   }
   std::merge(moved_.begin(), moved_.end(), in_files_.begin(), in_files_.end(),
-             reinterpret_cast<memory::Span*>(copy_.get()),
-             [](const memory::Span& a, const memory::Span& b) { return a.range.begin < b.range.begin; });
+             reinterpret_cast<mem::Span*>(copy_.get()),
+             [](const mem::Span& a, const mem::Span& b) { return a.range.begin < b.range.begin; });
 }
 
 void Mr::Pin::release() {
@@ -104,12 +104,12 @@ Mr::Locked::Locked(Adapter& adapter, const HostMemory& memory)
 
 uint64_t Mr::shared_bytes() const {
   uint64_t bytes = 0;
-  for (const memory::Span& span : pin_ ? pin_->published() : std::span<const memory::Span>{})
+  for (const mem::Span& span : pin_ ? pin_->published() : std::span<const mem::Span>{})
     bytes += span.range.end - span.range.begin;
   return std::min<uint64_t>(bytes, length);
 }
 
-Mr::Mr(Context& context, ibv_pd* domain, nic::KeyKind kind)
+Mr::Mr(Context& context, ibv_pd* domain, engine::KeyKind kind)
     : Object(context),
       ibv_mr{&context.context, domain, nullptr, 0, id(), 0, 0},
       pd_(&context.objects().find<Pd>(domain)),
@@ -121,15 +121,15 @@ Mr::Mr(Context& context, ibv_pd* domain, nic::KeyKind kind)
 
 Mr::~Mr() { owner().nic().keys().release(key_); }
 
-Mr::Mr(Context& context, ibv_pd* domain, const HostMemory& memory) : Mr(context, domain, nic::KeyKind::kRegion) {
-  const memory::Areas areas = check(context.profile(), memory);
+Mr::Mr(Context& context, ibv_pd* domain, const HostMemory& memory) : Mr(context, domain, engine::KeyKind::kRegion) {
+  const mem::Areas areas = check(context.profile(), memory);
   locked_ = std::make_unique<Locked>(context.adapter(), memory);
   plain_ = true;
   addr = pointer_to(memory.address);
   grant(memory, std::make_unique<Pin>(context.nic(), range_of(memory), areas));
 }
 
-Mr::Mr(Context& context, ibv_pd* domain, const OnDevice& memory) : Mr(context, domain, nic::KeyKind::kRegion) {
+Mr::Mr(Context& context, ibv_pd* domain, const OnDevice& memory) : Mr(context, domain, engine::KeyKind::kRegion) {
   device_memory_ = Use{&context.objects().find<DeviceMemory>(memory.memory, context)};
   check_access(memory.access);
   if ((memory.access & (IBV_ACCESS_ZERO_BASED | IBV_ACCESS_ON_DEMAND)) != IBV_ACCESS_ZERO_BASED) {
@@ -140,7 +140,7 @@ Mr::Mr(Context& context, ibv_pd* domain, const OnDevice& memory) : Mr(context, d
   grant(backing, std::make_unique<Pin>(context.nic(), range_of(backing)));
 }
 
-Mr::Mr(Context& context, ibv_pd* domain, const DmaBuf& memory) : Mr(context, domain, nic::KeyKind::kRegion) {
+Mr::Mr(Context& context, ibv_pd* domain, const DmaBuf& memory) : Mr(context, domain, engine::KeyKind::kRegion) {
   check_offered(context.profile(), OptionalVerb::kRegDmabufMr);
   check_access(memory.access);
   check_flags(memory.access & (IBV_ACCESS_ON_DEMAND | IBV_ACCESS_HUGETLB | IBV_ACCESS_ZERO_BASED), 0,
@@ -165,7 +165,7 @@ Mr::Mr(Context& context, ibv_pd* domain, const DmaBuf& memory) : Mr(context, dom
   grant(backing, std::make_unique<Pin>(context.nic(), range_of(backing)));
 }
 
-Mr::Mr(Context& context, ibv_pd* domain, Null) : Mr(context, domain, nic::KeyKind::kNullRegion) {
+Mr::Mr(Context& context, ibv_pd* domain, Null) : Mr(context, domain, engine::KeyKind::kNullRegion) {
   check_offered(context.profile(), OptionalVerb::kAllocNullMr);
   rkey = 0;
   grant({0, SIZE_MAX, 0, IBV_ACCESS_LOCAL_WRITE}, nullptr);
@@ -174,8 +174,8 @@ Mr::Mr(Context& context, ibv_pd* domain, Null) : Mr(context, domain, nic::KeyKin
 void Mr::grant(const HostMemory& memory, std::unique_ptr<Pin> pin) {
   const uint64_t iova = (memory.access & IBV_ACCESS_ZERO_BASED) != 0 ? 0 : memory.iova;
   owner().nic().keys().grant(
-      key_, {kind_, pd_->protection(), memory.access | nic::kAccessLocalRead, iova, memory.length, memory.address,
-             pin ? pin->published() : std::span<const memory::Span>{}});
+      key_, {kind_, pd_->protection(), memory.access | engine::kAccessLocalRead, iova, memory.length, memory.address,
+             pin ? pin->published() : std::span<const mem::Span>{}});
   length = memory.length;
   memory_ = memory;
   pin_ = std::move(pin);
@@ -185,12 +185,12 @@ void Mr::withdraw() {
   if (const uint32_t windows = owner().nic().keys().withdraw(key_); windows != 0)
     refuse(rule::kObjectInUse, "{} windows are bound to this region", windows);
   owner().nic().quiesce();
-  if (!owner().nic().segment().keys[nic::key_index(key_)].pocketed.exchange(false)) return;
-  for (nic::CompletionQueue* queue : owner().adapter().completion_queues) queue->empty_pockets();
+  if (!owner().nic().segment().keys[engine::key_index(key_)].pocketed.exchange(false)) return;
+  for (engine::CompletionQueue* queue : owner().adapter().completion_queues) queue->empty_pockets();
 }
 
 void Mr::retire() {
-  if (Audit* audit = owner().adapter().audit(); audit != nullptr && !owner().is_closed())
+  if (inspect::Audit* audit = owner().adapter().audit(); audit != nullptr && !owner().is_closed())
     audit->on_deregistration(key_);
   withdraw();
 }
@@ -203,7 +203,7 @@ void Mr::reregister(int flags, ibv_pd* domain, const HostMemory& wanted) {
   memory.access = (flags & IBV_REREG_MR_CHANGE_ACCESS) != 0 ? wanted.access : memory_.access;
   const bool moves = (flags & IBV_REREG_MR_CHANGE_PD) != 0;
   Use new_pd{moves ? &owner().objects().find<Pd>(domain, owner()) : pd_.get()};
-  const memory::Areas areas = check(owner().profile(), memory);
+  const mem::Areas areas = check(owner().profile(), memory);
   auto locked =
       (flags & IBV_REREG_MR_CHANGE_TRANSLATION) != 0 ? std::make_unique<Locked>(owner().adapter(), memory) : nullptr;
   auto pin = std::make_unique<Pin>(owner().nic(), range_of(memory), areas);
@@ -222,18 +222,18 @@ void advise(Context& context, const Pd& pd, ibv_advise_mr_advice advice, uint32_
     refuse(rule::kUnsupported, "the advice is {}", static_cast<unsigned>(advice));
   check_flags(flags, IBV_ADVISE_MR_FLAG_FLUSH, "flags");
   const bool writing = advice == IBV_ADVISE_MR_ADVICE_PREFETCH_WRITE;
-  nic::Segment& segment = context.nic().segment();
+  engine::Segment& segment = context.nic().segment();
   for (const ibv_sge& sge : sges) {
-    const uint32_t rights = nic::kAccessLocalRead | IBV_ACCESS_ON_DEMAND | (writing ? IBV_ACCESS_LOCAL_WRITE : 0);
-    const nic::KeyEntry* key =
-        nic::look_up(segment, {sge.lkey, rights, pd.protection(), QueueNumber{0}, sge.addr, sge.length});
+    const uint32_t rights = engine::kAccessLocalRead | IBV_ACCESS_ON_DEMAND | (writing ? IBV_ACCESS_LOCAL_WRITE : 0);
+    const engine::KeyEntry* key =
+        engine::look_up(segment, {sge.lkey, rights, pd.protection(), QueueNumber{0}, sge.addr, sge.length});
     if (key == nullptr)
       refuse(rule::kAdviceRange, "lkey {:#x} does not cover {} bytes at {:#x} with those rights", sge.lkey, sge.length,
              sge.addr);
     if (advice == IBV_ADVISE_MR_ADVICE_PREFETCH_NO_FAULT) continue;
-    const uint64_t address = nic::place_of(segment, *key, sge.addr, sge.length).address;
+    const uint64_t address = engine::place_of(segment, *key, sge.addr, sge.length).address;
     // Without the flag it is a hint, and a hint cannot fail.
-    if (!memory::fault_in({address, address + sge.length}, writing) && flags != 0)
+    if (!mem::fault_in({address, address + sge.length}, writing) && flags != 0)
       refuse(rule::kAdviceRange, "{:#x} is not mapped", sge.addr);
   }
 }

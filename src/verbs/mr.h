@@ -49,20 +49,20 @@ class Mr final : public Object, public ibv_mr {
   // The region's hold on its shared pages, with their list where peers can read it.
   class Pin : uroce::Immovable {
    public:
-    Pin(nic::Nic& nic, memory::Range range, const memory::Areas& areas);
-    Pin(nic::Nic& nic, memory::Range range) : Pin(nic, range, memory::areas_touching(range)) {}
+    Pin(engine::Nic& nic, mem::Range range, const mem::Areas& areas);
+    Pin(engine::Nic& nic, mem::Range range) : Pin(nic, range, mem::areas_touching(range)) {}
     ~Pin() { release(); }
-    std::span<const memory::Span> published() const {
-      return {reinterpret_cast<const memory::Span*>(copy_.get()), moved_.size() + in_files_.size()};
+    std::span<const mem::Span> published() const {
+      return {reinterpret_cast<const mem::Span*>(copy_.get()), moved_.size() + in_files_.size()};
     }
 
    private:
     void release();
 
-    nic::Nic& nic_;
-    std::vector<memory::Span> moved_;
-    std::vector<memory::Span> in_files_;
-    nic::Heap::Block copy_;
+    engine::Nic& nic_;
+    std::vector<mem::Span> moved_;
+    std::vector<mem::Span> in_files_;
+    engine::Heap::Block copy_;
   };
 
   // What a card would pin, held against --memlock.
@@ -76,13 +76,13 @@ class Mr final : public Object, public ibv_mr {
     uint64_t bytes_;
   };
 
-  Mr(Context& context, ibv_pd* domain, nic::KeyKind kind);
+  Mr(Context& context, ibv_pd* domain, engine::KeyKind kind);
   void grant(const HostMemory& memory, std::unique_ptr<Pin> pin);
   void withdraw();
 
   Use<Pd> pd_;
   Quota quota_;
-  nic::KeyKind kind_;
+  engine::KeyKind kind_;
   uint32_t key_;
   bool plain_ = false;
   HostMemory memory_{};

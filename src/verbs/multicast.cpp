@@ -2,7 +2,7 @@
 
 #include <set>
 
-#include "nic/loopback.h"
+#include "engine/loopback.h"
 #include "verbs/context.h"
 
 namespace uroce::verbs {
@@ -21,7 +21,7 @@ void check_room(size_t used, const char* name, uint32_t limit, size_t ceiling) {
 
 }  // namespace
 
-void MulticastGroups::attach(const Context& context, QueueNumber qp, const wire::Gid& gid) {
+void MulticastGroups::attach(const Context& context, QueueNumber qp, const proto::Gid& gid) {
   const Profile& profile = context.profile();
   if (profile.max_mcast_grp == 0) refuse(rule::kUnsupported, "max_mcast_grp is 0 on this device");
   if (!gid.is_multicast()) refuse(rule::kMulticastGroup, "{} is not a multicast GID", gid.text());
@@ -46,11 +46,11 @@ void MulticastGroups::attach(const Context& context, QueueNumber qp, const wire:
   check_room(members.size(), "max_mcast_qp_attach", profile.max_mcast_qp_attach, kMulticastAttachCeiling);
   check_room(attached, "max_total_mcast_qp_attach", profile.max_total_mcast_qp_attach, SIZE_MAX);
 
-  if (device == nic::kNetdevPort.device) wire_.join(gid, context.device().ip_addresses(nic::kNetdevPort.port));
+  if (device == engine::kNetdevPort.device) wire_.join(gid, context.device().ip_addresses(engine::kNetdevPort.port));
   const Attachment& added = attachments_.emplace_back(
       Attachment{qp, gid, context.file(), device, group.value_or(first_missing(all_groups)), first_missing(members)});
-  nic::Segment& segment = nic_.segment();
-  nic::MulticastGroup& entry = segment.groups.at(added.group);
+  engine::Segment& segment = nic_.segment();
+  engine::MulticastGroup& entry = segment.groups.at(added.group);
   if (!group) entry.gid = gid;
   entry.members.at(added.member) = qp;
   segment.groups_in_use = std::max<uint32_t>(segment.groups_in_use, added.group + 1);
@@ -60,11 +60,11 @@ void MulticastGroups::remove(const Attachment& attachment) {
   auto& members = nic_.segment().groups.at(attachment.group).members;
   members.at(attachment.member) = QueueNumber{0};
   const bool empty = std::ranges::all_of(members, [](QueueNumber member) { return member.raw() == 0; });
-  if (empty && attachment.device == nic::kNetdevPort.device) wire_.leave(attachment.gid);
+  if (empty && attachment.device == engine::kNetdevPort.device) wire_.leave(attachment.gid);
   nic_.quiesce();
 }
 
-void MulticastGroups::detach(QueueNumber qp, const wire::Gid& gid) {
+void MulticastGroups::detach(QueueNumber qp, const proto::Gid& gid) {
   const auto found =
       std::ranges::find_if(attachments_, [&](const Attachment& other) { return other.qp == qp && other.gid == gid; });
   if (found == attachments_.end())
@@ -73,7 +73,7 @@ void MulticastGroups::detach(QueueNumber qp, const wire::Gid& gid) {
   attachments_.erase(found);
 }
 
-void MulticastGroups::detach_all(memory::FileId file) {
+void MulticastGroups::detach_all(mem::FileId file) {
   std::erase_if(attachments_, [&](const Attachment& attachment) {
     if (attachment.file == file) remove(attachment);
     return attachment.file == file;

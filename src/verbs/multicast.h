@@ -3,7 +3,7 @@
 
 #include <vector>
 
-#include "net/wire.h"
+#include "transport/roce/wire.h"
 
 namespace uroce::verbs {
 
@@ -11,18 +11,18 @@ class Context;
 
 class MulticastGroups : Immovable {
  public:
-  MulticastGroups(nic::Nic& nic, net::Wire& wire) : nic_(nic), wire_(wire) {}
+  MulticastGroups(engine::Nic& nic, roce::Wire& wire) : nic_(nic), wire_(wire) {}
 
-  void attach(const Context& context, QueueNumber qp, const wire::Gid& gid);
-  void detach(QueueNumber qp, const wire::Gid& gid);
-  void detach_all(memory::FileId file);
+  void attach(const Context& context, QueueNumber qp, const proto::Gid& gid);
+  void detach(QueueNumber qp, const proto::Gid& gid);
+  void detach_all(mem::FileId file);
   bool is_attached(QueueNumber qp) const;
 
  private:
   struct Attachment {
     QueueNumber qp;
-    wire::Gid gid;
-    memory::FileId file;
+    proto::Gid gid;
+    mem::FileId file;
     uint8_t device;
     size_t group;
     size_t member;
@@ -30,8 +30,8 @@ class MulticastGroups : Immovable {
 
   void remove(const Attachment& attachment);
 
-  nic::Nic& nic_;
-  net::Wire& wire_;
+  engine::Nic& nic_;
+  roce::Wire& wire_;
   std::vector<Attachment> attachments_;
 };
 

@@ -10,11 +10,11 @@ Mw::Mw(Context& context, ibv_pd* domain, ibv_mw_type window_type)
   if (type != IBV_MW_TYPE_1 && type != IBV_MW_TYPE_2)
     refuse(rule::kBadArgument, "the window type is {}", static_cast<unsigned>(type));
   rkey = first_key_ = context.nic().keys().reserve(
-      type == IBV_MW_TYPE_1 ? nic::KeyKind::kWindow1 : nic::KeyKind::kWindow2, pd_->protection());
+      type == IBV_MW_TYPE_1 ? engine::KeyKind::kWindow1 : engine::KeyKind::kWindow2, pd_->protection());
 }
 
 void Mw::retire() {
-  nic::Nic& nic = owner().nic();
+  engine::Nic& nic = owner().nic();
   nic.keys().withdraw(first_key_);
   nic.quiesce();
   nic.keys().release(first_key_);

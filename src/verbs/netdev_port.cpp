@@ -1,7 +1,7 @@
 #include "verbs/netdev_port.h"
 
-#include "net/interface.h"
-#include "wire/packet.h"
+#include "link/interface.h"
+#include "proto/packet.h"
 
 namespace uroce::verbs {
 
@@ -26,12 +26,12 @@ NetdevPort::NetdevPort(const WireSettings& settings, const Profile& profile)
 }
 
 std::vector<ibv_event_type> NetdevPort::refresh() {
-  const net::Interface interface = net::read_interface(name());
+  const link::Interface interface = link::read_interface(name());
   std::vector<GidEntry> wanted;
   for (const uint16_t vlan : {uint16_t{0}, settings_.vlan}) {
     for (const bool roce_v1 : {false, true}) {
       if (!roce_ && (roce_v1 || vlan != 0)) continue;
-      for (const wire::Gid& address : interface.addresses) wanted.push_back({address, roce_v1, vlan});
+      for (const proto::Gid& address : interface.addresses) wanted.push_back({address, roce_v1, vlan});
     }
   }
   const auto before = table_;
@@ -44,7 +44,7 @@ std::vector<ibv_event_type> NetdevPort::refresh() {
   if (table_ != before) events.push_back(IBV_EVENT_GID_CHANGE);
   if (std::exchange(up_, interface.up) != interface.up)
     events.push_back(up_ ? IBV_EVENT_PORT_ACTIVE : IBV_EVENT_PORT_ERR);
-  constexpr uint32_t kOverhead = 40 + 8 + wire::kMostHeaderBytes + wire::kIcrcBytes;
+  constexpr uint32_t kOverhead = 40 + 8 + proto::kMostHeaderBytes + proto::kIcrcBytes;
   largest_payload_ = std::max(interface.mtu, kOverhead) - kOverhead;
   return events;
 }

@@ -7,12 +7,12 @@
 #include <vector>
 
 #include "profile/settings.h"
-#include "wire/gid.h"
+#include "proto/gid.h"
 
 namespace uroce::verbs {
 
 struct GidEntry {
-  wire::Gid gid;
+  proto::Gid gid;
   bool roce_v1 = false;
   uint16_t vlan = 0;
   bool operator==(const GidEntry&) const = default;

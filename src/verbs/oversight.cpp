@@ -1,8 +1,8 @@
 #include "verbs/oversight.h"
 
-#include "nic/failure.h"
-#include "nic/names.h"
-#include "wire/timers.h"
+#include "engine/failure.h"
+#include "engine/names.h"
+#include "proto/timers.h"
 
 namespace uroce::verbs {
 namespace {
@@ -10,8 +10,8 @@ namespace {
 // What a loss costs on the wire.
 constexpr std::chrono::milliseconds kResendDelay{4};
 
-void replace_with(ibv_wc_status status, nic::SendEntry& entry) {
-  entry.opcode = nic::kWrDecided;
+void replace_with(ibv_wc_status status, engine::SendEntry& entry) {
+  entry.opcode = engine::kWrDecided;
   entry.status = status;
   entry.length = 0;
   entry.flags &= IBV_SEND_SIGNALED;
@@ -19,37 +19,37 @@ void replace_with(ibv_wc_status status, nic::SendEntry& entry) {
 
 }  // namespace
 
-void Oversight::decide(nic::SendEntry& entry, ibv_wc_status status, const fault::Spec& cause) {
+void Oversight::decide(engine::SendEntry& entry, ibv_wc_status status, const fault::Spec& cause) {
   if (status != IBV_WC_SUCCESS) {
-    nic::record_failure(context_.nic().self(), qp_, reject(rule::kFaultInjected, "{}", std::string_view{cause.text}),
-                        true);
+    engine::record_failure(context_.nic().self(), qp_, reject(rule::kFaultInjected, "{}", std::string_view{cause.text}),
+                           true);
   }
   replace_with(status, entry);
   if (is_reliable() && status >= IBV_WC_REM_INV_REQ_ERR && status <= IBV_WC_REM_OP_ERR)
-    entry.flags |= nic::kRefusedByPeer;
+    entry.flags |= engine::kRefusedByPeer;
   if (status == IBV_WC_FATAL_ERR) context_.nic().self().raise_event(qp_, IBV_EVENT_QP_FATAL);
 }
 
 // The responder's timer is not known here, so ours stands in.
-Duration Oversight::force_not_ready(nic::SendEntry& entry, const fault::Occasion& occasion) {
-  const bool takes_receive = entry.info().operation == nic::Operation::kSend || entry.info().immediate;
+Duration Oversight::force_not_ready(engine::SendEntry& entry, const fault::Occasion& occasion) {
+  const bool takes_receive = entry.info().operation == engine::Operation::kSend || entry.info().immediate;
   const fault::Spec* fault = takes_receive ? fault::injector().hit(fault::Kind::kRnr, occasion) : nullptr;
   if (fault == nullptr) return {};
   if (!is_reliable()) {
     decide(entry, IBV_WC_SUCCESS, *fault);
     return {};
   }
-  const Duration pause = wire::rnr_delay(qp_.attr.min_rnr_timer);
+  const Duration pause = proto::rnr_delay(qp_.attr.min_rnr_timer);
   const int64_t waits = std::max<int64_t>((fault->time.value_or(pause) + pause - Duration{1}) / pause, 1);
-  const bool gives_up = qp_.attr.rnr_retry != wire::kRetryForever && waits > qp_.attr.rnr_retry;
+  const bool gives_up = qp_.attr.rnr_retry != proto::kRetryForever && waits > qp_.attr.rnr_retry;
   if (gives_up) decide(entry, IBV_WC_RNR_RETRY_EXC_ERR, *fault);
   queue_.tally().add(diag::Counter::kNotReady, gives_up ? qp_.attr.rnr_retry + 1 : waits);
   return pause * (gives_up ? qp_.attr.rnr_retry : waits);
 }
 
 // For a QP that was connected before the fault came, or whose GID never takes the wire. A message is one packet.
-Duration Oversight::lose_in_shared_memory(nic::SendEntry& entry, fault::Occasion occasion) {
-  const nic::Route& route = qp_.type == IBV_QPT_UD ? entry.datagram().route : qp_.route;
+Duration Oversight::lose_in_shared_memory(engine::SendEntry& entry, fault::Occasion occasion) {
+  const engine::Route& route = qp_.type == IBV_QPT_UD ? entry.datagram().route : qp_.route;
   const bool takes_wire = route.on_wire || (qp_.type == IBV_QPT_UD && context_.adapter().wire().is_always_taken() &&
                                             route.is_local() && !route.needs_raw_frames());
   if (takes_wire || entry.info().is_local()) return {};
@@ -65,7 +65,7 @@ Duration Oversight::lose_in_shared_memory(nic::SendEntry& entry, fault::Occasion
     // The wire resends several times within each timeout, so only a lasting loss uses up the retries.
     if (occasion.attempt == 64 || (loss->rate == 1 && occasion.attempt == qp_.attr.retry_cnt && loss->nth == 0)) {
       decide(entry, IBV_WC_RETRY_EXC_ERR, *loss);
-      return wire::ack_timeout(qp_.attr.timeout) * (qp_.attr.retry_cnt + 1);
+      return proto::ack_timeout(qp_.attr.timeout) * (qp_.attr.retry_cnt + 1);
     }
     queue_.tally().add(diag::Counter::kResent);
   }
@@ -73,7 +73,7 @@ Duration Oversight::lose_in_shared_memory(nic::SendEntry& entry, fault::Occasion
   return kResendDelay * occasion.attempt + (delay != nullptr ? delay->time.value_or(Duration{}) : Duration{});
 }
 
-Duration Oversight::apply_faults(nic::SendEntry& entry) {
+Duration Oversight::apply_faults(engine::SendEntry& entry) {
   const fault::Occasion occasion{
       {context_.device().name, qp_.order, qp_.qpn, entry.info().name}, "request", ++requests_};
   // The progress thread brings an incident about before it releases anything.
@@ -87,12 +87,12 @@ Duration Oversight::apply_faults(nic::SendEntry& entry) {
 }
 
 void Oversight::admit(uint32_t count) {
-  Audit* audit = context_.adapter().audit();
+  inspect::Audit* audit = context_.adapter().audit();
   const Instant now = Clock::now();
   const bool flushing = qp_.state >= IBV_QPS_SQE;
   const bool waiting = !held_.empty();
   for (; count > 0; --count) {
-    nic::SendEntry& entry = queue_.past_end(0);
+    engine::SendEntry& entry = queue_.past_end(0);
     queue_.commit_unseen();
     const uint64_t digest = audit != nullptr ? audit->on_send(qp_, entry, queue_.occupied()) : 0;
     const Duration delay = flushing ? Duration{} : apply_faults(entry) + (audit != nullptr ? kStrictDelay : Duration{});
@@ -102,14 +102,14 @@ void Oversight::admit(uint32_t count) {
 }
 
 void Oversight::release(Instant now) {
-  Audit* audit = context_.adapter().audit();
+  inspect::Audit* audit = context_.adapter().audit();
   const bool flushing = qp_.state >= IBV_QPS_SQE;
   for (; !held_.empty() && (held_.front().due <= now || flushing); held_.pop_front()) {
-    nic::SendEntry& entry = queue_.reveal_next();
+    engine::SendEntry& entry = queue_.reveal_next();
     if (audit != nullptr && !flushing && !audit->before_sending(qp_, entry, held_.front().digest))
       replace_with(IBV_WC_LOC_PROT_ERR, entry);
   }
-  if (!held_.empty()) context_.nic().attend_by(held_.front().due, nic::Subject::kQp, qp_.qpn.index());
+  if (!held_.empty()) context_.nic().attend_by(held_.front().due, engine::Subject::kQp, qp_.qpn.index());
 }
 
 }  // namespace uroce::verbs

@@ -4,7 +4,7 @@
 
 #include <deque>
 
-#include "fault/injector.h"
+#include "inspect/fault/injector.h"
 #include "verbs/context.h"
 
 namespace uroce::verbs {
@@ -14,7 +14,8 @@ inline constexpr std::chrono::microseconds kStrictDelay{50};
 
 class Oversight : Immovable {
  public:
-  Oversight(Context& context, nic::QpContext& qp, nic::SendQueue& queue) : context_(context), qp_(qp), queue_(queue) {}
+  Oversight(Context& context, engine::QpContext& qp, engine::SendQueue& queue)
+      : context_(context), qp_(qp), queue_(queue) {}
 
   // Takes over entries that are filled in past the queue's end.
   void admit(uint32_t count);
@@ -29,15 +30,15 @@ class Oversight : Immovable {
   };
 
   // Each gives how long the request is held up.
-  Duration apply_faults(nic::SendEntry& entry);
-  Duration force_not_ready(nic::SendEntry& entry, const fault::Occasion& occasion);
-  Duration lose_in_shared_memory(nic::SendEntry& entry, fault::Occasion occasion);
-  bool is_reliable() const { return (nic::type_bit(qp_.type) & nic::kReliableTypes) != 0; }
-  void decide(nic::SendEntry& entry, ibv_wc_status status, const fault::Spec& cause);
+  Duration apply_faults(engine::SendEntry& entry);
+  Duration force_not_ready(engine::SendEntry& entry, const fault::Occasion& occasion);
+  Duration lose_in_shared_memory(engine::SendEntry& entry, fault::Occasion occasion);
+  bool is_reliable() const { return (engine::type_bit(qp_.type) & engine::kReliableTypes) != 0; }
+  void decide(engine::SendEntry& entry, ibv_wc_status status, const fault::Spec& cause);
 
   Context& context_;
-  nic::QpContext& qp_;
-  nic::SendQueue& queue_;
+  engine::QpContext& qp_;
+  engine::SendQueue& queue_;
   std::deque<Held> held_;
   uint64_t requests_ = 0;
 };

@@ -2,8 +2,8 @@
 
 #include <nlohmann/json.hpp>
 
-#include "inquiry/inquiry.h"
-#include "nic/loopback.h"
+#include "engine/loopback.h"
+#include "inspect/admin/inquiry.h"
 #include "verbs/process.h"
 
 namespace uroce::verbs {
@@ -20,7 +20,7 @@ std::map<std::string, uint64_t> own_port_counters(Adapter* adapter, Endpoint por
   uint64_t bad_pkeys = 0;
   if (adapter != nullptr) {
     traffic.add(adapter->meters().by_port()[{port.device, port.port}]);
-    if (port == nic::kNetdevPort) wire.add(adapter->wire().counters());
+    if (port == engine::kNetdevPort) wire.add(adapter->wire().counters());
     times_down = adapter->nic().segment().ports.at(port.device)[port.port].times_down;
     bad_pkeys = adapter->nic().segment().ports.at(port.device)[port.port].bad_pkeys;
   }
@@ -51,7 +51,7 @@ Words port_counter_names() {
 std::map<std::string, uint64_t> port_counters(Endpoint port) {
   std::map<std::string, uint64_t> totals = own_port_counters(nullptr, port);
   const ControlReleased for_our_own_answer;
-  for (const auto& [pid, text] : host::ask_all(fmt::format("port {} {}", port.device, port.port))) {
+  for (const auto& [pid, text] : admin::ask_all(fmt::format("port {} {}", port.device, port.port))) {
     const Json counters = Json::parse(text.value_or(""), nullptr, false);
     for (auto& [name, total] : totals) total += counters.is_object() ? counters.value(name, uint64_t{0}) : 0;
   }

@@ -7,7 +7,7 @@
 #include <thread>
 
 #include "diag/ledger.h"
-#include "fault/injector.h"
+#include "inspect/fault/injector.h"
 #include "verbs/qp.h"
 
 namespace uroce::verbs {

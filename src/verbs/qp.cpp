@@ -2,8 +2,8 @@
 
 #include <fmt/format.h>
 
-#include "nic/failure.h"
-#include "nic/names.h"
+#include "engine/failure.h"
+#include "engine/names.h"
 #include "verbs/attributes.h"
 #include "verbs/xrc_receive_qp.h"
 
@@ -14,24 +14,25 @@ bool receives_messages(const ibv_qp_init_attr_ex& attr) { return attr.qp_type !=
 
 void check_type(const Profile& profile, ibv_qp_type type) {
   const uint32_t offered = offered_qp_types(profile);
-  if ((offered & nic::type_bit(type == IBV_QPT_XRC_RECV ? IBV_QPT_XRC_SEND : type)) != 0) return;
+  if ((offered & engine::type_bit(type == IBV_QPT_XRC_RECV ? IBV_QPT_XRC_SEND : type)) != 0) return;
   std::vector<std::string_view> names;
   for (const ibv_qp_type other : {IBV_QPT_RC, IBV_QPT_UC, IBV_QPT_UD, IBV_QPT_XRC_SEND}) {
-    if ((offered & nic::type_bit(other)) != 0) names.push_back(other == IBV_QPT_XRC_SEND ? "XRC" : nic::name_of(other));
+    if ((offered & engine::type_bit(other)) != 0)
+      names.push_back(other == IBV_QPT_XRC_SEND ? "XRC" : engine::name_of(other));
   }
   refuse(rule::kUnsupported, "this device has no QPs of type {} ({}); it has {}", static_cast<unsigned>(type),
-         nic::name_of(type), fmt::to_string(fmt::join(names, ", ")));
+         engine::name_of(type), fmt::to_string(fmt::join(names, ", ")));
 }
 
 uint64_t offered_send_ops(const Profile& profile, ibv_qp_type type) {
   uint64_t flags = 0;
   for (uint32_t opcodes = offered_opcodes(profile, type); opcodes != 0; opcodes &= opcodes - 1)
-    flags |= nic::kOpcodes[std::countr_zero(opcodes)].send_op_flag;
+    flags |= engine::kOpcodes[std::countr_zero(opcodes)].send_op_flag;
   return flags;
 }
 
-nic::Stripe stripe_for(ibv_qp_type type, const Pd& pd, const Cq& send_cq) {
-  if (type == IBV_QPT_UD) return net::kWireStripe;
+engine::Stripe stripe_for(ibv_qp_type type, const Pd& pd, const Cq& send_cq) {
+  if (type == IBV_QPT_UD) return roce::kWireStripe;
   return pd.thread_domain() != nullptr ? pd.thread_domain()->stripe() : send_cq.stripe();
 }
 
@@ -76,12 +77,12 @@ Qp::Qp(Context& context, ibv_qp_init_attr_ex& attr, const ExtendedQp& operations
                     "send_ops_flags on this QP type");
     batch_ = std::make_unique<Batch>(attr.send_ops_flags);
   }
-  nic::Nic& nic = context.nic();
+  engine::Nic& nic = context.nic();
   shared_.pd = pd_->protection();
   if (srq_) {
     shared_.inbox = srq_->inbox();
   } else if (recv_cq_) {
-    receives_.emplace(nic.self(), nic.heap(), shared_.receives, nic::ReceiveQueue::Order::kAsPosted,
+    receives_.emplace(nic.self(), nic.heap(), shared_.receives, engine::ReceiveQueue::Order::kAsPosted,
                       cap_.usable.max_recv_wr, cap_.usable.max_recv_sge);
     shared_.inbox = {nic.segment().offset_of(&shared_.receives), shared_.pd, 0, 0};
   }
@@ -99,7 +100,7 @@ Qp::Qp(Context& context, ibv_qp_init_attr_ex& attr, const ExtendedQp& operations
   qp_base.recv_cq = attr.recv_cq;
   qp_base.srq = attr.srq;
   qp_base.qp_num = entry_.number().raw();
-  if (Audit* audit = adapter_.audit()) audit->add_qp(&qp_base, asked);
+  if (inspect::Audit* audit = adapter_.audit()) audit->add_qp(&qp_base, asked);
 }
 
 Status Qp::post_receives(ibv_recv_wr*& wr) noexcept {
@@ -123,7 +124,7 @@ void Qp::modify(const ibv_qp_attr& attr, int mask) {
   const QpChange change{owner(), shared_, attr, mask};
   {
     const std::lock_guard lock{sender_.lock()};
-    nic::Transport& transport = sender_.transport();
+    engine::Transport& transport = sender_.transport();
     if (change.from() == IBV_QPS_SQD && change.to() != IBV_QPS_ERR && change.to() != IBV_QPS_RESET &&
         transport.under_way()) {
       refuse(rule::kQpTransition, "QP {:#x} has not finished draining", qp_base.qp_num);
@@ -159,9 +160,9 @@ void Qp::query(ibv_qp_attr& attr, ibv_qp_init_attr& init_attr) {
   qp_base.state = attr.qp_state;
 }
 
-void Qp::attach(const wire::Gid& group) {
+void Qp::attach(const proto::Gid& group) {
   if (shared_.type != IBV_QPT_UD)
-    refuse(rule::kMulticastGroup, "QP {:#x} is {}", qp_base.qp_num, nic::name_of(shared_.type));
+    refuse(rule::kMulticastGroup, "QP {:#x} is {}", qp_base.qp_num, engine::name_of(shared_.type));
   adapter_.groups().attach(owner(), entry_.number(), group);
   // Senders look for members only in processes that they know of.
   adapter_.await_contact(kAllSlots);
@@ -185,11 +186,11 @@ void Qp::discard_work() {
   const std::lock_guard lock{sender_.lock()};
   sender_.transport().stop();
   sender_.transport().start_at(Psn{0});
-  send_cq_->queue().purge(nic::Subject::kQp, qpn);
-  if (recv_cq_) recv_cq_->queue().purge(nic::Subject::kQp, qpn);
+  send_cq_->queue().purge(engine::Subject::kQp, qpn);
+  if (recv_cq_) recv_cq_->queue().purge(engine::Subject::kQp, qpn);
   sender_.forget_requests();
-  if (Audit* audit = adapter_.audit()) audit->reset(&qp_base);
-  owner().nic().segment().failures[qpn.index()].state = nic::Failure::State::kNone;
+  if (inspect::Audit* audit = adapter_.audit()) audit->reset(&qp_base);
+  owner().nic().segment().failures[qpn.index()].state = engine::Failure::State::kNone;
   if (receives_) receives_->reset();
   if (srq_) srq_->queue().drop_orphans(qpn.index());
   if (sender_.has_bound_windows()) owner().nic().keys().unbind_windows_of(qpn);
@@ -228,10 +229,10 @@ void Qp::look_after_sends() {
   if (fault::is_watching()) sender_.run(now);
   if (shared_.state != IBV_QPS_RTS || sender_.queue().depth() == 0 || !sender_.queue().is_jammed())
     return complain_of_jam_at_.reset();
-  if (!complain_of_jam_at_) complain_of_jam_at_ = now + 2 * nic::kLongWait;
+  if (!complain_of_jam_at_) complain_of_jam_at_ = now + 2 * engine::kLongWait;
   if (*complain_of_jam_at_ == kNever) return;
   if (now < *complain_of_jam_at_)
-    return owner().nic().attend_by(*complain_of_jam_at_, nic::Subject::kQp, shared_.qpn.index());
+    return owner().nic().attend_by(*complain_of_jam_at_, engine::Subject::kQp, shared_.qpn.index());
   complain_of_jam_at_ = kNever;
   warn(diag::Origin::posted_from(sender_.queue().past_end(UINT32_MAX).posted_from),
        reject(rule::kSendQueueJammed, "all {} of its slots hold unsignalled requests", sender_.queue().depth()),
@@ -242,7 +243,7 @@ void Qp::attend() {
   if (!shared_.on_wire) follow_addresses();
   look_after_sends();
   const uint32_t events = shared_.events.exchange(0);
-  nic::explain_failure(owner().nic().segment(), shared_.qpn.index(), symptom_of(events));
+  engine::explain_failure(owner().nic().segment(), shared_.qpn.index(), symptom_of(events));
   raise(events);
   if (shared_.state != IBV_QPS_ERR) return;
   flush();
@@ -255,8 +256,8 @@ void Qp::attend() {
 }
 
 void Qp::fail(Status cause) {
-  nic::record_failure(owner().nic().self(), shared_, cause, true);
-  if (nic::fail_qp(owner().nic().self(), shared_)) raise(1U << IBV_EVENT_QP_FATAL);
+  engine::record_failure(owner().nic().self(), shared_, cause, true);
+  if (engine::fail_qp(owner().nic().self(), shared_)) raise(1U << IBV_EVENT_QP_FATAL);
 }
 
 void Qp::fail_if_using(const Cq& cq, Status cause) {
@@ -267,7 +268,7 @@ void Qp::fail_if_using(const Srq& srq, Status cause) {
   if (srq_.get() == &srq) fail(cause);
 }
 
-void Qp::recover(Slot dead, const std::unordered_set<const nic::ReceiveEntry*>& completed) {
+void Qp::recover(Slot dead, const std::unordered_set<const engine::ReceiveEntry*>& completed) {
   if (receives_) {
     const std::lock_guard no_polling{recv_cq_->queue().lock()};
     receives_->reap(dead, completed);

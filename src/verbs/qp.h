@@ -9,7 +9,7 @@
 
 namespace uroce::verbs {
 
-class Qp final : public QpHandle, public nic::Attendee {
+class Qp final : public QpHandle, public engine::Attendee {
  public:
   // Writes the granted capacities back.
   Qp(Context& context, ibv_qp_init_attr_ex& attr, const ExtendedQp& operations);
@@ -18,18 +18,18 @@ class Qp final : public QpHandle, public nic::Attendee {
   static Qp& of(ibv_qp* pointer) { return *static_cast<Qp*>(reinterpret_cast<ibv_qp_ex*>(pointer)); }
 
   bool inherited() const { return adapter_.inherited(); }
-  const nic::QpContext& shared() const { return shared_; }
+  const engine::QpContext& shared() const { return shared_; }
   Cq& send_cq() const { return *send_cq_.get(); }
   Cq* recv_cq() const { return recv_cq_.get(); }
-  const nic::ReceiveQueue* receives() const { return receives_ ? &*receives_ : nullptr; }
+  const engine::ReceiveQueue* receives() const { return receives_ ? &*receives_ : nullptr; }
   Sender& sender() { return sender_; }
   Batch* batch() { return batch_.get(); }  // Null unless the QP was made with send_ops_flags.
   Status post_receives(ibv_recv_wr*& wr) noexcept;
 
   void modify(const ibv_qp_attr& attr, int mask) override;
   void query(ibv_qp_attr& attr, ibv_qp_init_attr& init_attr) override;
-  void attach(const wire::Gid& group);
-  void detach(const wire::Gid& group) { adapter_.groups().detach(entry_.number(), group); }
+  void attach(const proto::Gid& group);
+  void detach(const proto::Gid& group) { adapter_.groups().detach(entry_.number(), group); }
   void retire() override;
 
   // Has a UD QP that is on the wire listen at each address that its port has now.
@@ -38,7 +38,7 @@ class Qp final : public QpHandle, public nic::Attendee {
   void fail_if_using(const Srq& srq, Status cause);
   // Carries out what only --strict has held back, since a card would have by now.
   void catch_up();
-  void recover(Slot dead, const std::unordered_set<const nic::ReceiveEntry*>& completed);
+  void recover(Slot dead, const std::unordered_set<const engine::ReceiveEntry*>& completed);
 
  private:
   void attend() override;
@@ -59,9 +59,9 @@ class Qp final : public QpHandle, public nic::Attendee {
   std::optional<Instant> complain_of_jam_at_;
 
   QpEntry entry_;
-  nic::QpContext& shared_;
+  engine::QpContext& shared_;
   Sender sender_;
-  std::optional<nic::ReceiveQueue> receives_;
+  std::optional<engine::ReceiveQueue> receives_;
   std::unique_ptr<Batch> batch_;
 };
 

@@ -5,14 +5,14 @@
 #include <vector>
 
 #include "diag/explain.h"
-#include "nic/names.h"
-#include "wire/timers.h"
+#include "engine/names.h"
+#include "proto/timers.h"
 
 namespace uroce::verbs {
 namespace {
 
-using nic::name_of;
-using nic::type_bit;
+using engine::name_of;
+using engine::type_bit;
 
 constexpr uint32_t kUd = type_bit(IBV_QPT_UD);
 constexpr uint32_t kRc = type_bit(IBV_QPT_RC);
@@ -103,7 +103,7 @@ Pkey pkey_for_qp(const Device& device, uint8_t port, uint32_t index) {
 
 }  // namespace
 
-QpChange::QpChange(Context& context, nic::QpContext& qp, const ibv_qp_attr& attr, int mask)
+QpChange::QpChange(Context& context, engine::QpContext& qp, const ibv_qp_attr& attr, int mask)
     : qp_(qp),
       attr_(attr),
       mask_(without_ignored(mask, qp.type)),
@@ -171,7 +171,7 @@ void QpChange::check_values(const Profile& profile) const {
   const ibv_mtu largest = profile.ignores(rule::kPathMtuRange) ? IBV_MTU_4096 : port_mtu_;
   if (has(IBV_QP_PATH_MTU) && (attr_.path_mtu < IBV_MTU_256 || attr_.path_mtu > largest)) {
     refuse(rule::kPathMtuRange, "path_mtu is {}; it must be from IBV_MTU_256 (1) to IBV_MTU_{} ({})",
-           static_cast<unsigned>(attr_.path_mtu), wire::mtu_bytes(largest), static_cast<unsigned>(largest));
+           static_cast<unsigned>(attr_.path_mtu), proto::mtu_bytes(largest), static_cast<unsigned>(largest));
   }
   if (has(IBV_QP_MAX_QP_RD_ATOMIC))
     check_at_most(attr_.max_rd_atomic, "max_rd_atomic", profile.max_qp_init_rd_atom, "max_qp_init_rd_atom");
@@ -224,14 +224,14 @@ void QpChange::apply() const {
   qp_.state.compare_exchange_strong(expected, to_);
 }
 
-ibv_qp_attr current_attributes(const nic::QpContext& qp) {
+ibv_qp_attr current_attributes(const engine::QpContext& qp) {
   ibv_qp_attr attr = qp.attr;
   attr.qp_state = attr.cur_qp_state = qp.state;
   attr.rq_psn = qp.expected_psn.raw();
   return attr;
 }
 
-void clear_attributes(nic::QpContext& qp) {
+void clear_attributes(engine::QpContext& qp) {
   qp.attr = {};
   qp.on_wire = qp.wire_requested = false;
   qp.route = {.from = {qp.route.from.device, 0}};

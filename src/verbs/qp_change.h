@@ -1,7 +1,7 @@
 // The QP state machine: which transitions exist, which attributes each takes, and their ranges.
 #pragma once
 
-#include "nic/segment.h"
+#include "engine/segment.h"
 #include "verbs/context.h"
 
 namespace uroce::verbs {
@@ -10,7 +10,7 @@ namespace uroce::verbs {
 // It may let go of the control lock meanwhile.
 class QpChange {
  public:
-  QpChange(Context& context, nic::QpContext& qp, const ibv_qp_attr& attr, int mask);
+  QpChange(Context& context, engine::QpContext& qp, const ibv_qp_attr& attr, int mask);
 
   ibv_qp_state from() const { return from_; }
   ibv_qp_state to() const { return to_; }
@@ -23,21 +23,21 @@ class QpChange {
   void check_values(const Profile& profile) const;
   void copy_attributes() const;
 
-  nic::QpContext& qp_;
+  engine::QpContext& qp_;
   const ibv_qp_attr& attr_;
   int mask_;
   ibv_qp_state from_;
   ibv_qp_state to_;
-  nic::Route route_;
+  engine::Route route_;
   Pkey pkey_;
   ibv_mtu port_mtu_{};
   bool unplugged_ = false;
 };
 
 // What ibv_query_qp reports of the shared state.
-ibv_qp_attr current_attributes(const nic::QpContext& qp);
+ibv_qp_attr current_attributes(const engine::QpContext& qp);
 
 // Back to a new QP's attributes. No visitor may be inside.
-void clear_attributes(nic::QpContext& qp);
+void clear_attributes(engine::QpContext& qp);
 
 }  // namespace uroce::verbs

@@ -10,22 +10,22 @@ class QpEntry : Immovable {
   QpEntry(Context& context, ibv_qp_type type)
       : nic_(context.nic()),
         quota_(context.device().usage().qps, context.profile().max_qp, "max_qp"),
-        index_(nic_, nic::Subject::kQp),
+        index_(nic_, engine::Subject::kQp),
         shared_(*std::construct_at(&nic_.segment().qps[index_.get()])),
         meters_(context.adapter().meters()),
         tally_(meters_.open(shared_)) {
     shared_.type = type;
     // Until it is on a port, its device is known all the same.
     shared_.route.from.device = context.device().index();
-    nic_.segment().failures[index_.get()].state = nic::Failure::State::kNone;
+    nic_.segment().failures[index_.get()].state = engine::Failure::State::kNone;
   }
   ~QpEntry() { meters_.close(shared_); }
 
-  nic::QpContext& shared() const { return shared_; }
+  engine::QpContext& shared() const { return shared_; }
   diag::Tally& tally() const { return tally_; }
   QueueNumber number() const { return index_.number(); }
 
-  void publish(nic::Attendee& attendee) {
+  void publish(engine::Attendee& attendee) {
     shared_.qpn = number();
     shared_.attendee = &attendee;
   }
@@ -39,11 +39,11 @@ class QpEntry : Immovable {
   }
 
  private:
-  nic::Nic& nic_;
+  engine::Nic& nic_;
   Quota quota_;
-  nic::Nic::TableIndex index_;
-  nic::QpContext& shared_;
-  Meters& meters_;
+  engine::Nic::TableIndex index_;
+  engine::QpContext& shared_;
+  inspect::Meters& meters_;
   diag::Tally& tally_;
 };
 

@@ -39,7 +39,7 @@ Registry::Entry Registry::extract(uint32_t id) {
 }
 
 void Registry::dispose(Entry entry) {
-  Audit* audit = entry.object->owner().adapter().audit();
+  inspect::Audit* audit = entry.object->owner().adapter().audit();
   if (audit == nullptr) return;
   audit->remove(entry.pointer);
   void* memory = dynamic_cast<void*>(entry.object.get());

@@ -6,10 +6,10 @@
 namespace uroce::verbs {
 namespace {
 
-using nic::Operation;
+using engine::Operation;
 
 // ibv_send_wr has no fields for these.
-constexpr uint32_t kBuilderOnly = 1U << nic::kWrFlush | 1U << IBV_WR_ATOMIC_WRITE;
+constexpr uint32_t kBuilderOnly = 1U << engine::kWrFlush | 1U << IBV_WR_ATOMIC_WRITE;
 constexpr uint8_t kStatesBeforeRts = (1 << IBV_QPS_RTS) - 1;
 
 // The ibv_wr_ calls give inline data no key, so there the flag always counts.
@@ -20,7 +20,7 @@ uint8_t heeded_flags(const Profile& profile, const ibv_qp_init_attr_ex& attr) {
 
 }  // namespace
 
-Sender::Sender(Context& context, const QpEntry& entry, Cq& cq, nic::Stripe stripe, const ibv_qp_init_attr_ex& attr)
+Sender::Sender(Context& context, const QpEntry& entry, Cq& cq, engine::Stripe stripe, const ibv_qp_init_attr_ex& attr)
     : context_(context),
       nic_(context.nic()),
       stripe_(stripe),
@@ -38,9 +38,9 @@ Sender::Sender(Context& context, const QpEntry& entry, Cq& cq, nic::Stripe strip
       queue_(context.nic().self(), context.nic().heap(), entry.number(), cq.queue().context(), cap_, entry.tally()),
       direct_(context.nic(), context.adapter().backlog(), context.adapter().wire(), qp_, queue_, stripe) {}
 
-void Sender::use_wire(net::Wire& wire) {
+void Sender::use_wire(roce::Wire& wire) {
   transport_ = &on_wire_.emplace(wire, qp_, &queue_);
-  lock_ = &nic_.lock_of(net::kWireStripe);
+  lock_ = &nic_.lock_of(roce::kWireStripe);
 }
 
 void Sender::use_shared_memory() {
@@ -94,7 +94,7 @@ bool Sender::post_express(const ibv_send_wr& wr, const void* posted_from) {
 
 template <ibv_wr_opcode kOpcode>
 bool Sender::post_express_as(const ibv_send_wr& wr, const void* posted_from) {
-  constexpr const nic::OpcodeInfo& kInfo = nic::kOpcodes[kOpcode];
+  constexpr const engine::OpcodeInfo& kInfo = engine::kOpcodes[kOpcode];
   const auto flags = static_cast<uint8_t>((wr.send_flags & heeded_flags_) | forced_flags_);
   const uint32_t length = wr.sg_list->length;
   const uint32_t longest = (flags & IBV_SEND_INLINE) == 0
@@ -102,7 +102,7 @@ bool Sender::post_express_as(const ibv_send_wr& wr, const void* posted_from) {
                                : (kInfo.fetches() ? 0 : std::min(cap_.max_inline_data, largest_message_));
   if (length == 0 || length > longest || cap_.max_send_sge == 0 || (offered_opcodes_ >> kOpcode & 1) == 0) [[unlikely]]
     return false;
-  std::optional<nic::LateBell> after_our_completion;
+  std::optional<engine::LateBell> after_our_completion;
   if (kInfo.operation == Operation::kSend || kInfo.immediate) after_our_completion.emplace();
   if (!direct_.express().carry<kOpcode>(wr, flags)) [[unlikely]]
     return false;
@@ -138,11 +138,11 @@ Status Sender::accept(const ibv_send_wr& wr, Via via, uint32_t ahead) {
 Status Sender::take(const ibv_send_wr& wr, Via via, uint32_t ahead) {
   const auto opcode = static_cast<unsigned>(wr.opcode);
   const uint32_t offered = via == Via::kBuilder ? offered_opcodes_ : offered_opcodes_ & ~kBuilderOnly;
-  if (opcode >= nic::kOpcodes.size() || (offered >> opcode & 1) == 0) [[unlikely]]
+  if (opcode >= engine::kOpcodes.size() || (offered >> opcode & 1) == 0) [[unlikely]]
     return refuse_opcode(opcode);
   if (is_full(ahead)) [[unlikely]]
     return refuse_full_queue(ahead);
-  nic::SendEntry& entry = queue_.past_end(ahead);
+  engine::SendEntry& entry = queue_.past_end(ahead);
   entry.wr_id = wr.wr_id;
   entry.posted_from = posted_from_;
   entry.opcode = static_cast<uint8_t>(opcode);
@@ -156,8 +156,8 @@ Status Sender::take(const ibv_send_wr& wr, Via via, uint32_t ahead) {
   return status;
 }
 
-Status Sender::take_data(const ibv_send_wr& wr, nic::SendEntry& entry) const {
-  const nic::OpcodeInfo& info = entry.info();
+Status Sender::take_data(const ibv_send_wr& wr, engine::SendEntry& entry) const {
+  const engine::OpcodeInfo& info = entry.info();
   if (static_cast<uint32_t>(wr.num_sge) > cap_.max_send_sge) [[unlikely]]  // A negative count fails too.
     return reject(rule::kSendSgeLimit,
                   "wr.num_sge is {}, QP {:#x} allows {} (max_send_sge); the send queue is not full ({} of {})",
@@ -190,7 +190,7 @@ Status Sender::take_data(const ibv_send_wr& wr, nic::SendEntry& entry) const {
   return {};
 }
 
-Status Sender::take_target(const ibv_send_wr& wr, Via via, nic::SendEntry& entry) {
+Status Sender::take_target(const ibv_send_wr& wr, Via via, engine::SendEntry& entry) {
   if (qp_.type == IBV_QPT_UD) {
     const auto* ah = static_cast<const Ah*>(wr.wr.ud.ah);
     if (ah == nullptr || ah->protection() != qp_.pd) [[unlikely]]
@@ -198,7 +198,7 @@ Status Sender::take_target(const ibv_send_wr& wr, Via via, nic::SendEntry& entry
     entry.datagram() = {ah->route(), QueueNumber{wr.wr.ud.remote_qpn}, wr.wr.ud.remote_qkey};
     return {};
   }
-  const nic::OpcodeInfo& info = entry.info();
+  const engine::OpcodeInfo& info = entry.info();
   const QueueNumber srq{wr.qp_type.xrc.remote_srqn};
   if (info.needs_read_depth() && qp_.attr.max_rd_atomic == 0) [[unlikely]]
     return reject(rule::kSendReadDepth, "{} needs a read depth, and max_rd_atomic of QP {:#x} is 0", info.name,
@@ -227,7 +227,7 @@ Status Sender::take_target(const ibv_send_wr& wr, Via via, nic::SendEntry& entry
                        bind.mw_access_flags,
                        bind.addr,
                        bind.length,
-                       via == Via::kBindMw ? nic::KeyKind::kWindow1 : nic::KeyKind::kWindow2};
+                       via == Via::kBindMw ? engine::KeyKind::kWindow1 : engine::KeyKind::kWindow2};
       has_bound_windows_ = true;
       break;
     }

@@ -1,7 +1,7 @@
 // A QP's send side: checks each work request before accepting it, then hands the queue to the transport.
 #pragma once
 
-#include "direct/requester.h"
+#include "transport/local/requester.h"
 #include "verbs/cq.h"
 #include "verbs/oversight.h"
 #include "verbs/qp_entry.h"
@@ -13,20 +13,20 @@ class Sender : Immovable {
   // Some requests can be made through only one of these.
   enum class Via : uint8_t { kPostSend, kBindMw, kBuilder };
 
-  Sender(Context& context, const QpEntry& entry, Cq& cq, nic::Stripe stripe, const ibv_qp_init_attr_ex& attr);
+  Sender(Context& context, const QpEntry& entry, Cq& cq, engine::Stripe stripe, const ibv_qp_init_attr_ex& attr);
 
   // Leaves `wr` at the request that is refused. Those before it stay posted, unless they came from a builder.
   Status post(ibv_send_wr*& wr, Via via, const void* posted_from) noexcept;
 
   // Only while the QP cannot send. They need the control lock, and no other.
-  void use_wire(net::Wire& wire);
+  void use_wire(roce::Wire& wire);
   void use_shared_memory();
 
   Spinlock& lock() { return *lock_; }
 
   // These need lock().
-  nic::Transport& transport() { return *transport_; }
-  nic::SendQueue& queue() { return queue_; }
+  engine::Transport& transport() { return *transport_; }
+  engine::SendQueue& queue() { return queue_; }
   // Runs the transport, with those held-back requests that are due by then.
   void run(Instant now);
   void forget_requests();
@@ -50,10 +50,10 @@ class Sender : Immovable {
   [[gnu::cold, gnu::noinline]] void commit_watched(uint32_t count);
   Status accept(const ibv_send_wr& wr, Via via, uint32_t ahead);
   Status take(const ibv_send_wr& wr, Via via, uint32_t ahead);
-  Status take_data(const ibv_send_wr& wr, nic::SendEntry& entry) const;
-  Status take_target(const ibv_send_wr& wr, Via via, nic::SendEntry& entry);
-  Status check_atomic_buffer(nic::SendEntry& entry) const;
-  [[gnu::noinline]] Status check_early(nic::SendEntry& entry) const;
+  Status take_data(const ibv_send_wr& wr, engine::SendEntry& entry) const;
+  Status take_target(const ibv_send_wr& wr, Via via, engine::SendEntry& entry);
+  Status check_atomic_buffer(engine::SendEntry& entry) const;
+  [[gnu::noinline]] Status check_early(engine::SendEntry& entry) const;
   [[gnu::cold, gnu::noinline]] Status refuse_state(ibv_qp_state state) const;
   [[gnu::cold, gnu::noinline]] Status refuse_opcode(unsigned opcode) const;
   [[gnu::cold, gnu::noinline]] Status refuse_full_queue(uint32_t ahead);
@@ -61,10 +61,10 @@ class Sender : Immovable {
   [[gnu::cold, gnu::noinline]] Status accept_to_fail(const ibv_send_wr& wr, uint32_t ahead, Status cause);
 
   Context& context_;
-  nic::Nic& nic_;
-  nic::Stripe stripe_;
+  engine::Nic& nic_;
+  engine::Stripe stripe_;
   Spinlock* lock_;
-  nic::QpContext& qp_;
+  engine::QpContext& qp_;
   const Profile& profile_;
   ibv_qp_cap cap_;
   uint32_t offered_opcodes_;
@@ -76,11 +76,11 @@ class Sender : Immovable {
   Quirks quirks_;
   bool has_bound_windows_ = false;
   const void* posted_from_ = nullptr;
-  nic::SendQueue queue_;
+  engine::SendQueue queue_;
   std::unique_ptr<Oversight> oversight_;
-  direct::Requester direct_;
-  std::optional<net::Wire::Attachment> on_wire_;
-  nic::Transport* transport_ = &direct_;
+  local::Requester direct_;
+  std::optional<roce::Wire::Attachment> on_wire_;
+  engine::Transport* transport_ = &direct_;
 };
 
 }  // namespace uroce::verbs

@@ -1,10 +1,10 @@
 // The cold side of posting: the checks that only some NICs make, and what becomes of a request that fails one.
 #include <fmt/format.h>
 
-#include "nic/gather.h"
-#include "nic/names.h"
+#include "engine/gather.h"
+#include "engine/names.h"
+#include "proto/timers.h"
 #include "verbs/sender.h"
-#include "wire/timers.h"
 
 namespace uroce::verbs {
 
@@ -17,20 +17,20 @@ Status Sender::refuse_state(ibv_qp_state state) const {
   if (state == IBV_QPS_ERR)
     return reject(rule::kSendInError, "QP {:#x} is in ERR, where this NIC flushes nothing new", qp_.qpn.raw());
   constexpr auto kMissing = std::to_array<std::string_view>({"INIT, RTR and RTS", "RTR and RTS", "RTS"});
-  return reject(rule::kSendState, "QP {:#x} is in {}; it has yet to be moved to {}", qp_.qpn.raw(), nic::name_of(state),
-                kMissing.at(state));
+  return reject(rule::kSendState, "QP {:#x} is in {}; it has yet to be moved to {}", qp_.qpn.raw(),
+                engine::name_of(state), kMissing.at(state));
 }
 
 Status Sender::refuse_opcode(unsigned opcode) const {
-  if (opcode >= nic::kOpcodes.size() || nic::kOpcodes[opcode].name.empty())
+  if (opcode >= engine::kOpcodes.size() || engine::kOpcodes[opcode].name.empty())
     return reject(rule::kSendOpcode, "this device has no opcode {}", opcode);
-  const nic::OpcodeInfo& info = nic::kOpcodes[opcode];
-  if ((info.qp_types & nic::type_bit(qp_.type)) == 0)
-    return reject(rule::kSendOpcode, "a {} QP cannot do {}", nic::name_of(qp_.type), info.name);
+  const engine::OpcodeInfo& info = engine::kOpcodes[opcode];
+  if ((info.qp_types & engine::type_bit(qp_.type)) == 0)
+    return reject(rule::kSendOpcode, "a {} QP cannot do {}", engine::name_of(qp_.type), info.name);
   if ((offered_opcodes_ >> opcode & 1) != 0)
     return reject(rule::kSendOpcode, "{} exists only among the ibv_wr_ calls", info.name);
   if (info.is_atomic()) return reject(rule::kSendAtomic, "{} is not offered: atomic_cap is NONE", info.name);
-  if (info.operation == nic::Operation::kBind && profile_.max_mw == 0)
+  if (info.operation == engine::Operation::kBind && profile_.max_mw == 0)
     return reject(rule::kSendOpcode, "{} is not offered: max_mw is 0", info.name);
   return reject(rule::kSendOpcode, "{} is not offered by this {}device, and no query says so", info.name,
                 profile_.transport == Fabric::kIwarp ? "iWARP " : "");
@@ -39,17 +39,17 @@ Status Sender::refuse_opcode(unsigned opcode) const {
 Status Sender::refuse_full_queue(uint32_t ahead) {
   // Some programs post until they are refused, again and again.
   if (!diag::would_show(rule::kSendQueueFull)) return {&rule::kSendQueueFull};
-  std::array<uint32_t, nic::kOpcodes.size()> by_opcode{};
+  std::array<uint32_t, engine::kOpcodes.size()> by_opcode{};
   uint32_t unsignalled = 0;
   for (uint32_t back = 1; back <= queue_.depth(); ++back) {
-    const nic::SendEntry& entry = queue_.past_end(ahead - back);
+    const engine::SendEntry& entry = queue_.past_end(ahead - back);
     ++by_opcode.at(entry.opcode);
     if (!entry.has(IBV_SEND_SIGNALED)) ++unsignalled;
   }
   fmt::basic_memory_buffer<char, diag::kReasonBytes> census;
   for (size_t opcode = 0; opcode < by_opcode.size(); ++opcode) {
-    if (by_opcode[opcode] != 0 && !nic::kOpcodes[opcode].name.empty())
-      fmt::format_to(fmt::appender{census}, ", {} {}", by_opcode[opcode], nic::kOpcodes[opcode].name);
+    if (by_opcode[opcode] != 0 && !engine::kOpcodes[opcode].name.empty())
+      fmt::format_to(fmt::appender{census}, ", {} {}", by_opcode[opcode], engine::kOpcodes[opcode].name);
   }
   return reject(rule::kSendQueueFull,
                 "all {} slots of QP {:#x} are taken{}: {} are unsignalled, {} are unfinished, and {} completions wait "
@@ -58,7 +58,7 @@ Status Sender::refuse_full_queue(uint32_t ahead) {
                 queue_.unfinished() + ahead, queue_.unpolled());
 }
 
-Status Sender::check_atomic_buffer(nic::SendEntry& entry) const {
+Status Sender::check_atomic_buffer(engine::SendEntry& entry) const {
   if (profile_.atomic_buffer == AtomicBuffer::kFirstAligned && entry.sge_count != 0) {
     const ibv_sge& first = *entry.sges();
     if (first.length >= sizeof(uint64_t) && first.addr % sizeof(uint64_t) == 0) return {};
@@ -70,16 +70,16 @@ Status Sender::check_atomic_buffer(nic::SendEntry& entry) const {
   return reject(rule::kAtomicBuffer, "its SGEs hold {} bytes", entry.length);
 }
 
-Status Sender::check_early(nic::SendEntry& entry) const {
-  if (quirks_.checks_datagrams && qp_.type == IBV_QPT_UD && entry.length > wire::mtu_bytes(qp_.attr.path_mtu)) {
+Status Sender::check_early(engine::SendEntry& entry) const {
+  if (quirks_.checks_datagrams && qp_.type == IBV_QPT_UD && entry.length > proto::mtu_bytes(qp_.attr.path_mtu)) {
     return reject(rule::kDatagramLength, "the message is {} bytes, the MTU is {}", entry.length,
-                  wire::mtu_bytes(qp_.attr.path_mtu));
+                  proto::mtu_bytes(qp_.attr.path_mtu));
   }
   if (quirks_.checks_alignment && entry.info().is_atomic() && entry.remote.address % sizeof(uint64_t) != 0)
     return reject(rule::kAtomicAlignment, "address {:#x} is not a multiple of 8", entry.remote.address);
   if (!quirks_.checks_keys) return {};
-  nic::Pieces pieces;
-  const Status status = nic::gather(nic_.segment(), qp_, entry, pieces.data());
+  engine::Pieces pieces;
+  const Status status = engine::gather(nic_.segment(), qp_, entry, pieces.data());
   if (status.ok()) return {};
   const Rule& broken = status.broken == &rule::kKeyRange ? rule::kSendLocalRange : rule::kSendLocalKey;
   return profile_.ignores(broken) ? Status{} : Status{&broken};  // With the reason that the key's check noted.
@@ -90,10 +90,10 @@ Status Sender::accept_to_fail(const ibv_send_wr& wr, uint32_t ahead, Status caus
   const bool dropped = when == Outcome::When::kNever && cause.broken == &rule::kDatagramLength;
   if (when != Outcome::When::kInCompletion && !dropped) return cause;
   if (is_full(ahead)) return refuse_full_queue(ahead);
-  nic::SendEntry& entry = queue_.past_end(ahead);
+  engine::SendEntry& entry = queue_.past_end(ahead);
   entry.wr_id = wr.wr_id;
   entry.posted_from = posted_from_;
-  entry.opcode = nic::kWrDecided;
+  entry.opcode = engine::kWrDecided;
   entry.flags = static_cast<uint8_t>((wr.send_flags | forced_flags_) & IBV_SEND_SIGNALED);
   entry.length = 0;
   entry.status = static_cast<uint8_t>(status);
@@ -101,7 +101,7 @@ Status Sender::accept_to_fail(const ibv_send_wr& wr, uint32_t ahead, Status caus
     warn(cause, "a datagram from QP {:#x} was not delivered", qp_.qpn.raw());
   } else {
     explain(cause, "request {} on QP {:#x} was accepted, and completes with {}", wr.wr_id, qp_.qpn.raw(),
-            nic::name_of(static_cast<ibv_wc_status>(status)));
+            engine::name_of(static_cast<ibv_wc_status>(status)));
   }
   return {};
 }

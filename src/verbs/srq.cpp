@@ -20,9 +20,9 @@ Srq::Srq(Context& context, ibv_srq_init_attr_ex& attr)
       adapter_(context.adapter()),
       quota_(context.device().usage().srqs, context.profile().max_srq, "max_srq"),
       pd_(&context.objects().find<Pd>(checked_pd(attr), context)),
-      index_(context.nic(), nic::Subject::kSrq),
+      index_(context.nic(), engine::Subject::kSrq),
       shared_(*std::construct_at(&context.nic().segment().srqs[index_.get()])),
-      queue_(context.nic().self(), context.nic().heap(), shared_.receives, nic::ReceiveQueue::Order::kAsFinished,
+      queue_(context.nic().self(), context.nic().heap(), shared_.receives, engine::ReceiveQueue::Order::kAsFinished,
              srq_depth(context.profile(), attr.attr.max_wr), srq_sges(context.profile(), attr.attr.max_sge)) {
   const auto given = [&](uint32_t field) { return (attr.comp_mask & field) != 0; };
   const ibv_srq_type type = given(IBV_SRQ_INIT_ATTR_TYPE) ? attr.srq_type : IBV_SRQT_BASIC;
@@ -73,7 +73,7 @@ void Srq::retire() {
   if (is_xrc()) {
     shared_.xrcd = XrcdId::kNone;
     owner().nic().quiesce();
-    cq_->queue().purge(nic::Subject::kSrq, index_.number());
+    cq_->queue().purge(engine::Subject::kSrq, index_.number());
   }
   owner().events().withdraw(debt_);
 }

@@ -5,7 +5,7 @@
 namespace uroce::verbs {
 
 // Posts a chain until one is refused, and leaves `wr` there.
-inline Status post_receives(nic::ReceiveQueue& queue, ibv_recv_wr*& wr) noexcept {
+inline Status post_receives(engine::ReceiveQueue& queue, ibv_recv_wr*& wr) noexcept {
   for (; wr != nullptr; wr = wr->next) {
     if (const Status status = queue.post(*wr); !status.ok()) [[unlikely]]
       return status;
@@ -13,15 +13,15 @@ inline Status post_receives(nic::ReceiveQueue& queue, ibv_recv_wr*& wr) noexcept
   return {};
 }
 
-class Srq final : public Object, public ibv_srq, public nic::Attendee {
+class Srq final : public Object, public ibv_srq, public engine::Attendee {
  public:
   using Public = ibv_srq;
   static constexpr std::string_view kName = "SRQ";
   // Writes the granted sizes back.
   Srq(Context& context, ibv_srq_init_attr_ex& attr);
 
-  nic::ReceiveQueue& queue() { return queue_; }
-  const nic::Inbox& inbox() const { return shared_.inbox; }
+  engine::ReceiveQueue& queue() { return queue_; }
+  const engine::Inbox& inbox() const { return shared_.inbox; }
   bool is_xrc() const { return static_cast<bool>(xrcd_); }
   QueueNumber number() const;
   bool inherited() const { return adapter_.inherited(); }
@@ -45,9 +45,9 @@ class Srq final : public Object, public ibv_srq, public nic::Attendee {
   Use<Pd> pd_;
   Use<Xrcd> xrcd_;
   Use<Cq> cq_;
-  nic::Nic::TableIndex index_;
-  nic::SrqContext& shared_;
-  nic::ReceiveQueue queue_;
+  engine::Nic::TableIndex index_;
+  engine::SrqContext& shared_;
+  engine::ReceiveQueue queue_;
   EventDebt debt_{events_completed};
 };
 

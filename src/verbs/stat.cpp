@@ -2,9 +2,9 @@
 
 #include <nlohmann/json.hpp>
 
-#include "fault/injector.h"
-#include "nic/failure.h"
-#include "nic/names.h"
+#include "engine/failure.h"
+#include "engine/names.h"
+#include "inspect/fault/injector.h"
 #include "verbs/mr.h"
 #include "verbs/process.h"
 #include "verbs/qp.h"
@@ -52,16 +52,16 @@ struct Registered {
   }
 };
 
-Json describe(Adapter& adapter, const nic::QpContext& qp, const Registered& memory) {
+Json describe(Adapter& adapter, const engine::QpContext& qp, const Registered& memory) {
   const bool connected = qp.type != IBV_QPT_UD && qp.state >= IBV_QPS_RTR && qp.attr.dest_qp_num != 0;
-  const std::string failure = nic::last_failure(adapter.nic().segment(), qp.qpn.index());
+  const std::string failure = engine::last_failure(adapter.nic().segment(), qp.qpn.index());
   auto* queues = dynamic_cast<Qp*>(qp.attendee);
-  const nic::ReceiveQueue* receives = queues != nullptr ? queues->receives() : nullptr;
+  const engine::ReceiveQueue* receives = queues != nullptr ? queues->receives() : nullptr;
   return {
       {"qpn", qp.qpn.raw()},
       {"order", qp.order},
-      {"type", nic::name_of(qp.type)},
-      {"state", nic::name_of(qp.state.load())},
+      {"type", engine::name_of(qp.type)},
+      {"state", engine::name_of(qp.state.load())},
       {"device", devices().at(qp.route.from.device).name},
       {"peer", connected ? Json{{"qpn", qp.attr.dest_qp_num}, {"gid", qp.route.header.destination.text()}} : Json()},
       {"transport", qp.route.on_wire || qp.on_wire ? "wire" : "memory"},
@@ -94,7 +94,7 @@ std::string describe_process(Adapter& adapter) {
       [&](Srq& srq) { process["srqs"].push_back(fill(srq.queue().outstanding(), srq.queue().max_wr())); });
   adapter.meters().read_all();
   adapter.meters().for_each_qp(
-      [&](const nic::QpContext& qp) { process["qps"].push_back(describe(adapter, qp, registered[qp.pd])); });
+      [&](const engine::QpContext& qp) { process["qps"].push_back(describe(adapter, qp, registered[qp.pd])); });
   for (const auto& [text, fired] : fault::injector().times_fired())
     process["faults"].push_back({{"fault", text}, {"fired", fired}});
   return process.dump(-1, ' ', false, Json::error_handler_t::replace);

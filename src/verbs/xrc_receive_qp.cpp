@@ -1,13 +1,13 @@
 #include "verbs/xrc_receive_qp.h"
 
-#include "nic/failure.h"
+#include "engine/failure.h"
 #include "verbs/qp_entry.h"
 
 namespace uroce::verbs {
 namespace {
 
 // Owns itself, since the last handle may be in another process.
-class Home final : public nic::Attendee {
+class Home final : public engine::Attendee {
  public:
   Home(Context& context, XrcdId domain) : adapter_(context.adapter()), entry_(context, IBV_QPT_XRC_RECV) {
     entry_.shared().xrcd = domain;
@@ -18,14 +18,14 @@ class Home final : public nic::Attendee {
 
   void attend() override {
     if (const uint32_t events = entry_.shared().events.exchange(0); events != 0) {
-      nic::explain_failure(adapter_.nic().segment(), number().index(), symptom_of(events));
+      engine::explain_failure(adapter_.nic().segment(), number().index(), symptom_of(events));
       adapter_.objects().for_each<XrcReceiveQp>([&](XrcReceiveQp& handle) {
         if (handle.qp_base.qp_num == number().raw()) handle.raise(events);
       });
     }
-    nic::QpContext& qp = entry_.shared();
+    engine::QpContext& qp = entry_.shared();
     if (qp.handles == 0) entry_.stop();
-    if (!nic::can_receive(qp.state) || !qp.route.on_wire)
+    if (!engine::can_receive(qp.state) || !qp.route.on_wire)
       on_wire_.reset();
     else if (!on_wire_)
       on_wire_.emplace(adapter_.wire(), qp, nullptr);
@@ -37,7 +37,7 @@ class Home final : public nic::Attendee {
  private:
   Adapter& adapter_;
   QpEntry entry_;
-  std::optional<net::Wire::Attachment> on_wire_;
+  std::optional<roce::Wire::Attachment> on_wire_;
 };
 
 }  // namespace
@@ -62,7 +62,7 @@ XrcReceiveQp::XrcReceiveQp(Context& context, const ibv_qp_open_attr& attr)
   }
   xrcd_ = Use{&context.objects().find<Xrcd>(attr.xrcd, context)};
   context.adapter().await_contact(std::array{number_.slot()});
-  nic::QpContext* qp = locate();
+  engine::QpContext* qp = locate();
   uint32_t handles = qp == nullptr ? 0 : qp->handles.load();
   while (handles != 0 && !qp->handles.compare_exchange_weak(handles, handles + 1)) {
   }
@@ -71,29 +71,30 @@ XrcReceiveQp::XrcReceiveQp(Context& context, const ibv_qp_open_attr& attr)
   qp_base.state = qp->state;
 }
 
-nic::QpContext* XrcReceiveQp::locate() const {
-  const nic::Node* node = owner().nic().peers().reach(number_.slot()).node;
+engine::QpContext* XrcReceiveQp::locate() const {
+  const engine::Node* node = owner().nic().peers().reach(number_.slot()).node;
   if (node == nullptr) return nullptr;
-  nic::QpContext& qp = node->segment().qps[number_.index()];
+  engine::QpContext& qp = node->segment().qps[number_.index()];
   return qp.qpn == number_ && qp.xrcd == xrcd_->domain() ? &qp : nullptr;
 }
 
-nic::QpContext& XrcReceiveQp::shared() const {
-  nic::QpContext* qp = locate();
+engine::QpContext& XrcReceiveQp::shared() const {
+  engine::QpContext* qp = locate();
   if (qp == nullptr) refuse(rule::kStaleObject, "the process that created QP {:#x} has ended", number_.raw());
   return *qp;
 }
 
 void XrcReceiveQp::tell_home() const {
-  const nic::Node* node = owner().nic().peers().reach(number_.slot()).node;
-  if (node != nullptr) node->is_ours() ? shared().attendee->attend() : node->signal(nic::Subject::kQp, number_.index());
+  const engine::Node* node = owner().nic().peers().reach(number_.slot()).node;
+  if (node != nullptr)
+    node->is_ours() ? shared().attendee->attend() : node->signal(engine::Subject::kQp, number_.index());
 }
 
 void XrcReceiveQp::modify(const ibv_qp_attr& attr, int mask) {
   const QpChange change{owner(), shared(), attr, mask};
   change.apply();
   tell_home();
-  if (!nic::can_receive(change.to())) owner().nic().quiesce();
+  if (!engine::can_receive(change.to())) owner().nic().quiesce();
   if (change.to() == IBV_QPS_RESET) clear_attributes(shared());
   qp_base.state = change.to();
 }
@@ -105,7 +106,7 @@ void XrcReceiveQp::query(ibv_qp_attr& attr, ibv_qp_init_attr& init_attr) {
 }
 
 void XrcReceiveQp::retire() {
-  if (nic::QpContext* qp = locate(); qp != nullptr && --qp->handles == 0) tell_home();
+  if (engine::QpContext* qp = locate(); qp != nullptr && --qp->handles == 0) tell_home();
   withdraw_events();
 }
 

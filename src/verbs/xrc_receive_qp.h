@@ -17,8 +17,8 @@ class XrcReceiveQp final : public QpHandle {
   void retire() override;
 
  private:
-  nic::QpContext* locate() const;
-  nic::QpContext& shared() const;
+  engine::QpContext* locate() const;
+  engine::QpContext& shared() const;
   void tell_home() const;
 
   Use<Xrcd> xrcd_;

@@ -9,8 +9,8 @@ namespace uroce::cm {
 namespace {
 
 using namespace std::chrono_literals;
-using wire::CmKind;
-using wire::CmMessage;
+using proto::CmKind;
+using proto::CmMessage;
 
 class World;
 
@@ -51,17 +51,17 @@ class End final : public Protocol::Host {
     exchange.party = &program;
     return Admission::kAdmitted;
   }
-  void send(const net::CmPath& /*path*/, const CmMessage& message) override;
-  void leave_will(const net::CmPath& /*path*/, wire::CommId key, const std::optional<CmMessage>& will) override {
+  void send(const cm::CmPath& /*path*/, const CmMessage& message) override;
+  void leave_will(const cm::CmPath& /*path*/, proto::CommId key, const std::optional<CmMessage>& will) override {
     will ? void(wills.insert(key)) : void(wills.erase(key));
   }
   void on_unexpected(const CmMessage& /*message*/) override {}
 
  public:
   Protocol protocol;
-  net::CmPath path{};
+  cm::CmPath path{};
   std::deque<Program> programs;
-  std::set<wire::CommId> wills;
+  std::set<proto::CommId> wills;
 };
 
 class World {
@@ -83,7 +83,7 @@ class World {
     ++fates[{message.kind, copies}];
     for (int copy = 0; copy < copies; ++copy) {
       const Duration delay = chance(25) ? static_cast<int>(random_() % 3000) * 1ms : 1ms;
-      flying_.emplace(now_ + delay, std::pair{&from == &client ? &server : &client, wire::encode(message)});
+      flying_.emplace(now_ + delay, std::pair{&from == &client ? &server : &client, proto::encode(message)});
     }
   }
 
@@ -100,7 +100,7 @@ class World {
       now_ += 100ms;
       while (!flying_.empty() && flying_.begin()->first <= now_) {
         const auto [to, mad] = flying_.extract(flying_.begin()).mapped();
-        wire::Packet packet = wire::qp1_packet(Psn{0});
+        proto::Packet packet = proto::qp1_packet(Psn{0});
         packet.payload = mad;
         to->protocol.receive(parse_cm(packet).value_or(CmMessage{}), to->path, now_);
       }
@@ -131,7 +131,7 @@ class World {
     if (program.view == kConnecting || program.view == kConnected) return false;
     if (!chance(10)) return true;
     if (program.view == kEnded || (fickle_ && chance(10))) {
-      if (program.view != kEnded) end.protocol.refuse(exchange, {.reason = wire::CmReason::kConsumer}, now_);
+      if (program.view != kEnded) end.protocol.refuse(exchange, {.reason = proto::CmReason::kConsumer}, now_);
       leave(end, program);
     } else if (program.view == kAsked) {
       EXPECT_TRUE(end.protocol.reply(exchange, {.qpn = static_cast<uint32_t>(100 + end.programs.size())}, now_));
@@ -146,14 +146,14 @@ class World {
   std::mt19937_64 random_;
   bool fickle_;
   Instant now_{};
-  std::multimap<Instant, std::pair<End*, wire::Mad>> flying_;
+  std::multimap<Instant, std::pair<End*, proto::Mad>> flying_;
 };
 
-void End::send(const net::CmPath& /*path*/, const CmMessage& message) { world_.carry(*this, message); }
+void End::send(const cm::CmPath& /*path*/, const CmMessage& message) { world_.carry(*this, message); }
 
 // Both ends' names for each connection that a program takes to be up.
 auto connections_of(const End& end) {
-  std::set<std::set<wire::CommId>> connections;
+  std::set<std::set<proto::CommId>> connections;
   for (const Program& program : end.programs) {
     EXPECT_TRUE(program.view == Program::View::kConnected || program.view == Program::View::kGone);
     if (program.view == Program::View::kConnected)

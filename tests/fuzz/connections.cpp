@@ -11,20 +11,20 @@ class Program final : public cm::Protocol::Host, public cm::Party {
  public:
   std::deque<cm::Exchange*> exchanges;
 
-  void notice(cm::Notice /*notice*/, const wire::CmMessage& /*cause*/) override {}
+  void notice(cm::Notice /*notice*/, const proto::CmMessage& /*cause*/) override {}
 
  private:
   Admission admit(cm::Exchange& exchange) override {
     if (exchanges.size() > 4) return Admission::kBacklogFull;
     exchange.party = this;
     exchanges.push_back(&exchange);
-    wire::read_ip_header(exchange.request);
+    proto::read_ip_header(exchange.request);
     return Admission::kAdmitted;
   }
-  void send(const net::CmPath& /*path*/, const wire::CmMessage& message) override { wire::encode(message); }
-  void leave_will(const net::CmPath& /*path*/, wire::CommId /*key*/,
-                  const std::optional<wire::CmMessage>& /*will*/) override {}
-  void on_unexpected(const wire::CmMessage& /*message*/) override {}
+  void send(const cm::CmPath& /*path*/, const proto::CmMessage& message) override { proto::encode(message); }
+  void leave_will(const cm::CmPath& /*path*/, proto::CommId /*key*/,
+                  const std::optional<proto::CmMessage>& /*will*/) override {}
+  void on_unexpected(const proto::CmMessage& /*message*/) override {}
 };
 
 }  // namespace
@@ -38,10 +38,10 @@ void run(Input input) {
     if (step % 16 == 0) {
       protocol.run_timers(now += std::chrono::milliseconds{1 << step / 16});
     } else if (step % 16 == 1) {
-      const wire::CmMessage request{.kind = step < 128 ? wire::CmKind::kReq : wire::CmKind::kSidrReq,
-                                    .qpn = step,
-                                    .receivers_timeout = 18,
-                                    .max_retries = 2};
+      const proto::CmMessage request{.kind = step < 128 ? proto::CmKind::kReq : proto::CmKind::kSidrReq,
+                                     .qpn = step,
+                                     .receivers_timeout = 18,
+                                     .max_retries = 2};
       program.exchanges.push_back(&protocol.request(program, {}, request, now));
     } else if (step % 16 < 8 && !program.exchanges.empty()) {
       const auto chosen = program.exchanges.begin() + step / 16 % std::ssize(program.exchanges);
@@ -54,14 +54,14 @@ void run(Input input) {
       if (step % 16 == 7) program.exchanges.erase(chosen), protocol.release(exchange, now);
     } else {
       // Changes to a sound message, since the bytes that matter are few.
-      wire::Mad mad = wire::encode(wire::CmMessage{.kind = wire::CmKind::kReq});
+      proto::Mad mad = proto::encode(proto::CmMessage{.kind = proto::CmKind::kReq});
       for (uint8_t left = input.byte() % 32; left > 0; --left) {
         const size_t place = input.byte();
         mad.at(place) = std::byte{input.byte()};
       }
-      wire::Packet packet = wire::qp1_packet(Psn{0});
+      proto::Packet packet = proto::qp1_packet(Psn{0});
       packet.payload = mad;
-      if (const auto message = wire::parse_cm(packet)) protocol.receive(*message, {}, now);
+      if (const auto message = proto::parse_cm(packet)) protocol.receive(*message, {}, now);
     }
   }
   // Whatever was said, all is forgotten in the end.

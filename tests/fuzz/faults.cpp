@@ -1,5 +1,5 @@
-#include "fault/spec.h"
 #include "fuzz/input.h"
+#include "inspect/fault/spec.h"
 
 void uroce::fuzz::run(Input input) try {
   fault::check_targets(fault::parse_faults(input.text()), {"uroce0"}, 2);

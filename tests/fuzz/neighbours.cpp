@@ -2,10 +2,10 @@
 #include <fcntl.h>
 #include <unistd.h>
 
+#include "abi/rdmacm/calls.h"
 #include "fuzz/input.h"
-#include "inquiry/inquiry.h"
-#include "net/holder/holder.h"
-#include "rdmacm/calls.h"
+#include "inspect/admin/inquiry.h"
+#include "link/holder/holder.h"
 #include "verbs/process.h"
 
 namespace uroce::fuzz {
@@ -13,7 +13,7 @@ namespace {
 
 using Message = std::vector<std::byte>;
 constexpr uint16_t kPort = 7471;
-constexpr wire::Gid kLoopback = wire::Gid::from_ipv4(std::array<uint8_t, 4>{127, 0, 0, 1});
+constexpr proto::Gid kLoopback = proto::Gid::from_ipv4(std::array<uint8_t, 4>{127, 0, 0, 1});
 
 void require(bool condition) {
   if (!condition) std::abort();
@@ -29,7 +29,7 @@ class Program {
     channel_ = uroce_rdma_create_event_channel();
     fcntl(channel_->fd, F_SETFL, O_NONBLOCK);
     rdma_cm_id* listener = nullptr;
-    net::SocketAddress address{kLoopback, kPort, 0};
+    link::SocketAddress address{kLoopback, kPort, 0};
     ibv_qp_init_attr queues{.cap = {1, 1, 1, 1, 0}, .qp_type = IBV_QPT_RC};
     require(uroce_rdma_create_id(channel_, &listener, nullptr, RDMA_PS_TCP) == 0 &&
             uroce_rdma_bind_addr(listener, address.get()) == 0 && uroce_rdma_listen(listener, 8) == 0 &&
@@ -54,24 +54,24 @@ class Program {
 
 template <class T>
 Message message_of(const T& value) {
-  return {host::bytes_of(value).begin(), host::bytes_of(value).end()};
+  return {shm::bytes_of(value).begin(), shm::bytes_of(value).end()};
 }
 
 Message sound_letter() {
-  wire::CmMessage request{.kind = wire::CmKind::kReq,
-                          .service = RDMA_PS_TCP << 16 | kPort,
-                          .mtu = IBV_MTU_1024,
-                          .senders_gid = kLoopback,
-                          .receivers_gid = kLoopback};
+  proto::CmMessage request{.kind = proto::CmKind::kReq,
+                           .service = RDMA_PS_TCP << 16 | kPort,
+                           .mtu = IBV_MTU_1024,
+                           .senders_gid = kLoopback,
+                           .receivers_gid = kLoopback};
   write_ip_header({kLoopback, kLoopback, kPort + 1}, request);
-  return message_of(net::Letter{
-      net::Letter::Kind::kLocal, {}, 0, {{kLoopback, kLoopback}}, wire::kMadPacketBytes, encode(request, Psn{0})});
+  return message_of(cm::Letter{
+      cm::Letter::Kind::kLocal, {}, 0, {{kLoopback, kLoopback}}, proto::kMadPacketBytes, encode(request, Psn{0})});
 }
 
 // Up to three messages, each a sound one with changes, and now and then of another length. The other side has acted
 // on all of them once it hangs up.
 Fd say(const std::string& socket_name, const Message& sound, Input& input) {
-  Fd socket = host::dial(socket_name);
+  Fd socket = shm::dial(socket_name);
   require(static_cast<bool>(socket));
   for (int left = 3; left > 0 && !input.empty(); --left) {
     Message message = sound;
@@ -81,8 +81,8 @@ Fd say(const std::string& socket_name, const Message& sound, Input& input) {
       message[place] = std::byte{input.byte()};
     }
     if (manner >= 224) message.resize(size_t{input.byte()} * 2);
-    host::send_message(socket, message,
-                       manner % 64 >= 56 ? std::vector<int>(manner % 4, STDIN_FILENO) : std::vector<int>{});
+    shm::send_message(socket, message,
+                      manner % 64 >= 56 ? std::vector<int>(manner % 4, STDIN_FILENO) : std::vector<int>{});
   }
   shutdown(socket.get(), SHUT_WR);
   return socket;
@@ -94,15 +94,15 @@ void await_hang_up(const Fd& socket) {
 }
 
 void ask(std::string_view text) {
-  std::array<char, host::kLongestQuestion> question{};
+  std::array<char, admin::kLongestQuestion> question{};
   text.copy(question.data(), question.size());
-  const Fd socket = host::dial(Program::socket_named("inquiry-v1/"));
-  require(host::send_message(socket, host::bytes_of(std::as_const(question))) && host::becomes_readable(socket, 5000));
+  const Fd socket = shm::dial(Program::socket_named("inquiry-v1/"));
+  require(shm::send_message(socket, shm::bytes_of(std::as_const(question))) && shm::becomes_readable(socket, 5000));
 }
 
 void tell_holder(const std::string& socket_name, const Message& sound, Input& input) {
-  const Fd listener = host::listen_as(net::kHolderName);
-  net::Holder holder;
+  const Fd listener = shm::listen_as(link::kHolderName);
+  link::Holder holder;
   const Fd socket = say(socket_name, sound, input);
   while (holder.serve(listener, 0)) {
   }
@@ -117,11 +117,11 @@ void run(Input input) {
     case 0: return ask(input.text());
     case 1:
       return await_hang_up(
-          say(Program::socket_named(""), message_of(std::array<uint64_t, 2>{nic::kBuildId, 1}), input));
+          say(Program::socket_named(""), message_of(std::array<uint64_t, 2>{engine::kBuildId, 1}), input));
     case 2:
       await_hang_up(say(Program::socket_named("qp1-v1/"), sound_letter(), input));
       return program.turn_requests_down();
-    case 3: return tell_holder(net::kHolderName, message_of(net::LeaseRequest{kLoopback, 0, 1}), input);
+    case 3: return tell_holder(link::kHolderName, message_of(link::LeaseRequest{kLoopback, 0, 1}), input);
     default: return tell_holder("qp1-v1/0", sound_letter(), input);
   }
 }

@@ -8,18 +8,18 @@ namespace {
 constexpr uint32_t kLanes = 8;
 constexpr size_t kGranted = size_t{kLanes} * roce::kLongest;
 
-nic::Nic& the_nic() {
+engine::Nic& the_nic() {
   static std::mutex control;
-  static nic::Nic nic{control, memory::SharedPages::Policy::kNever, {}};
+  static engine::Nic nic{control, mem::SharedPages::Policy::kNever, {}};
   diag::direct_output("", true);
   return nic;
 }
 
-void deliver(roce::End& end, wire::Packet packet, Instant now) {
+void deliver(roce::End& end, proto::Packet packet, Instant now) {
   // So that zeros are right.
   packet.rkey ^= end.key;
   packet.psn = (packet.info().is_request() ? end.qp.expected_psn : Psn{0xff'ff00}) + packet.psn.raw();
-  if (wire::service_of(packet.opcode) != roce::service_of(end.qp.type) || !nic::can_receive(end.qp.state)) return;
+  if (proto::service_of(packet.opcode) != link::service_of(end.qp.type) || !engine::can_receive(end.qp.state)) return;
   packet.info().is_request() ? end.responder.on_request(packet) : end.requester.on_response(packet, now);
   end.responder.send_ack();
 }
@@ -27,21 +27,21 @@ void deliver(roce::End& end, wire::Packet packet, Instant now) {
 }  // namespace
 
 void run(Input input) {
-  nic::Nic& nic = the_nic();
+  engine::Nic& nic = the_nic();
   roce::Network network{0, {100, 0, 0, 0}};
   const bool reliable = input.byte() % 4 != 0;
   roce::End end{nic, network, 1, 2, reliable ? IBV_QPT_RC : IBV_QPT_UC};
-  nic.segment().keys[nic::key_index(end.key)].length = kGranted;
+  nic.segment().keys[engine::key_index(end.key)].length = kGranted;
   constexpr auto kRequests =
       std::to_array<uint8_t>({IBV_WR_SEND, IBV_WR_RDMA_WRITE, IBV_WR_RDMA_READ, IBV_WR_ATOMIC_FETCH_AND_ADD});
   for (uint32_t lane = 0; lane < kLanes / 2; ++lane) {
     end.post_receive(lane);
     const uint8_t opcode = kRequests.at(input.byte() % (reliable ? 4 : 2));
-    end.post(kLanes / 2 + lane, opcode, nic::kOpcodes[opcode].is_atomic() ? 8 : input.byte() * 4, end.key);
+    end.post(kLanes / 2 + lane, opcode, engine::kOpcodes[opcode].is_atomic() ? 8 : input.byte() * 4, end.key);
   }
   while (!input.empty()) {
     end.requester.run(network.now += std::chrono::microseconds{1 << input.byte() % 18});
-    if (const auto packet = wire::parse(input.bytes(size_t{input.byte()} * 4))) deliver(end, *packet, network.now);
+    if (const auto packet = proto::parse(input.bytes(size_t{input.byte()} * 4))) deliver(end, *packet, network.now);
   }
   end.responder.abandon();
   const bool stayed_inside =

@@ -86,8 +86,8 @@ load examples
 
 @test "errno is set only where a rule is explained, or where the error is an answer" {
   cd "$BATS_TEST_DIRNAME/../../src"
-  run -0 grep -rnE '\<errno = |return -?E[A-Z]+;' abi rdmacm cm verbs --exclude-dir=interposer
-  run -1 grep -Ev '^(abi/boundary\.cpp|rdmacm/boundary\.h):|errno = (saved_errno|error);|// An answer' <<<"$output"
+  run -0 grep -rnE '\<errno = |return -?E[A-Z]+;' abi cm verbs --exclude-dir=interposer
+  run -1 grep -Ev '^abi/(ibverbs/boundary\.cpp|rdmacm/boundary\.h):|errno = (saved_errno|error);|// An answer' <<<"$output"
 }
 
 @test "explain describes a rule, and docs/rules.md is its list" {

@@ -1,8 +1,8 @@
-#include "memory/areas.h"
+#include "mem/areas.h"
 
 #include <gtest/gtest.h>
 
-namespace uroce::memory {
+namespace uroce::mem {
 namespace {
 
 // Older kernels have only the text, so it must say what the query says.
@@ -28,4 +28,4 @@ TEST(Areas, BothMethodsDescribeTheSameMap) {
 }
 
 }  // namespace
-}  // namespace uroce::memory
+}  // namespace uroce::mem

@@ -6,12 +6,12 @@
 #include <fstream>
 #include <random>
 
-#include "wire/cm_message.h"
-#include "wire/icrc.h"
-#include "wire/packet.h"
-#include "wire/pcap.h"
+#include "proto/cm_message.h"
+#include "proto/icrc.h"
+#include "proto/packet.h"
+#include "proto/pcap.h"
 
-namespace uroce::wire {
+namespace uroce::proto {
 namespace {
 
 using Bytes = std::vector<std::byte>;
@@ -88,4 +88,4 @@ TEST(Captures, EachCmMessageEncodesToTheSameBytes) {
 }
 
 }  // namespace
-}  // namespace uroce::wire
+}  // namespace uroce::proto

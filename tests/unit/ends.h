@@ -4,10 +4,10 @@
 #include <map>
 #include <random>
 
-#include "nic/completion_queue.h"
-#include "roce/requester.h"
-#include "roce/responder.h"
-#include "wire/icrc.h"
+#include "engine/completion_queue.h"
+#include "proto/icrc.h"
+#include "transport/roce/requester.h"
+#include "transport/roce/responder.h"
 
 namespace uroce::roce {
 
@@ -25,17 +25,18 @@ struct Weather {
   unsigned loss, duplication, reordering, corruption;
 };
 
-class Network final : public PacketSink {
+class Network final : public link::PacketSink {
  public:
   Network(uint64_t seed, Weather conditions) : weather(conditions), random_(seed) {}
 
-  std::byte* begin(const nic::Route& /*route*/, const wire::Packet& packet, size_t payload_bytes) noexcept override {
-    staged_.resize(wire::packet_bytes(packet.info(), payload_bytes));
-    return wire::encode(packet, payload_bytes, staged_.data());
+  std::byte* begin(const engine::Route& /*route*/, const proto::Packet& packet,
+                   size_t payload_bytes) noexcept override {
+    staged_.resize(proto::packet_bytes(packet.info(), payload_bytes));
+    return proto::encode(packet, payload_bytes, staged_.data());
   }
   void send() noexcept override {
     ++sent;
-    wire::seal({}, staged_);
+    proto::seal({}, staged_);
     if (happens(weather.corruption)) staged_[random_() % staged_.size()] ^= std::byte{0x10};
     for (int copies = (happens(weather.loss) ? 0 : 1) + (happens(weather.duplication) ? 1 : 0); copies > 0; --copies) {
       in_flight.emplace(now + 20us + (happens(weather.reordering) ? 1us * static_cast<int>(random_() % 3000) : 0us),
@@ -54,8 +55,9 @@ class Network final : public PacketSink {
   Bytes staged_;
 };
 
-inline nic::QpContext& connected_context(nic::Nic& nic, uint16_t index, uint16_t peer, ibv_qp_type type, uint16_t cq) {
-  nic::QpContext& qp = *std::construct_at(&nic.segment().qps[index]);
+inline engine::QpContext& connected_context(engine::Nic& nic, uint16_t index, uint16_t peer, ibv_qp_type type,
+                                            uint16_t cq) {
+  engine::QpContext& qp = *std::construct_at(&nic.segment().qps[index]);
   qp.state = IBV_QPS_RTS;
   qp.type = type;
   qp.qpn = {nic.self().slot(), index};
@@ -75,24 +77,28 @@ inline nic::QpContext& connected_context(nic::Nic& nic, uint16_t index, uint16_t
 }
 
 struct End {
-  End(nic::Nic& nic, Network& network, uint16_t index, uint16_t peer, ibv_qp_type type)
+  End(engine::Nic& nic, Network& network, uint16_t index, uint16_t peer, ibv_qp_type type)
       : memory(Mapping::anonymous(kDepth * kLongest)),
-        key(nic.keys().reserve(nic::KeyKind::kRegion, kPd)),
+        key(nic.keys().reserve(engine::KeyKind::kRegion, kPd)),
         cq(nic, 2 * kDepth, false),
         qp(connected_context(nic, index, peer, type, cq.index())),
         sends(nic.self(), nic.heap(), qp.qpn, cq.context(), {kDepth, 0, 1, 0, 0}, tally),
-        receives(nic.self(), nic.heap(), qp.receives, nic::ReceiveQueue::Order::kAsPosted, kDepth, 1),
+        receives(nic.self(), nic.heap(), qp.receives, engine::ReceiveQueue::Order::kAsPosted, kDepth, 1),
         requester(nic, qp, sends, network),
-        responder(nic, qp, {nic.self().slot(), nic::Stripe{0}}, network) {
-    nic.keys().grant(
-        key,
-        {nic::KeyKind::kRegion, kPd, kRights | nic::kAccessLocalRead, 0, memory.size(), address_of(memory.data()), {}});
+        responder(nic, qp, {nic.self().slot(), engine::Stripe{0}}, network) {
+    nic.keys().grant(key, {engine::KeyKind::kRegion,
+                           kPd,
+                           kRights | engine::kAccessLocalRead,
+                           0,
+                           memory.size(),
+                           address_of(memory.data()),
+                           {}});
     requester.start_at(qp.expected_psn);
   }
 
   std::span<std::byte> lane(size_t index, size_t size) const { return {memory.data() + index * kLongest, size}; }
   void post(uint32_t lane_index, uint8_t opcode, uint32_t length, uint32_t rkey) {
-    nic::SendEntry& entry = sends.past_end(0);
+    engine::SendEntry& entry = sends.past_end(0);
     entry = {.wr_id = lane_index, .length = length, .opcode = opcode, .flags = IBV_SEND_SIGNALED, .sge_count = 1};
     const bool atomic = entry.info().is_atomic();
     entry.remote = {atomic ? 0 : uint64_t{lane_index} * kLongest, 1, 0, rkey, QueueNumber{0}};
@@ -111,11 +117,11 @@ struct End {
 
   Mapping memory;
   uint32_t key;
-  nic::CompletionQueue cq;
-  nic::QpContext& qp;
+  engine::CompletionQueue cq;
+  engine::QpContext& qp;
   diag::Tally tally;
-  nic::SendQueue sends;
-  nic::ReceiveQueue receives;
+  engine::SendQueue sends;
+  engine::ReceiveQueue receives;
   Requester requester;
   Responder responder;
 };

@@ -1,10 +1,10 @@
-#include "nic/heap.h"
+#include "engine/heap.h"
 
 #include <gtest/gtest.h>
 
 #include <random>
 
-namespace uroce::nic {
+namespace uroce::engine {
 namespace {
 
 TEST(Heap, BlocksAreZeroedAndApartAndMergeAgain) {
@@ -24,4 +24,4 @@ TEST(Heap, BlocksAreZeroedAndApartAndMergeAgain) {
 }
 
 }  // namespace
-}  // namespace uroce::nic
+}  // namespace uroce::engine

@@ -1,8 +1,8 @@
-#include "wire/network_header.h"
+#include "proto/network_header.h"
 
 #include <gtest/gtest.h>
 
-namespace uroce::wire {
+namespace uroce::proto {
 namespace {
 
 TEST(NetworkHeader, Ipv4IsInTheLastTwentyBytesWithItsChecksum) {
@@ -25,4 +25,4 @@ TEST(NetworkHeader, Ipv6KeepsEveryField) {
 }
 
 }  // namespace
-}  // namespace uroce::wire
+}  // namespace uroce::proto

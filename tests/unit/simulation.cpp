@@ -26,11 +26,11 @@ struct World {
     network.now = std::min(arrival, a.requester.deadline());
     if (network.now != arrival) return true;
     const Bytes bytes = std::move(network.in_flight.extract(network.in_flight.begin()).mapped());
-    if (!wire::is_sealed({}, bytes)) return true;
-    const wire::Packet packet = wire::parse(std::span{bytes}.first(bytes.size() - wire::kIcrcBytes)).value();
+    if (!proto::is_sealed({}, bytes)) return true;
+    const proto::Packet packet = proto::parse(std::span{bytes}.first(bytes.size() - proto::kIcrcBytes)).value();
     if (!packet.info().is_request()) {
       a.requester.on_response(packet, network.now);
-    } else if (nic::can_receive(b.qp.state)) {
+    } else if (engine::can_receive(b.qp.state)) {
       b.responder.on_request(packet);
       b.responder.send_ack();
     }
@@ -41,7 +41,7 @@ struct World {
   }
 
   std::mutex control;
-  nic::Nic nic{control, memory::SharedPages::Policy::kNever, {}};
+  engine::Nic nic{control, mem::SharedPages::Policy::kNever, {}};
   Network network;
   End a;
   End b;

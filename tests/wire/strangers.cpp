@@ -8,61 +8,61 @@
 #include <thread>
 
 #include "cm/peer.h"
-#include "net/socket_address.h"
+#include "link/socket_address.h"
+#include "proto/cm_message.h"
+#include "proto/icrc.h"
+#include "proto/packet.h"
 #include "support/side.h"
-#include "wire/cm_message.h"
-#include "wire/icrc.h"
-#include "wire/packet.h"
 
 namespace uroce::test {
 namespace {
 
-using wire::Packet;
+using proto::Packet;
 
 constexpr uint32_t kTheirQpn = 0x4242;
 constexpr uint32_t kPsn = 0x100;
 
 // 127.100.0.x is no address of uroce's, so --netdev lo takes it for another host.
-wire::Gid host(uint8_t number) { return wire::Gid::from_ipv4(std::array<uint8_t, 4>{127, 100, 0, number}); }
-const wire::Gid kOurs = wire::Gid::from_ipv4(std::array<uint8_t, 4>{127, 0, 0, 1});
+proto::Gid host(uint8_t number) { return proto::Gid::from_ipv4(std::array<uint8_t, 4>{127, 100, 0, number}); }
+const proto::Gid kOurs = proto::Gid::from_ipv4(std::array<uint8_t, 4>{127, 0, 0, 1});
 
 class Stranger {
  public:
   explicit Stranger(uint8_t number)
-      : address_(host(number)), socket_(net::bound_udp_socket({address_, wire::kRocePort, 0})) {
-    net::set_option(socket_, IPPROTO_IP, IP_MTU_DISCOVER, IP_PMTUDISC_DO);
+      : address_(host(number)), socket_(link::bound_udp_socket({address_, proto::kRocePort, 0})) {
+    link::set_option(socket_, IPPROTO_IP, IP_MTU_DISCOVER, IP_PMTUDISC_DO);
   }
 
   std::vector<std::byte> sealed(const Packet& packet, size_t payload_bytes) const {
-    std::vector<std::byte> bytes(wire::packet_bytes(packet.info(), payload_bytes));
-    std::fill_n(wire::encode(packet, payload_bytes, bytes.data()), payload_bytes, std::byte{0xee});
+    std::vector<std::byte> bytes(proto::packet_bytes(packet.info(), payload_bytes));
+    std::fill_n(proto::encode(packet, payload_bytes, bytes.data()), payload_bytes, std::byte{0xee});
     seal(bytes);
     return bytes;
   }
-  void seal(std::span<std::byte> bytes) const { wire::seal({{address_, kOurs}, wire::kRocePort, 0}, bytes); }
+  void seal(std::span<std::byte> bytes) const { proto::seal({{address_, kOurs}, proto::kRocePort, 0}, bytes); }
   void send(std::span<const std::byte> bytes) const {
-    const net::SocketAddress to{kOurs, wire::kRocePort, 0};
+    const link::SocketAddress to{kOurs, proto::kRocePort, 0};
     must(sendto(socket_.get(), bytes.data(), bytes.size(), 0, to.get(), to.size()) < 0 ? -1 : 0, "sendto");
   }
   void send(const Packet& packet, size_t payload_bytes = 0) const { send(sealed(packet, payload_bytes)); }
-  void send_cm(const wire::CmMessage& message) const {
+  void send_cm(const proto::CmMessage& message) const {
     auto bytes = encode(message, Psn{0});
     seal(bytes);
     send(bytes);
   }
-  void mark_congestion() const { net::set_option(socket_, IPPROTO_IP, IP_TOS, 3); }
+  void mark_congestion() const { link::set_option(socket_, IPPROTO_IP, IP_TOS, 3); }
 
   Packet answer() {
     if (!is_readable(socket_.get(), kPatience)) throw std::runtime_error("no packet came");
     const ssize_t size = recv(socket_.get(), buffer_.data(), buffer_.size(), 0);
-    return wire::parse(std::span{buffer_}.first(size - wire::kIcrcBytes)).value();
+    return proto::parse(std::span{buffer_}.first(size - proto::kIcrcBytes)).value();
   }
   bool hears_nothing() const { return !is_readable(socket_.get(), kQuietTime); }
 
  private:
-  wire::Gid address_;
+  proto::Gid address_;
   Fd socket_;
-  std::array<std::byte, wire::kMostPacketBytes> buffer_{};
+  std::array<std::byte, proto::kMostPacketBytes> buffer_{};
 };
 
 uint64_t counter(const std::string& name) {
@@ -143,7 +143,7 @@ TEST(Strangers, BadPacketsAreCountedAndDropped) {
     EXPECT_TRUE(peer.hears_nothing());
     EXPECT_TRUE(holds(target.pages, Bytes(4 * kPage)));
     peer.send(good);
-    EXPECT_EQ(peer.answer().syndrome, wire::Syndrome::kAck);
+    EXPECT_EQ(peer.answer().syndrome, proto::Syndrome::kAck);
     side.expect_explained("bad-packet");
   });
 }
@@ -153,9 +153,9 @@ TEST(Strangers, ARequestThatBreaksTheRulesIsNaked) {
     uint8_t opcode;
     uint32_t length;
     size_t payload_bytes;
-    wire::Syndrome syndrome;
+    proto::Syndrome syndrome;
   };
-  using enum wire::Syndrome;
+  using enum proto::Syndrome;
   with_stranger([](Side& side, Stranger& peer) {
     for (const Case& bad : {Case{kWriteMiddle, 0, 1024, kInvalidRequest},
                             {kWriteOnly, 8, 16, kInvalidRequest},
@@ -181,7 +181,7 @@ TEST(Strangers, AGapIsNakedOnceAndDuplicatesAreAnsweredButNotRun) {
     const Target target{side};
     for (const uint32_t psn : {kPsn + 1, kPsn + 2}) peer.send(target.request(kFetchAdd, psn));
     const Packet nak = peer.answer();
-    EXPECT_EQ(std::pair(nak.syndrome, nak.psn.raw()), std::pair(wire::Syndrome::kSequenceError, kPsn));
+    EXPECT_EQ(std::pair(nak.syndrome, nak.psn.raw()), std::pair(proto::Syndrome::kSequenceError, kPsn));
     EXPECT_TRUE(peer.hears_nothing());
     for (const uint32_t psn : {kPsn, kPsn + 1, kPsn, kPsn + 1}) {
       peer.send(target.request(kFetchAdd, psn));
@@ -277,7 +277,7 @@ TEST(Strangers, ABusyPortIsExplained) {
     Fd squatter;
     ASSERT_TRUE(eventually([&] {  // The holder may be a moment in letting go.
       try {
-        squatter = net::bound_udp_socket({kOurs, wire::kRocePort, 0});
+        squatter = link::bound_udp_socket({kOurs, proto::kRocePort, 0});
       } catch (const std::system_error&) {
       }
       return static_cast<bool>(squatter);
@@ -289,14 +289,14 @@ TEST(Strangers, ABusyPortIsExplained) {
   });
 }
 
-using wire::CmKind;
+using proto::CmKind;
 
-wire::CmMessage request_for(uint16_t port, uint32_t number) {
-  wire::CmMessage request{.kind = CmKind::kReq,
-                          .sender = wire::CommId{number},
-                          .service = uint64_t{RDMA_PS_TCP} << 16 | port,
-                          .qpn = number,
-                          .mtu = IBV_MTU_1024};
+proto::CmMessage request_for(uint16_t port, uint32_t number) {
+  proto::CmMessage request{.kind = CmKind::kReq,
+                           .sender = proto::CommId{number},
+                           .service = uint64_t{RDMA_PS_TCP} << 16 | port,
+                           .qpn = number,
+                           .mtu = IBV_MTU_1024};
   write_ip_header({host(1), kOurs, 5000}, request);
   return request;
 }
@@ -320,9 +320,9 @@ TEST(Strangers, BadCmMessagesAreCountedAndDropped) {
       stranger.seal(bytes);
       stranger.send(bytes);
     }
-    stranger.send(wire::qp1_packet(Psn{0}), 100);
+    stranger.send(proto::qp1_packet(Psn{0}), 100);
     stranger.send(encode(request_for(7000, 1), Psn{0}));
-    stranger.send_cm({.kind = CmKind::kRtu, .receiver = wire::CommId{5}});
+    stranger.send_cm({.kind = CmKind::kRtu, .receiver = proto::CommId{5}});
     EXPECT_TRUE(eventually([] { return counter("cm_unexpected") == 1; }));
     EXPECT_EQ(counter("dropped_malformed"), 5U);
     EXPECT_EQ(counter("dropped_bad_icrc"), 1U);
@@ -331,7 +331,7 @@ TEST(Strangers, BadCmMessagesAreCountedAndDropped) {
     EXPECT_TRUE(stranger.hears_nothing());
 
     stranger.send_cm(request_for(7001, 1));
-    EXPECT_EQ(parse_cm(stranger.answer()).value().reason, wire::CmReason::kInvalidService);
+    EXPECT_EQ(parse_cm(stranger.answer()).value().reason, proto::CmReason::kInvalidService);
     stranger.send_cm(request_for(7000, 1));
     stranger.send_cm(request_for(7000, 1));
     EXPECT_EQ(parse_cm(stranger.answer()).value().kind, CmKind::kMra);
@@ -346,7 +346,7 @@ TEST(Strangers, CmMessagesThatComeAsThePortOpensReachNoQp) {
   for (uint8_t round = 0; round < kRounds; ++round) {
     alone([&](Side& side) {
       const Stranger stranger{static_cast<uint8_t>(2 + round)};
-      auto bytes = encode(wire::CmMessage{.kind = CmKind::kRtu, .receiver = wire::CommId{5}}, Psn{0});
+      auto bytes = encode(proto::CmMessage{.kind = CmKind::kRtu, .receiver = proto::CommId{5}}, Psn{0});
       stranger.seal(bytes);
       const std::jthread flood{[&](const std::stop_token& stop) {
         while (!stop.stop_requested()) stranger.send(bytes);

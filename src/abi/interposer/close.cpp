@@ -4,7 +4,7 @@
 
 #include <climits>
 
-#include "abi/hooks.h"
+#include "abi/ibverbs/hooks.h"
 #include "abi/interposer/virtual_path.h"
 
 namespace {

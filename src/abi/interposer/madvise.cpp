@@ -3,7 +3,7 @@
 #include <sys/syscall.h>
 #include <unistd.h>
 
-#include "abi/hooks.h"
+#include "abi/ibverbs/hooks.h"
 #include "abi/interposer/virtual_path.h"
 
 UROCE_INTERPOSE int madvise(void* addr, size_t len, int advice) noexcept {

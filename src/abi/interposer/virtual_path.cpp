@@ -7,7 +7,7 @@
 #include <algorithm>
 #include <array>
 
-#include "abi/hooks.h"
+#include "abi/ibverbs/hooks.h"
 
 namespace uroce::interposer {
 

@@ -4,7 +4,7 @@
 #include <fstream>
 #include <iostream>
 
-#include "abi/hooks.h"
+#include "abi/ibverbs/hooks.h"
 
 namespace {
 

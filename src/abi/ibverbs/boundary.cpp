@@ -1,0 +1,57 @@
+#include "abi/ibverbs/boundary.h"
+
+#include <cstring>
+
+#include "verbs/domains.h"
+
+namespace uroce::abi {
+
+int failed_with(int error, const char* call, Status status) noexcept {
+  const char* name = strerrorname_np(std::abs(error));
+  explain(status, "{} returned {}{}", call, error < 0 ? "-" : "", name != nullptr ? name : "an error");
+  errno = std::abs(error);
+  return error;
+}
+
+int failed(const char* call, Status status) noexcept {
+  return failed_with(verbs::error_of(*status.broken), call, status);
+}
+
+int failed_with_current_exception(const char* call) noexcept {
+  try {
+    throw;
+  } catch (const Refusal& refusal) {
+    return failed(call, {&refusal.rule()});
+  } catch (const std::system_error& error) {
+    return failed_with(error.code().value(), call, reject(rule::kHostResource, "{}", error.what()));
+  } catch (const std::exception& error) {
+    return failed(call, reject(rule::kHostResource, "{}", error.what()));
+  }
+}
+
+verbs::Context& context_of(const ibv_pd* pd) {
+  find<verbs::Pd>(pd);
+  return verbs::Context::find(pd->context);
+}
+
+const verbs_context& operations() {
+  static const verbs_context table = [] {
+    verbs_context filled{};
+    for (auto* add : {add_device_operations, add_domain_operations, add_memory_operations, add_cq_operations,
+                      add_srq_operations, add_qp_operations, add_unsupported_operations}) {
+      add(filled);
+    }
+    return filled;
+  }();
+  return table;
+}
+
+Status inherited() noexcept {
+  return reject(rule::kInheritedObject, "the queue was created before this process was forked");
+}
+
+int unsupported(const char* call) noexcept {
+  return failed(call, reject(rule::kUnsupported, "this device does not offer it"));
+}
+
+}  // namespace uroce::abi

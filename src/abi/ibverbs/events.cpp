@@ -1,0 +1,51 @@
+// The two verbs that block. A thread may be cancelled in them, and the system's unwinder cannot run our
+// destructors or handlers, so there are none in these frames.
+#include "abi/ibverbs/boundary.h"
+#include "verbs/cq.h"
+
+using namespace uroce;
+
+namespace {
+
+template <class Event>
+int next_event(const char* call, verbs::EventQueue<Event>& queue, Event& event) {
+  if (fault::is_watching() && abi::injected_error(call) != 0) return -1;
+  for (uint64_t count = 0; read(queue.descriptor(), &count, sizeof count) == sizeof count;) {
+    if (const auto next = queue.pop()) {
+      event = *next;
+      return 0;
+    }
+  }
+  return -1;
+}
+
+void acknowledge(uint32_t& completed, unsigned count) { std::atomic_ref{completed} += count; }
+
+}  // namespace
+
+UROCE_EXPORT int ibv_get_cq_event(ibv_comp_channel* channel, ibv_cq** cq, void** cq_context) {
+  if (next_event(__func__, static_cast<verbs::CompChannel*>(channel)->events(), *cq) != 0) return -1;
+  *cq_context = (*cq)->cq_context;
+  return 0;
+}
+
+UROCE_EXPORT void ibv_ack_cq_events(ibv_cq* cq, unsigned nevents) { acknowledge(cq->comp_events_completed, nevents); }
+
+UROCE_EXPORT int ibv_get_async_event(ibv_context* context, ibv_async_event* event) {
+  return next_event(__func__, verbs::Context::of(context).events(), *event);
+}
+
+UROCE_EXPORT void ibv_ack_async_event(ibv_async_event* event) {
+  switch (event->event_type) {
+    case IBV_EVENT_CQ_ERR: return acknowledge(event->element.cq->async_events_completed, 1);
+    case IBV_EVENT_SRQ_ERR:
+    case IBV_EVENT_SRQ_LIMIT_REACHED: return acknowledge(event->element.srq->events_completed, 1);
+    case IBV_EVENT_QP_FATAL:
+    case IBV_EVENT_QP_REQ_ERR:
+    case IBV_EVENT_QP_ACCESS_ERR:
+    case IBV_EVENT_COMM_EST:
+    case IBV_EVENT_SQ_DRAINED:
+    case IBV_EVENT_QP_LAST_WQE_REACHED: return acknowledge(event->element.qp->events_completed, 1);
+    default: return;
+  }
+}

@@ -1,0 +1,36 @@
+// librdmacm.so.1.
+#include <poll.h>
+#include <sys/select.h>
+
+#include <type_traits>
+
+#include "abi/rdmacm/calls.h"
+
+#define UROCE_EXPORT extern "C" [[gnu::visibility("default")]]
+
+namespace {
+
+template <class Result>
+Result failure() {
+  if constexpr (std::is_same_v<Result, int>) return -1;
+  return Result();
+}
+
+}  // namespace
+
+// NOLINTBEGIN(bugprone-macro-parentheses)
+#define UROCE_CALL(result, name, parameters, arguments) \
+  UROCE_EXPORT result name parameters { return uroce_fails_call(#name) ? failure<result>() : uroce_##name arguments; }
+// NOLINTEND(bugprone-macro-parentheses)
+#include "abi/rdmacm/calls.def"
+
+// With no rsocket to be had, every descriptor is an ordinary one.
+UROCE_EXPORT int rpoll(pollfd* fds, nfds_t count, int timeout) { return poll(fds, count, timeout); }
+UROCE_EXPORT int rselect(int count, fd_set* reading, fd_set* writing, fd_set* failing, timeval* timeout) {
+  return select(count, reading, writing, failing, timeout);
+}
+
+// They look at no argument, and -1 is the same in each of their result types.
+#define UROCE_RSOCKET(name) \
+  UROCE_EXPORT long name() { return uroce_refuse_rsocket(#name); }
+#include "rsockets.inc"

@@ -1,0 +1,208 @@
+#include "cm/qp1/cm_ports.h"
+
+#include <fcntl.h>
+
+#include <algorithm>
+#include <thread>
+
+#include "shm/local_socket.h"
+
+namespace uroce::cm {
+namespace {
+
+// Linux's default net.ipv4.ip_local_port_range.
+constexpr uint32_t kFirstEphemeralPort = 32768;
+constexpr uint32_t kEphemeralPorts = 61000 - kFirstEphemeralPort;
+constexpr uint32_t kPortsPerBlock = 64;
+
+// From the top, an offset is: user (12 bits), space (2), port (16), use (2), family (1), address (21), slot (8), and
+// a spare bit so that the kernel never merges two locks. Address 0 is the wildcard, and the others are digests.
+constexpr uint64_t kUsers = 4093;
+constexpr int kAddressShift = 9;
+constexpr int kFamilyShift = 30;
+constexpr int kUseShift = 31;
+constexpr uint64_t kOneAddress = uint64_t{1} << kAddressShift;
+constexpr uint64_t kOneFamily = uint64_t{1} << kFamilyShift;
+
+uint64_t own_user() { return shm::first_user() % kUsers; }
+
+uint64_t family_offset(uint16_t space, uint16_t port, CmPorts::Use use, bool ipv4, uint64_t user = own_user()) {
+  constexpr std::array<uint16_t, 3> kSpaces{0x0106, 0x0111, 0x013f};  // TCP, UDP and IB; IPoIB comes last.
+  const uint64_t space_index = std::ranges::find(kSpaces, space) - kSpaces.begin();
+  return ((user << 2 | space_index) << 16 | port) << (kUseShift + 2) | static_cast<uint64_t>(use) << kUseShift |
+         (ipv4 ? 0 : kOneFamily);
+}
+
+// FNV-1a: every build has to agree on it.
+uint64_t address_offset(const proto::Gid& address) {
+  uint64_t digest = 0xcbf2'9ce4'8422'2325;
+  for (const uint8_t byte : address.bytes) digest = (digest ^ byte) * 0x100'0000'01b3;
+  return (1 + digest % (kOneFamily / kOneAddress - 1)) * kOneAddress;
+}
+
+std::vector<bool> families_of(const CmBinding& binding) {
+  if (binding.is_wildcard() && binding.also_ipv4) return {true, false};
+  return {binding.address.is_ipv4()};
+}
+
+}  // namespace
+
+bool CmBinding::is_wildcard() const {
+  return address == proto::Gid{} || address == proto::Gid::from_ipv4(std::array<uint8_t, 4>{});
+}
+
+bool CmBinding::covers(const proto::Gid& destination) const {
+  return is_wildcard() ? also_ipv4 || address.is_ipv4() == destination.is_ipv4() : address == destination;
+}
+
+CmPorts::CmPorts(Slot slot)
+    : slot_(slot), file_(checked(open("/proc/self/ns/net", O_RDONLY | O_CLOEXEC), "/proc/self/ns/net")) {}
+
+void CmPorts::set_lock(uint64_t offset, short type) const {
+  const struct flock lock { type, SEEK_SET, static_cast<off_t>(offset), 1, 0 };
+  const int result = fcntl(file_.get(), F_OFD_SETLK, &lock);
+  if (type != F_UNLCK) checked(result, "claiming a port");
+}
+
+std::optional<uint64_t> CmPorts::others_claim_in(Range range) const {
+  struct flock probe {
+    F_WRLCK, SEEK_SET, static_cast<off_t>(range.first), static_cast<off_t>(range.size), 0
+  };
+  checked(fcntl(file_.get(), F_OFD_GETLK, &probe), "looking up a port");
+  return probe.l_type == F_UNLCK ? std::nullopt : std::optional<uint64_t>{probe.l_start};
+}
+
+std::optional<uint64_t> CmPorts::own_claim_in(Range range) const {
+  const auto found = own_.lower_bound(range.first);
+  return found != own_.end() && *found - range.first < range.size ? std::optional{*found} : std::nullopt;
+}
+
+std::vector<uint64_t> CmPorts::offsets_of(const CmBinding& binding, Use use) const {
+  std::vector<uint64_t> offsets;
+  for (const bool ipv4 : families_of(binding)) {
+    offsets.push_back(family_offset(binding.space, binding.port, use, ipv4) +
+                      (binding.is_wildcard() ? 0 : address_offset(binding.address)) + 2 * index_of(slot_));
+  }
+  return offsets;
+}
+
+std::vector<CmPorts::Range> CmPorts::rivals_of(const CmBinding& binding, Use use) {
+  std::vector<Range> ranges;
+  for (const Use other : {Use::kExclusive, Use::kListening, Use::kReusable}) {
+    if (other == Use::kReusable && use == Use::kReusable) continue;
+    for (const bool ipv4 : families_of(binding)) {
+      const uint64_t family = family_offset(binding.space, binding.port, other, ipv4);
+      ranges.push_back({family, binding.is_wildcard() ? kOneFamily : kOneAddress});
+      if (!binding.is_wildcard()) ranges.push_back({family + address_offset(binding.address), kOneAddress});
+    }
+  }
+  return ranges;
+}
+
+void CmPorts::add(const std::vector<uint64_t>& offsets, bool locked) {
+  for (const uint64_t offset : offsets) {
+    if (locked) set_lock(offset, F_RDLCK);
+    own_.insert(offset);
+  }
+}
+
+void CmPorts::remove(const std::vector<uint64_t>& offsets, bool locked) {
+  for (const uint64_t offset : offsets) {
+    own_.erase(own_.find(offset));
+    if (locked && !own_.contains(offset)) set_lock(offset, F_UNLCK);
+  }
+}
+
+Slot CmPorts::listener_for(const proto::CmMessage& request) const {
+  const auto header = proto::read_ip_header(request);
+  if (!header || request.service >> 32 != 0) return Slot::kNone;
+  const uint64_t family =
+      family_offset(request.service >> 16, request.service, Use::kListening, header->destination.is_ipv4());
+  for (const Range range : {Range{family + address_offset(header->destination), kOneAddress}, {family, kOneAddress}}) {
+    if (own_claim_in(range)) return slot_;
+    if (const auto offset = others_claim_in(range)) return static_cast<Slot>(*offset / 2);
+  }
+  return Slot::kNone;
+}
+
+bool CmPorts::does_another_user_listen(uint16_t space, uint16_t port, const proto::Gid& destination) const {
+  for (uint64_t user = 0; user < kUsers; ++user) {
+    const uint64_t family = family_offset(space, port, Use::kListening, destination.is_ipv4(), user);
+    if (user != own_user() && others_claim_in({family, kOneFamily})) return true;
+  }
+  return false;
+}
+
+bool CmPorts::take_block() {
+  constexpr uint32_t kBlocks = kEphemeralPorts / kPortsPerBlock;
+  const uint64_t start = random_bits();
+  for (uint32_t tried = 0; tried < kBlocks; ++tried) {
+    const uint32_t first = kFirstEphemeralPort + (start % kBlocks + tried) % kBlocks * kPortsPerBlock;
+    const Range block{family_offset(0, first, Use::kOutgoing, true), 1};
+    if (own_claim_in(block)) continue;
+    add({block.first}, true);
+    if (others_claim_in(block)) {
+      remove({block.first}, true);
+      continue;
+    }
+    next_outgoing_ = outgoing_ports_.size();
+    for (uint32_t port = first; port < first + kPortsPerBlock; ++port) outgoing_ports_.push_back(port);
+    return true;
+  }
+  return false;
+}
+
+// Read locks never exclude each other, so it looks again after locking. Two that collide both step back and retry.
+bool CmPorts::Claim::take(const CmBinding& binding, Use use) {
+  const std::vector<Range> rivals = rivals_of(binding, use);
+  const auto contested = [&] {
+    return std::ranges::any_of(rivals, [&](Range range) { return ports_.others_claim_in(range).has_value(); });
+  };
+  for (const uint64_t offset : offsets_) ports_.own_.erase(ports_.own_.find(offset));
+  const bool ours = std::ranges::any_of(rivals, [&](Range range) { return ports_.own_claim_in(range).has_value(); });
+  ports_.own_.insert(offsets_.begin(), offsets_.end());
+
+  std::vector<uint64_t> wanted = ports_.offsets_of(binding, use);
+  while (!ours && !contested()) {
+    ports_.add(wanted, true);
+    if (!contested()) {
+      release();
+      offsets_ = std::move(wanted);
+      return locked_ = true;
+    }
+    ports_.remove(wanted, true);
+    std::this_thread::sleep_for(std::chrono::microseconds{random_bits() % 1000});
+  }
+  return false;
+}
+
+std::optional<uint16_t> CmPorts::Claim::take_any(CmBinding binding, Use use) {
+  const uint64_t start = random_bits() % kEphemeralPorts;
+  for (uint32_t tried = 0; tried < kEphemeralPorts; ++tried) {
+    binding.port = kFirstEphemeralPort + (start + tried) % kEphemeralPorts;
+    if (take(binding, Use::kExclusive) && take(binding, use)) return binding.port;
+  }
+  return std::nullopt;
+}
+
+std::optional<uint16_t> CmPorts::Claim::take_outgoing(CmBinding binding) {
+  // More blocks are taken well before all ports are in use, which keeps the search short.
+  constexpr size_t kTriesPerBlock = kPortsPerBlock;
+  for (bool more_blocks = true;; more_blocks = ports_.take_block()) {
+    const std::vector<uint16_t>& ports = ports_.outgoing_ports_;
+    for (size_t left = more_blocks ? std::min(kTriesPerBlock, ports.size()) : ports.size(); left > 0; --left) {
+      binding.port = ports[ports_.next_outgoing_++ % ports.size()];
+      if (std::ranges::any_of(rivals_of(binding, Use::kExclusive),
+                              [&](Range range) { return ports_.own_claim_in(range).has_value(); }))
+        continue;
+      release();
+      ports_.add(offsets_ = ports_.offsets_of(binding, Use::kExclusive), false);
+      return binding.port;
+    }
+    if (!more_blocks) return std::nullopt;
+  }
+}
+
+void CmPorts::Claim::release() { ports_.remove(std::exchange(offsets_, {}), std::exchange(locked_, false)); }
+
+}  // namespace uroce::cm

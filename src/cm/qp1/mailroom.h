@@ -1,0 +1,61 @@
+// Carries QP1's packets among the processes of one host. The holder of port 4791 takes part as Slot::kNone.
+#pragma once
+
+#include <deque>
+#include <functional>
+#include <map>
+#include <unordered_map>
+
+#include "base/system.h"
+#include "proto/cm_message.h"
+#include "proto/frame.h"
+
+namespace uroce::cm {
+
+// A change to this needs a new name for the mailboxes, and for the holder.
+struct Letter {
+  // A kernel closes the connections of a process that dies. Here each process leaves its last words with someone
+  // who will outlive it: a will is delivered only when its sender is gone, and replaces the last one of that key.
+  enum class Kind : uint32_t { kLocal, kFromWire, kWill, kRevocation };
+  Kind kind;
+  proto::CommId key;
+  uint32_t interface;
+  proto::Envelope envelope;
+  uint32_t size;
+  std::array<std::byte, proto::kMadPacketBytes> bytes;
+};
+static_assert(std::has_unique_object_representations_v<Letter>);
+
+class Mailroom : Immovable {
+ public:
+  using Handler = std::function<void(Letter&)>;
+
+  explicit Mailroom(Slot slot);
+
+  // Never blocks. False if that process has no mailroom.
+  bool post(Slot to, const Letter& letter);
+  // Readable while serve() has work.
+  const Fd& readiness() const { return poller_; }
+  void serve(const Handler& handle);
+
+ private:
+  struct Outbound {
+    Fd socket;
+    std::deque<Letter> waiting;
+  };
+  struct Inbound {
+    Fd socket;
+    std::unordered_map<proto::CommId, Letter> wills;
+  };
+
+  void watch(int operation, const Fd& socket, uint32_t events) const;
+  bool send_waiting(Outbound& link) const;
+  void read(Inbound& link, const Handler& handle);
+
+  Fd poller_;
+  Fd listener_;
+  std::map<Slot, Outbound> outbound_;
+  std::map<int, Inbound> inbound_;
+};
+
+}  // namespace uroce::cm

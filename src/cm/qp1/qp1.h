@@ -1,0 +1,54 @@
+// The general services QP. A message reaches a process of this host by letter, and others as a UD packet.
+#pragma once
+
+#include <functional>
+#include <optional>
+
+#include "cm/qp1/cm_ports.h"
+#include "cm/qp1/mailroom.h"
+#include "link/raw_link.h"
+#include "transport/roce/wire.h"
+
+namespace uroce::cm {
+
+// How the messages of one connection travel.
+struct CmPath {
+  engine::Route route;
+  Slot peer;  // Where it is not on the wire.
+};
+
+// The process that a message is for. Slot::kNone if nobody listens, or if the message does not say.
+Slot addressee_of(const proto::CmMessage& message, const CmPorts& ports);
+
+// Everything needs the control lock.
+class Qp1 : Immovable {
+ public:
+  // The path leads back to the sender.
+  using Handler = std::function<void(const proto::CmMessage&, const CmPath&)>;
+
+  Qp1(engine::Nic& nic, roce::Wire& wire, const CmPorts& ports, Handler on_message);
+
+  // Each refuses with an explanation.
+  CmPath plan(engine::Route route, const proto::CmMessage& request);
+  void listen_at(std::span<const proto::Gid> addresses);
+
+  void send(const CmPath& path, const proto::CmMessage& message);
+  // Has `message` sent if this process dies. An empty one revokes the last.
+  void leave_will(const CmPath& path, proto::CommId key, const std::optional<proto::CmMessage>& message);
+
+ private:
+  Letter letter_for(const CmPath& path, Letter::Kind kind, const proto::CmMessage& message);
+  void open_raw_link();
+  void on_letter(Letter& letter);
+  void on_packet(link::Arrival& arrival, bool on_wire, bool everyone_gets_it);
+
+  engine::Nic& nic_;
+  roce::Wire& wire_;
+  const CmPorts& ports_;
+  Handler on_message_;
+  Mailroom mailroom_;
+  std::optional<link::RawLink> raw_;
+  Psn next_psn_{0};
+};
+
+}  // namespace uroce::cm

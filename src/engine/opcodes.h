@@ -1,0 +1,79 @@
+// What each kind of work request is, as data.
+#pragma once
+
+#include <infiniband/verbs.h>
+
+#include <array>
+#include <cstdint>
+#include <string_view>
+
+namespace uroce::engine {
+
+// Newer than Debian 12's header.
+inline constexpr uint8_t kWrFlush = 14;
+inline constexpr auto kWcFlush = static_cast<ibv_wc_opcode>(8);
+inline constexpr uint64_t kQpExWithFlush = 1 << 11;
+inline constexpr uint32_t kAccessFlushGlobal = 1 << 8;
+
+// Ours: takes the place of a request whose status was decided at the post.
+inline constexpr uint8_t kWrDecided = 13;
+
+enum class Operation : uint8_t {
+  kSend,
+  kWrite,
+  kRead,
+  kCompareSwap,
+  kFetchAdd,
+  kAtomicWrite,
+  kFlush,
+  kBind,
+  kInvalidate,
+  kDecided
+};
+
+constexpr uint32_t type_bit(ibv_qp_type type) { return type < 32 ? 1U << type : 0; }
+inline constexpr uint32_t kReliableTypes = type_bit(IBV_QPT_RC) | type_bit(IBV_QPT_XRC_SEND);
+inline constexpr uint32_t kConnectedTypes = kReliableTypes | type_bit(IBV_QPT_UC);
+inline constexpr uint32_t kSendingTypes = kConnectedTypes | type_bit(IBV_QPT_UD);
+
+struct OpcodeInfo {
+  std::string_view name;  // Empty for an opcode that we do not offer.
+  Operation operation{};
+  ibv_wc_opcode completes_as{};
+  uint32_t qp_types = 0;
+  uint64_t send_op_flag = 0;
+  uint32_t remote_right = 0;
+  bool immediate = false;
+  bool invalidates = false;
+
+  constexpr bool is_atomic() const { return operation == Operation::kCompareSwap || operation == Operation::kFetchAdd; }
+  constexpr bool fetches() const { return operation == Operation::kRead || is_atomic(); }
+  constexpr bool carries_data() const { return operation == Operation::kSend || operation == Operation::kWrite; }
+  constexpr bool is_local() const { return operation >= Operation::kBind; }
+  constexpr bool needs_read_depth() const { return !carries_data() && !is_local(); }
+};
+
+inline constexpr auto kOpcodes = [] {
+  using enum Operation;
+  constexpr uint32_t kWriting = IBV_ACCESS_REMOTE_WRITE;
+  constexpr uint32_t kAtomic = IBV_ACCESS_REMOTE_ATOMIC;
+  std::array<OpcodeInfo, 16> table{};
+  // clang-format off
+  table[IBV_WR_SEND] =                 {"SEND", kSend, IBV_WC_SEND, kSendingTypes, IBV_QP_EX_WITH_SEND};
+  table[IBV_WR_SEND_WITH_IMM] =        {"SEND_WITH_IMM", kSend, IBV_WC_SEND, kSendingTypes, IBV_QP_EX_WITH_SEND_WITH_IMM, 0, true};
+  table[IBV_WR_SEND_WITH_INV] =        {"SEND_WITH_INV", kSend, IBV_WC_SEND, kReliableTypes, IBV_QP_EX_WITH_SEND_WITH_INV, 0, false, true};
+  table[IBV_WR_RDMA_WRITE] =           {"RDMA_WRITE", kWrite, IBV_WC_RDMA_WRITE, kConnectedTypes, IBV_QP_EX_WITH_RDMA_WRITE, kWriting};
+  table[IBV_WR_RDMA_WRITE_WITH_IMM] =  {"RDMA_WRITE_WITH_IMM", kWrite, IBV_WC_RDMA_WRITE, kConnectedTypes, IBV_QP_EX_WITH_RDMA_WRITE_WITH_IMM, kWriting, true};
+  table[IBV_WR_RDMA_READ] =            {"RDMA_READ", kRead, IBV_WC_RDMA_READ, kReliableTypes, IBV_QP_EX_WITH_RDMA_READ, IBV_ACCESS_REMOTE_READ};
+  table[IBV_WR_ATOMIC_CMP_AND_SWP] =   {"ATOMIC_CMP_AND_SWP", kCompareSwap, IBV_WC_COMP_SWAP, kReliableTypes, IBV_QP_EX_WITH_ATOMIC_CMP_AND_SWP, kAtomic};
+  table[IBV_WR_ATOMIC_FETCH_AND_ADD] = {"ATOMIC_FETCH_AND_ADD", kFetchAdd, IBV_WC_FETCH_ADD, kReliableTypes, IBV_QP_EX_WITH_ATOMIC_FETCH_AND_ADD, kAtomic};
+  table[IBV_WR_ATOMIC_WRITE] =         {"ATOMIC_WRITE", kAtomicWrite, IBV_WC_ATOMIC_WRITE, kReliableTypes, IBV_QP_EX_WITH_ATOMIC_WRITE, kWriting};
+  table[kWrFlush] =                    {"FLUSH", kFlush, kWcFlush, kReliableTypes, kQpExWithFlush, kAccessFlushGlobal};
+  table[IBV_WR_BIND_MW] =              {"BIND_MW", kBind, IBV_WC_BIND_MW, kConnectedTypes, IBV_QP_EX_WITH_BIND_MW};
+  table[IBV_WR_LOCAL_INV] =            {"LOCAL_INV", kInvalidate, IBV_WC_LOCAL_INV, kConnectedTypes, IBV_QP_EX_WITH_LOCAL_INV};
+  table[kWrDecided] =                  {"", kDecided, IBV_WC_SEND};
+  // clang-format on
+  return table;
+}();
+
+}  // namespace uroce::engine

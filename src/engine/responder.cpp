@@ -1,0 +1,319 @@
+#include "engine/responder.h"
+
+#include "diag/explain.h"
+#include "engine/errands.h"
+#include "engine/failure.h"
+#include "engine/loopback.h"
+#include "engine/names.h"
+#include "proto/timers.h"
+
+namespace uroce::engine {
+namespace {
+
+using mem::LocalBytes;
+
+constexpr Reply kAck{Answer::kAck, {}};
+constexpr Reply kNotReady{Answer::kNotReady, {}};
+
+bool is_reliable(const QpContext& qp) { return qp.type == IBV_QPT_RC || qp.type == IBV_QPT_XRC_RECV; }
+
+bool stop_receiving(QpContext& qp) {
+  for (ibv_qp_state state = qp.state; can_receive(state);) {
+    if (qp.state.compare_exchange_weak(state, IBV_QPS_ERR)) return true;
+  }
+  return false;
+}
+
+// In its own process, the responder's caller explains. A datagram's sender only warns.
+bool is_told_by_transport(const Node& node, const QpContext& qp) { return node.is_ours() && is_reliable(qp); }
+
+Reply refuse_at(const Target& target, Answer answer, Status cause) {
+  return refuse_request(target.qp_node, target.qp, answer, cause);
+}
+
+Status memory_gone(uint32_t key, uint64_t iova) {
+  return reject(rule::kMemoryGone, "key {:#x} is valid, but nothing usable is mapped at {:#x}", key, iova);
+}
+
+KeyUse remote_use(const Target& target, const Request& request) {
+  return {request.rkey,    request.info().remote_right,
+          target.pd,       target.qp.qpn,
+          request.address, uint64_t{request.length} + request.still_to_come};
+}
+
+ReceiveEntry* claim(const Target& target, Visitor visitor) {
+  if (target.arriving != nullptr) return std::exchange(target.arriving, nullptr);
+  if (target.inbox.list == Offset::kNone) return nullptr;
+  prepare_to_publish(target.node, target.node.segment().cqs[target.inbox.cq]);
+  return claim_receive(target.node, target.inbox, visitor.slot,
+                       target.qp.type == IBV_QPT_RC ? target.qp.qpn.index() : 0);
+}
+
+// The completion tells the owner, so there is no event.
+[[gnu::cold]] Reply fail_receive(const Target& target, ReceiveEntry& receive, ibv_wc_status status, Reply reply) {
+  record_failure(target.qp_node, target.qp, reply.cause, is_told_by_transport(target.qp_node, target.qp));
+  fail_qp(target.qp_node, target.qp);
+  complete_receive(target.node, target.inbox, receive, {status, target.qp.qpn});
+  return reply;
+}
+
+void finish_receive(const Target& target, ReceiveEntry& receive, const Request& request,
+                    const Pocket* pocket = nullptr) {
+  const OpcodeInfo& info = request.info();
+  const unsigned flags =
+      request.wc_flags | (info.immediate ? IBV_WC_WITH_IMM : 0) | (info.invalidates ? IBV_WC_WITH_INV : 0);
+  complete_receive(target.node, target.inbox, receive,
+                   {.status = IBV_WC_SUCCESS,
+                    .qpn = target.qp.qpn,
+                    .opcode = info.operation == Operation::kSend ? IBV_WC_RECV : IBV_WC_RECV_RDMA_WITH_IMM,
+                    .byte_len = request.offset + request.length,
+                    .immediate = info.immediate || info.invalidates ? request.immediate : 0,
+                    .source_qpn = request.source_qpn,
+                    .wc_flags = static_cast<uint8_t>(flags),
+                    .service_level = request.service_level,
+                    .source_lid = request.source_lid,
+                    .solicited = request.solicited,
+                    .pocket = pocket});
+}
+
+// As on hardware, a key is checked only for the bytes that arrive.
+Status scatter(const Target& target, std::span<const ibv_sge> sges, uint32_t skip, uint32_t length, LocalBytes& data) {
+  Segment& segment = target.node.segment();
+  for (auto sge = sges.begin(); length > 0; ++sge) {
+    if (skip >= sge->length) {
+      skip -= sge->length;
+      continue;
+    }
+    const uint32_t part = std::min(length, sge->length - skip);
+    const uint64_t iova = sge->addr + std::exchange(skip, 0);
+    const KeyUse use{sge->lkey, IBV_ACCESS_LOCAL_WRITE, target.inbox.pd, target.qp.qpn, iova, part};
+    const KeyEntry* key = look_up(segment, use);
+    if (key == nullptr) [[unlikely]]
+      return key_refusal(segment, use);
+    if (key->kind == KeyKind::kNullRegion) [[unlikely]] {
+      data.skip(part);
+    } else if (!target.node.memory().write(place_of(segment, *key, iova, part), data)) [[unlikely]] {
+      return memory_gone(sge->lkey, iova);
+    }
+    length -= part;
+  }
+  return {};
+}
+
+// Null for a message that must be scattered, or can be with no system call.
+const Pocket* put_in_pocket(const Target& target, Visitor visitor, const ReceiveEntry& receive, const Request& request,
+                            LocalBytes& data) {
+  const bool whole = request.offset == 0 && !request.more_follows && !request.info().invalidates;
+  if (request.length > Pocket::kLongestShort || request.length == 0 || !whole || receive.sge_count != 1) return nullptr;
+  const ibv_sge& sge = receive.first_sge;
+  Segment& segment = target.node.segment();
+  const KeyEntry* key =
+      look_up(segment, {sge.lkey, IBV_ACCESS_LOCAL_WRITE, target.inbox.pd, target.qp.qpn, sge.addr, request.length});
+  Pockets pockets{target.node, visitor};
+  if (key == nullptr || !takes_pockets(*key) || !pockets.make_room(request.length)) return nullptr;
+  Pocket& pocket = pockets.take(sge.lkey, place_of(segment, *key, sge.addr, request.length).address, request.length);
+  data.copy_out(pocket.bytes(), request.length);
+  return &pocket;
+}
+
+Reply place_send(const Target& target, Visitor visitor, const Request& request, LocalBytes& data) {
+  ReceiveEntry* receive = claim(target, visitor);
+  if (receive == nullptr) return kNotReady;
+  const std::span sges{receive->sges(), receive->sge_count};
+  uint64_t room = 0;
+  for (const ibv_sge& sge : sges) room += sge.length;
+  const uint64_t arrived = uint64_t{request.offset} + request.length;
+  if (arrived > room) [[unlikely]] {
+    // On the wire, the packets that fit would have been placed by now.
+    const uint64_t fitting =
+        target.qp.type == IBV_QPT_UD ? 0 : round_down(room - request.offset, proto::mtu_bytes(target.qp.attr.path_mtu));
+    if (const Status placed = scatter(target, sges, request.offset, fitting, data); !placed.ok())
+      return fail_receive(target, *receive, IBV_WC_LOC_PROT_ERR, {Answer::kOperationError, placed});
+    const Status cause = reject(rule::kRecvTooShort, "{} bytes arrived at QP {:#x}{}, whose receive {} holds {}",
+                                arrived, target.qp.qpn.raw(),
+                                target.qp.type == IBV_QPT_UD ? ", 40 of them for the GRH" : "", receive->wr_id, room);
+    return fail_receive(target, *receive, IBV_WC_LOC_LEN_ERR, {Answer::kInvalidRequest, cause});
+  }
+  const Pocket* pocket = put_in_pocket(target, visitor, *receive, request, data);
+  const Status placed = pocket != nullptr ? Status{} : scatter(target, sges, request.offset, request.length, data);
+  if (!placed.ok()) [[unlikely]]
+    return fail_receive(target, *receive, IBV_WC_LOC_PROT_ERR, {Answer::kOperationError, placed});
+  if (request.more_follows) {
+    target.arriving = receive;
+    return kAck;
+  }
+  if (request.info().invalidates) [[unlikely]] {
+    // Only this connection could use the window, so there is no other visitor to wait for.
+    const Status status = invalidate_window(target.node.segment(), request.immediate, target.pd, target.qp.qpn);
+    if (!status.ok()) return fail_receive(target, *receive, IBV_WC_MW_BIND_ERR, {Answer::kAccessError, status});
+  }
+  finish_receive(target, *receive, request, pocket);
+  return kAck;
+}
+
+// An empty request needs no valid key.
+Status transfer(const Target& target, const Request& request, LocalBytes& data) {
+  if (request.length == 0) return {};
+  Segment& segment = target.node.segment();
+  const KeyUse use = remote_use(target, request);
+  const KeyEntry* key = look_up(segment, use);
+  if (key == nullptr) [[unlikely]]
+    return key_refusal(segment, use);
+  const mem::Place place = place_of(segment, *key, request.address, request.length);
+  mem::AddressSpace& memory = target.node.memory();
+  const bool copied =
+      request.info().operation == Operation::kWrite ? memory.write(place, data) : memory.read(place, data);
+  return copied ? Status{} : memory_gone(request.rkey, request.address);
+}
+
+Reply place_write_with_immediate(const Target& target, Visitor visitor, const Request& request, LocalBytes& data) {
+  // UC drops a bad request without using up a receive.
+  if (!is_reliable(target.qp) && request.length != 0 &&
+      look_up(target.node.segment(), remote_use(target, request)) == nullptr) {
+    return {Answer::kAccessError, key_refusal(target.node.segment(), remote_use(target, request))};
+  }
+  ReceiveEntry* receive = claim(target, visitor);
+  if (receive == nullptr) return kNotReady;
+  if (const Status status = transfer(target, request, data); !status.ok()) [[unlikely]]
+    return fail_receive(target, *receive, IBV_WC_LOC_ACCESS_ERR, {Answer::kAccessError, status});
+  finish_receive(target, *receive, request);
+  return kAck;
+}
+
+Reply ask_owner(const Target& target, Visitor visitor, const Request& request) {
+  Errand& errand = visitor.gate_at(target.node).errand;
+  if (errand.state != Errand::State::kIdle) return {Answer::kOwnerBusy, {}};
+  errand.opcode = request.opcode;
+  errand.qpn = target.qp.qpn;
+  errand.pd = target.pd;
+  errand.rkey = request.rkey;
+  errand.address = request.address;
+  errand.operand = request.operand;
+  errand.swap = request.swap;
+  errand.state = Errand::State::kRequested;
+  target.node.signal(Subject::kGate, visitor.gate_index());
+  return {Answer::kOwnerWorking, {}};
+}
+
+Reply run_atomic(const Target& target, Visitor visitor, const Request& request, LocalBytes& data) {
+  const auto misaligned = [&](uint64_t address) {
+    return refuse_at(target, Answer::kInvalidRequest,
+                     reject(rule::kAtomicAlignment, "address {:#x} is not a multiple of 8", address));
+  };
+  if (request.address % sizeof(uint64_t) != 0) return misaligned(request.address);
+  Segment& segment = target.node.segment();
+  const KeyEntry* key = look_up(segment, remote_use(target, request));
+  if (key == nullptr) return refuse_at(target, Answer::kAccessError, key_refusal(segment, remote_use(target, request)));
+  const mem::Place place = place_of(segment, *key, request.address, request.length);
+  if (place.address % sizeof(uint64_t) != 0) return misaligned(place.address);
+
+  std::byte* word = target.node.memory().mapped(place);
+  if (word == nullptr) {
+    if (!target.node.is_ours()) return ask_owner(target, visitor, request);
+    if (!mem::fault_in({place.address, place.address + place.size}, true)) {
+      return refuse_at(target, Answer::kAccessError, memory_gone(request.rkey, request.address));
+    }
+    word = pointer_to(place.address);
+  }
+  const uint64_t found = apply_atomic(word, request.info().operation, request.operand, request.swap);
+  if (request.info().fetches()) data.put(found);
+  return kAck;
+}
+
+// Earlier writes are already visible, which leaves the key to check. A length of 0 means the whole region.
+Reply check_flush(const Target& target, const Request& request) {
+  const Segment& segment = target.node.segment();
+  KeyUse use = remote_use(target, request);
+  if (use.length == 0) use.iova = segment.keys[key_index(use.key)].iova;
+  return look_up(segment, use) != nullptr ? kAck : refuse_at(target, Answer::kAccessError, key_refusal(segment, use));
+}
+
+PortCounters& counters_of(const Node& node, const QpContext& qp) {
+  return node.segment().ports[qp.route.from.device][qp.route.from.port];
+}
+
+Reply carry_out_request(const Target& target, Visitor visitor, const Request& request, LocalBytes& data) {
+  const OpcodeInfo& info = request.info();
+  if ((target.qp.attr.qp_access_flags & info.remote_right) != info.remote_right) [[unlikely]] {
+    return refuse_at(
+        target, Answer::kInvalidRequest,
+        reject(rule::kQpRight, "QP {:#x} lacks IBV_ACCESS_{}", target.qp.qpn.raw(), name_of_right(info.remote_right)));
+  }
+  switch (info.operation) {
+    case Operation::kSend: return place_send(target, visitor, request, data);
+    case Operation::kWrite:
+      if (info.immediate) return place_write_with_immediate(target, visitor, request, data);
+      [[fallthrough]];
+    case Operation::kRead: {
+      const Status status = transfer(target, request, data);
+      return status.ok() ? kAck : refuse_at(target, Answer::kAccessError, status);
+    }
+    case Operation::kFlush: return check_flush(target, request);
+    default: return run_atomic(target, visitor, request, data);
+  }
+}
+
+}  // namespace
+
+Reply respond(const Target& target, Visitor visitor, const Request& request, LocalBytes& data) noexcept {
+  const Reply reply = carry_out_request(target, visitor, request, data);
+  if (reply.answer == Answer::kAck || reply.answer == Answer::kOwnerWorking) [[likely]]
+    target.qp.inflow.count_alone(request.info(), request.length,
+                                 proto::packets_for(request.length, target.qp.attr.path_mtu),
+                                 !request.more_follows && request.still_to_come == 0);
+  return reply;
+}
+
+Reply refuse_request(const Node& node, QpContext& qp, Answer answer, Status cause) noexcept {
+  if (!is_reliable(qp)) return {answer, cause};
+  record_failure(node, qp, cause, is_told_by_transport(node, qp));
+  if (stop_receiving(qp))
+    node.raise_event(qp, answer == Answer::kAccessError ? IBV_EVENT_QP_ACCESS_ERR : IBV_EVENT_QP_REQ_ERR);
+  return {answer, cause};
+}
+
+bool fail_qp(const Node& node, QpContext& qp) noexcept {
+  const bool stopped = stop_receiving(qp);
+  if (stopped) node.signal(Subject::kQp, qp.qpn.index());
+  return stopped;
+}
+
+Status refuse_pkey(const Node& node, const QpContext& qp, Pkey sent) noexcept {
+  ++counters_of(node, qp).bad_pkeys;
+  return reject(rule::kPkeyMismatch, "P_Key {:#x} does not match {:#x} of QP {:#x}", sent.raw(), qp.pkey.raw(),
+                qp.qpn.raw());
+}
+
+Status place_datagram(Node& node, QpContext& qp, Visitor visitor, const Datagram& datagram,
+                      const proto::NetworkHeader& header, LocalBytes& data) noexcept {
+  if (qp.attr.qkey != datagram.qkey) {
+    ++counters_of(node, qp).bad_qkeys;
+    return reject(rule::kQkeyMismatch, "Q_Key {:#x} is not {:#x} of QP {:#x}", datagram.qkey, qp.attr.qkey,
+                  qp.qpn.raw());
+  }
+  // On RoCE, ConnectX reports the kind of network header in wc.sl, and UCX depends on it.
+  const uint8_t header_kind = header.is_grh ? 0 : (header.travels_in_ipv4() ? 2 : 1);
+  Request request{.opcode = datagram.opcode,
+                  .solicited = datagram.solicited,
+                  .wc_flags = IBV_WC_GRH,
+                  .service_level = header_kind,
+                  .length = proto::kNetworkHeaderBytes + datagram.length,
+                  .immediate = datagram.immediate,
+                  .source_qpn = datagram.source};
+  if (qp.route.infiniband) {
+    request.wc_flags = datagram.without_grh ? 0 : IBV_WC_GRH;
+    request.service_level = datagram.service_level;
+    request.source_lid = lid_of(loopback_port_with(header.source).value_or(kNetdevPort));
+  }
+  ReceiveEntry* arriving = nullptr;
+  const Reply reply = place_send({node, qp, node, qp.inbox, qp.pd, arriving}, visitor, request, data);
+  if (reply.answer == Answer::kAck) {
+    ++qp.inflow.messages;
+    ++qp.inflow.segments;
+    qp.inflow.bytes += datagram.length;
+  }
+  return reply.answer == Answer::kNotReady ? reject(rule::kNoReceive, "QP {:#x} has no receive posted", qp.qpn.raw())
+                                           : reply.cause;
+}
+
+}  // namespace uroce::engine

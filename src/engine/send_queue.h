@@ -1,0 +1,176 @@
+// Work requests from their post until their completion, or a later one, is polled.
+#pragma once
+
+#include <bit>
+
+#include "diag/counters.h"
+#include "engine/completion_ring.h"
+#include "engine/heap.h"
+#include "engine/key_table.h"
+#include "proto/timers.h"
+
+namespace uroce::engine {
+
+class SendQueue;
+
+// Among the flags of a request whose status is decided: the responder is to fail as if it had refused it.
+inline constexpr uint8_t kRefusedByPeer = 0x80;
+
+// Its SGEs, or its inline data, follow it. In a UD QP's queue, its Datagram precedes it.
+struct SendEntry {
+  struct Remote {
+    uint64_t address;
+    uint64_t operand;  // Compared, added or written.
+    uint64_t swap;
+    uint32_t rkey;
+    QueueNumber srq;  // Of XRC.
+  };
+  struct alignas(uint64_t) Datagram {
+    Route route;
+    QueueNumber qpn;
+    uint32_t qkey;
+  };
+
+  uint64_t wr_id;
+  SendQueue* queue;
+  union {
+    const void* posted_from;  // Until it is finished.
+    uint64_t timestamp;
+  };
+  uint32_t position;
+  uint32_t length;
+  uint32_t immediate;  // Or the key to invalidate.
+  uint8_t opcode;
+  uint8_t flags;
+  uint8_t sge_count;
+  uint8_t status;
+  union {
+    Remote remote;
+    Binding binding;
+  };
+
+  const OpcodeInfo& info() const { return kOpcodes[opcode]; }
+  bool has(ibv_send_flags flag) const { return (flags & flag) != 0; }
+  Datagram& datagram() { return reinterpret_cast<Datagram*>(this)[-1]; }
+  const Datagram& datagram() const { return reinterpret_cast<const Datagram*>(this)[-1]; }
+  std::byte* inline_data() { return reinterpret_cast<std::byte*>(this + 1); }
+  ibv_sge* sges() { return reinterpret_cast<ibv_sge*>(this + 1); }
+};
+
+// Needs its QP's stripe lock, but for release_through.
+class SendQueue : Immovable {
+ public:
+  SendQueue(Node& self, Heap& heap, QueueNumber qpn, CqContext& cq, const ibv_qp_cap& cap, diag::Tally& tally)
+      : depth_(cap.max_send_wr),
+        mask_(std::bit_ceil(depth_) - 1),
+        lead_(self.segment().qps[qpn.index()].type == IBV_QPT_UD ? sizeof(SendEntry::Datagram) : 0),
+        stride_(round_up(
+            lead_ + sizeof(SendEntry) + std::max<size_t>(cap.max_send_sge * sizeof(ibv_sge), cap.max_inline_data),
+            kCacheLine)),
+        qpn_(qpn),
+        memory_(heap.allocate(uint64_t{mask_ + 1} * stride_)),
+        self_(self),
+        cq_(cq),
+        tally_(tally),
+        mtu_(self.segment().qps[qpn.index()].attr.path_mtu) {}
+
+  QueueNumber qpn() const { return qpn_; }
+  uint32_t depth() const { return depth_; }
+  uint32_t occupied() const { return posted_ - released_.load(std::memory_order_acquire); }
+  uint32_t unfinished() const { return seen_ - finished_; }
+  uint32_t unpolled() const { return signalled_ - polled_.load(std::memory_order_relaxed); }
+
+  // Full, with no completion to come that would free a slot.
+  bool is_jammed() const { return finished_ - released_.load(std::memory_order_relaxed) == depth_ && unpolled() == 0; }
+  diag::Tally& tally() { return tally_; }
+
+  // The caller fills in entries past the end, then commits them.
+  SendEntry& past_end(uint32_t ahead) { return at(posted_ + ahead); }
+  void commit(uint32_t count) { seen_ = posted_ += count; }
+  // In two steps, between which an entry has its slot and the transport does not know of it.
+  void commit_unseen() { ++posted_; }
+  SendEntry& reveal_next() { return at(seen_++); }
+
+  SendEntry& behind_front(uint32_t places) { return at(finished_ + places); }
+  SendEntry& front() { return at(finished_); }
+  void finish_front(ibv_wc_status status) noexcept {
+    SendEntry& entry = front();
+    if (status == IBV_WC_SUCCESS) [[likely]]
+      count(entry.info(), entry.length);
+    finish(entry, status, entry.has(IBV_SEND_SIGNALED));
+  }
+  // For a request that was carried out before it had an entry. Nothing may be unfinished.
+  void add_finished(uint64_t wr_id, uint8_t opcode, uint8_t flags, uint32_t length, const void* posted_from) noexcept {
+    SendEntry& entry = past_end(0);
+    entry.wr_id = wr_id;
+    entry.posted_from = posted_from;
+    entry.length = length;
+    entry.opcode = opcode;
+    entry.flags = flags;
+    commit(1);
+    count(kOpcodes[opcode], length);
+    finish(entry, IBV_WC_SUCCESS, (flags & IBV_SEND_SIGNALED) != 0);
+  }
+
+  // By the poller. As on ConnectX, nothing else frees a slot.
+  void release_through(uint32_t position) {
+    polled_.store(polled_.load(std::memory_order_relaxed) + 1, std::memory_order_relaxed);
+    released_.store(position + 1, std::memory_order_release);
+  }
+
+  // No CQ may point here.
+  void reset() { released_ = polled_ = posted_ = seen_ = finished_ = signalled_ = 0; }
+
+ private:
+  void count(const OpcodeInfo& info, uint32_t length) {
+    using enum diag::Counter;
+    if (info.is_local()) [[unlikely]]
+      return;
+    tally_.add(kMessagesSent);
+    if (info.carries_data()) [[likely]] {
+      tally_.add(kBytesSent, length);
+      if (length > proto::mtu_bytes(IBV_MTU_256)) tally_.add(kFurtherSegments, proto::packets_for(length, mtu_) - 1);
+    } else if (info.fetches()) {
+      tally_.add(kBytesFetched, length);
+    }
+  }
+
+  void finish(SendEntry& entry, ibv_wc_status status, bool signalled) noexcept {
+    const uint32_t position = finished_++;
+    if (status == IBV_WC_SUCCESS && !signalled) {
+      if (is_jammed()) [[unlikely]]
+        self_.signal(Subject::kQp, qpn_.index());
+      return;
+    }
+    entry.queue = this;
+    entry.position = position;
+    entry.status = status;
+    if (cq_.timestamps) entry.timestamp = device_time();
+    ++signalled_;
+    publish(self_, cq_, static_cast<uint32_t>(self_.segment().offset_of(&entry)) | kSendMark, status != IBV_WC_SUCCESS);
+  }
+
+  SendEntry& at(uint32_t position) {
+    return *reinterpret_cast<SendEntry*>(first_ + size_t{position & mask_} * stride_);
+  }
+
+  uint32_t depth_;
+  uint32_t mask_;
+  uint32_t lead_;
+  uint32_t stride_;
+  QueueNumber qpn_;
+  uint32_t posted_ = 0;
+  uint32_t seen_ = 0;
+  uint32_t finished_ = 0;
+  uint32_t signalled_ = 0;
+  std::atomic<uint32_t> released_ = 0;
+  std::atomic<uint32_t> polled_ = 0;
+  Heap::Block memory_;
+  std::byte* first_ = memory_.get() + lead_;
+  Node& self_;
+  CqContext& cq_;
+  diag::Tally& tally_;
+  const ibv_mtu& mtu_;
+};
+
+}  // namespace uroce::engine

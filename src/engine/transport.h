@@ -1,0 +1,75 @@
+// What carries out a send queue, and the parts of that which do not depend on how bytes travel.
+#pragma once
+
+#include <optional>
+
+#include "engine/nic.h"
+#include "engine/send_queue.h"
+#include "proto/packet.h"
+
+namespace uroce::engine {
+
+// Every call needs the QP's stripe lock.
+class Transport {
+ public:
+  // Does all that can be done now, and arranges for the rest.
+  virtual void run() noexcept = 0;
+  // Forgets the requests that are under way. Must precede destruction.
+  virtual void stop() noexcept = 0;
+  virtual bool under_way() const = 0;
+  virtual Psn next_psn() const = 0;
+  virtual void start_at(Psn psn) = 0;
+
+ protected:
+  ~Transport() = default;
+};
+
+// Lets a UD QP, whose every message has its own destination, use the wire for some.
+class DatagramWire {
+ public:
+  enum class Choice : uint8_t { kSharedMemory, kWire, kNotYet };
+  virtual Choice choose(const SendEntry::Datagram& datagram, const Node* local_target) noexcept = 0;
+  virtual void send(const QpContext& qp, const SendEntry& entry, Psn psn, mem::LocalBytes& data) noexcept = 0;
+
+ protected:
+  ~DatagramWire() = default;
+};
+
+// A bind, an invalidation, or a request that was decided at the post. It is done only once no peer is still using what
+// it withdrew.
+class LocalOperation {
+ public:
+  struct Result {
+    ibv_wc_status status;
+    Status cause;
+  };
+  // Empty while it has to wait.
+  std::optional<Result> attempt(Nic& nic, const QpContext& qp, const SendEntry& entry);
+  void abandon() { revoked_.reset(); }
+
+ private:
+  std::optional<Visitors::Snapshot> revoked_;
+};
+
+// Explains the failure, if that is still to do, and changes the QP's state. The caller completes the entry.
+[[gnu::cold]] void fail_send(const Node& self, QpContext& qp, const SendEntry& entry, ibv_wc_status status,
+                             Status cause) noexcept;
+
+// After this long, a wait that has no limit is worth a word.
+inline constexpr std::chrono::seconds kLongWait{1};
+[[gnu::cold]] void warn_of_endless_wait(const QpContext& qp, const SendEntry& entry) noexcept;
+
+// Call when nothing is under way any more.
+void report_if_drained(const Node& self, QpContext& qp) noexcept;
+
+inline uint8_t datagram_opcode(const SendEntry& entry) {
+  return proto::opcode_for(proto::Service::kUd, proto::Kind::kSend, proto::kOnly,
+                           entry.info().immediate ? proto::kImm : 0);
+}
+
+inline uint32_t qkey_to_send(const QpContext& qp, const SendEntry& entry) {
+  constexpr uint32_t kUseOwn = 1U << 31;
+  return (entry.datagram().qkey & kUseOwn) != 0 ? qp.attr.qkey : entry.datagram().qkey;
+}
+
+}  // namespace uroce::engine

@@ -1,0 +1,37 @@
+// How a tool asks running processes a question: a line of text goes, and a text of any length comes back.
+#pragma once
+
+#include <functional>
+#include <optional>
+#include <string>
+#include <vector>
+
+#include "base/ids.h"
+#include "progress/progress_thread.h"
+
+namespace uroce::admin {
+
+inline constexpr size_t kLongestQuestion = 4096;
+
+class InquiryDesk : Immovable {
+ public:
+  // `answer` runs on the progress thread.
+  InquiryDesk(Slot slot, progress::ProgressThread& progress, std::function<std::string(std::string_view)> answer);
+
+ private:
+  void serve(const Fd& caller) const;
+
+  Fd listener_;
+  progress::ProgressThread& progress_;
+  std::function<std::string(std::string_view)> answer_;
+};
+
+struct Answer {
+  pid_t pid;
+  std::optional<std::string> text;  // Empty if it gave none in time, as a stopped process does not.
+};
+
+// Of each process of this user and network namespace that has a device open and that `wanted` accepts.
+std::vector<Answer> ask_all(std::string_view question, const std::function<bool(pid_t)>& wanted = {});
+
+}  // namespace uroce::admin

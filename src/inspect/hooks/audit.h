@@ -1,0 +1,91 @@
+// --strict: follows each request from its post to its completion, and finds what hardware lets pass by luck.
+// Any thread may call it. Its lock comes after all others.
+#pragma once
+
+#include <deque>
+#include <map>
+#include <mutex>
+#include <unordered_map>
+
+#include "engine/send_queue.h"
+#include "inspect/hooks/graveyard.h"
+
+namespace uroce::inspect {
+
+class Audit : Immovable {
+ public:
+  explicit Audit(engine::Segment& segment) : segment_(segment) {}
+
+  // With the sizes that the program asked for.
+  void add_cq(const ibv_cq* cq, uint32_t entries);
+  void add_srq(const ibv_srq* srq, PdId pd, const ibv_srq_attr& asked);
+  void add_qp(const ibv_qp* qp, const ibv_qp_cap& asked);
+  // Its requests are gone, with no completions.
+  void reset(const ibv_qp* qp);
+  void remove(const void* object);
+
+  // Returns a digest of the data that it sends.
+  uint64_t on_send(const engine::QpContext& qp, engine::SendEntry& entry, uint32_t occupied);
+  // False if it cannot be carried out any more.
+  bool before_sending(const engine::QpContext& qp, engine::SendEntry& entry, uint64_t digest);
+  // Held from posting a receive until on_receive, and around on_completion, which thus never comes first.
+  std::mutex& polling() { return polling_; }
+  // `queue` is the ibv_qp or the ibv_srq.
+  void on_receive(const void* queue, const ibv_recv_wr& wr, const void* posted_from);
+  void on_completion(ibv_wc& wc);
+  void on_deregistration(uint32_t lkey);
+
+  Graveyard& graveyard() { return graveyard_; }
+
+ private:
+  struct Send {
+    uint64_t wr_id;
+    std::vector<ibv_sge> sges;
+    uint64_t digest;
+    uint64_t answers_before;
+    const void* posted_from;
+  };
+  struct Receive {
+    std::vector<ibv_sge> sges;
+    std::vector<uint64_t> claimed;  // Keys of buffers_.
+    const void* posted_from;
+  };
+  struct Queue {
+    PdId pd;
+    uint32_t qpn;  // 0 for an SRQ.
+    ibv_qp_cap asked;
+    const ibv_cq* send_cq;
+    const ibv_cq* recv_cq;
+    const void* receives_at;
+    std::deque<Send> sends;  // The signalled ones.
+    std::multimap<uint64_t, Receive> receives;
+    uint64_t answers = 0;
+  };
+  struct CqUse {
+    uint32_t asked;
+    int64_t owed = 0;
+  };
+  struct Buffer {
+    uint64_t end;
+    uint64_t wr_id;
+  };
+
+  std::span<std::byte> bytes_of(PdId pd, const ibv_sge& sge) const;
+  std::optional<uint64_t> digest_of(PdId pd, std::span<const ibv_sge> sges) const;
+  void owe(const ibv_cq* cq, int64_t completions);
+  void finish_send(Queue& queue, const ibv_wc& wc);
+  void finish_receive(Queue& queue, const Queue& qp, const ibv_wc& wc);
+  void clear(Queue& queue);
+  bool can_receive(const void* key, const Queue& queue) const;
+
+  engine::Segment& segment_;
+  std::mutex polling_;
+  std::mutex mutex_;
+  std::unordered_map<const void*, Queue> queues_;
+  std::unordered_map<uint32_t, Queue*> by_qpn_;
+  std::unordered_map<const ibv_cq*, CqUse> cqs_;
+  std::map<uint64_t, Buffer> buffers_;  // Of outstanding receives, by address. No two overlap.
+  Graveyard graveyard_;
+};
+
+}  // namespace uroce::inspect

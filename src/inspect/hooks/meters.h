@@ -1,0 +1,48 @@
+// Counts each QP's traffic, in the command's ledger if there is one. Needs the control lock.
+#pragma once
+
+#include <deque>
+#include <map>
+
+#include "diag/counters.h"
+#include "engine/segment.h"
+
+namespace uroce::inspect {
+
+class Meters : Immovable {
+ public:
+  // It is never given back.
+  diag::Tally& take_tally();
+
+  // Gives the QP its order. Its own process counts what it sends there, as it happens.
+  diag::Tally& open(engine::QpContext& qp);
+  void close(engine::QpContext& qp);
+  // Peers count what they deliver in the QP's context. This copies that.
+  void read_all();
+  const diag::Tally& of(const engine::QpContext& qp) const { return *open_.at(qp.order).tally; }
+  // In the order of their creation.
+  template <class Visitor>
+  void for_each_qp(Visitor visit) const {
+    for (const auto& [order, meter] : open_) visit(*meter.qp);
+  }
+
+  // Of the QPs that there are and that there were, by device and port.
+  using PortKey = std::pair<uint8_t, uint8_t>;
+  std::map<PortKey, diag::Tally> by_port();
+
+ private:
+  struct Meter {
+    engine::QpContext* qp;
+    diag::Tally* tally;
+    PortKey port;
+  };
+  static void read(Meter& meter);
+
+  std::deque<diag::Tally> own_;
+  std::vector<diag::Tally*> spare_;
+  uint32_t last_order_ = 0;
+  std::map<uint32_t, Meter> open_;
+  std::map<PortKey, diag::Tally*> closed_;
+};
+
+}  // namespace uroce::inspect

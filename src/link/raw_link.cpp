@@ -1,0 +1,90 @@
+#include "link/raw_link.h"
+
+#include <linux/filter.h>
+#include <linux/if_ether.h>
+#include <linux/if_packet.h>
+
+#include "diag/explain.h"
+#include "link/socket_address.h"
+#include "proto/packet.h"
+
+namespace uroce::link {
+namespace {
+
+constexpr size_t kFramesPerTurn = 64;
+
+// The kernel has taken any tag out by now. Untagged IP is for the UDP sockets.
+void keep_only_ours(const Fd& socket, Slot slot) {
+  constexpr uint32_t kTopByteOfQpn = ETH_HLEN + 5;
+  // clang-format off
+  auto code = std::to_array<sock_filter>({
+      BPF_STMT(BPF_LD | BPF_H | BPF_ABS, 12),
+      BPF_STMT(BPF_LDX | BPF_IMM, 40),
+      BPF_JUMP(BPF_JMP | BPF_JEQ, proto::kRoceV1Ethertype, 6, 0),
+      BPF_STMT(BPF_LDX | BPF_IMM, 48),
+      BPF_JUMP(BPF_JMP | BPF_JEQ, ETH_P_IPV6, 2, 0),
+      BPF_STMT(BPF_LDX | BPF_IMM, 28),
+      BPF_JUMP(BPF_JMP | BPF_JEQ, ETH_P_IP, 0, 6),
+      BPF_STMT(BPF_LD | BPF_B | BPF_ABS, static_cast<uint32_t>(SKF_AD_OFF + SKF_AD_VLAN_TAG_PRESENT)),
+      BPF_JUMP(BPF_JMP | BPF_JEQ, 0, 4, 0),
+      BPF_STMT(BPF_LD | BPF_B | BPF_IND, kTopByteOfQpn),
+      BPF_JUMP(BPF_JMP | BPF_JEQ, static_cast<uint32_t>(slot), 1, 0),
+      BPF_JUMP(BPF_JMP | BPF_JEQ, static_cast<uint32_t>(kMulticastQpn.slot()), 0, 1),
+      BPF_STMT(BPF_RET, UINT32_MAX),
+      BPF_STMT(BPF_RET, 0),
+  });
+  // clang-format on
+  const sock_fprog program{code.size(), code.data()};
+  checked(setsockopt(socket.get(), SOL_SOCKET, SO_ATTACH_FILTER, &program, sizeof program),
+          "attaching a packet filter");
+}
+
+}  // namespace
+
+RawLink::RawLink(unsigned interface, Slot slot, bool with_vlan)
+    : socket_(::socket(AF_PACKET, SOCK_RAW | SOCK_CLOEXEC | SOCK_NONBLOCK, 0)), interface_(interface) {
+  if (!socket_)
+    refuse(rule::kWireRawFrames, "RoCE v1 and VLAN GIDs need a packet socket: {}",
+           std::generic_category().message(errno));
+  keep_only_ours(socket_, slot);
+  set_option(socket_, SOL_PACKET, PACKET_AUXDATA);
+  set_option(socket_, SOL_PACKET, PACKET_IGNORE_OUTGOING);
+  set_option(socket_, SOL_SOCKET, SO_RCVBUF, kSocketBufferBytes);
+  set_option(socket_, SOL_SOCKET, SO_SNDBUF, kSocketBufferBytes);
+  // Only a socket for all protocols is told of tags, and it slows the interface's other traffic.
+  const sockaddr_ll address{AF_PACKET, htons(with_vlan ? ETH_P_ALL : proto::kRoceV1Ethertype),
+                            static_cast<int>(interface)};
+  checked(bind(socket_.get(), reinterpret_cast<const sockaddr*>(&address), sizeof address), "binding a packet socket");
+}
+
+void RawLink::send(const proto::LinkHeader& link, const proto::Envelope& envelope,
+                   std::span<std::byte> packet) const noexcept {
+  std::array<std::byte, proto::kMostFrameHeaderBytes> header;
+  const size_t header_bytes = proto::write_frame_header(link, envelope, packet.size(), header.data()) - header.data();
+  std::array parts{iovec{header.data(), header_bytes}, iovec{packet.data(), packet.size()}};
+  sockaddr_ll to{AF_PACKET, 0, static_cast<int>(interface_)};
+  std::memcpy(&to.sll_protocol, &header[2 * ETH_ALEN], sizeof to.sll_protocol);
+  const msghdr message{&to, sizeof to, parts.data(), parts.size(), nullptr, 0, 0};
+  syscall(SYS_sendmsg, socket_.get(), &message, MSG_DONTWAIT);
+}
+
+size_t RawLink::receive(const ArrivalHandler& handle) const {
+  std::array<std::byte, proto::kMostFrameHeaderBytes + proto::kMostPacketBytes> bytes;
+  alignas(cmsghdr) std::array<std::byte, CMSG_SPACE(sizeof(tpacket_auxdata))> control{};
+  size_t count = 0;
+  for (; count < kFramesPerTurn; ++count) {
+    iovec data{bytes.data(), bytes.size()};
+    msghdr message{nullptr, 0, &data, 1, control.data(), control.size(), 0};
+    const long size = syscall(SYS_recvmsg, socket_.get(), &message, MSG_DONTWAIT);
+    if (size < 0) break;
+    tpacket_auxdata details{};
+    std::memcpy(&details, CMSG_DATA(reinterpret_cast<cmsghdr*>(control.data())), sizeof details);
+    if (const auto frame = proto::parse_frame(std::span{bytes}.first(size))) {
+      Arrival arrival{frame->envelope, frame->packet, details.tp_vlan_tci, true, frame->link.source};
+      handle(arrival);
+    }
+  }
+  return count;
+}
+
+}  // namespace uroce::link

@@ -1,0 +1,24 @@
+// Whole Ethernet frames, for RoCE v1 and for VLAN tags, which no UDP socket can make.
+#pragma once
+
+#include "base/ids.h"
+#include "base/system.h"
+#include "link/arrival.h"
+
+namespace uroce::link {
+
+class RawLink {
+ public:
+  // Takes only frames for this process's QPs and for groups. Refuses with an explanation.
+  RawLink(unsigned interface, Slot slot, bool with_vlan);
+
+  const Fd& socket() const { return socket_; }
+  void send(const proto::LinkHeader& link, const proto::Envelope& envelope, std::span<std::byte> packet) const noexcept;
+  size_t receive(const ArrivalHandler& handle) const;
+
+ private:
+  Fd socket_;
+  unsigned interface_;
+};
+
+}  // namespace uroce::link

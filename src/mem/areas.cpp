@@ -1,0 +1,113 @@
+#include "mem/areas.h"
+
+#include <fcntl.h>
+#include <sys/ioctl.h>
+#include <sys/sysmacros.h>
+
+#include <cinttypes>
+#include <cstdio>
+#include <string_view>
+
+namespace uroce::mem {
+namespace {
+
+// PROCMAP_QUERY, which Debian 12's kernel headers predate.
+struct MapQuery {
+  uint64_t size, flags, address;
+  uint64_t begin, end, area_flags, page_size, file_offset, inode;
+  uint32_t major, minor, name_size, build_id_size;
+  uint64_t name, build_id;
+};
+constexpr unsigned long kMapQuery = _IOWR('f', 17, MapQuery);
+constexpr uint64_t kReadable = 1, kWritable = 2, kExecutable = 4, kShared = 8, kCoveringOrNext = 0x10;
+
+int protection_of(bool read, bool write, bool execute) {
+  return (read ? PROT_READ : 0) | (write ? PROT_WRITE : 0) | (execute ? PROT_EXEC : 0);
+}
+
+bool is_special(std::string_view name) {
+  return name.starts_with('[') && name != "[heap]" && !name.starts_with("[anon");
+}
+
+}  // namespace
+
+AreaReader::AreaReader(Method method) noexcept
+    : maps_(static_cast<int>(syscall(SYS_openat, AT_FDCWD, "/proc/thread-self/maps", O_RDONLY | O_CLOEXEC))),
+      method_(method) {}
+
+std::optional<Area> AreaReader::at_or_after(uint64_t address) noexcept {
+  if (method_ == Method::kQuery) {
+    const auto area = query(address);
+    if (area || errno == ENOENT) return area;
+    method_ = Method::kText;
+  }
+  while (!last_line_ || last_line_->range.end <= address) {
+    last_line_ = read_line();
+    if (!last_line_) break;
+  }
+  return last_line_;
+}
+
+std::optional<Area> AreaReader::query(uint64_t address) noexcept {
+  MapQuery query{};
+  query.size = sizeof query;
+  query.flags = kCoveringOrNext;
+  query.address = address;
+  if (ioctl(maps_.get(), kMapQuery, &query) != 0) return std::nullopt;
+  std::array<char, 128> name{};
+  if (query.inode == 0) {  // Only then is the name of interest, and certain to be short.
+    query.name = address_of(name.data());
+    query.name_size = name.size();
+    if (ioctl(maps_.get(), kMapQuery, &query) != 0) return std::nullopt;
+  }
+  const auto has = [&](uint64_t flag) { return (query.area_flags & flag) != 0; };
+  return Area{{query.begin, query.end},
+              protection_of(has(kReadable), has(kWritable), has(kExecutable)),
+              has(kShared),
+              is_special(name.data()),
+              {makedev(query.major, query.minor), query.inode},
+              query.file_offset};
+}
+
+std::optional<Area> AreaReader::read_line() noexcept {
+  std::array<char, 160> line{};  // Enough for all but the end of a file's name.
+  for (size_t size = 0;;) {
+    if (text_begin_ == text_end_) {
+      const long got = syscall(SYS_read, maps_.get(), text_.data(), text_.size());
+      if (got <= 0) return std::nullopt;
+      text_begin_ = 0;
+      text_end_ = static_cast<size_t>(got);
+    }
+    const char c = text_[text_begin_++];
+    if (c == '\n') break;
+    if (size + 1 < line.size()) line[size++] = c;
+  }
+  Area area{};
+  std::array<char, 5> mode{};
+  unsigned major = 0;
+  unsigned minor = 0;
+  int name_at = 0;
+  if (std::sscanf(line.data(), "%" SCNx64 "-%" SCNx64 " %4s %" SCNx64 " %x:%x %lu %n", &area.range.begin,
+                  &area.range.end, mode.data(), &area.file_offset, &major, &minor, &area.file.inode, &name_at) < 7) {
+    return std::nullopt;
+  }
+  area.protection = protection_of(mode[0] == 'r', mode[1] == 'w', mode[2] == 'x');
+  area.shared = mode[3] == 's';
+  area.special = is_special(line.data() + name_at);
+  area.file.device = makedev(major, minor);
+  return area;
+}
+
+Areas areas_touching(Range range) {
+  AreaReader reader;
+  if (!reader.readable()) checked(-1, "/proc/self/maps");
+  Areas areas;
+  while (!range.empty()) {
+    const auto area = reader.at_or_after(range.begin);
+    if (!area || area->range.begin >= range.end) break;
+    range.begin = areas.emplace_back(*area).range.end;
+  }
+  return areas;
+}
+
+}  // namespace uroce::mem

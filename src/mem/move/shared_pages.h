@@ -1,0 +1,61 @@
+// Decides which registered pages move into the arena, and when they move back.
+#pragma once
+
+#include <functional>
+#include <map>
+#include <optional>
+#include <vector>
+
+#include "base/clock.h"
+#include "mem/move/arena.h"
+
+namespace uroce::mem {
+
+class SharedPages : Immovable {
+ public:
+  enum class Policy : uint8_t { kNever, kWhenSingleThreaded, kAlsoWithThreads };
+  // Runs its argument while no peer touches this process's memory, or not at all if one will not let go.
+  using Exclusively = std::function<void(const std::function<void()>&)>;
+
+  // Whether an address is in a window, which maps the arena too but is not the program's memory.
+  using IsWindow = std::function<bool(uint64_t)>;
+
+  SharedPages(Policy policy, Exclusively exclusively, IsWindow is_window);
+
+  const Arena* arena() const { return arena_ ? &*arena_ : nullptr; }
+  bool any_shared() const { return !extents_.empty(); }
+
+  // The parts of `region` that peers can reach through the arena, in order. They stay there until released.
+  std::vector<Span> share(Range region, const Areas& areas);
+  void release(const std::vector<Span>& spans);
+
+  // Gives the child of a fork its own copy of every shared page.
+  void make_all_private() const noexcept;
+
+ private:
+  // Pages that moved in together, and move out together. Keyed by arena offset.
+  struct Extent {
+    Span span;
+    size_t users;
+    Instant moved_at;
+    Duration cost;
+  };
+  using Extents = std::map<uint64_t, Extent>;
+
+  bool is_moved(const Area& area) const { return arena_->holds(area) && !is_window_(area.range.begin); }
+  bool move_what_can(Range pages, const Areas& areas);
+  void move_in(Range pages, Arena::Writers writers);
+  bool move_out(const Extent& extent) const;
+  void sweep();
+  Extents::iterator first_ending_after(uint64_t offset);
+
+  Policy policy_;
+  Exclusively exclusively_;
+  IsWindow is_window_;
+  std::optional<Arena> arena_;
+  Extents extents_;
+  std::vector<uint64_t> unused_;  // Extents that no region needs but that could not move back yet.
+  Instant waste_paid_off_{};
+};
+
+}  // namespace uroce::mem

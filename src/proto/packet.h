@@ -1,0 +1,173 @@
+// RoCE packets from the BTH to the end of the padding: the opcode table, parsing and encoding.
+#pragma once
+
+#include <array>
+#include <cstddef>
+#include <optional>
+#include <span>
+#include <string_view>
+
+#include "base/ids.h"
+
+namespace uroce::proto {
+
+inline constexpr uint16_t kRocePort = 4791;
+inline constexpr size_t kBthBytes = 12;
+inline constexpr size_t kIcrcBytes = 4;
+inline constexpr size_t kMostHeaderBytes = 44;  // An XRC atomic's.
+inline constexpr size_t kMostPacketBytes = kMostHeaderBytes + 4096 + kIcrcBytes;
+
+// An opcode's top three bits.
+enum class Service : uint8_t { kRc = 0x00, kUc = 0x20, kUd = 0x60, kCongestion = 0x80, kXrc = 0xa0 };
+
+enum class Kind : uint8_t {
+  kSend,
+  kWrite,
+  kRead,
+  kCompareSwap,
+  kFetchAdd,
+  kAtomicWrite,
+  kFlush,
+  kReadResponse,
+  kAck,
+  kAtomicAck,
+  kCnp
+};
+
+// In the order in which they follow the BTH.
+enum Header : uint16_t {
+  kDeth = 1,
+  kXrceth = 2,
+  kFeth = 4,
+  kReth = 8,
+  kAtomicEth = 16,
+  kAeth = 32,
+  kAtomicAckEth = 64,
+  kImm = 128,
+  kIeth = 256
+};
+inline constexpr std::array<uint8_t, 9> kHeaderBytes{8, 4, 4, 16, 28, 4, 8, 4, 4};
+
+enum Position : uint8_t { kMiddle = 0, kFirst = 1, kLast = 2, kOnly = 3 };
+
+struct PacketInfo {
+  std::string_view name;  // Empty for a reserved opcode.
+  Kind kind{};
+  uint8_t position = kOnly;
+  uint16_t headers = 0;
+
+  constexpr bool has(Header header) const { return (headers & header) != 0; }
+  constexpr bool is_first() const { return (position & kFirst) != 0; }
+  constexpr bool is_last() const { return (position & kLast) != 0; }
+  constexpr bool is_request() const { return kind < Kind::kReadResponse; }
+  constexpr size_t payload_offset() const {
+    size_t offset = kBthBytes;
+    for (size_t bit = 0; bit < kHeaderBytes.size(); ++bit) offset += (headers >> bit & 1) != 0 ? kHeaderBytes[bit] : 0;
+    return offset;
+  }
+};
+
+inline constexpr auto kPackets = [] {
+  using enum Kind;
+  std::array<PacketInfo, 256> table{};  // Any byte off the wire is a safe index.
+  table[0x00] = {"SEND_FIRST", kSend, kFirst};
+  table[0x01] = {"SEND_MIDDLE", kSend, kMiddle};
+  table[0x02] = {"SEND_LAST", kSend, kLast};
+  table[0x03] = {"SEND_LAST_IMM", kSend, kLast, kImm};
+  table[0x04] = {"SEND_ONLY", kSend, kOnly};
+  table[0x05] = {"SEND_ONLY_IMM", kSend, kOnly, kImm};
+  table[0x06] = {"WRITE_FIRST", kWrite, kFirst, kReth};
+  table[0x07] = {"WRITE_MIDDLE", kWrite, kMiddle};
+  table[0x08] = {"WRITE_LAST", kWrite, kLast};
+  table[0x09] = {"WRITE_LAST_IMM", kWrite, kLast, kImm};
+  table[0x0a] = {"WRITE_ONLY", kWrite, kOnly, kReth};
+  table[0x0b] = {"WRITE_ONLY_IMM", kWrite, kOnly, kReth | kImm};
+  table[0x0c] = {"READ_REQUEST", kRead, kOnly, kReth};
+  table[0x0d] = {"READ_RESPONSE_FIRST", kReadResponse, kFirst, kAeth};
+  table[0x0e] = {"READ_RESPONSE_MIDDLE", kReadResponse, kMiddle};
+  table[0x0f] = {"READ_RESPONSE_LAST", kReadResponse, kLast, kAeth};
+  table[0x10] = {"READ_RESPONSE_ONLY", kReadResponse, kOnly, kAeth};
+  table[0x11] = {"ACKNOWLEDGE", kAck, kOnly, kAeth};
+  table[0x12] = {"ATOMIC_ACKNOWLEDGE", kAtomicAck, kOnly, kAeth | kAtomicAckEth};
+  table[0x13] = {"COMPARE_SWAP", kCompareSwap, kOnly, kAtomicEth};
+  table[0x14] = {"FETCH_ADD", kFetchAdd, kOnly, kAtomicEth};
+  table[0x16] = {"SEND_LAST_INV", kSend, kLast, kIeth};
+  table[0x17] = {"SEND_ONLY_INV", kSend, kOnly, kIeth};
+  table[0x1c] = {"FLUSH", kFlush, kOnly, kFeth | kReth};
+  table[0x1d] = {"ATOMIC_WRITE", kAtomicWrite, kOnly, kReth};
+  const auto derive = [&](Service service, size_t first, size_t last, uint16_t request_header) {
+    for (size_t low = first; low <= last; ++low) {
+      PacketInfo& info = table[static_cast<size_t>(service) | low] = table[low];
+      if (info.is_request()) info.headers |= request_header;
+    }
+  };
+  derive(Service::kUc, 0x00, 0x0b, 0);
+  derive(Service::kUd, 0x04, 0x05, kDeth);
+  derive(Service::kXrc, 0x00, 0x1d, kXrceth);
+  table[0x81] = {"CNP", kCnp};
+  return table;
+}();
+static_assert(kPackets[0x0b].payload_offset() == 32 && kPackets[0xb3].payload_offset() == kMostHeaderBytes);
+
+constexpr Service service_of(uint8_t opcode) { return static_cast<Service>(opcode & 0xe0); }
+
+// `extra` is kImm, kIeth or 0, and counts only on a last packet.
+uint8_t opcode_for(Service service, Kind kind, uint8_t position = kOnly, uint16_t extra = 0);
+
+enum class Syndrome : uint8_t {
+  kAck = 0x1f,       // With no credit count.
+  kNotReady = 0x20,  // Plus the timer's code.
+  kSequenceError = 0x60,
+  kInvalidRequest = 0x61,
+  kAccessError = 0x62,
+  kOperationError = 0x63,
+};
+constexpr bool is_ack(Syndrome syndrome) { return static_cast<uint8_t>(syndrome) >> 5 == 0; }
+constexpr bool is_not_ready(Syndrome syndrome) { return static_cast<uint8_t>(syndrome) >> 5 == 1; }
+
+// Every header's fields, in host order. Those that the opcode lacks are ignored.
+struct Packet {
+  uint8_t opcode = 0;
+  bool solicited = false;
+  bool migrated = true;
+  bool ack_request = false;
+  uint8_t congestion_bits = 0;
+  Pkey pkey{0xffff};
+  QueueNumber destination{0};
+  Psn psn{0};
+
+  uint32_t qkey = 0;
+  QueueNumber source{0};
+  QueueNumber srq{0};
+  uint32_t flush_control = 0;
+  uint64_t address = 0;
+  uint32_t rkey = 0;
+  uint32_t length = 0;
+  uint64_t swap_or_add = 0;
+  uint64_t compare = 0;
+  Syndrome syndrome = Syndrome::kAck;
+  uint32_t msn = 0;
+  uint64_t original = 0;
+  uint32_t immediate = 0;  // In network order, as verbs carry it.
+  uint32_t invalidated_key = 0;
+
+  std::span<const std::byte> payload;  // Of a parsed packet.
+
+  const PacketInfo& info() const { return kPackets[opcode]; }
+};
+
+// `bytes` excludes the ICRC. Empty if they are too few, or the opcode or version is unknown.
+std::optional<Packet> parse(std::span<const std::byte> bytes);
+
+constexpr bool is_packet_size(size_t bytes) {
+  return bytes >= kBthBytes + kIcrcBytes && bytes <= kMostPacketBytes && bytes % 4 == 0;
+}
+constexpr size_t padded(size_t payload_bytes) { return (payload_bytes + 3) / 4 * 4; }
+constexpr size_t packet_bytes(const PacketInfo& info, size_t payload_bytes) {
+  return info.payload_offset() + padded(payload_bytes) + kIcrcBytes;
+}
+
+// Writes the headers and the padding, and returns where the payload goes.
+std::byte* encode(const Packet& packet, size_t payload_bytes, std::byte* out);
+
+}  // namespace uroce::proto

@@ -1,0 +1,45 @@
+// Non-blocking abstract Unix sockets among the processes of one user. The kernel frees a name when its holder dies.
+#pragma once
+
+#include <sys/types.h>
+
+#include <optional>
+#include <span>
+#include <string_view>
+#include <vector>
+
+#include "base/system.h"
+
+namespace uroce::shm {
+
+// Names belong to the user that this process was when it last called this, so a later setuid does not move it.
+void adopt_user();
+uid_t first_user();
+
+// Each is empty if the name is taken, or if nobody has it.
+Fd listen_as(std::string_view name);
+Fd dial(std::string_view name) noexcept;
+// Empty if the caller is another user.
+Fd accept_own_user(const Fd& listener);
+
+bool is_same_user(const Fd& socket);
+// 0 for a process in a PID namespace that we cannot see into.
+pid_t pid_at(const Fd& socket);
+
+bool send_message(const Fd& socket, std::span<const std::byte> bytes, std::span<const int> files = {}) noexcept;
+// Gives the files that came with it. Empty if the other side hung up, or sent a message of another size.
+std::optional<std::vector<Fd>> receive_message(const Fd& socket, std::span<std::byte> bytes);
+
+bool becomes_readable(const Fd& socket, int milliseconds);
+bool has_hung_up(const Fd& socket);
+
+template <class T>
+auto bytes_of(T& value) {
+  if constexpr (std::is_const_v<T>) {
+    return std::as_bytes(std::span{&value, 1});
+  } else {
+    return std::as_writable_bytes(std::span{&value, 1});
+  }
+}
+
+}  // namespace uroce::shm

@@ -1,0 +1,25 @@
+// Why a request reaches no process.
+#pragma once
+
+#include "diag/explain.h"
+#include "engine/names.h"
+#include "engine/responder.h"
+
+namespace uroce::local {
+
+[[gnu::cold]] inline Status no_process(QueueNumber qpn, bool reached_before = false) {
+  return reject(rule::kPeerAbsent, "no running process has QP {:#x}; {}", qpn.raw(),
+                reached_before ? "it answered earlier, so its process has exited"
+                               : "its process has exited, or the number is wrong");
+}
+
+[[gnu::cold]] inline Status own_port_is_down() { return reject(rule::kPortDown, "this QP's own port is down"); }
+
+[[gnu::cold]] inline Status leads_nowhere(const engine::Route& route) {
+  if (route.by_lid)
+    return reject(rule::kPeerAddress, "no port of this host has ah_attr.dlid, and a LID reaches no other");
+  return reject(rule::kPeerAddress, "no port of this host has GID {}, and without --netdev nothing leaves the host",
+                route.header.destination.text());
+}
+
+}  // namespace uroce::local

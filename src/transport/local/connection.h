@@ -1,0 +1,57 @@
+// Carries an RC, UC or XRC request to its target, and fails it wherever the wire would.
+#pragma once
+
+#include "engine/errands.h"
+#include "engine/gather.h"
+#include "engine/nic.h"
+#include "engine/responder.h"
+#include "transport/local/express.h"
+#include "transport/local/step.h"
+
+namespace uroce::local {
+
+class Connection {
+ public:
+  Connection(engine::Nic& nic, engine::QpContext& qp, engine::Visitor visitor)
+      : nic_(nic), qp_(qp), visitor_(visitor), express_(nic, qp, visitor, next_psn) {}
+
+  Step attempt(engine::SendEntry& entry) noexcept;
+
+  // Requests that are posted together would be in flight together.
+  void begin_burst() {
+    reads_in_flight_ = 0;
+    express_.close();
+  }
+  Express& express() { return express_; }
+  // Gives up the request that is under way.
+  void abandon() noexcept { errand_.abandon(); }
+
+  // As if it had refused a request with this status.
+  [[gnu::cold]] void fail_peer(ibv_wc_status status) noexcept;
+
+  Psn next_psn{0};
+  uint8_t peers_rnr_timer() const { return peers_rnr_timer_; }
+
+ private:
+  Step deliver(engine::Node& node, engine::SendEntry& entry, mem::LocalBytes& data);
+  Step deliver_to_srq(engine::Node& node, engine::QpContext& peer, engine::SendEntry& entry, mem::LocalBytes& data);
+  Step submit(const engine::Target& target, engine::SendEntry& entry, mem::LocalBytes& data);
+  Status check_reverse_path(const engine::QpContext& peer) const;
+  Status check_read_depth(const engine::QpContext& peer, const engine::SendEntry& entry);
+  Step collect_errand(const engine::SendEntry& entry, mem::LocalBytes& data);
+  Step lost(Status cause) const;
+  Step refused(engine::Reply reply) const;
+  QueueNumber peer_qpn() const { return QueueNumber{qp_.attr.dest_qp_num}; }
+  bool reliable() const { return qp_.type != IBV_QPT_UC; }
+
+  engine::Nic& nic_;
+  engine::QpContext& qp_;
+  engine::Visitor visitor_;
+  Express express_;
+  uint8_t peers_rnr_timer_ = 0;
+  uint32_t reads_in_flight_ = 0;
+  engine::PendingErrand errand_;
+  engine::ReceiveEntry* arriving_ = nullptr;  // Always null, since messages arrive whole.
+};
+
+}  // namespace uroce::local

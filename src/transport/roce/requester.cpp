@@ -1,0 +1,333 @@
+#include "transport/roce/requester.h"
+
+#include "engine/gather.h"
+#include "proto/timers.h"
+
+namespace uroce::roce {
+namespace {
+
+using namespace std::chrono_literals;
+using engine::Operation;
+using engine::SendEntry;
+using proto::Kind;
+using proto::Syndrome;
+
+// Nothing reveals the loss of a burst's last packets, and programs choose ACK timeouts for networks that lose none.
+// So we resend after this long, doubling it each time, without spending a retry.
+constexpr Duration kFirstProbe = 4ms;
+
+// A long READ is asked for in parts, since nothing else paces its responses.
+constexpr uint32_t kReadPartBytes = 64 << 10;
+
+Kind kind_of(Operation operation) {
+  switch (operation) {
+    case Operation::kSend: return Kind::kSend;
+    case Operation::kWrite: return Kind::kWrite;
+    case Operation::kRead: return Kind::kRead;
+    case Operation::kCompareSwap: return Kind::kCompareSwap;
+    case Operation::kFetchAdd: return Kind::kFetchAdd;
+    case Operation::kAtomicWrite: return Kind::kAtomicWrite;
+    default: return Kind::kFlush;
+  }
+}
+
+proto::Packet request_packet(const engine::QpContext& qp, const SendEntry& entry, Psn psn, uint8_t position) {
+  const engine::OpcodeInfo& info = entry.info();
+  proto::Packet packet =
+      link::packet_to_peer(qp, kind_of(info.operation), psn, position,
+                           (info.immediate ? proto::kImm : 0) | (info.invalidates ? proto::kIeth : 0));
+  packet.srq = entry.remote.srq;
+  packet.address = entry.remote.address;
+  packet.rkey = entry.remote.rkey;
+  packet.length = entry.length;
+  packet.immediate = packet.invalidated_key = entry.immediate;
+  return packet;
+}
+
+}  // namespace
+
+Requester::Requester(engine::Nic& nic, engine::QpContext& qp, engine::SendQueue& queue, link::PacketSink& sink)
+    : nic_(nic), qp_(qp), queue_(queue), sink_(sink), window_(mtu()) {
+  start_at(Psn{0});
+}
+
+uint32_t Requester::mtu() const { return proto::mtu_bytes(qp_.attr.path_mtu); }
+
+uint32_t Requester::packets_of(const SendEntry& entry) const {
+  return entry.info().operation == Operation::kFlush ? 1 : proto::packets_for(entry.length, qp_.attr.path_mtu);
+}
+
+void Requester::start_at(Psn psn) {
+  front_psn_ = unacknowledged_ = high_water_ = psn;
+  cursor_ = {0, psn, psn};
+  begun_ = 0;
+  awaited_.clear();
+  timeout_at_ = probe_at_ = paused_until_ = kNever;
+  probe_delay_ = kFirstProbe;
+  timeouts_ = not_ready_ = 0;
+  complain_at_.reset();
+  went_back_ = false;
+}
+
+void Requester::stop() {
+  local_.abandon();
+  start_at(high_water_);
+}
+
+void Requester::run(Instant now) {
+  const auto sending = [&] { return qp_.state == IBV_QPS_RTS || qp_.state == IBV_QPS_SQD; };
+  if (sending()) check_timers(now);
+  if (sending() && paused_until_ == kNever) transmit(now);
+  if (sending()) return;
+  stop();
+  while (qp_.state >= IBV_QPS_SQE && queue_.unfinished() != 0) queue_.finish_front(IBV_WC_WR_FLUSH_ERR);
+}
+
+const char* Requester::what_is_known() const {
+  if (qp_.unplugged) return "this QP's own port is down";
+  return unacknowledged_ == Psn{qp_.attr.sq_psn} ? "it has never acknowledged anything" : "it answered earlier";
+}
+
+// A packet that the responder must refuse in that way. Its answer is not waited for.
+void Requester::provoke_refusal(ibv_wc_status status) {
+  constexpr uint32_t kBytes = 4;
+  proto::Packet packet = link::packet_to_peer(qp_, Kind::kWrite, cursor_.psn,
+                                              status == IBV_WC_REM_ACCESS_ERR ? proto::kOnly : proto::kLast);
+  packet.length = kBytes;
+  std::fill_n(sink_.begin(qp_.route, packet, kBytes), kBytes, std::byte{});
+  sink_.send();
+}
+
+void Requester::check_timers(Instant now) {
+  if (now >= paused_until_) paused_until_ = kNever;
+  if (now < std::min(timeout_at_, probe_at_)) return;
+  if (now >= timeout_at_) {
+    if (timeouts_++ == qp_.attr.retry_cnt) {
+      return fail(IBV_WC_RETRY_EXC_ERR,
+                  reject(rule::kNoAnswer, "{} tries got no answer from QP {:#x} at {}; {}", timeouts_,
+                         qp_.attr.dest_qp_num, qp_.route.header.destination.text(), what_is_known()));
+    }
+    timeout_at_ = kNever;  // Sending arms it again, so a backlog on our side never burns a retry.
+  }
+  probe_at_ = kNever;
+  probe_delay_ = std::min<Duration>(probe_delay_ * 2, 1h);
+  window_.on_congestion(in_flight());
+  go_back();
+}
+
+void Requester::transmit(Instant now) {
+  while (cursor_.entry < queue_.unfinished() && in_flight() < window_.packets()) {
+    SendEntry& entry = queue_.behind_front(cursor_.entry);
+    if (cursor_.entry == begun_ && !may_start(entry)) break;
+    const engine::OpcodeInfo& info = entry.info();
+    if (!(info.is_local() ? run_locally(entry, now) : (info.carries_data() ? send_data(entry) : send_request(entry))))
+      break;
+    if (!reliable()) advance(cursor_.psn, now);
+  }
+  if (in_flight() == 0 || qp_.attr.timeout == 0) return;
+  if (timeout_at_ == kNever) timeout_at_ = now + proto::ack_timeout(qp_.attr.timeout);
+  if (probe_at_ == kNever) probe_at_ = now + probe_delay_;
+}
+
+bool Requester::may_start(const SendEntry& entry) const {
+  return qp_.state == IBV_QPS_RTS && (!entry.has(IBV_SEND_FENCE) || awaited_.empty());
+}
+
+// Only at the front, so that completions stay in order and it is never done twice.
+bool Requester::run_locally(const SendEntry& entry, Instant now) {
+  if (cursor_.entry != 0) return false;
+  const auto result = local_.attempt(nic_, qp_, entry);
+  if (!result) {
+    paused_until_ = now + 1ms;
+  } else if (result->status != IBV_WC_SUCCESS) {
+    if (entry.opcode == engine::kWrDecided && (entry.flags & engine::kRefusedByPeer) != 0)
+      provoke_refusal(result->status);
+    fail(result->status, result->cause);
+  } else {
+    queue_.finish_front(IBV_WC_SUCCESS);
+  }
+  return result && result->status == IBV_WC_SUCCESS;
+}
+
+bool Requester::send_data(SendEntry& entry) {
+  engine::Pieces pieces;
+  if (const Status status = engine::gather(nic_.segment(), qp_, entry, pieces.data()); !status.ok()) {
+    if (cursor_.entry == 0) fail(IBV_WC_LOC_PROT_ERR, status);  // Else once the requests before it are done.
+    return false;
+  }
+  const uint32_t count = packets_of(entry);
+  uint32_t index = cursor_.psn.ahead_of(cursor_.entry_psn);
+  mem::LocalBytes data{pieces.data()};
+  data.skip(size_t{index} * mtu());
+  do {
+    proto::Packet packet = request_packet(qp_, entry, cursor_.psn, link::position_of(index, count));
+    const bool last = index + 1 == count;
+    packet.solicited =
+        last && entry.has(IBV_SEND_SOLICITED) && (entry.info().operation == Operation::kSend || entry.info().immediate);
+    // Often enough that the window never runs dry while an ACK is on its way.
+    packet.ack_request =
+        reliable() && (last || ++since_ack_request_ * 2 >= window_.packets() || in_flight() + 1 >= window_.packets());
+    if (packet.ack_request) since_ack_request_ = 0;
+    const uint32_t size = std::min(mtu(), entry.length - index * mtu());
+    data.copy_out(sink_.begin(qp_.route, packet, size), size);
+    sink_.send();
+    note_sent(entry, 1);
+  } while (++index < count && in_flight() < window_.packets());
+  return true;
+}
+
+bool Requester::send_request(const SendEntry& entry) {
+  if (awaited_.size() >= std::max<size_t>(qp_.attr.max_rd_atomic, 1)) return false;
+  proto::Packet packet = request_packet(qp_, entry, cursor_.psn, proto::kOnly);
+  packet.ack_request = true;
+  uint32_t packets = 1;
+  const Operation operation = entry.info().operation;
+  if (operation == Operation::kRead) {
+    // A repeat ends where the first request did, which is what the responder remembers.
+    const uint32_t offset = cursor_.psn.ahead_of(cursor_.entry_psn) * mtu();
+    packet.address += offset;
+    packet.length = std::min<uint64_t>(round_down(offset, kReadPartBytes) + kReadPartBytes, entry.length) - offset;
+    packets = proto::packets_for(packet.length, qp_.attr.path_mtu);
+  }
+  packet.swap_or_add = operation == Operation::kFetchAdd ? entry.remote.operand : entry.remote.swap;
+  packet.compare = operation == Operation::kFetchAdd ? 0 : entry.remote.operand;
+  packet.flush_control = link::kFlushGlobal | (entry.length == 0 ? link::kFlushWholeRegion : 0);
+  const size_t payload_bytes = operation == Operation::kAtomicWrite ? sizeof(uint64_t) : 0;
+  std::memcpy(sink_.begin(qp_.route, packet, payload_bytes), &entry.remote.operand, payload_bytes);
+  sink_.send();
+  note_sent(entry, packets);
+  awaited_.push_back(cursor_.psn);
+  return true;
+}
+
+void Requester::note_sent(const SendEntry& entry, uint32_t packets) {
+  if (cursor_.psn.ahead_of(high_water_) < 0) queue_.tally().add(diag::Counter::kResent);
+  begun_ = std::max(begun_, cursor_.entry + 1);
+  cursor_.psn = cursor_.psn + packets;
+  if (cursor_.psn.ahead_of(high_water_) > 0) high_water_ = cursor_.psn;
+  if (cursor_.psn == cursor_.entry_psn + packets_of(entry)) cursor_ = {cursor_.entry + 1, cursor_.psn, cursor_.psn};
+}
+
+void Requester::on_response(const proto::Packet& packet, Instant now) {
+  const bool outstanding = packet.psn.ahead_of(unacknowledged_) >= 0 && packet.psn.ahead_of(high_water_) < 0;
+  if (!outstanding || (qp_.state != IBV_QPS_RTS && qp_.state != IBV_QPS_SQD)) return;
+  if (packet.info().kind != Kind::kAck) return on_data(packet, now);
+  if (!proto::is_ack(packet.syndrome)) return on_nak(packet, now);
+  if (!acknowledge_before(packet.psn + 1, now)) recover_from_gap();
+}
+
+void Requester::on_nak(const proto::Packet& packet, Instant now) {
+  const bool nothing_missing = acknowledge_before(packet.psn, now);
+  if (proto::is_not_ready(packet.syndrome)) {
+    if (paused_until_ != kNever) return;
+    queue_.tally().add(diag::Counter::kNotReady);
+    if (qp_.attr.rnr_retry == proto::kRetryForever && !complain_at_) complain_at_ = now + engine::kLongWait;
+    if (now >= complain_at_.value_or(kNever)) {
+      complain_at_ = kNever;
+      engine::warn_of_endless_wait(qp_, queue_.front());
+    }
+    if (qp_.attr.rnr_retry != proto::kRetryForever && not_ready_++ == qp_.attr.rnr_retry && nothing_missing) {
+      return fail(IBV_WC_RNR_RETRY_EXC_ERR,
+                  reject(rule::kNoReceive, "QP {:#x} had no receive posted, and rnr_retry is {}", qp_.attr.dest_qp_num,
+                         qp_.attr.rnr_retry));
+    }
+    not_ready_ = std::min(not_ready_, qp_.attr.rnr_retry);
+    timeouts_ = 0;
+    timeout_at_ = probe_at_ = kNever;
+    paused_until_ = now + proto::rnr_delay(static_cast<uint8_t>(packet.syndrome) & 0x1f);
+    return go_back();
+  }
+  const auto fail_remotely = [&](ibv_wc_status status, const char* what) {
+    // The responder has stopped, so a response that was lost before this one will never come.
+    if (!nothing_missing)
+      return fail(IBV_WC_RETRY_EXC_ERR, reject(rule::kNoAnswer, "its response was lost, and QP {:#x} has failed since",
+                                               qp_.attr.dest_qp_num));
+    fail(status, reject(rule::kRemoteError, "QP {:#x} at {} answered with {}", qp_.attr.dest_qp_num,
+                        qp_.route.header.destination.text(), what));
+  };
+  switch (packet.syndrome) {
+    case Syndrome::kSequenceError: went_back_ = false; return recover_from_gap();
+    case Syndrome::kInvalidRequest: return fail_remotely(IBV_WC_REM_INV_REQ_ERR, "an invalid-request NAK");
+    case Syndrome::kAccessError: return fail_remotely(IBV_WC_REM_ACCESS_ERR, "a remote-access NAK");
+    case Syndrome::kOperationError: return fail_remotely(IBV_WC_REM_OP_ERR, "an operational-error NAK");
+    default: return;
+  }
+}
+
+void Requester::on_data(const proto::Packet& packet, Instant now) {
+  if (!acknowledge_before(packet.psn, now)) return recover_from_gap();
+  SendEntry& entry = queue_.front();
+  const engine::OpcodeInfo& info = entry.info();
+  const uint32_t offset = packet.psn.ahead_of(front_psn_) * mtu();
+  const uint32_t expected = info.operation == Operation::kRead ? std::min(mtu(), entry.length - offset) : 0;
+  if (!info.needs_read_depth() || (packet.info().kind == Kind::kAtomicAck) != info.is_atomic()) {
+    return fail(IBV_WC_BAD_RESP_ERR, reject(rule::kBadPacket, "it was answered with {}", packet.info().name));
+  }
+  if (packet.payload.size() != expected) {
+    return fail(IBV_WC_BAD_RESP_ERR,
+                reject(rule::kPathMtu, "a response holds {} bytes where {} were due", packet.payload.size(), expected));
+  }
+  if (info.fetches()) {
+    engine::Pieces pieces;
+    if (const Status status = engine::gather(nic_.segment(), qp_, entry, pieces.data()); !status.ok())
+      return fail(IBV_WC_LOC_PROT_ERR, status);
+    mem::LocalBytes data{pieces.data()};
+    data.skip(offset);
+    info.is_atomic() ? data.put(packet.original) : data.copy_in(packet.payload.data(), expected);
+  }
+  advance(packet.psn + 1, now);
+}
+
+// False if it stops short, at a READ or atomic whose response has not come.
+bool Requester::acknowledge_before(Psn psn, Instant now) {
+  while (psn != unacknowledged_) {
+    if (queue_.front().info().needs_read_depth()) return false;
+    const Psn front_end = front_psn_ + packets_of(queue_.front());
+    advance(psn.ahead_of(front_end) < 0 ? psn : front_end, now);
+  }
+  return true;
+}
+
+// `psn` is within the front entry, or its end.
+void Requester::advance(Psn psn, Instant now) {
+  if (psn == unacknowledged_) return;
+  window_.on_acknowledged(psn.ahead_of(unacknowledged_));
+  unacknowledged_ = psn;
+  if (cursor_.psn.ahead_of(psn) < 0) cursor_.psn = psn;  // We went back further than was needed.
+  if (!awaited_.empty() && awaited_.front() == psn) awaited_.erase(awaited_.begin());
+  timeouts_ = not_ready_ = 0;
+  complain_at_.reset();
+  went_back_ = false;
+  probe_delay_ = kFirstProbe;
+  const bool waiting = psn != high_water_ && qp_.attr.timeout != 0 && paused_until_ == kNever;
+  timeout_at_ = waiting ? now + proto::ack_timeout(qp_.attr.timeout) : kNever;
+  probe_at_ = waiting ? now + probe_delay_ : kNever;
+  if (psn != front_psn_ + packets_of(queue_.front())) return;
+
+  front_psn_ = psn;
+  cursor_ = cursor_.entry == 0 ? Cursor{0, psn, psn} : Cursor{cursor_.entry - 1, cursor_.entry_psn, cursor_.psn};
+  queue_.finish_front(IBV_WC_SUCCESS);
+  if (--begun_ == 0) engine::report_if_drained(nic_.self(), qp_);
+}
+
+// Every response after a gap reveals it again, so it is acted on once.
+void Requester::recover_from_gap() {
+  if (went_back_) return;
+  window_.on_congestion(in_flight());
+  go_back();
+}
+
+// The responder drops everything after a gap.
+void Requester::go_back() {
+  went_back_ = true;
+  cursor_ = {0, front_psn_, unacknowledged_};
+  awaited_.clear();
+}
+
+void Requester::fail(ibv_wc_status status, Status cause) {
+  engine::fail_send(nic_.self(), qp_, queue_.front(), status, cause);
+  queue_.finish_front(status);
+  stop();
+}
+
+}  // namespace uroce::roce

@@ -1,0 +1,290 @@
+#include "transport/roce/responder.h"
+
+#include "engine/xrc.h"
+#include "proto/timers.h"
+
+namespace uroce::roce {
+namespace {
+
+using engine::Answer;
+using engine::Reply;
+using mem::LocalBytes;
+using proto::Kind;
+using proto::Packet;
+using proto::Syndrome;
+
+// No socket would hold more. The requester takes the rest for lost, and asks again.
+constexpr uint32_t kMostResponsePackets = 4096;
+
+bool carries_data(Kind kind) { return kind == Kind::kSend || kind == Kind::kWrite; }
+
+uint8_t work_opcode(const proto::PacketInfo& info) {
+  switch (info.kind) {
+    case Kind::kSend:
+      return info.has(proto::kImm) ? IBV_WR_SEND_WITH_IMM
+                                   : (info.has(proto::kIeth) ? IBV_WR_SEND_WITH_INV : IBV_WR_SEND);
+    case Kind::kWrite: return info.has(proto::kImm) ? IBV_WR_RDMA_WRITE_WITH_IMM : IBV_WR_RDMA_WRITE;
+    case Kind::kRead: return IBV_WR_RDMA_READ;
+    case Kind::kCompareSwap: return IBV_WR_ATOMIC_CMP_AND_SWP;
+    case Kind::kFetchAdd: return IBV_WR_ATOMIC_FETCH_AND_ADD;
+    case Kind::kAtomicWrite: return IBV_WR_ATOMIC_WRITE;
+    default: return engine::kWrFlush;
+  }
+}
+
+engine::Request request_of(const engine::QpContext& qp, const Packet& packet) {
+  return {.opcode = work_opcode(packet.info()),
+          .solicited = packet.solicited,
+          .immediate = packet.info().has(proto::kIeth) ? packet.invalidated_key : packet.immediate,
+          .rkey = packet.rkey,
+          .address = packet.address,
+          .source_qpn = QueueNumber{qp.attr.dest_qp_num}};
+}
+
+}  // namespace
+
+void Responder::on_request(const Packet& packet) {
+  engine::note_first_packet(nic_.self(), qp_);
+  if (qp_.type == IBV_QPT_UC) return on_unreliable(packet);
+  const int32_t ahead = packet.psn.ahead_of(qp_.expected_psn);
+  if (ahead < 0) return on_duplicate(packet);
+  if (errand_) return;  // The requester sends it again.
+  if (ahead > 0) return on_gap(packet);
+  last_dropped_.reset();
+  const Status form = check_form(packet);
+  const Reply reply =
+      form.ok() ? execute(packet, false) : engine::refuse_request(nic_.self(), qp_, Answer::kInvalidRequest, form);
+  if (reply.answer != Answer::kAck) refuse(reply, packet.psn, packet.info().name);
+}
+
+// Any trouble drops the message, and the next first packet starts afresh. Its receive serves the next.
+void Responder::on_unreliable(const Packet& packet) {
+  if (packet.info().is_first()) {
+    message_.reset();
+    qp_.expected_psn = packet.psn;
+  } else if (!message_) {
+    return;
+  }
+  Status cause =
+      packet.psn == qp_.expected_psn ? check_form(packet) : reject(rule::kPsnMismatch, "one of its packets was lost");
+  if (cause.ok()) {
+    const Reply reply = execute(packet, false);
+    cause = reply.answer == Answer::kNotReady ? reject(rule::kNoReceive, "it has no receive posted") : reply.cause;
+  }
+  if (cause.ok()) return;
+  message_.reset();
+  warn(diag::Origin::nowhere(), cause, "QP {:#x} dropped a UC message", qp_.qpn.raw());
+}
+
+// One NAK for each round of packets. A PSN that does not rise begins a new round, whose first was lost again.
+void Responder::on_gap(const Packet& packet) {
+  if (!last_dropped_ || packet.psn.ahead_of(*last_dropped_) <= 0) {
+    owes_ack_ = false;
+    sink_.send_headers(qp_.route, answer(Syndrome::kSequenceError, qp_.expected_psn));
+  }
+  last_dropped_ = packet.psn;
+}
+
+void Responder::on_duplicate(const Packet& packet) {
+  const Kind kind = packet.info().kind;
+  if (carries_data(kind)) {
+    owes_ack_ = true;
+  } else if (kind == Kind::kRead) {
+    const bool was_asked_before =
+        (packet.psn + proto::packets_for(packet.length, qp_.attr.path_mtu)).ahead_of(qp_.expected_psn) <= 0;
+    const Reply reply = was_asked_before ? execute(packet, true) : Reply{Answer::kOwnerBusy, {}};
+    if (!reply.cause.ok()) refuse(reply, packet.psn, packet.info().name);
+  } else if (const auto saved = std::ranges::find(results_, packet.psn, &SavedResult::psn); saved != results_.end()) {
+    answer_atomic(kind, packet.psn, saved->original);
+  }
+}
+
+Status Responder::check_form(const Packet& packet) const {
+  const proto::PacketInfo& info = packet.info();
+  if (info.is_first() == message_.has_value() ||
+      (message_ && (message_->kind != info.kind || message_->srq != packet.srq))) {
+    return reject(rule::kBadPacket, "it came {} a message", message_ ? "in the middle of" : "without the start of");
+  }
+  const size_t size = packet.payload.size();
+  if (!carries_data(info.kind)) {
+    const size_t due = info.kind == Kind::kAtomicWrite ? sizeof(uint64_t) : 0;
+    if (size != due || packet.length > 1U << 31)
+      return reject(rule::kBadPacket, "it has {} bytes of payload and a length of {}", size, packet.length);
+    if (info.kind == Kind::kFlush && (packet.flush_control & ~link::kFlushWholeRegion) != link::kFlushGlobal)
+      return reject(rule::kBadPacket, "there is no persistent memory to flush");
+    if (qp_.attr.max_dest_rd_atomic == 0) return reject(rule::kReadDepth, "max_dest_rd_atomic is 0");
+    return {};
+  }
+  const uint32_t mtu = proto::mtu_bytes(qp_.attr.path_mtu);
+  if (size > mtu || (!info.is_last() && size != mtu))
+    return reject(rule::kPathMtu, "it holds {} bytes, and the path MTU here is {}", size, mtu);
+  const uint64_t end = size + (message_ ? message_->placed : 0);
+  const uint64_t length = info.kind == Kind::kSend ? 1U << 31 : (message_ ? message_->length : packet.length);
+  if (end > length || (info.kind == Kind::kWrite && info.is_last() != (end == length))) {
+    return reject(rule::kBadPacket, "it ends at byte {} of a message of {}", end, length);
+  }
+  return {};
+}
+
+Reply Responder::execute(const Packet& packet, bool duplicate) {
+  engine::Node& self = nic_.self();
+  const auto at = [&](engine::Node& node, const engine::Inbox& inbox, PdId pd) {
+    if (arriving_ != nullptr && arriving_at_ != &node) arriving_ = nullptr;  // Its process has died.
+    const engine::Target target{self, qp_, node, inbox, pd, arriving_};
+    const Kind kind = packet.info().kind;
+    if (carries_data(kind)) return place(target, packet);
+    return kind == Kind::kRead ? stream_read(target, packet, duplicate) : run_atomic(target, packet);
+  };
+  if (qp_.type != IBV_QPT_XRC_RECV) return at(self, qp_.inbox, qp_.pd);
+  const engine::XrcVisit srq{nic_, visitor_, self, qp_, packet.srq};
+  return srq.node == nullptr ? srq.refusal : at(*srq.node, *srq.inbox, srq.inbox->pd);
+}
+
+Reply Responder::place(const engine::Target& target, const Packet& packet) {
+  const proto::PacketInfo& info = packet.info();
+  Message message = message_.value_or(Message{info.kind, packet.srq, packet.address, packet.rkey, packet.length, 0});
+  engine::Request request = request_of(qp_, packet);
+  request.length = static_cast<uint32_t>(packet.payload.size());
+  request.rkey = message.rkey;
+  request.address = message.address + message.placed;
+  request.offset = message.placed;
+  request.more_follows = !info.is_last();
+  if (info.kind == Kind::kWrite) request.still_to_come = message.length - message.placed - request.length;
+  const mem::Piece piece{const_cast<std::byte*>(packet.payload.data()), packet.payload.size()};
+  LocalBytes data{&piece};
+  const Reply reply = engine::respond(target, visitor_, request, data);
+  if (reply.answer != Answer::kAck) return reply;
+  arriving_at_ = &target.node;
+  arriving_srq_ = packet.srq;
+  message.placed += request.length;
+  message_ = info.is_last() ? std::nullopt : std::optional{message};
+  consume(1, info.is_last());
+  owes_ack_ = qp_.type != IBV_QPT_UC && (owes_ack_ || packet.ack_request);
+  return reply;
+}
+
+Reply Responder::stream_read(const engine::Target& target, const Packet& packet, bool duplicate) {
+  const uint32_t mtu = proto::mtu_bytes(qp_.attr.path_mtu);
+  const uint32_t count = proto::packets_for(packet.length, qp_.attr.path_mtu);
+  engine::Request request = request_of(qp_, packet);
+  for (uint32_t index = 0; index < std::min(count, kMostResponsePackets); ++index) {
+    request.length = std::min(mtu, packet.length - index * mtu);
+    request.still_to_come = packet.length - index * mtu - request.length;
+    Packet response = answer(Syndrome::kAck, packet.psn + index, Kind::kReadResponse, link::position_of(index, count));
+    if (!duplicate) ++response.msn;
+    const mem::Piece piece{sink_.begin(qp_.route, response, request.length), request.length};
+    LocalBytes data{&piece};
+    if (const Reply reply = engine::respond(target, visitor_, request, data); reply.answer != Answer::kAck) {
+      refuse(reply, response.psn, packet.info().name);
+      return {Answer::kAck, {}};  // Answered already, at the PSN where it failed.
+    }
+    sink_.send();
+    request.address += mtu;
+  }
+  if (!duplicate) {
+    consume(count, true);
+    owes_ack_ = false;  // A response acknowledges all before it.
+  }
+  return {Answer::kAck, {}};
+}
+
+Reply Responder::run_atomic(const engine::Target& target, const Packet& packet) {
+  const Kind kind = packet.info().kind;
+  engine::Request request = request_of(qp_, packet);
+  request.length = sizeof(uint64_t);
+  request.operand = kind == Kind::kCompareSwap ? packet.compare : packet.swap_or_add;
+  request.swap = packet.swap_or_add;
+  if (kind == Kind::kAtomicWrite) std::memcpy(&request.operand, packet.payload.data(), sizeof request.operand);
+  if (kind == Kind::kFlush) request.length = (packet.flush_control & link::kFlushWholeRegion) != 0 ? 0 : packet.length;
+  uint64_t original = 0;
+  const mem::Piece piece{reinterpret_cast<std::byte*>(&original), sizeof original};
+  LocalBytes data{&piece};
+  const Reply reply = engine::respond(target, visitor_, request, data);
+  if (reply.answer == Answer::kAck) finish_atomic(kind, original);
+  if (reply.answer == Answer::kOwnerWorking) {
+    errand_.begin(target.node, visitor_);
+    errand_request_ = packet;
+  }
+  return reply;
+}
+
+void Responder::attend_to_errand() {
+  using enum engine::PendingErrand::Outcome;
+  uint64_t original = 0;
+  const auto outcome = errand_ ? errand_.collect(nic_.peers(), original) : kWaiting;
+  if (outcome == kDone) return finish_atomic(errand_request_.info().kind, original);
+  if (outcome == kWaiting) return;
+  const Status cause = engine::errand_refusal(errand_request_.address, errand_request_.rkey);
+  refuse(engine::refuse_request(nic_.self(), qp_, Answer::kAccessError, cause), qp_.expected_psn,
+         errand_request_.info().name);
+}
+
+// Saved, so that a duplicate is answered and never run twice.
+void Responder::finish_atomic(Kind kind, uint64_t original) {
+  const Psn psn = qp_.expected_psn;
+  std::erase_if(results_, [&](const SavedResult& saved) { return saved.psn == psn; });  // From before the PSN wrapped.
+  if (results_.size() >= std::max<size_t>(qp_.attr.max_dest_rd_atomic, 1)) results_.erase(results_.begin());
+  results_.push_back({psn, original});
+  consume(1, true);
+  owes_ack_ = false;
+  answer_atomic(kind, psn, original);
+}
+
+void Responder::answer_atomic(Kind kind, Psn psn, uint64_t original) {
+  Packet packet =
+      answer(Syndrome::kAck, psn,
+             kind == Kind::kCompareSwap || kind == Kind::kFetchAdd ? Kind::kAtomicAck : Kind::kReadResponse);
+  packet.original = original;
+  sink_.send_headers(qp_.route, packet);
+}
+
+void Responder::refuse(const Reply& reply, Psn psn, std::string_view what) {
+  last_dropped_ = psn;
+  Syndrome syndrome = Syndrome::kOperationError;
+  switch (reply.answer) {
+    case Answer::kOwnerBusy:
+    case Answer::kOwnerWorking: return;  // As if it were lost, which spends no RNR retry.
+    case Answer::kNotReady:
+      syndrome = static_cast<Syndrome>(static_cast<uint8_t>(Syndrome::kNotReady) | qp_.attr.min_rnr_timer);
+      break;
+    case Answer::kInvalidRequest: syndrome = Syndrome::kInvalidRequest; break;
+    case Answer::kAccessError: syndrome = Syndrome::kAccessError; break;
+    default: break;
+  }
+  if (!reply.cause.ok())
+    explain(diag::Origin::nowhere(), reply.cause, "QP {:#x} refused {} from {}, and has failed", qp_.qpn.raw(), what,
+            qp_.route.header.destination.text());
+  owes_ack_ = false;  // A NAK acknowledges all before it.
+  sink_.send_headers(qp_.route, answer(syndrome, psn));
+}
+
+void Responder::consume(uint32_t packets, bool ends_message) {
+  qp_.expected_psn = qp_.expected_psn + packets;
+  if (ends_message) ++msn_;
+}
+
+Packet Responder::answer(Syndrome syndrome, Psn psn, Kind kind, uint8_t position) const {
+  Packet packet = link::packet_to_peer(qp_, kind, psn, position);
+  packet.syndrome = syndrome;
+  packet.msn = msn_;
+  return packet;
+}
+
+void Responder::send_ack() {
+  if (std::exchange(owes_ack_, false)) sink_.send_headers(qp_.route, latest_ack());
+}
+
+void Responder::abandon() {
+  errand_.abandon();
+  message_.reset();
+  engine::ReceiveEntry* receive = std::exchange(arriving_, nullptr);
+  if (receive == nullptr) return;
+  if (qp_.type != IBV_QPT_XRC_RECV)
+    return engine::complete_receive(nic_.self(), qp_.inbox, *receive, {IBV_WC_WR_FLUSH_ERR, qp_.qpn});
+  const engine::Visit visit{nic_.self(), visitor_};
+  const engine::XrcVisit srq{nic_, visitor_, nic_.self(), qp_, arriving_srq_};
+  if (srq.node == arriving_at_)
+    engine::complete_receive(*srq.node, *srq.inbox, *receive, {IBV_WC_WR_FLUSH_ERR, qp_.qpn});
+}
+
+}  // namespace uroce::roce

@@ -1,0 +1,48 @@
+// Decides who watches the sockets. A program that is polling reads them itself, and waking the progress thread for
+// each packet would only take its core. When it stops polling, the progress thread takes over again.
+#pragma once
+
+#include <atomic>
+
+#include "base/clock.h"
+
+namespace uroce::roce {
+
+class Watch {
+ public:
+  // How often the progress thread looks in on a polling program.
+  static constexpr std::chrono::microseconds kCheckEvery{2000};
+
+  // From ibv_poll_cq.
+  void note_drive(Instant now) { last_drive_.store(now, std::memory_order_relaxed); }
+  void note_poll(bool found) { waiting_.store(!found, std::memory_order_relaxed); }
+
+  bool is_programs() const { return programs_.load(std::memory_order_relaxed); }
+  bool program_is_near(Instant now) const {
+    return now - last_drive_.load(std::memory_order_relaxed) < std::chrono::microseconds{200};
+  }
+
+  // A program that spins on its memory between polls was last seen finding something, and so is not waiting.
+  bool program_is_waiting(Instant now) const {
+    return waiting_.load(std::memory_order_relaxed) && program_is_near(now);
+  }
+
+  // From the progress thread, each time that a packet has woken it.
+  bool should_hand_over(bool needless) {
+    constexpr int kNeedlessWakes = 4;
+    streak_ = needless ? streak_ + 1 : 0;
+    if (streak_ < kNeedlessWakes) return false;
+    streak_ = 0;
+    return true;
+  }
+  // True if that was a change.
+  bool give_to_program(bool yes) { return programs_.exchange(yes) != yes; }
+
+ private:
+  std::atomic<Instant> last_drive_{};
+  std::atomic<bool> waiting_ = false;
+  std::atomic<bool> programs_ = false;
+  int streak_ = 0;
+};
+
+}  // namespace uroce::roce

@@ -1,0 +1,279 @@
+#include "transport/roce/wire.h"
+
+#include <sys/prctl.h>
+
+#include "engine/loopback.h"
+
+namespace uroce::roce {
+namespace {
+
+// After setuid, the kernel lets no other process at this one's memory.
+bool is_out_of_reach() {
+  if (prctl(PR_GET_DUMPABLE) == 1 || geteuid() == 0) return false;
+  warn(reject(rule::kPeerRefused,
+              "it is not dumpable, as after setuid; prctl(PR_SET_DUMPABLE, 1) before opening the device makes it so"),
+       "this process takes the slower way through UDP, even on one host");
+  return true;
+}
+
+}  // namespace
+
+Wire::Running::Running(Wire& wire, const link::Capture* capture)
+    : links(wire.nic_, wire.lock_, wire.settings_, wire.device_names_, wire.counters_, capture),
+      connections(wire.nic_, {wire.nic_.self().slot(), kWireStripe}, links, wire.counters_, capture) {}
+
+Wire::Wire(engine::Nic& nic, const Settings& settings, link::Counters& counters)
+    : nic_(nic),
+      settings_(settings.wire),
+      always_(settings_.always || is_out_of_reach()),
+      lock_(nic.lock_of(kWireStripe)),
+      device_names_(settings.device_names),
+      counters_(counters) {
+  nic.segment().wants_wire = always_;
+  if (!settings_.capture.empty()) capture_.emplace(settings_.capture, nic.self().slot());
+}
+
+Wire::Running& Wire::running() {
+  if (!running_) {
+    auto started = std::make_unique<Running>(*this, capture_ ? &*capture_ : nullptr);
+    nic_.progress().watch(started->links.readiness(), [this] { on_readable(); });
+    running_ = std::move(started);
+    active_ = true;
+  }
+  return *running_;
+}
+
+void Wire::plan(engine::Route& route, Slot peer) {
+  const proto::NetworkHeader& header = route.header;
+  if (route.is_local()) {
+    // Frames that we make ourselves would leave the host and never come back.
+    const engine::Node* node = nic_.peers().reach(peer).node;
+    route.on_wire = !route.needs_raw_frames() && (always_ || (node != nullptr && node->segment().wants_wire));
+  } else {
+    route.on_wire = reaches_other_hosts() && route.from == engine::kNetdevPort;
+  }
+  if (!route.on_wire) return;
+  link::Links& links = running().links;
+  if (route.needs_raw_frames()) {
+    links.open_raw_link();
+    route.next_hop = link::find_neighbour(header.source, header.destination, links.interface_index());
+    return;
+  }
+  if (!route.is_local() && !header.destination.is_multicast())
+    link::check_route(header.source, header.destination, links.interface_index());
+  links.listen_at(header.source);
+  if (peer != Slot::kNone) links.open_socket_for(route, peer);
+}
+
+void Wire::listen_for_datagrams(std::span<const proto::Gid> addresses) {
+  for (const proto::Gid& address : addresses) running().links.listen_at(address);
+  try {
+    if (reaches_other_hosts()) running().links.open_raw_link();
+  } catch (const Refusal&) {
+    // Most programs never use a GID that needs it, and one that does is told when it makes an address handle.
+  }
+}
+
+void Wire::join(const proto::Gid& group, std::span<const proto::Gid> sources) {
+  if (!reaches_other_hosts()) return;
+  for (const proto::Gid& source : sources) running().links.join(group, source);
+}
+
+void Wire::leave(const proto::Gid& group) {
+  if (running_) running_->links.leave(group);
+}
+
+// Either end may ask for the wire. The other end's progress thread then has to open its sockets first.
+Wire::Choice Wire::choose(const engine::SendEntry::Datagram& datagram, const engine::Node* local_target) noexcept {
+  if (!datagram.route.is_local()) return datagram.route.on_wire ? Choice::kWire : Choice::kSharedMemory;
+  if (local_target == nullptr || datagram.route.needs_raw_frames() || (!always_ && !local_target->segment().wants_wire))
+    return Choice::kSharedMemory;
+  engine::QpContext& target = local_target->segment().qps[datagram.qpn.index()];
+  if (target.qpn != datagram.qpn || target.type != IBV_QPT_UD || !engine::can_receive(target.state))
+    return Choice::kSharedMemory;  // Which explains the loss.
+  if (!target.on_wire && !target.wire_requested.exchange(true))
+    local_target->signal(engine::Subject::kQp, datagram.qpn.index());
+  if (!active() && !start_requested_.exchange(true)) nic_.progress().wake_by(Clock::now());
+  return target.on_wire && active() ? Choice::kWire : Choice::kNotYet;
+}
+
+void Wire::send(const engine::QpContext& qp, const engine::SendEntry& entry, Psn psn, mem::LocalBytes& data) noexcept {
+  const proto::Packet packet{.opcode = engine::datagram_opcode(entry),
+                             .solicited = entry.has(IBV_SEND_SOLICITED),
+                             .pkey = qp.pkey,
+                             .destination = entry.datagram().qpn,
+                             .psn = psn,
+                             .qkey = engine::qkey_to_send(qp, entry),
+                             .source = qp.qpn,
+                             .immediate = entry.immediate};
+  link::Links& links = running_->links;
+  data.copy_out(links.begin(entry.datagram().route, packet, entry.length), entry.length);
+  links.send_from(&qp);
+  links.flush();
+}
+
+void Wire::send_packet(const engine::Route& route, const proto::Packet& packet, std::span<const std::byte> payload) {
+  link::Links& links = running().links;
+  if (route.needs_raw_frames()) links.open_raw_link();
+  const std::lock_guard lock{lock_};
+  running_->connections.send_acks();
+  links.flush();
+  std::ranges::copy(payload, links.begin(route, packet, payload.size()));
+  links.send();
+  links.flush();
+}
+
+void Wire::catch_up() {
+  running();
+  const std::lock_guard lock{lock_};
+  serve();
+}
+
+bool Wire::check_arrival(link::Arrival& arrival) {
+  link::Links& links = running().links;
+  const std::lock_guard lock{lock_};
+  return links.check(arrival);
+}
+
+void Wire::record(const link::Arrival& arrival, Slot sender) {
+  if (capture_) running().connections.record(arrival, sender);
+}
+
+void Wire::count(diag::Counter counter) {
+  const std::lock_guard lock{lock_};
+  counters_.add(counter);
+}
+
+Wire::Attachment::Attachment(Wire& wire, engine::QpContext& qp, engine::SendQueue* queue) : wire_(wire) {
+  Running& running = wire.running();
+  // Another process may have planned the route of an XRC receive QP.
+  qp.route.needs_raw_frames() ? running.links.open_raw_link() : running.links.listen_at(qp.route.header.source);
+  const std::lock_guard lock{wire.lock_};
+  connection_ = &running.connections.open(qp, queue);
+}
+
+Wire::Attachment::~Attachment() {
+  const std::lock_guard lock{wire_.lock_};
+  wire_.running_->connections.close(connection_->qp, Clock::now());
+  wire_.running_->links.flush();
+}
+
+// A reply leaves before the ACK that was held back for it, in the same system call.
+void Wire::Attachment::run() noexcept {
+  Connections& connections = wire_.running_->connections;
+  connections.run(*connection_, Clock::now());
+  if (connection_->qp.state == IBV_QPS_ERR) connection_->responder.abandon();
+  if (may_gather()) return wire_.keep_timers();
+  connections.send_acks();
+  wire_.finish_turn();
+}
+
+// A system call for each small message would cap a stream. With several unacknowledged, an ACK is on its way, and
+// that or the program's next poll sends what has gathered.
+bool Wire::Attachment::may_gather() const {
+  constexpr uint32_t kStreamMessages = 8;
+  constexpr size_t kWorthACall = 56 << 10;
+  return connection_->requester && requester().messages_under_way() > kStreamMessages &&
+         wire_.running_->links.staged_bytes() < kWorthACall && !fault::is_watching();
+}
+
+void Wire::finish_turn() {
+  running_->links.flush();
+  keep_timers();
+}
+
+void Wire::keep_timers() {
+  if (!watch_.is_programs()) nic_.progress().wake_by(running_->connections.next_deadline());
+}
+
+[[gnu::noinline]] void Wire::drive() noexcept {
+  const Instant now = Clock::now();
+  watch_.note_drive(now);
+  const std::unique_lock lock{lock_, std::try_to_lock};
+  if (!lock) return;
+  Connections& connections = running_->connections;
+  connections.send_acks();
+  running_->links.flush();
+  connections.receive(now);
+  connections.run_timers(now);
+  if (!watch_.is_programs()) connections.send_acks();  // Else at the program's next call, or our next look at it.
+  finish_turn();
+}
+
+// Bounded, because the caller holds the control lock. False if there was no packet.
+bool Wire::serve() {
+  constexpr int kBatchesPerTurn = 16;
+  constexpr size_t kStreamPackets = 8;
+  constexpr std::chrono::microseconds kStreamGap{100};
+  Connections& connections = running_->connections;
+  for (int batch = 0; batch < kBatchesPerTurn; ++batch) {
+    const Instant now = Clock::now();
+    const uint64_t sent_before = counters_.of(diag::Counter::kSent);
+    const size_t received = connections.receive(now);
+    connections.run_timers(now);
+    connections.send_acks();
+    finish_turn();
+    if (received == 0) return batch > 0;
+    if (received + counters_.of(diag::Counter::kSent) - sent_before >= kStreamPackets)
+      nic_.progress().stay_awake_until(now + kStreamGap);
+  }
+  return true;
+}
+
+void Wire::on_readable() {
+  std::unique_lock lock{lock_, std::try_to_lock};
+  const bool program_would_read = !lock || watch_.program_is_waiting(Clock::now());
+  if (!lock) lock.lock();
+  const bool program_has_read = !serve();
+  if (!watch_.should_hand_over(program_would_read || program_has_read)) return;
+  nic_.progress().mute(running_->links.readiness(), true);
+  watch_.give_to_program(true);
+  nic_.progress().wake_by(Clock::now() + Watch::kCheckEvery);
+}
+
+void Wire::take_over() noexcept {
+  if (!watch_.is_programs() || !watch_.give_to_program(false)) return;
+  nic_.progress().mute(running_->links.readiness(), false);
+  const std::lock_guard lock{lock_};
+  running_->connections.send_acks();
+  finish_turn();
+}
+
+void Wire::on_alarm() {
+  if (start_requested_) running();
+  if (!running_) return;
+  const Instant now = Clock::now();
+  if (watch_.is_programs() && watch_.program_is_near(now) && !fault::is_watching())
+    return nic_.progress().wake_by(now + Watch::kCheckEvery);
+  take_over();
+  const std::lock_guard lock{lock_};
+  serve();
+}
+
+void Wire::on_peer_change() {
+  if (!running_) return;
+  const std::lock_guard lock{lock_};
+  running_->connections.attend_to_errands();
+  finish_turn();
+}
+
+void Wire::send_last_acks() noexcept {
+  if (!active() || getpid() != pid_) return;
+  for (const Instant deadline = Clock::now() + Connections::kLinger; !lock_.try_lock(); sched_yield()) {
+    if (Clock::now() > deadline) return;  // This very thread may be holding it.
+  }
+  const std::lock_guard lock{lock_, std::adopt_lock};
+  running_->connections.send_acks();
+  running_->links.send_held(kNever);
+  running_->links.flush();
+}
+
+Duration Wire::time_to_linger() {
+  take_over();
+  const std::lock_guard lock{lock_};
+  running_->links.flush();
+  return std::max(running_->connections.last_request_at() + Connections::kLinger, running_->links.all_sent_by()) -
+         Clock::now();
+}
+
+}  // namespace uroce::roce
