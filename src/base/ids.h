@@ -8,13 +8,13 @@
 namespace uroce {
 
 // A process's place among its user's processes on this host: 1 to 255.
-enum class Slot : uint8_t { kNone = 0 };
-inline constexpr size_t kSlotCount = 256;
-constexpr size_t index_of(Slot slot) { return static_cast<size_t>(slot); }
-inline constexpr auto kAllSlots = [] {
-  std::array<Slot, kSlotCount - 1> slots{};
-  for (size_t index = 0; index < slots.size(); ++index) slots[index] = static_cast<Slot>(index + 1);
-  return slots;
+enum class PeerId : uint8_t { kNone = 0 };
+inline constexpr size_t kPeerIdCount = 256;
+constexpr size_t index_of(PeerId peer_id) { return static_cast<size_t>(peer_id); }
+inline constexpr auto kAllPeerIds = [] {
+  std::array<PeerId, kPeerIdCount - 1> peer_ids{};
+  for (size_t index = 0; index < peer_ids.size(); ++index) peer_ids[index] = static_cast<PeerId>(index + 1);
+  return peer_ids;
 }();
 
 // A QP or XRC SRQ number. It leads to its process with no lookup.
@@ -22,8 +22,8 @@ class QueueNumber {
  public:
   QueueNumber() = default;
   constexpr explicit QueueNumber(uint32_t raw) : bits_(raw & 0xff'ffff) {}
-  constexpr QueueNumber(Slot slot, uint16_t index) : bits_(static_cast<uint32_t>(slot) << 16 | index) {}
-  constexpr Slot slot() const { return static_cast<Slot>(bits_ >> 16); }
+  constexpr QueueNumber(PeerId peer_id, uint16_t index) : bits_(static_cast<uint32_t>(peer_id) << 16 | index) {}
+  constexpr PeerId peer_id() const { return static_cast<PeerId>(bits_ >> 16); }
   constexpr uint16_t index() const { return static_cast<uint16_t>(bits_); }
   constexpr uint32_t raw() const { return bits_; }
   bool operator==(const QueueNumber&) const = default;

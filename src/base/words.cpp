@@ -13,10 +13,10 @@ namespace {
 size_t edit_distance(std::string_view from, std::string_view to) {
   std::vector<size_t> row(to.size() + 1);
   std::iota(row.begin(), row.end(), 0);
-  for (const char letter : from) {
+  for (const char local_mad : from) {
     size_t diagonal = row[0]++;
     for (size_t i = 1; i < row.size(); ++i) {
-      const size_t replaced = diagonal + (letter == to[i - 1] ? 0 : 1);
+      const size_t replaced = diagonal + (local_mad == to[i - 1] ? 0 : 1);
       diagonal = std::exchange(row[i], std::min({replaced, row[i] + 1, row[i - 1] + 1}));
     }
   }

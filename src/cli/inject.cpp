@@ -5,7 +5,7 @@
 
 #include "base/words.h"
 #include "cli/commands.h"
-#include "inspect/admin/inquiry.h"
+#include "inspect/admin/admin_socket.h"
 #include "inspect/fault/spec.h"
 
 namespace uroce::cli {

@@ -2,7 +2,7 @@
 
 #include <fmt/format.h>
 
-#include "inspect/admin/inquiry.h"
+#include "inspect/admin/admin_socket.h"
 
 namespace uroce::cli {
 namespace {

@@ -30,8 +30,8 @@ void add_run(CLI::App& app, const std::vector<std::string>& program) {
       note_if_preloading_fails(program.front());
     }
     // What is only inherited is judged by the launcher that it came from.
-    const bool judged = settings.ledger.empty() ? settings.strict || !settings.faults.empty()
-                                                : options->strict || !options->faults.empty();
+    const bool judged = settings.report_memory.empty() ? settings.strict || !settings.faults.empty()
+                                                       : options->strict || !options->faults.empty();
     if (!judged && verdicts->report.empty() && !verdicts->require_traffic) become(program, environment);
     if (const int status = supervise(program, environment, settings, *verdicts); status != 0)
       throw CLI::RuntimeError{status};

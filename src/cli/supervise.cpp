@@ -52,17 +52,17 @@ int run_in_foreground(const std::vector<std::string>& command, const std::map<st
   std::_Exit(128 + signal);
 }
 
-void check_faults(const diag::Ledger& ledger, const Settings& settings) {
+void check_faults(const diag::ReportMemory& report_memory, const Settings& settings) {
   for (size_t index = 0; index < settings.faults.size(); ++index) {
-    if (ledger.fired.at(index) == 0) diag::warn_of_idle_fault(settings.faults[index].text);
+    if (report_memory.fired.at(index) == 0) diag::warn_of_idle_fault(settings.faults[index].text);
   }
 }
 
-bool check_traffic(const CommandLedger& ledger) {
-  diag::Tally total;
-  ledger.add_counters_to(total);
+bool check_traffic(const CommandReportMemory& report_memory) {
+  diag::Counters total;
+  report_memory.add_counters_to(total);
   if (total.of(diag::Counter::kMessagesSent) + total.of(diag::Counter::kMessagesReceived) != 0) return true;
-  const uint32_t processes = ledger.contents().processes;
+  const uint32_t processes = report_memory.contents().processes;
   diag::print(rule::kNoTraffic, Severity::kError, diag::Origin::nowhere(), "no message moved",
               processes == 0 ? "no process opened a device"
                              : fmt::format("{} opened a device, and sent nothing through it",
@@ -70,9 +70,9 @@ bool check_traffic(const CommandLedger& ledger) {
   return false;
 }
 
-std::vector<std::string_view> strict_findings(const CommandLedger& ledger) {
+std::vector<std::string_view> strict_findings(const CommandReportMemory& report_memory) {
   std::vector<std::string_view> ids;
-  for (const CommandLedger::Finding& finding : ledger.findings()) {
+  for (const CommandReportMemory::Finding& finding : report_memory.findings()) {
     if (finding.severity != Severity::kNote && !rule::is_answer_to_probing(*finding.rule))
       ids.push_back(finding.rule->id);
   }
@@ -89,20 +89,20 @@ int supervise(const std::vector<std::string>& command, std::map<std::string, std
   int status = 0;
   bool wanting = false;
   {
-    const CommandLedger ledger;
-    diag::join_ledger(environment[variable::kLedger] = ledger.path());
+    const CommandReportMemory report_memory;
+    diag::join_report_memory(environment[variable::kReportMemory] = report_memory.path());
     status = run_in_foreground(command, environment);
 
-    check_faults(ledger.contents(), settings);
-    wanting = verdicts.require_traffic && !check_traffic(ledger);
-    if (const auto ids = strict_findings(ledger); settings.strict && status == 0 && !ids.empty()) {
+    check_faults(report_memory.contents(), settings);
+    wanting = verdicts.require_traffic && !check_traffic(report_memory);
+    if (const auto ids = strict_findings(report_memory); settings.strict && status == 0 && !ids.empty()) {
       if (!settings.quiet)
         fmt::print(stderr, "uroce: the command succeeded, but --strict found {}\n", fmt::join(ids, ", "));
       wanting = true;
     }
-    if (report) write_all(report, ledger.report(command, settings, status), verdicts.report);
-    if (!settings.ledger.empty() && access(settings.ledger.c_str(), W_OK) == 0)
-      ledger.add_to(diag::map_ledger(settings.ledger));
+    if (report) write_all(report, report_memory.report(command, settings, status), verdicts.report);
+    if (!settings.report_memory.empty() && access(settings.report_memory.c_str(), W_OK) == 0)
+      report_memory.add_to(diag::map_report_memory(settings.report_memory));
   }
   if (WIFSIGNALED(status)) die_by(WTERMSIG(status));
   return status == 0 && wanting ? kFoundWanting : WEXITSTATUS(status);

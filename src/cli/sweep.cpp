@@ -37,11 +37,12 @@ bool has_crashed(const ChildResult& result) {
   return std::ranges::find(kCrashes, signal) != kCrashes.end();
 }
 
-std::vector<Trial> trials_from(const diag::Ledger& ledger, const std::string& error) {
-  if (ledger.calls_made > ledger.calls.size())
-    fmt::print(stderr, "uroce: only the first {} call sites are swept\n", ledger.calls.size());
+std::vector<Trial> trials_from(const diag::ReportMemory& report_memory, const std::string& error) {
+  if (report_memory.calls_made > report_memory.calls.size())
+    fmt::print(stderr, "uroce: only the first {} call sites are swept\n", report_memory.calls.size());
   std::vector<Trial> trials;
-  for (const auto& call : std::span{ledger.calls}.first(std::min<size_t>(ledger.calls_made, ledger.calls.size()))) {
+  for (const auto& call :
+       std::span{report_memory.calls}.first(std::min<size_t>(report_memory.calls_made, report_memory.calls.size()))) {
     const std::string_view site = call.site.view();
     const std::string fault =
         fmt::format("call:name={}{}{},nth=1,errno={}", call.name.view(), site.empty() ? "" : ",site=", site, error);
@@ -53,14 +54,15 @@ std::vector<Trial> trials_from(const diag::Ledger& ledger, const std::string& er
 
 void run_trial(Trial& trial, const Words& program, std::map<std::string, std::string> environment,
                std::chrono::duration<double> limit) {
-  const CommandLedger ledger;
-  environment[variable::kLedger] = ledger.path();
+  const CommandReportMemory report_memory;
+  environment[variable::kReportMemory] = report_memory.path();
   environment[variable::kFault] = trial.fault + ";" + environment[variable::kFault];
   const ChildResult result = run_child(program, environment, limit);
   trial.verdict = result.verdict();
   trial.ending = has_crashed(result) ? Ending::kCrashed : Ending::kHandled;
   if (result.end == ChildResult::End::kTimedOut) trial.ending = Ending::kHung;
-  if (ledger.contents().fired.front() == 0 && trial.ending == Ending::kHandled) trial.ending = Ending::kNotReached;
+  if (report_memory.contents().fired.front() == 0 && trial.ending == Ending::kHandled)
+    trial.ending = Ending::kNotReached;
 }
 
 // Our own options, less those that only a sweep has.
@@ -91,9 +93,9 @@ bool sweep(const Words& program, const SweepOptions& options, const Words& own_w
   fault::parse_faults("call:name=ibv_alloc_pd,errno=" + options.error);
   std::map<std::string, std::string> environment = environment_for(options.device);
   note_if_preloading_fails(program.front());
-  const CommandLedger census;
+  const CommandReportMemory census;
   census.contents().wants_calls = true;
-  environment[variable::kLedger] = census.path();
+  environment[variable::kReportMemory] = census.path();
   const ChildResult first =
       run_child(program, environment, std::chrono::duration<double>{options.seconds.value_or(600)});
   if (!first.passed())

@@ -151,7 +151,7 @@ void Id::connect(const rdma_conn_param* param) {
   request.service_level = path_.sl;
   write_ip_header({source_.ip(), destination_.ip(), source_.port()}, request);
 
-  if (fault::is_watching() && fails_by_fault(request)) return;
+  if (fault::hooks_enabled() && fails_by_fault(request)) return;
   const CmPath path = manager_.qp1().plan(place().device->resolve(address_vector()), request);
   request.receivers_timeout = request.senders_timeout = path.route.on_wire ? kTimeoutOnWire : kTimeoutOnHost;
   exchange_ = &manager_.with_protocol(&Protocol::request, *static_cast<Party*>(this), path, request);

@@ -17,33 +17,33 @@ constexpr std::chrono::milliseconds kLongestWaitForPoller{100};
 constexpr std::chrono::microseconds kBetweenLooksAtPoller{200};
 
 bool is_cut_off(const CmPath& path) {
-  const auto place = fault::is_watching() ? place_of(path.route.header.source) : std::nullopt;
+  const auto place = fault::hooks_enabled() ? place_of(path.route.header.source) : std::nullopt;
   return place && place->device->is_unplugged(place->port);
 }
 
 }  // namespace
 
-Manager::Manager(verbs::Adapter& adapter, const verbs_context& operations)
-    : adapter_(adapter),
+Manager::Manager(verbs::Runtime& runtime, const verbs_context& operations)
+    : runtime_(runtime),
       operations_(operations),
-      ports_(adapter.nic().self().slot()),
-      protocol_(*this, adapter.nic().self().slot(), static_cast<uint32_t>(random_bits())),
+      ports_(runtime.engine().self().peer_id()),
+      protocol_(*this, runtime.engine().self().peer_id(), static_cast<uint32_t>(random_bits())),
       alarm_(checked(timerfd_create(CLOCK_MONOTONIC, TFD_CLOEXEC | TFD_NONBLOCK), "timerfd_create")),
       interface_changes_(settings().netdev.empty() ? Fd{} : link::watch_interfaces()),
-      qp1_(std::make_unique<Qp1>(adapter.nic(), adapter.wire(), ports_,
+      qp1_(std::make_unique<Qp1>(runtime.engine(), runtime.wire(), ports_,
                                  [this](const auto& message, const auto& path) { on_message(message, path); })) {
-  adapter.on_device_failure = [this](const verbs::Device& device) {
+  runtime.on_device_failure = [this](const verbs::Device& device) {
     for (const auto& [pointer, id] : ids_) {
       if (id->is_on(device)) id->raise(RDMA_CM_EVENT_DEVICE_REMOVAL);
     }
   };
-  adapter.nic().progress().watch(alarm_, [this] { on_alarm(); });
-  if (interface_changes_) adapter.nic().progress().watch(interface_changes_, [this] { on_interface_change(); });
+  runtime.engine().progress().watch(alarm_, [this] { on_alarm(); });
+  if (interface_changes_) runtime.engine().progress().watch(interface_changes_, [this] { on_interface_change(); });
 }
 
 Manager& Manager::instance(const verbs_context& operations) {
   [[maybe_unused]] static const int registered = pthread_atfork(nullptr, nullptr, disinherit);
-  if (current_manager == nullptr) current_manager = new Manager{verbs::adapter(), operations};
+  if (current_manager == nullptr) current_manager = new Manager{verbs::runtime(), operations};
   return *current_manager;
 }
 
@@ -104,13 +104,13 @@ void Manager::on_message(const proto::CmMessage& message, const CmPath& path) {
   pass_on_arrivals();
 }
 
-// With a card, a spinning program gets its last completion before the disconnection. Our progress thread may bring
+// With a card, a spinning program gets its last completion before the disconnection. Our engine thread may bring
 // both in one turn, on the program's core, and libfabric then destroys the QP with that completion unread.
 verbs::Cq* Manager::cq_to_wait_for(const Arrival& arrival) const {
   if (arrival.message.kind != proto::CmKind::kDreq || !arrival.path.route.on_wire) return nullptr;
   const QueueNumber qpn{arrival.message.qpn};
-  const engine::QpContext& context = adapter_.nic().segment().qps[qpn.index()];
-  const auto* qp = context.qpn == qpn ? dynamic_cast<const verbs::Qp*>(context.attendee) : nullptr;
+  const engine::QpContext& context = runtime_.engine().shared().qps[qpn.index()];
+  const auto* qp = context.qpn == qpn ? dynamic_cast<const verbs::Qp*>(context.handler) : nullptr;
   if (qp == nullptr) return nullptr;
   for (verbs::Cq* cq : {&qp->send_cq(), qp->recv_cq()}) {
     if (cq != nullptr && cq->is_about_to_be_polled()) return cq;
@@ -173,7 +173,7 @@ Protocol::Host::Admission Manager::admit(Exchange& exchange) {
   } catch (const std::exception& error) {
     warn(reject(rule::kHostResource, "{}", error.what()), "a request for port {} was dropped", port);
   }
-  adapter_.wire().count(link::Counter::kCmBacklogFull);
+  runtime_.wire().count(link::Counter::kCmBacklogFull);
   return Admission::kBacklogFull;
 }
 
@@ -186,9 +186,10 @@ void Manager::send(const CmPath& path, const proto::CmMessage& message) {
   }
 }
 
-void Manager::leave_will(const CmPath& path, proto::CommId key, const std::optional<proto::CmMessage>& will) {
+void Manager::send_at_death(const CmPath& path, proto::CommId key,
+                            const std::optional<proto::CmMessage>& mad_at_death) {
   try {
-    qp1_->leave_will(path, key, will);
+    qp1_->send_at_death(path, key, mad_at_death);
   } catch (const std::exception& error) {
     warn(reject(rule::kHostResource, "{}", error.what()), "a peer will not be told if this process dies");
   }
@@ -196,7 +197,7 @@ void Manager::leave_will(const CmPath& path, proto::CommId key, const std::optio
 
 // Repeated and late messages are part of normal life, so they are only counted.
 void Manager::on_unexpected(const proto::CmMessage& /*message*/) {
-  adapter_.wire().count(link::Counter::kCmUnexpected);
+  runtime_.wire().count(link::Counter::kCmUnexpected);
 }
 
 }  // namespace uroce::cm

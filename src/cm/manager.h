@@ -5,7 +5,7 @@
 #include <unordered_map>
 
 #include "cm/id.h"
-#include "verbs/adapter.h"
+#include "verbs/runtime.h"
 
 namespace uroce::verbs {
 class Cq;
@@ -40,7 +40,7 @@ class Manager final : Protocol::Host, Immovable {
   uint64_t count_connection() { return ++connections_; }
   CmPorts& ports() { return ports_; }
   Qp1& qp1() { return *qp1_; }
-  const WireSettings& settings() const { return adapter_.wire().settings(); }
+  const WireSettings& settings() const { return runtime_.wire().settings(); }
   Framing framing() const { return {settings().cm_uses_roce_v1, settings().vlan}; }
 
  private:
@@ -50,7 +50,7 @@ class Manager final : Protocol::Host, Immovable {
     Instant due_by;
   };
 
-  Manager(verbs::Adapter& adapter, const verbs_context& operations);
+  Manager(verbs::Runtime& runtime, const verbs_context& operations);
   static void disinherit();
   void on_message(const proto::CmMessage& message, const CmPath& path);
   verbs::Cq* cq_to_wait_for(const Arrival& arrival) const;
@@ -61,10 +61,11 @@ class Manager final : Protocol::Host, Immovable {
 
   Admission admit(Exchange& exchange) override;
   void send(const CmPath& path, const proto::CmMessage& message) override;
-  void leave_will(const CmPath& path, proto::CommId key, const std::optional<proto::CmMessage>& will) override;
+  void send_at_death(const CmPath& path, proto::CommId key,
+                     const std::optional<proto::CmMessage>& mad_at_death) override;
   void on_unexpected(const proto::CmMessage& message) override;
 
-  verbs::Adapter& adapter_;
+  verbs::Runtime& runtime_;
   const verbs_context& operations_;
   CmPorts ports_;
   Protocol protocol_;

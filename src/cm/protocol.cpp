@@ -58,12 +58,12 @@ CmMessage rejection(const Exchange& exchange, CmReason reason, CmMessage message
   return addressed(exchange, exchange.is_lookup() ? CmKind::kSidrRep : CmKind::kRej, message);
 }
 
-CmMessage plea_for_time(const Exchange& exchange) {
+CmMessage mra(const Exchange& exchange) {
   return addressed(exchange, CmKind::kMra, {.senders_timeout = kThinkingTime, .subject = last_heard(exchange)});
 }
 
 // What is sent when the party lets go, or dies.
-std::optional<CmMessage> farewell(const Exchange& exchange) {
+std::optional<CmMessage> last_mad(const Exchange& exchange) {
   switch (exchange.state) {
     case kRequestSent:
       return exchange.is_lookup() ? std::nullopt : std::optional{rejection(exchange, CmReason::kTimeout)};
@@ -86,7 +86,7 @@ void tell(Exchange& exchange, Notice notice, const CmMessage& cause) {
 Exchange& Protocol::create(bool passive, const CmPath& path, const CmMessage& request) {
   proto::CommId id{};
   do {
-    id = static_cast<proto::CommId>(static_cast<uint32_t>(slot_) << 24 | (++last_id_ & 0xff'ffff));
+    id = static_cast<proto::CommId>(static_cast<uint32_t>(peer_id_) << 24 | (++last_id_ & 0xff'ffff));
   } while (exchanges_.contains(id));
   return exchanges_[id] = {passive ? kRequestReceived : kRequestSent, passive, id, request.sender, path, request};
 }
@@ -125,7 +125,7 @@ void Protocol::enter(Exchange& exchange, State state, Instant now) {
 
   const auto qp = by_peers_qp_.find(peer_key(exchange.path, exchange.peers_qpn()));
   if (state >= kTimeWait && qp != by_peers_qp_.end() && qp->second == &exchange) by_peers_qp_.erase(qp);
-  if (state != kDisconnectSent && state != kClosed) host_.leave_will(exchange.path, exchange.id, farewell(exchange));
+  if (state != kDisconnectSent && state != kClosed) host_.send_at_death(exchange.path, exchange.id, last_mad(exchange));
 }
 
 void Protocol::move_on(Exchange& exchange, State state, Notice notice, const CmMessage& cause, Instant now) {
@@ -193,7 +193,7 @@ void Protocol::release(Exchange& exchange, Instant now) {
   exchange.party = nullptr;
   if (exchange.state >= kEstablished) {
     disconnect(exchange, now);
-  } else if (const auto message = farewell(exchange)) {
+  } else if (const auto message = last_mad(exchange)) {
     refuse(exchange, *message, now);
   }
   if (exchange.state != kDisconnectSent) erase(exchange);
@@ -215,7 +215,7 @@ bool Protocol::claim_peers_qp(Exchange& exchange, Instant now) {
 
 void Protocol::on_repeated_request(Exchange& exchange) {
   if (exchange.state == kRequestReceived) {
-    if (!exchange.is_lookup()) host_.send(exchange.path, plea_for_time(exchange));
+    if (!exchange.is_lookup()) host_.send(exchange.path, mra(exchange));
   } else if (const CmKind kind = exchange.last_sent.kind;
              kind == CmKind::kRej || kind == CmKind::kSidrRep || exchange.state == kReplySent) {
     host_.send(exchange.path, exchange.last_sent);
@@ -251,7 +251,7 @@ bool Protocol::on_reply(Exchange& exchange, const CmMessage& message, Instant no
   if (exchange.state == kRequestSent) {
     exchange.reply = message;
     exchange.peers_id = message.sender;
-    exchange.path.peer = slot_of(message.sender);
+    exchange.path.peer = peer_id_of(message.sender);
     exchange.state = kReplyReceived;
     if (claim_peers_qp(exchange, now)) {
       move_on(exchange, kReplyReceived, Notice::kReply, message, now);
@@ -259,7 +259,7 @@ bool Protocol::on_reply(Exchange& exchange, const CmMessage& message, Instant no
       move_on(exchange, kTimeWait, Notice::kRejected, exchange.last_sent, now);
     }
   } else if (exchange.state == kReplyReceived) {
-    host_.send(exchange.path, plea_for_time(exchange));
+    host_.send(exchange.path, mra(exchange));
   } else if (exchange.state == kEstablished) {
     host_.send(exchange.path, exchange.last_sent);
   } else if (exchange.state >= kTimeWait) {
@@ -297,8 +297,8 @@ bool Protocol::on_disconnect_request(Exchange& exchange, const CmMessage& messag
 bool Protocol::on_message(Exchange& exchange, const CmMessage& message, Instant now) {
   if (exchange.is_lookup() != (message.kind == CmKind::kSidrRep)) return false;
   if (exchange.state == kRequestSent && finds_nobody(message) && exchange.pauses < kPausesForListener.size()) {
-    host_.leave_will(exchange.path, exchange.id, std::nullopt);
-    exchange.path.peer = Slot::kNone;
+    host_.send_at_death(exchange.path, exchange.id, std::nullopt);
+    exchange.path.peer = PeerId::kNone;
     set_deadline(exchange, now + kPausesForListener.at(exchange.pauses++));
     return true;
   }

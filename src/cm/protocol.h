@@ -72,14 +72,15 @@ class Protocol : Immovable {
     // Gives the exchange a party if it is admitted.
     virtual Admission admit(Exchange& exchange) = 0;
     virtual void send(const CmPath& path, const proto::CmMessage& message) = 0;
-    virtual void leave_will(const CmPath& path, proto::CommId key, const std::optional<proto::CmMessage>& will) = 0;
+    virtual void send_at_death(const CmPath& path, proto::CommId key,
+                               const std::optional<proto::CmMessage>& mad_at_death) = 0;
     virtual void on_unexpected(const proto::CmMessage& message) = 0;
 
    protected:
     ~Host() = default;
   };
 
-  Protocol(Host& host, Slot slot, uint32_t first_id) : host_(host), slot_(slot), last_id_(first_id) {}
+  Protocol(Host& host, PeerId peer_id, uint32_t first_id) : host_(host), peer_id_(peer_id), last_id_(first_id) {}
 
   // The caller fills in what describes its QP and path, and the private data.
   Exchange& request(Party& party, const CmPath& path, proto::CmMessage message, Instant now);
@@ -120,7 +121,7 @@ class Protocol : Immovable {
   void move_on(Exchange& exchange, State state, Notice notice, const proto::CmMessage& cause, Instant now);
 
   Host& host_;
-  Slot slot_;
+  PeerId peer_id_;
   uint32_t last_id_;
   std::unordered_map<proto::CommId, Exchange> exchanges_;
   std::map<PeerKey, Exchange*> by_peers_id_;  // Passive ones.

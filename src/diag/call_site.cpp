@@ -100,13 +100,13 @@ extern "C" int __real_dl_iterate_phdr(ObjectVisitor visit, void* data);
 
 extern "C" [[gnu::used]] int __wrap_dl_iterate_phdr(ObjectVisitor visit, void* data) {
   if (!reading_symbols) return __real_dl_iterate_phdr(visit, data);
-  std::pair visitor{visit, data};
+  std::pair initiator{visit, data};
   return __real_dl_iterate_phdr(
       [](dl_phdr_info* object, size_t size, void* held) {
-        const auto [function, argument] = *static_cast<decltype(visitor)*>(held);
+        const auto [function, argument] = *static_cast<decltype(initiator)*>(held);
         return is_of_glibc(object->dlpi_name) ? 0 : function(object, size, argument);
       },
-      &visitor);
+      &initiator);
 }
 // NOLINTEND(bugprone-reserved-identifier)
 

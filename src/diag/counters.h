@@ -47,7 +47,7 @@ inline constexpr auto kCounterNames = std::to_array<std::string_view>({"messages
                                                                        "cm_unexpected",     "cm_backlog_full"});
 
 // Each counter has one writer at a time, and any number of readers.
-class alignas(kCacheLine) Tally {
+class alignas(kCacheLine) Counters {
  public:
   void set(Counter counter, uint64_t value) {
     values_[static_cast<size_t>(counter)].store(value, std::memory_order_relaxed);
@@ -55,7 +55,7 @@ class alignas(kCacheLine) Tally {
   void add(Counter counter, uint64_t amount = 1) { set(counter, of(counter) + amount); }
   uint64_t of(Counter counter) const { return values_[static_cast<size_t>(counter)].load(std::memory_order_relaxed); }
 
-  void add(const Tally& other) {
+  void add(const Counters& other) {
     for (size_t index = 0; index < values_.size(); ++index) add(static_cast<Counter>(index), other.values_[index]);
   }
   void clear() {

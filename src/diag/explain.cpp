@@ -6,7 +6,7 @@
 #include <atomic>
 #include <cerrno>
 
-#include "diag/ledger.h"
+#include "diag/report_memory.h"
 
 namespace uroce::diag {
 namespace {
@@ -114,7 +114,7 @@ void print(const Rule& rule, Severity severity, Origin origin, std::string_view 
            std::string_view reason) noexcept {
   const int saved_errno = errno;
   History& history = history_of(rule, severity);
-  Ledger::Finding* first = ledger() != nullptr ? ledger()->count(rule, severity) : nullptr;
+  ReportMemory::Finding* first = report_memory() != nullptr ? report_memory()->count(rule, severity) : nullptr;
   const bool wanted = output >= 0 && has_room(history, severity);
   const unsigned times = history.times += history.times < UINT_MAX ? 1 : 0;
   if (!wanted && first == nullptr) return;

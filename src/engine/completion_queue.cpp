@@ -8,8 +8,8 @@ namespace {
 
 uint32_t order_for(uint32_t capacity) { return std::bit_width(std::max(capacity, 8U) - 1); }
 
-Heap::Block allocate_cells(Nic& nic, uint32_t capacity) {
-  return nic.heap().allocate(sizeof(uint64_t) << order_for(capacity));
+Heap::Block allocate_cells(Engine& engine, uint32_t capacity) {
+  return engine.heap().allocate(sizeof(uint64_t) << order_for(capacity));
 }
 
 uint64_t full_timestamp(uint64_t low_48_bits) {
@@ -17,7 +17,7 @@ uint64_t full_timestamp(uint64_t low_48_bits) {
   return now - (static_cast<int64_t>((now - low_48_bits) << 16) >> 16);
 }
 
-void describe(const SendEntry& entry, ibv_wc& wc) {
+void describe(const SendWqe& entry, ibv_wc& wc) {
   wc = {};
   wc.wr_id = entry.wr_id;
   wc.status = static_cast<ibv_wc_status>(entry.status);
@@ -27,7 +27,7 @@ void describe(const SendEntry& entry, ibv_wc& wc) {
   wc.wc_flags = entry.info().immediate ? IBV_WC_WITH_IMM : 0;
 }
 
-void describe(const ReceiveEntry& entry, ibv_wc& wc) {
+void describe(const RecvWqe& entry, ibv_wc& wc) {
   wc = {};
   wc.wr_id = entry.wr_id;
   wc.status = static_cast<ibv_wc_status>(entry.status);
@@ -43,16 +43,16 @@ void describe(const ReceiveEntry& entry, ibv_wc& wc) {
 
 }  // namespace
 
-CompletionQueue::CompletionQueue(Nic& nic, uint32_t capacity, bool timestamps)
-    : nic_(nic), segment_(nic.segment()), index_(nic, Subject::kCq), context_(segment_.cqs[index_.get()]) {
+CompletionQueue::CompletionQueue(Engine& engine, uint32_t capacity, bool timestamps)
+    : engine_(engine), shared_(engine.shared()), index_(engine, Subject::kCq), context_(shared_.cqs[index_.get()]) {
   std::construct_at(&context_);
   context_.timestamps = timestamps;
-  install(allocate_cells(nic, capacity), capacity);
+  install(allocate_cells(engine, capacity), capacity);
 }
 
 void CompletionQueue::install(Heap::Block cells, uint32_t capacity) {
   cells_ = std::move(cells);
-  context_.ring = segment_.offset_of(cells_.get());
+  context_.ring = shared_.offset_of(cells_.get());
   context_.ring_order = order_for(capacity);
   context_.capacity = capacity;
   context_.tail_hint = context_.room_until = 0;
@@ -65,9 +65,9 @@ void CompletionQueue::set_consumed(uint64_t position) {
   next_lap_.store(ring().lap(position), std::memory_order_relaxed);
 }
 
-ReceiveQueue& CompletionQueue::queue_of(const ReceiveEntry& entry) const {
-  return *(entry.srq != 0 ? segment_.srqs[entry.srq].receives
-                          : segment_.qps[QueueNumber(entry.ends.qpn).index()].receives)
+ReceiveQueue& CompletionQueue::queue_of(const RecvWqe& entry) const {
+  return *(entry.srq != 0 ? shared_.srqs[entry.srq].receives
+                          : shared_.qps[QueueNumber(entry.ends.qpn).index()].receives)
               .queue;
 }
 
@@ -82,7 +82,7 @@ bool CompletionQueue::is_due(uint32_t entry) const {
   // The entries are in their senders' caches: ask for all of them at once.
   uint64_t last = first;
   for (uint32_t entry = 0; last - first < completions.size() && (entry = cells.entry_at(last)) != 0; ++last) {
-    __builtin_prefetch(segment_.at<std::byte>(static_cast<Offset>(entry)));
+    __builtin_prefetch(shared_.at<std::byte>(static_cast<Offset>(entry)));
   }
 
   if ((cells.entry_at(first) & kSendMark) == 0) {
@@ -100,17 +100,17 @@ bool CompletionQueue::is_due(uint32_t entry) const {
     context_.consumed.store(position + 1, std::memory_order_release);
     ibv_wc& wc = completions[position - first];
     if ((entry & kSendMark) != 0) {
-      const SendEntry& sent = send_entry(entry);
+      const SendWqe& sent = send_entry(entry);
       describe(sent, wc);
       if (timestamp != nullptr) *timestamp = sent.timestamp;
       sent.queue->release_through(sent.position);
     } else {
-      ReceiveEntry& received = receive_entry(entry);
-      likely_pocket_ = received.is_pocketed() ? received.pocket(segment_).successor() : std::span<const std::byte>{};
-      if (received.is_pocketed()) received.empty_pocket(segment_);
+      RecvWqe& received = receive_entry(entry);
+      likely_pocket_ = received.is_pocketed() ? received.pocket(shared_).successor() : std::span<const std::byte>{};
+      if (received.is_pocketed()) received.empty_pocket(shared_);
       describe(received, wc);
-      if (wc.status != IBV_WC_SUCCESS && QueueNumber{wc.qp_num}.slot() == index_.number().slot()) [[unlikely]]
-        explain_failure(segment_, QueueNumber{wc.qp_num}.index(), name_of(wc.status));
+      if (wc.status != IBV_WC_SUCCESS && QueueNumber{wc.qp_num}.peer_id() == index_.number().peer_id()) [[unlikely]]
+        explain_failure(shared_, QueueNumber{wc.qp_num}.index(), name_of(wc.status));
       if (timestamp != nullptr)
         *timestamp = full_timestamp(uint64_t{received.timestamp_high} << 32 | received.timestamp_low);
       queue_of(received).retire(received);
@@ -150,10 +150,10 @@ uint64_t CompletionQueue::end() const {
 }
 
 bool CompletionQueue::resize(uint32_t capacity) {
-  Heap::Block cells = allocate_cells(nic_, capacity);
+  Heap::Block cells = allocate_cells(engine_, capacity);
   bool fits = false;
-  nic_.with_peers_paused(kNever, [&] {
-    nic_.lock_stripes();
+  engine_.with_peers_paused(kNever, [&] {
+    engine_.lock_shards();
     const std::lock_guard lock{lock_};
     const CompletionRing old = ring();
     const uint64_t first = context_.consumed;
@@ -164,7 +164,7 @@ bool CompletionQueue::resize(uint32_t capacity) {
       install(std::move(cells), capacity);
       for (uint64_t i = 0; i < count; ++i) ring().overwrite(i, old.entry_at(first + i));
     }
-    nic_.unlock_stripes();
+    engine_.unlock_shards();
   });
   return fits;
 }
@@ -182,7 +182,7 @@ void CompletionQueue::purge(Subject kind, QueueNumber queue) {
     if (!doomed) {
       cells.overwrite(--kept_from, entry);
     } else if (!sent) {
-      receive_entry(entry).empty_pocket_if_mapped(segment_);
+      receive_entry(entry).empty_pocket_if_mapped(shared_);
       queue_of(receive_entry(entry)).retire(receive_entry(entry));
     }
   }
@@ -193,11 +193,11 @@ void CompletionQueue::empty_pockets() {
   const std::lock_guard lock{lock_};
   for (uint64_t position = context_.consumed, last = end(); position < last; ++position) {
     if (const uint32_t entry = ring().entry_at(position); (entry & kSendMark) == 0)
-      receive_entry(entry).empty_pocket_if_mapped(segment_);
+      receive_entry(entry).empty_pocket_if_mapped(shared_);
   }
 }
 
-void CompletionQueue::collect_receives(std::unordered_set<const ReceiveEntry*>& entries) {
+void CompletionQueue::collect_receives(std::unordered_set<const RecvWqe*>& entries) {
   const std::lock_guard lock{lock_};
   for (uint64_t position = context_.consumed, last = end(); position < last; ++position) {
     const uint32_t entry = ring().entry_at(position);

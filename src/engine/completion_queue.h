@@ -3,7 +3,7 @@
 
 #include <unordered_set>
 
-#include "engine/nic.h"
+#include "engine/engine.h"
 #include "engine/receive_queue.h"
 #include "engine/send_queue.h"
 
@@ -11,8 +11,8 @@ namespace uroce::engine {
 
 class CompletionQueue : Immovable {
  public:
-  CompletionQueue(Nic& nic, uint32_t capacity, bool timestamps);
-  ~CompletionQueue() { context_.attendee = nullptr; }
+  CompletionQueue(Engine& engine, uint32_t capacity, bool timestamps);
+  ~CompletionQueue() { context_.handler = nullptr; }
 
   uint16_t index() const { return index_.get(); }
   CqContext& context() const { return context_; }
@@ -37,15 +37,13 @@ class CompletionQueue : Immovable {
   void purge(Subject kind, QueueNumber queue);
   // Puts the pocketed messages of completions that have not been polled in place.
   void empty_pockets();
-  void collect_receives(std::unordered_set<const ReceiveEntry*>& entries);
+  void collect_receives(std::unordered_set<const RecvWqe*>& entries);
 
  private:
-  CompletionRing ring() const { return {segment_, context_}; }
-  SendEntry& send_entry(uint32_t entry) const {
-    return *segment_.at<SendEntry>(static_cast<Offset>(entry - kSendMark));
-  }
-  ReceiveEntry& receive_entry(uint32_t entry) const { return *segment_.at<ReceiveEntry>(static_cast<Offset>(entry)); }
-  ReceiveQueue& queue_of(const ReceiveEntry& entry) const;
+  CompletionRing ring() const { return {shared_, context_}; }
+  SendWqe& send_entry(uint32_t entry) const { return *shared_.at<SendWqe>(static_cast<Offset>(entry - kSendMark)); }
+  RecvWqe& receive_entry(uint32_t entry) const { return *shared_.at<RecvWqe>(static_cast<Offset>(entry)); }
+  ReceiveQueue& queue_of(const RecvWqe& entry) const;
   bool is_due(uint32_t entry) const;
   uint32_t bring_forward_first_due(uint64_t front);
   uint64_t end() const;
@@ -56,10 +54,10 @@ class CompletionQueue : Immovable {
   std::atomic<const std::atomic<uint64_t>*> next_cell_ = nullptr;
   std::atomic<uint32_t> next_lap_ = 0;
   std::span<const std::byte> likely_pocket_;
-  Nic& nic_;
-  Segment& segment_;
+  Engine& engine_;
+  SharedMemory& shared_;
   Heap::Block cells_;
-  Nic::TableIndex index_;
+  Engine::TableIndex index_;
   CqContext& context_;
 };
 

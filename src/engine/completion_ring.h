@@ -1,7 +1,7 @@
 // The producer's side of a CQ. It takes no lock, so a peer may die or stop at any instruction.
 #pragma once
 
-#include "engine/node.h"
+#include "engine/process.h"
 
 namespace uroce::engine {
 
@@ -13,8 +13,8 @@ uint64_t device_time();
 
 class CompletionRing {
  public:
-  CompletionRing(Segment& segment, const CqContext& cq)
-      : cells_(segment.at<std::atomic<uint64_t>>(cq.ring)), order_(cq.ring_order) {}
+  CompletionRing(SharedMemory& shared, const CqContext& cq)
+      : cells_(shared.at<std::atomic<uint64_t>>(cq.ring)), order_(cq.ring_order) {}
 
   std::atomic<uint64_t>& cell(uint64_t position) const { return cells_[position & ((uint64_t{1} << order_) - 1)]; }
   uint32_t lap(uint64_t position) const { return static_cast<uint32_t>(position >> order_) + 1; }
@@ -34,19 +34,19 @@ class CompletionRing {
   uint32_t order_;
 };
 
-[[gnu::cold]] void report_overflow(const Node& node, CqContext& cq) noexcept;
+[[gnu::cold]] void report_overflow(const Process& process, CqContext& cq) noexcept;
 // Spends the CQ's arming on one event.
-void notify(const Node& node, CqContext& cq) noexcept;
-void notify_if_armed(const Node& node, CqContext& cq, bool solicited) noexcept;
+void notify(const Process& process, CqContext& cq) noexcept;
+void notify_if_armed(const Process& process, CqContext& cq, bool solicited) noexcept;
 
 // The poller has the line. Asking for it early overlaps the wait with placing the data.
-inline void prepare_to_publish(const Node& node, const CqContext& cq) noexcept {
-  __builtin_prefetch(&CompletionRing{node.segment(), cq}.cell(cq.tail_hint.load(std::memory_order_relaxed)), 1);
+inline void prepare_to_publish(const Process& process, const CqContext& cq) noexcept {
+  __builtin_prefetch(&CompletionRing{process.shared(), cq}.cell(cq.tail_hint.load(std::memory_order_relaxed)), 1);
 }
 
 // An error completion counts as solicited. False if the CQ has overflowed.
-inline bool publish(const Node& node, CqContext& cq, uint32_t entry, bool solicited) noexcept {
-  const CompletionRing ring{node.segment(), cq};
+inline bool publish(const Process& process, CqContext& cq, uint32_t entry, bool solicited) noexcept {
+  const CompletionRing ring{process.shared(), cq};
   if (cq.overflowed.load(std::memory_order_relaxed)) [[unlikely]]
     return false;
   for (uint64_t position = cq.tail_hint.load(std::memory_order_relaxed);;) {
@@ -59,7 +59,7 @@ inline bool publish(const Node& node, CqContext& cq, uint32_t entry, bool solici
     if (position >= cq.room_until.load(std::memory_order_acquire)) {
       const uint64_t room_until = cq.consumed.load(std::memory_order_acquire) + cq.capacity;
       if (position >= room_until) {
-        report_overflow(node, cq);
+        report_overflow(process, cq);
         return false;
       }
       cq.room_until.store(room_until, std::memory_order_release);
@@ -70,7 +70,7 @@ inline bool publish(const Node& node, CqContext& cq, uint32_t entry, bool solici
     }
   }
   if (cq.armed.load() != CqContext::Armed::kNo) [[unlikely]]
-    notify_if_armed(node, cq, solicited);
+    notify_if_armed(process, cq, solicited);
   return true;
 }
 

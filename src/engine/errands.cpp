@@ -7,15 +7,15 @@ namespace uroce::engine {
 namespace {
 
 // The requester checked all this, but its visit has ended since.
-bool carry_out(Node& self, Errand& errand) {
-  Segment& segment = self.segment();
-  const QpContext& qp = segment.qps[errand.qpn.index()];
-  if (errand.qpn.slot() == self.slot() && (qp.qpn != errand.qpn || !can_receive(qp.state))) return false;
+bool carry_out(Process& self, Errand& errand) {
+  SharedMemory& shared = self.shared();
+  const QpContext& qp = shared.qps[errand.qpn.index()];
+  if (errand.qpn.peer_id() == self.peer_id() && (qp.qpn != errand.qpn || !can_receive(qp.state))) return false;
   const OpcodeInfo& info = kOpcodes.at(errand.opcode);
-  const KeyEntry* key =
-      look_up(segment, {errand.rkey, info.remote_right, errand.pd, errand.qpn, errand.address, sizeof(uint64_t)});
+  const Mkey* key =
+      look_up(shared, {errand.rkey, info.remote_right, errand.pd, errand.qpn, errand.address, sizeof(uint64_t)});
   if (key == nullptr) return false;
-  const uint64_t address = place_of(segment, *key, errand.address, sizeof(uint64_t)).address;
+  const uint64_t address = place_of(shared, *key, errand.address, sizeof(uint64_t)).address;
   if (!mem::fault_in({address, address + sizeof(uint64_t)}, true)) return false;
   errand.result = apply_atomic(pointer_to(address), info.operation, errand.operand, errand.swap);
   return true;
@@ -27,7 +27,7 @@ Status errand_refusal(uint64_t address, uint32_t rkey) {
   return reject(rule::kMemoryGone, "{:#x} of rkey {:#x} is unmapped, or was withdrawn meanwhile", address, rkey);
 }
 
-void run_errand(Node& self, Errand& errand) {
+void run_errand(Process& self, Errand& errand) {
   using enum Errand::State;
   auto state = errand.state.load();
   if (state == kRequested && errand.state.compare_exchange_strong(state, carry_out(self, errand) ? kDone : kRefused))
@@ -37,7 +37,7 @@ void run_errand(Node& self, Errand& errand) {
 
 PendingErrand::Outcome PendingErrand::collect(Peers& peers, uint64_t& found) {
   using enum Errand::State;
-  const bool reachable = peers.reach(owner_->slot()).node == owner_;
+  const bool reachable = peers.reach(owner_->peer_id()).process == owner_;
   const auto state = errand_->state.load();
   if (state == kRequested && reachable) return Outcome::kWaiting;
   found = errand_->result;

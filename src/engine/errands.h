@@ -18,23 +18,23 @@ inline uint64_t apply_atomic(std::byte* where, Operation operation, uint64_t ope
 [[gnu::cold]] Status errand_refusal(uint64_t address, uint32_t rkey);
 
 // By the owner, with the control lock held.
-void run_errand(Node& self, Errand& errand);
+void run_errand(Process& self, Errand& errand);
 
-// A visitor's hold on an errand that it asked for. Needs the stripe lock, and to be looked at whenever a peer leaves.
+// An initiator's hold on an errand that it asked for. Needs the shard lock, and to be looked at whenever a peer leaves.
 class PendingErrand {
  public:
   enum class Outcome : uint8_t { kWaiting, kDone, kRefused, kOwnerGone };
 
   explicit operator bool() const { return owner_ != nullptr; }
-  void begin(Node& owner, Visitor visitor) {
+  void begin(Process& owner, Initiator initiator) {
     owner_ = &owner;
-    errand_ = &visitor.gate_at(owner).errand;
+    errand_ = &initiator.epoch_at(owner).errand;
   }
   Outcome collect(Peers& peers, uint64_t& found);
   void abandon();
 
  private:
-  Node* owner_ = nullptr;
+  Process* owner_ = nullptr;
   Errand* errand_ = nullptr;
 };
 

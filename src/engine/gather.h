@@ -1,4 +1,4 @@
-// Turns a send's SGEs into this process's memory, checking each key. Needs a stripe lock.
+// Turns a send's SGEs into this process's memory, checking each key. Needs a shard lock.
 #pragma once
 
 #include "diag/explain.h"
@@ -10,7 +10,7 @@ namespace uroce::engine {
 // With room for a datagram's header in front.
 using Pieces = std::array<mem::Piece, kSgeCeiling + 1>;
 
-inline Status gather(const Segment& segment, const QpContext& qp, SendEntry& entry, mem::Piece* pieces) noexcept {
+inline Status gather(const SharedMemory& shared, const QpContext& qp, SendWqe& entry, mem::Piece* pieces) noexcept {
   if (entry.has(IBV_SEND_INLINE)) {
     *pieces = {entry.inline_data(), entry.length};
     return {};
@@ -19,9 +19,9 @@ inline Status gather(const Segment& segment, const QpContext& qp, SendEntry& ent
   for (const ibv_sge& sge : std::span{entry.sges(), entry.sge_count}) {
     const KeyUse use{sge.lkey,  writing ? uint32_t{IBV_ACCESS_LOCAL_WRITE} : kAccessLocalRead, qp.pd, qp.qpn, sge.addr,
                      sge.length};
-    const KeyEntry* key = look_up(segment, use);
+    const Mkey* key = look_up(shared, use);
     if (key == nullptr) [[unlikely]]
-      return key_refusal(segment, use);
+      return key_refusal(shared, use);
     const uint64_t address = key->address + (sge.addr - key->iova);
     if ((key->access & IBV_ACCESS_ON_DEMAND) != 0 && !mem::fault_in({address, address + sge.length}, writing))
         [[unlikely]]

@@ -6,7 +6,7 @@
 
 namespace uroce::engine {
 
-Heap::Heap(Segment& segment) : segment_(segment) { add_gap(sizeof segment, kSegmentBytes - sizeof segment); }
+Heap::Heap(SharedMemory& shared) : shared_(shared) { add_gap(sizeof shared, kSegmentBytes - sizeof shared); }
 
 Heap::Block Heap::allocate(uint64_t size) {
   size = round_up(std::max<uint64_t>(size, 1), kCacheLine);
@@ -17,7 +17,7 @@ Heap::Block Heap::allocate(uint64_t size) {
   const auto [gap_size, offset] = *fit;
   remove_gap(gaps_.find(offset));
   if (gap_size > size) add_gap(offset + size, gap_size - size);
-  return {segment_.at<std::byte>(static_cast<Offset>(offset)), {this, size}};
+  return {shared_.at<std::byte>(static_cast<Offset>(offset)), {this, size}};
 }
 
 void Heap::release(std::byte* data, uint64_t size) {
@@ -30,7 +30,7 @@ void Heap::release(std::byte* data, uint64_t size) {
     std::memset(data, 0, size);
   }
 
-  auto offset = static_cast<uint64_t>(segment_.offset_of(data));
+  auto offset = static_cast<uint64_t>(shared_.offset_of(data));
   if (const auto after = gaps_.find(offset + size); after != gaps_.end()) {
     size += after->second;
     remove_gap(after);

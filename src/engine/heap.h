@@ -5,7 +5,7 @@
 #include <memory>
 #include <set>
 
-#include "engine/segment.h"
+#include "engine/layout.h"
 
 namespace uroce::engine {
 
@@ -18,7 +18,7 @@ class Heap : Immovable {
   };
   using Block = std::unique_ptr<std::byte, Release>;
 
-  explicit Heap(Segment& segment);
+  explicit Heap(SharedMemory& shared);
 
   // Zeroed, and aligned to a cache line.
   Block allocate(uint64_t size);
@@ -30,7 +30,7 @@ class Heap : Immovable {
   void add_gap(uint64_t offset, uint64_t size);
   void remove_gap(Gaps::iterator gap);
 
-  Segment& segment_;
+  SharedMemory& shared_;
   Gaps gaps_;
   std::set<std::pair<uint64_t, uint64_t>> by_size_;
 };

@@ -14,8 +14,8 @@ constexpr uint32_t kWindowRights = IBV_ACCESS_REMOTE_READ | IBV_ACCESS_REMOTE_WR
 }  // namespace
 
 // Every bit of a process's first key is random, so a stranger on the wire cannot guess it.
-KeyTable::KeyTable(Segment& segment)
-    : segment_(segment), indexes_(1, kKeyTableSize - 1, random_bits()), salt_(random_bits() | 1) {}
+KeyTable::KeyTable(SharedMemory& shared)
+    : shared_(shared), indexes_(1, kKeyTableSize - 1, random_bits()), salt_(random_bits() | 1) {}
 
 uint32_t KeyTable::reserve(KeyKind kind, PdId pd) {
   const auto index = indexes_.take();
@@ -23,7 +23,7 @@ uint32_t KeyTable::reserve(KeyKind kind, PdId pd) {
     refuse(rule::kObjectLimit, "whatever the NIC allows, uroce's own ceiling is {} regions and windows in a process",
            kKeyTableSize - 1);
   if (kind == KeyKind::kWindow2) type_2_windows_.insert(*index);
-  KeyEntry& entry = segment_.keys[*index];
+  Mkey& entry = shared_.keys[*index];
   // Processes differ in their keys, so using one's own rkey for the peer's memory fails as it would on hardware.
   const auto variant = entry.issued == 0 ? static_cast<uint32_t>(*index * salt_ >> 32) : entry.issued + kGenerationStep;
   const uint32_t low_byte = (variant + (variant < kGenerationStep ? 1 : 0)) & 0xff;
@@ -35,7 +35,7 @@ uint32_t KeyTable::reserve(KeyKind kind, PdId pd) {
 }
 
 void KeyTable::grant(uint32_t key, const Grant& grant) {
-  KeyEntry& entry = segment_.keys[key_index(key)];
+  Mkey& entry = shared_.keys[key_index(key)];
   entry.kind = grant.kind;
   entry.pd = grant.pd;
   entry.access = grant.access;
@@ -43,13 +43,13 @@ void KeyTable::grant(uint32_t key, const Grant& grant) {
   entry.iova = grant.iova;
   entry.length = grant.length;
   entry.address = grant.address;
-  entry.spans = grant.spans.empty() ? Offset::kNone : segment_.offset_of(grant.spans.data());
+  entry.spans = grant.spans.empty() ? Offset::kNone : shared_.offset_of(grant.spans.data());
   entry.span_count = static_cast<uint32_t>(grant.spans.size());
   entry.key.store(key, std::memory_order_release);
 }
 
 uint32_t KeyTable::withdraw(uint32_t key) {
-  KeyEntry& entry = segment_.keys[key_index(key)];
+  Mkey& entry = shared_.keys[key_index(key)];
   const std::lock_guard lock{lock_};
   if (is_window(entry)) {
     unbind(entry);
@@ -61,25 +61,25 @@ uint32_t KeyTable::withdraw(uint32_t key) {
 }
 
 void KeyTable::release(uint32_t key) {
-  segment_.keys[key_index(key)].address = Clock::now().time_since_epoch().count();
-  segment_.keys[key_index(key)].kind = KeyKind::kFree;
+  shared_.keys[key_index(key)].address = Clock::now().time_since_epoch().count();
+  shared_.keys[key_index(key)].kind = KeyKind::kFree;
   type_2_windows_.erase(key_index(key));
   indexes_.give_back(key_index(key));
 }
 
-void KeyTable::unbind(KeyEntry& window) {
-  if (window.key.exchange(0) != 0) --segment_.keys[window.region].windows;
+void KeyTable::unbind(Mkey& window) {
+  if (window.key.exchange(0) != 0) --shared_.keys[window.region].windows;
 }
 
 void KeyTable::unbind_windows_of(QueueNumber qp) {
   const std::lock_guard lock{lock_};
   for (const uint32_t index : type_2_windows_) {
-    if (KeyEntry& window = segment_.keys[index]; window.only_qp == qp) unbind(window);
+    if (Mkey& window = shared_.keys[index]; window.only_qp == qp) unbind(window);
   }
 }
 
 Status KeyTable::check(const Binding& binding, const QpContext& qp) const {
-  const KeyEntry& window = segment_.keys[key_index(binding.window)];
+  const Mkey& window = shared_.keys[key_index(binding.window)];
   const bool type_2 = window.kind == KeyKind::kWindow2;
   if (!is_window(window) || window.issued >> 8 != binding.window >> 8) {
     return reject(rule::kWindowBind, "key {:#x} is no window's", binding.window);
@@ -93,7 +93,7 @@ Status KeyTable::check(const Binding& binding, const QpContext& qp) const {
     return reject(rule::kWindowBind, "a type 1 window cannot be zero-based");
   if (binding.length == 0) return {};
 
-  const KeyEntry& region = segment_.keys[key_index(binding.region)];
+  const Mkey& region = shared_.keys[key_index(binding.region)];
   if (binding.region == 0 || region.key != binding.region || region.kind != KeyKind::kRegion) {
     return reject(rule::kWindowBind, "key {:#x} is no region's", binding.region);
   }
@@ -115,20 +115,20 @@ Status KeyTable::check(const Binding& binding, const QpContext& qp) const {
 Status KeyTable::begin_bind(const Binding& binding, const QpContext& qp) noexcept {
   const std::lock_guard lock{lock_};
   const Status status = check(binding, qp);
-  if (status.ok()) unbind(segment_.keys[key_index(binding.window)]);
+  if (status.ok()) unbind(shared_.keys[key_index(binding.window)]);
   return status;
 }
 
 Status KeyTable::finish_bind(const Binding& binding, const QpContext& qp) noexcept {
   const std::lock_guard lock{lock_};
   if (const Status status = check(binding, qp); !status.ok()) return status;
-  KeyEntry& window = segment_.keys[key_index(binding.window)];
+  Mkey& window = shared_.keys[key_index(binding.window)];
   unbind(window);
   window.issued = (window.issued & ~0xffU) | (binding.new_key & 0xff);
   if (binding.length == 0) return {};
 
   window.region = key_index(binding.region);
-  KeyEntry& region = segment_.keys[window.region];
+  Mkey& region = shared_.keys[window.region];
   ++region.windows;
   window.access = binding.access & kWindowRights;
   window.only_qp = window.kind == KeyKind::kWindow2 ? qp.qpn : QueueNumber{0};

@@ -30,10 +30,10 @@ struct Binding {
   KeyKind kind;  // What the call that was used can bind.
 };
 
-// After withdrawing anything, the caller waits out visitors before the entry or its memory is used again.
+// After withdrawing anything, the caller waits out initiators before the entry or its memory is used again.
 class KeyTable : Immovable {
  public:
-  explicit KeyTable(Segment& segment);
+  explicit KeyTable(SharedMemory& shared);
 
   // These need the control lock.
   uint32_t reserve(KeyKind kind, PdId pd);
@@ -51,9 +51,9 @@ class KeyTable : Immovable {
 
  private:
   Status check(const Binding& binding, const QpContext& qp) const;
-  void unbind(KeyEntry& window);
+  void unbind(Mkey& window);
 
-  Segment& segment_;
+  SharedMemory& shared_;
   IndexPool indexes_;
   std::unordered_set<uint32_t> type_2_windows_;  // Their indexes.
   uint64_t salt_;

@@ -1,8 +1,8 @@
-// Checking a key. Any process may do this, during a Visit; the owner may also under a stripe lock.
+// Checking a key. Any process may do this, during an EpochGuard; the owner may also under a shard lock.
 #pragma once
 
 #include "base/status.h"
-#include "engine/segment.h"
+#include "engine/layout.h"
 #include "mem/address_space.h"
 
 namespace uroce::engine {
@@ -22,22 +22,22 @@ struct KeyUse {
   uint64_t length;
 };
 
-constexpr bool is_window(const KeyEntry& entry) {
+constexpr bool is_window(const Mkey& entry) {
   return entry.kind == KeyKind::kWindow1 || entry.kind == KeyKind::kWindow2;
 }
 
 // Its memory was there when it was registered.
-constexpr bool is_pinned_region(const KeyEntry& entry) {
+constexpr bool is_pinned_region(const Mkey& entry) {
   return entry.kind == KeyKind::kRegion && (entry.access & IBV_ACCESS_ON_DEMAND) == 0;
 }
 
-constexpr bool covers(const KeyEntry& entry, uint64_t iova, uint64_t length) {
+constexpr bool covers(const Mkey& entry, uint64_t iova, uint64_t length) {
   return iova >= entry.iova && length <= entry.length && iova - entry.iova <= entry.length - length;
 }
 
 // Null if the key does not allow this use.
-inline const KeyEntry* look_up(const Segment& segment, const KeyUse& use) {
-  const KeyEntry& entry = segment.keys[key_index(use.key)];
+inline const Mkey* look_up(const SharedMemory& shared, const KeyUse& use) {
+  const Mkey& entry = shared.keys[key_index(use.key)];
   const bool allowed = entry.key.load(std::memory_order_acquire) == use.key && entry.pd == use.pd &&
                        (entry.access & use.right) == use.right && covers(entry, use.iova, use.length) &&
                        (entry.only_qp.raw() == 0 || entry.only_qp == use.qpn) && use.key != 0;
@@ -45,13 +45,13 @@ inline const KeyEntry* look_up(const Segment& segment, const KeyUse& use) {
 }
 
 // Why look_up gave null.
-[[gnu::cold]] Status key_refusal(const Segment& segment, KeyUse use) noexcept;
+[[gnu::cold]] Status key_refusal(const SharedMemory& shared, KeyUse use) noexcept;
 
-inline mem::Place place_of(Segment& segment, const KeyEntry& entry, uint64_t iova, uint64_t length) {
-  return {segment.at<mem::Span>(entry.spans), entry.span_count, entry.address + (iova - entry.iova), length};
+inline mem::Place place_of(SharedMemory& shared, const Mkey& entry, uint64_t iova, uint64_t length) {
+  return {shared.at<mem::Span>(entry.spans), entry.span_count, entry.address + (iova - entry.iova), length};
 }
 
 // Unbinds the type 2 window that `qp` bound. Visits that began earlier may still be using it.
-Status invalidate_window(Segment& segment, uint32_t key, PdId pd, QueueNumber qp) noexcept;
+Status invalidate_window(SharedMemory& shared, uint32_t key, PdId pd, QueueNumber qp) noexcept;
 
 }  // namespace uroce::engine

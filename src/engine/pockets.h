@@ -6,7 +6,7 @@
 #include <span>
 
 #include "engine/keys.h"
-#include "engine/node.h"
+#include "engine/process.h"
 #include "mem/address_space.h"
 
 namespace uroce::engine {
@@ -27,49 +27,49 @@ struct Pocket {
     return (lead_for(length) + length + kCacheLine - 1) / kCacheLine;
   }
   std::byte* bytes() { return reinterpret_cast<std::byte*>(this) + lead_for(length); }
-  // Where its visitor would put another of the same length.
+  // Where its initiator would put another of the same length.
   std::span<const std::byte> successor() const {
     const size_t size = size_t{lines_for(length)} * kCacheLine;
     return {reinterpret_cast<const std::byte*>(this) + size, size};
   }
 };
 
-inline bool takes_pockets(const KeyEntry& key) { return key.span_count == 0 && is_pinned_region(key); }
+inline bool takes_pockets(const Mkey& key) { return key.span_count == 0 && is_pinned_region(key); }
 
-// One visitor's pockets in one process. It fills them in turn, during a Visit; pollers empty them in any order.
+// One initiator's pockets in one process. It fills them in turn, during an EpochGuard; pollers empty them in any order.
 class Pockets {
  public:
-  Pockets(const Node& node, Visitor visitor)
-      : segment_(node.segment()),
-        gate_(visitor.gate_at(node)),
-        ring_(segment_.pockets[index_of(visitor.slot)][static_cast<size_t>(visitor.stripe)]) {}
+  Pockets(const Process& process, Initiator initiator)
+      : shared_(process.shared()),
+        epoch_(initiator.epoch_at(process)),
+        ring_(shared_.pockets[index_of(initiator.peer_id)][static_cast<size_t>(initiator.shard)]) {}
 
   bool make_room(uint32_t length) {
-    while (gate_.next_pocket + Pocket::lines_for(length) - gate_.oldest_pocket > PocketRing::kLines) {
-      const Pocket& oldest = at(gate_.oldest_pocket);
+    while (epoch_.next_pocket + Pocket::lines_for(length) - epoch_.oldest_pocket > PocketRing::kLines) {
+      const Pocket& oldest = at(epoch_.oldest_pocket);
       if (oldest.full.load(std::memory_order_acquire)) return false;
-      gate_.oldest_pocket += Pocket::lines_for(oldest.length);
+      epoch_.oldest_pocket += Pocket::lines_for(oldest.length);
     }
     return true;
   }
 
   // After make_room. `lkey` is the receive's.
   Pocket& take(uint32_t lkey, uint64_t address, uint32_t length) {
-    std::atomic<bool>& pocketed = segment_.keys[key_index(lkey)].pocketed;
+    std::atomic<bool>& pocketed = shared_.keys[key_index(lkey)].pocketed;
     if (!pocketed.load(std::memory_order_relaxed)) pocketed = true;
-    Pocket& pocket = *new (&at(gate_.next_pocket)) Pocket{address, length, true};
-    gate_.next_pocket += Pocket::lines_for(length);
+    Pocket& pocket = *new (&at(epoch_.next_pocket)) Pocket{address, length, true};
+    epoch_.next_pocket += Pocket::lines_for(length);
     return pocket;
   }
   // Takes the lines that a message like the last would need from the poller's cache, while nobody waits for that.
   void prepare_next(uint32_t length) {
     for (uint32_t line = 0; line <= Pocket::lines_for(length); ++line)
-      __builtin_prefetch(&at(gate_.next_pocket + line), 1);
+      __builtin_prefetch(&at(epoch_.next_pocket + line), 1);
   }
 
-  uint32_t next_position() const { return gate_.next_pocket; }
+  uint32_t next_position() const { return epoch_.next_pocket; }
   bool is_full(uint32_t position) {
-    return position - gate_.oldest_pocket < gate_.next_pocket - gate_.oldest_pocket &&
+    return position - epoch_.oldest_pocket < epoch_.next_pocket - epoch_.oldest_pocket &&
            at(position).full.load(std::memory_order_acquire);
   }
 
@@ -78,8 +78,8 @@ class Pockets {
     return *reinterpret_cast<Pocket*>(&ring_.bytes[position % PocketRing::kLines * kCacheLine]);
   }
 
-  Segment& segment_;
-  Gate& gate_;
+  SharedMemory& shared_;
+  ReaderEpoch& epoch_;
   PocketRing& ring_;
 };
 

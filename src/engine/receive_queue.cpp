@@ -13,11 +13,11 @@ constexpr uint32_t kSpareEntries = 4;
 
 }  // namespace
 
-ReceiveQueue::ReceiveQueue(Node& self, Heap& heap, ReceiveList& list, Order order, uint32_t max_wr, uint32_t max_sge)
+ReceiveQueue::ReceiveQueue(Process& self, Heap& heap, ReceiveList& list, Order order, uint32_t max_wr, uint32_t max_sge)
     : order_(order),
       max_wr_(max_wr),
       max_sge_(max_sge),
-      stride_(round_up(sizeof(ReceiveEntry) + (std::max(max_sge, 1U) - 1) * sizeof(ibv_sge), kCacheLine)),
+      stride_(round_up(sizeof(RecvWqe) + (std::max(max_sge, 1U) - 1) * sizeof(ibv_sge), kCacheLine)),
       self_(self),
       heap_(heap),
       list_(list) {
@@ -29,20 +29,20 @@ ReceiveQueue::ReceiveQueue(Node& self, Heap& heap, ReceiveList& list, Order orde
 
 // In a scattered order, which becomes the chain's. If the next entry were the next line, the poller's hardware
 // prefetcher would take it from the sender that is about to claim it.
-template <class Visitor>
-void ReceiveQueue::for_each_entry(Visitor visit) {
+template <class Callback>
+void ReceiveQueue::for_each_entry(Callback visit) {
   for (const Block& block : blocks_) {
     uint64_t step = uint64_t{block.entries} * 618 / 1000;
     while (std::gcd(step, block.entries) != 1) ++step;
     for (uint64_t i = 0; i < block.entries; ++i)
-      visit(*reinterpret_cast<ReceiveEntry*>(block.memory.get() + i * step % block.entries * stride_));
+      visit(*reinterpret_cast<RecvWqe*>(block.memory.get() + i * step % block.entries * stride_));
   }
 }
 
 void ReceiveQueue::reset() {
   const std::lock_guard lock{lock_};
-  first_free_ = last_free_ = reinterpret_cast<ReceiveEntry*>(blocks_.front().memory.get());
-  for_each_entry([&](ReceiveEntry& entry) {
+  first_free_ = last_free_ = reinterpret_cast<RecvWqe*>(blocks_.front().memory.get());
+  for_each_entry([&](RecvWqe& entry) {
     entry.claim.store({}, std::memory_order_relaxed);
     append_free(entry);
   });
@@ -50,13 +50,13 @@ void ReceiveQueue::reset() {
   orphans_.clear();
   skipped_.clear();
   list_.limit = list_.posted = 0;
-  list_.head = list_head(0, self_.segment().offset_of(first_free_));
+  list_.head = list_head(0, self_.shared().offset_of(first_free_));
 }
 
-void ReceiveQueue::append_free(ReceiveEntry& entry) {
+void ReceiveQueue::append_free(RecvWqe& entry) {
   // When entries retire in turn the link is already right, and not storing it saves taking the line from a sender.
   if (next_of(*last_free_) != &entry)
-    last_free_->next.store(self_.segment().offset_of(&entry), std::memory_order_relaxed);
+    last_free_->next.store(self_.shared().offset_of(&entry), std::memory_order_relaxed);
   last_free_ = &entry;
 }
 
@@ -66,29 +66,29 @@ Status ReceiveQueue::post(const ibv_recv_wr& wr) noexcept {
   if (static_cast<uint32_t>(wr.num_sge) > max_sge_) [[unlikely]]
     return reject(rule::kRecvSgeLimit, "wr.num_sge is {}, the queue allows {}", wr.num_sge, max_sge_);
 
-  ReceiveEntry& entry = *std::exchange(first_free_, next_of(*first_free_));
+  RecvWqe& entry = *std::exchange(first_free_, next_of(*first_free_));
   entry.wr_id = wr.wr_id;
   uint8_t count = 0;
   for (const ibv_sge& sge : std::span{wr.sg_list, static_cast<size_t>(wr.num_sge)}) {
     if (sge.length != 0) entry.sges()[count++] = sge;
   }
   entry.sge_count = count;
-  ReceiveEntry* third = next_of(*next_of(*first_free_));
-  entry.upcoming = self_.segment().offset_of(third);
+  RecvWqe* third = next_of(*next_of(*first_free_));
+  entry.upcoming = self_.shared().offset_of(third);
   list_.posted.store(position_ + 1, std::memory_order_relaxed);
-  entry.claim.store({Claim::Phase::kPosted, Slot::kNone, 0, position_++}, std::memory_order_release);
+  entry.claim.store({Claim::Phase::kPosted, PeerId::kNone, 0, position_++}, std::memory_order_release);
   __builtin_prefetch(third, 1);
   __builtin_prefetch(next_of(*third), 1);
   return {};
 }
 
-void ReceiveQueue::take_back(ReceiveEntry& entry) {
+void ReceiveQueue::take_back(RecvWqe& entry) {
   append_free(entry);
   retired_.store(retired_.load(std::memory_order_relaxed) + 1, std::memory_order_release);
 }
 
 // Posting uses only the other end of the chain, so the lock is needed only against the pollers of an SRQ's other CQs.
-void ReceiveQueue::retire(ReceiveEntry& entry) noexcept {
+void ReceiveQueue::retire(RecvWqe& entry) noexcept {
   std::unique_lock lock{lock_, std::defer_lock};
   if (order_ == Order::kAsFinished) lock.lock();
   take_back(entry);
@@ -103,27 +103,27 @@ void ReceiveQueue::retire(ReceiveEntry& entry) noexcept {
 
 void ReceiveQueue::flush(const QpContext& qp) noexcept {
   flush_orphans(qp);  // Passing through the lock also means that we see every post that missed the QP's failure.
-  while (ReceiveEntry* entry = claim_receive(self_, qp.inbox, self_.slot(), 0)) {
+  while (RecvWqe* entry = claim_receive(self_, qp.inbox, self_.peer_id(), 0)) {
     complete_receive(self_, qp.inbox, *entry, {IBV_WC_WR_FLUSH_ERR, qp.qpn});
   }
 }
 
-std::vector<ReceiveEntry*> ReceiveQueue::take_orphans(uint16_t qp) {
+std::vector<RecvWqe*> ReceiveQueue::take_orphans(uint16_t qp) {
   const std::lock_guard lock{lock_};
   const auto taken = std::partition(orphans_.begin(), orphans_.end(),
-                                    [&](const ReceiveEntry* entry) { return entry->claim.load().qp != qp; });
-  std::vector<ReceiveEntry*> entries{taken, orphans_.end()};
+                                    [&](const RecvWqe* entry) { return entry->claim.load().qp != qp; });
+  std::vector<RecvWqe*> entries{taken, orphans_.end()};
   orphans_.erase(taken, orphans_.end());
   return entries;
 }
 
 void ReceiveQueue::flush_orphans(const QpContext& qp) noexcept {
-  for (ReceiveEntry* entry : take_orphans(qp.qpn.index()))
+  for (RecvWqe* entry : take_orphans(qp.qpn.index()))
     complete_receive(self_, qp.inbox, *entry, {IBV_WC_WR_FLUSH_ERR, qp.qpn});
 }
 
 void ReceiveQueue::drop_orphans(uint16_t qp) {
-  for (ReceiveEntry* entry : take_orphans(qp)) retire(*entry);
+  for (RecvWqe* entry : take_orphans(qp)) retire(*entry);
 }
 
 bool ReceiveQueue::resize(uint32_t max_wr) {
@@ -140,30 +140,30 @@ void ReceiveQueue::add_entries(uint32_t count) {
   blocks_.push_back({heap_.allocate(uint64_t{count} * stride_), count});
   const std::lock_guard lock{lock_};
   for (uint64_t i = 0; i < count; ++i)
-    append_free(*reinterpret_cast<ReceiveEntry*>(blocks_.back().memory.get() + i * stride_));
+    append_free(*reinterpret_cast<RecvWqe*>(blocks_.back().memory.get() + i * stride_));
 }
 
-void ReceiveQueue::reap(Slot dead, const std::unordered_set<const ReceiveEntry*>& completed) {
+void ReceiveQueue::reap(PeerId dead, const std::unordered_set<const RecvWqe*>& completed) {
   const std::lock_guard lock{lock_};
-  std::unordered_set<const ReceiveEntry*> settled{orphans_.begin(), orphans_.end()};
-  for (const ReceiveEntry* entry = first_free_; entry != last_free_; entry = next_of(*entry)) settled.insert(entry);
+  std::unordered_set<const RecvWqe*> settled{orphans_.begin(), orphans_.end()};
+  for (const RecvWqe* entry = first_free_; entry != last_free_; entry = next_of(*entry)) settled.insert(entry);
   settled.insert(last_free_);
 
-  std::vector<ReceiveEntry*> lost;
-  for_each_entry([&](ReceiveEntry& entry) {
+  std::vector<RecvWqe*> lost;
+  for_each_entry([&](RecvWqe& entry) {
     const Claim claim = entry.claim;
     if (claim.phase != Claim::Phase::kClaimed || claim.claimer != dead || settled.contains(&entry) ||
         completed.contains(&entry))
       return;
-    uint64_t head = list_head(claim.position, self_.segment().offset_of(&entry));
+    uint64_t head = list_head(claim.position, self_.shared().offset_of(&entry));
     list_.head.compare_exchange_strong(head, list_head(claim.position + 1, entry.next));
     (claim.qp != 0 ? orphans_ : lost).push_back(&entry);
   });
-  for (ReceiveEntry* entry : lost) post_again(*entry);
+  for (RecvWqe* entry : lost) post_again(*entry);
 }
 
 // A datagram arrives whole or not at all, so its receive must serve another.
-void ReceiveQueue::post_again(ReceiveEntry& entry) {
+void ReceiveQueue::post_again(RecvWqe& entry) {
   if (order_ == Order::kAsPosted) skipped_.insert(entry.claim.load().position);
   take_back(entry);
   std::vector<ibv_sge> sges{entry.sges(), entry.sges() + entry.sge_count};

@@ -18,7 +18,7 @@ class ReceiveQueue : Immovable {
  public:
   enum class Order : uint8_t { kAsPosted, kAsFinished };
 
-  ReceiveQueue(Node& self, Heap& heap, ReceiveList& list, Order order, uint32_t max_wr, uint32_t max_sge);
+  ReceiveQueue(Process& self, Heap& heap, ReceiveList& list, Order order, uint32_t max_wr, uint32_t max_sge);
 
   uint32_t max_wr() const { return max_wr_; }
   uint32_t max_sge() const { return max_sge_; }
@@ -29,13 +29,13 @@ class ReceiveQueue : Immovable {
   Status post(const ibv_recv_wr& wr) noexcept;
 
   // Whether a completion of this entry may be reported now. Senders to one UD QP can finish out of turn.
-  bool is_due(const ReceiveEntry& entry) noexcept {
+  bool is_due(const RecvWqe& entry) noexcept {
     const uint32_t position = entry.claim.load(std::memory_order_relaxed).position;
     return order_ == Order::kAsFinished || position == next_due_ || skip_to(position);
   }
-  void retire(ReceiveEntry& entry) noexcept;
+  void retire(RecvWqe& entry) noexcept;
 
-  // These need a stripe lock.
+  // These need a shard lock.
   void flush(const QpContext& qp) noexcept;
   void flush_orphans(const QpContext& qp) noexcept;
 
@@ -46,7 +46,7 @@ class ReceiveQueue : Immovable {
   // Drops everything. No sender may be inside, and no CQ may point here.
   void reset();
   // Takes back what a dead process claimed and did not complete. A QP's own queue also needs its CQ's lock.
-  void reap(Slot dead, const std::unordered_set<const ReceiveEntry*>& completed);
+  void reap(PeerId dead, const std::unordered_set<const RecvWqe*>& completed);
   void drop_orphans(uint16_t qp);
 
  private:
@@ -56,16 +56,16 @@ class ReceiveQueue : Immovable {
   };
 
   void add_entries(uint32_t count);
-  void append_free(ReceiveEntry& entry);
-  void take_back(ReceiveEntry& entry);
-  void post_again(ReceiveEntry& entry);
+  void append_free(RecvWqe& entry);
+  void take_back(RecvWqe& entry);
+  void post_again(RecvWqe& entry);
   bool skip_to(uint32_t position) noexcept;
-  std::vector<ReceiveEntry*> take_orphans(uint16_t qp);
-  ReceiveEntry* next_of(const ReceiveEntry& entry) const {
-    return self_.segment().at<ReceiveEntry>(entry.next.load(std::memory_order_relaxed));
+  std::vector<RecvWqe*> take_orphans(uint16_t qp);
+  RecvWqe* next_of(const RecvWqe& entry) const {
+    return self_.shared().at<RecvWqe>(entry.next.load(std::memory_order_relaxed));
   }
-  template <class Visitor>
-  void for_each_entry(Visitor visit);
+  template <class Callback>
+  void for_each_entry(Callback visit);
 
   Spinlock lock_;
   Order order_;
@@ -75,14 +75,14 @@ class ReceiveQueue : Immovable {
   std::atomic<uint32_t> retired_ = 0;
   uint32_t position_ = 0;
   uint32_t next_due_ = 0;
-  ReceiveEntry* first_free_ = nullptr;
-  ReceiveEntry* last_free_ = nullptr;
-  Node& self_;
+  RecvWqe* first_free_ = nullptr;
+  RecvWqe* last_free_ = nullptr;
+  Process& self_;
   Heap& heap_;
   ReceiveList& list_;
   std::vector<Block> blocks_;
-  std::vector<ReceiveEntry*> orphans_;  // Cut off in mid-message, they wait for their QP to fail.
-  std::set<uint32_t> skipped_;          // Positions that will never complete.
+  std::vector<RecvWqe*> orphans_;  // Cut off in mid-message, they wait for their QP to fail.
+  std::set<uint32_t> skipped_;     // Positions that will never complete.
 };
 
 }  // namespace uroce::engine

@@ -1,5 +1,5 @@
 // Accepts a request at its target QP and places its data: rights, receive, key, bounds, completion.
-// Both transports call it, during a Visit to the target: one with whole messages, the other with each packet.
+// Both transports call it, during an EpochGuard to the target: one with whole messages, the other with each packet.
 #pragma once
 
 #include "base/status.h"
@@ -33,39 +33,39 @@ struct Request {
   const OpcodeInfo& info() const { return kOpcodes[opcode]; }
 };
 
-enum class Answer : uint8_t {
+enum class Syndrome : uint8_t {
   kAck,
   kNotReady,  // No receive is posted.
   kInvalidRequest,
   kAccessError,
   kOperationError,
   kOwnerBusy,     // Ask again shortly. Nothing has happened.
-  kOwnerWorking,  // The visitor's Errand holds the result once it is done.
+  kOwnerWorking,  // The initiator's Errand holds the result once it is done.
 };
 
 struct Reply {
-  Answer answer;
+  Syndrome syndrome;
   Status cause;  // Of an error.
 };
 
 // With XRC, the memory and the receives may be in another process than the QP.
 struct Target {
-  const Node& qp_node;
+  const Process& qp_process;
   QpContext& qp;
-  Node& node;
+  Process& process;
   const Inbox& inbox;
   PdId pd;
-  ReceiveEntry*& arriving;  // The receive that a SEND's earlier packets went to.
+  RecvWqe*& arriving;  // The receive that a SEND's earlier packets went to.
 };
 
 // `data` is the payload, or the place for what a READ or an atomic fetches.
-Reply respond(const Target& target, Visitor visitor, const Request& request, mem::LocalBytes& data) noexcept;
+Reply respond(const Target& target, Initiator initiator, const Request& request, mem::LocalBytes& data) noexcept;
 
 // For what a transport finds wrong. Fails a reliable QP, as hardware would.
-[[gnu::cold]] Reply refuse_request(const Node& node, QpContext& qp, Answer answer, Status cause) noexcept;
+[[gnu::cold]] Reply refuse_request(const Process& process, QpContext& qp, Syndrome syndrome, Status cause) noexcept;
 
 // Any process may do this. The owner then flushes the queues. False if the QP had stopped receiving already.
-bool fail_qp(const Node& node, QpContext& qp) noexcept;
+bool fail_qp(const Process& process, QpContext& qp) noexcept;
 
 // Places a UD message, which `data` holds after its network header. A failure is for the caller to warn of.
 struct Datagram {
@@ -79,23 +79,24 @@ struct Datagram {
   bool without_grh = false;
   uint8_t service_level = 0;
 };
-Status place_datagram(Node& node, QpContext& qp, Visitor visitor, const Datagram& datagram,
+Status place_datagram(Process& process, QpContext& qp, Initiator initiator, const Datagram& datagram,
                       const proto::NetworkHeader& header, mem::LocalBytes& data) noexcept;
 
 // Raises COMM_EST at a QP's first packet.
-inline void note_first_packet(const Node& node, QpContext& qp) noexcept {
+inline void note_first_packet(const Process& process, QpContext& qp) noexcept {
   if (qp.established.load(std::memory_order_relaxed)) [[likely]]
     return;
   qp.established = true;
-  if (qp.state == IBV_QPS_RTR) node.raise_event(qp, IBV_EVENT_COMM_EST);
+  if (qp.state == IBV_QPS_RTR) process.raise_event(qp, IBV_EVENT_COMM_EST);
 }
 
 // Counts the violation at the QP's port.
-[[gnu::cold]] Status refuse_pkey(const Node& node, const QpContext& qp, Pkey sent) noexcept;
+[[gnu::cold]] Status refuse_pkey(const Process& process, const QpContext& qp, Pkey sent) noexcept;
 
 // Why a packet would not get as far as the responder. `type` is that of the QP that its sender can talk to.
-inline Status check_arrival(const Node& node, QueueNumber qpn, ibv_qp_type type, Endpoint port, Pkey pkey) noexcept {
-  const QpContext& qp = node.segment().qps[qpn.index()];
+inline Status check_arrival(const Process& process, QueueNumber qpn, ibv_qp_type type, Endpoint port,
+                            Pkey pkey) noexcept {
+  const QpContext& qp = process.shared().qps[qpn.index()];
   const ibv_qp_state state = qp.state.load(std::memory_order_acquire);
   if (qp.qpn != qpn) [[unlikely]]
     return reject(rule::kPeerAbsent, "there is no QP {:#x}", qpn.raw());
@@ -107,7 +108,7 @@ inline Status check_arrival(const Node& node, QueueNumber qpn, ibv_qp_type type,
     return reject(rule::kPortDown, "the port of QP {:#x} is down", qpn.raw());
   if (qp.route.from != port) [[unlikely]]
     return reject(rule::kPeerAddress, "QP {:#x} is on another port than the destination GID", qpn.raw());
-  return qp.pkey.admits(pkey) ? Status{} : refuse_pkey(node, qp, pkey);
+  return qp.pkey.admits(pkey) ? Status{} : refuse_pkey(process, qp, pkey);
 }
 
 }  // namespace uroce::engine

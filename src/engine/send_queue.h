@@ -17,7 +17,7 @@ class SendQueue;
 inline constexpr uint8_t kRefusedByPeer = 0x80;
 
 // Its SGEs, or its inline data, follow it. In a UD QP's queue, its Datagram precedes it.
-struct SendEntry {
+struct SendWqe {
   struct Remote {
     uint64_t address;
     uint64_t operand;  // Compared, added or written.
@@ -57,22 +57,22 @@ struct SendEntry {
   ibv_sge* sges() { return reinterpret_cast<ibv_sge*>(this + 1); }
 };
 
-// Needs its QP's stripe lock, but for release_through.
+// Needs its QP's shard lock, but for release_through.
 class SendQueue : Immovable {
  public:
-  SendQueue(Node& self, Heap& heap, QueueNumber qpn, CqContext& cq, const ibv_qp_cap& cap, diag::Tally& tally)
+  SendQueue(Process& self, Heap& heap, QueueNumber qpn, CqContext& cq, const ibv_qp_cap& cap, diag::Counters& counters)
       : depth_(cap.max_send_wr),
         mask_(std::bit_ceil(depth_) - 1),
-        lead_(self.segment().qps[qpn.index()].type == IBV_QPT_UD ? sizeof(SendEntry::Datagram) : 0),
+        lead_(self.shared().qps[qpn.index()].type == IBV_QPT_UD ? sizeof(SendWqe::Datagram) : 0),
         stride_(round_up(
-            lead_ + sizeof(SendEntry) + std::max<size_t>(cap.max_send_sge * sizeof(ibv_sge), cap.max_inline_data),
+            lead_ + sizeof(SendWqe) + std::max<size_t>(cap.max_send_sge * sizeof(ibv_sge), cap.max_inline_data),
             kCacheLine)),
         qpn_(qpn),
         memory_(heap.allocate(uint64_t{mask_ + 1} * stride_)),
         self_(self),
         cq_(cq),
-        tally_(tally),
-        mtu_(self.segment().qps[qpn.index()].attr.path_mtu) {}
+        counters_(counters),
+        mtu_(self.shared().qps[qpn.index()].attr.path_mtu) {}
 
   QueueNumber qpn() const { return qpn_; }
   uint32_t depth() const { return depth_; }
@@ -82,26 +82,26 @@ class SendQueue : Immovable {
 
   // Full, with no completion to come that would free a slot.
   bool is_jammed() const { return finished_ - released_.load(std::memory_order_relaxed) == depth_ && unpolled() == 0; }
-  diag::Tally& tally() { return tally_; }
+  diag::Counters& counters() { return counters_; }
 
   // The caller fills in entries past the end, then commits them.
-  SendEntry& past_end(uint32_t ahead) { return at(posted_ + ahead); }
+  SendWqe& past_end(uint32_t ahead) { return at(posted_ + ahead); }
   void commit(uint32_t count) { seen_ = posted_ += count; }
   // In two steps, between which an entry has its slot and the transport does not know of it.
   void commit_unseen() { ++posted_; }
-  SendEntry& reveal_next() { return at(seen_++); }
+  SendWqe& reveal_next() { return at(seen_++); }
 
-  SendEntry& behind_front(uint32_t places) { return at(finished_ + places); }
-  SendEntry& front() { return at(finished_); }
+  SendWqe& behind_front(uint32_t places) { return at(finished_ + places); }
+  SendWqe& front() { return at(finished_); }
   void finish_front(ibv_wc_status status) noexcept {
-    SendEntry& entry = front();
+    SendWqe& entry = front();
     if (status == IBV_WC_SUCCESS) [[likely]]
       count(entry.info(), entry.length);
     finish(entry, status, entry.has(IBV_SEND_SIGNALED));
   }
   // For a request that was carried out before it had an entry. Nothing may be unfinished.
   void add_finished(uint64_t wr_id, uint8_t opcode, uint8_t flags, uint32_t length, const void* posted_from) noexcept {
-    SendEntry& entry = past_end(0);
+    SendWqe& entry = past_end(0);
     entry.wr_id = wr_id;
     entry.posted_from = posted_from;
     entry.length = length;
@@ -126,16 +126,16 @@ class SendQueue : Immovable {
     using enum diag::Counter;
     if (info.is_local()) [[unlikely]]
       return;
-    tally_.add(kMessagesSent);
+    counters_.add(kMessagesSent);
     if (info.carries_data()) [[likely]] {
-      tally_.add(kBytesSent, length);
-      if (length > proto::mtu_bytes(IBV_MTU_256)) tally_.add(kFurtherSegments, proto::packets_for(length, mtu_) - 1);
+      counters_.add(kBytesSent, length);
+      if (length > proto::mtu_bytes(IBV_MTU_256)) counters_.add(kFurtherSegments, proto::packets_for(length, mtu_) - 1);
     } else if (info.fetches()) {
-      tally_.add(kBytesFetched, length);
+      counters_.add(kBytesFetched, length);
     }
   }
 
-  void finish(SendEntry& entry, ibv_wc_status status, bool signalled) noexcept {
+  void finish(SendWqe& entry, ibv_wc_status status, bool signalled) noexcept {
     const uint32_t position = finished_++;
     if (status == IBV_WC_SUCCESS && !signalled) {
       if (is_jammed()) [[unlikely]]
@@ -147,12 +147,10 @@ class SendQueue : Immovable {
     entry.status = status;
     if (cq_.timestamps) entry.timestamp = device_time();
     ++signalled_;
-    publish(self_, cq_, static_cast<uint32_t>(self_.segment().offset_of(&entry)) | kSendMark, status != IBV_WC_SUCCESS);
+    publish(self_, cq_, static_cast<uint32_t>(self_.shared().offset_of(&entry)) | kSendMark, status != IBV_WC_SUCCESS);
   }
 
-  SendEntry& at(uint32_t position) {
-    return *reinterpret_cast<SendEntry*>(first_ + size_t{position & mask_} * stride_);
-  }
+  SendWqe& at(uint32_t position) { return *reinterpret_cast<SendWqe*>(first_ + size_t{position & mask_} * stride_); }
 
   uint32_t depth_;
   uint32_t mask_;
@@ -167,9 +165,9 @@ class SendQueue : Immovable {
   std::atomic<uint32_t> polled_ = 0;
   Heap::Block memory_;
   std::byte* first_ = memory_.get() + lead_;
-  Node& self_;
+  Process& self_;
   CqContext& cq_;
-  diag::Tally& tally_;
+  diag::Counters& counters_;
   const ibv_mtu& mtu_;
 };
 

@@ -5,24 +5,25 @@
 
 namespace uroce::engine {
 
-std::optional<LocalOperation::Result> LocalOperation::attempt(Nic& nic, const QpContext& qp, const SendEntry& entry) {
+std::optional<LocalOperation::Result> LocalOperation::attempt(Engine& engine, const QpContext& qp,
+                                                              const SendWqe& entry) {
   if (entry.opcode == kWrDecided) return Result{static_cast<ibv_wc_status>(entry.status), {}};
   const auto result_of = [](Status status) {
     return Result{status.ok() ? IBV_WC_SUCCESS : IBV_WC_MW_BIND_ERR, status};
   };
   const bool binding = entry.info().operation == Operation::kBind;
   if (!revoked_) {
-    const Status status = binding ? nic.keys().begin_bind(entry.binding, qp)
-                                  : invalidate_window(nic.segment(), entry.immediate, qp.pd, qp.qpn);
+    const Status status = binding ? engine.keys().begin_bind(entry.binding, qp)
+                                  : invalidate_window(engine.shared(), entry.immediate, qp.pd, qp.qpn);
     if (!status.ok()) return result_of(status);
-    revoked_ = nic.visitors().snapshot();
+    revoked_ = engine.initiators().snapshot();
   }
   if (!revoked_->all_left()) return std::nullopt;
   revoked_.reset();
-  return result_of(binding ? nic.keys().finish_bind(entry.binding, qp) : Status{});
+  return result_of(binding ? engine.keys().finish_bind(entry.binding, qp) : Status{});
 }
 
-void fail_send(const Node& self, QpContext& qp, const SendEntry& entry, ibv_wc_status status, Status cause) noexcept {
+void fail_send(const Process& self, QpContext& qp, const SendWqe& entry, ibv_wc_status status, Status cause) noexcept {
   record_failure(self, qp, cause, true);
   if (!cause.ok()) {
     const diag::ReasonKept reason;
@@ -41,14 +42,14 @@ void fail_send(const Node& self, QpContext& qp, const SendEntry& entry, ibv_wc_s
   }
 }
 
-void warn_of_endless_wait(const QpContext& qp, const SendEntry& entry) noexcept {
+void warn_of_endless_wait(const QpContext& qp, const SendWqe& entry) noexcept {
   warn(diag::Origin::posted_from(entry.posted_from),
        reject(rule::kRnrForever, "QP {:#x} has had no receive posted for {} s, and rnr_retry is 7", qp.attr.dest_qp_num,
               kLongWait.count()),
        "{} {} on QP {:#x} is waiting", entry.info().name, entry.wr_id, qp.qpn.raw());
 }
 
-void report_if_drained(const Node& self, QpContext& qp) noexcept {
+void report_if_drained(const Process& self, QpContext& qp) noexcept {
   if (qp.state == IBV_QPS_SQD && qp.attr.en_sqd_async_notify != 0) self.raise_event(qp, IBV_EVENT_SQ_DRAINED);
 }
 

@@ -3,13 +3,13 @@
 
 #include <optional>
 
-#include "engine/nic.h"
+#include "engine/engine.h"
 #include "engine/send_queue.h"
 #include "proto/packet.h"
 
 namespace uroce::engine {
 
-// Every call needs the QP's stripe lock.
+// Every call needs the QP's shard lock.
 class Transport {
  public:
   // Does all that can be done now, and arranges for the rest.
@@ -28,8 +28,8 @@ class Transport {
 class DatagramWire {
  public:
   enum class Choice : uint8_t { kSharedMemory, kWire, kNotYet };
-  virtual Choice choose(const SendEntry::Datagram& datagram, const Node* local_target) noexcept = 0;
-  virtual void send(const QpContext& qp, const SendEntry& entry, Psn psn, mem::LocalBytes& data) noexcept = 0;
+  virtual Choice choose(const SendWqe::Datagram& datagram, const Process* local_target) noexcept = 0;
+  virtual void send(const QpContext& qp, const SendWqe& entry, Psn psn, mem::LocalBytes& data) noexcept = 0;
 
  protected:
   ~DatagramWire() = default;
@@ -44,30 +44,30 @@ class LocalOperation {
     Status cause;
   };
   // Empty while it has to wait.
-  std::optional<Result> attempt(Nic& nic, const QpContext& qp, const SendEntry& entry);
+  std::optional<Result> attempt(Engine& engine, const QpContext& qp, const SendWqe& entry);
   void abandon() { revoked_.reset(); }
 
  private:
-  std::optional<Visitors::Snapshot> revoked_;
+  std::optional<Initiators::Snapshot> revoked_;
 };
 
 // Explains the failure, if that is still to do, and changes the QP's state. The caller completes the entry.
-[[gnu::cold]] void fail_send(const Node& self, QpContext& qp, const SendEntry& entry, ibv_wc_status status,
+[[gnu::cold]] void fail_send(const Process& self, QpContext& qp, const SendWqe& entry, ibv_wc_status status,
                              Status cause) noexcept;
 
 // After this long, a wait that has no limit is worth a word.
 inline constexpr std::chrono::seconds kLongWait{1};
-[[gnu::cold]] void warn_of_endless_wait(const QpContext& qp, const SendEntry& entry) noexcept;
+[[gnu::cold]] void warn_of_endless_wait(const QpContext& qp, const SendWqe& entry) noexcept;
 
 // Call when nothing is under way any more.
-void report_if_drained(const Node& self, QpContext& qp) noexcept;
+void report_if_drained(const Process& self, QpContext& qp) noexcept;
 
-inline uint8_t datagram_opcode(const SendEntry& entry) {
+inline uint8_t datagram_opcode(const SendWqe& entry) {
   return proto::opcode_for(proto::Service::kUd, proto::Kind::kSend, proto::kOnly,
                            entry.info().immediate ? proto::kImm : 0);
 }
 
-inline uint32_t qkey_to_send(const QpContext& qp, const SendEntry& entry) {
+inline uint32_t qkey_to_send(const QpContext& qp, const SendWqe& entry) {
   constexpr uint32_t kUseOwn = 1U << 31;
   return (entry.datagram().qkey & kUseOwn) != 0 ? qp.attr.qkey : entry.datagram().qkey;
 }

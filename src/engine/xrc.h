@@ -3,36 +3,37 @@
 
 #include <optional>
 
-#include "engine/nic.h"
+#include "engine/engine.h"
 #include "engine/responder.h"
 
 namespace uroce::engine {
 
-class XrcVisit : Immovable {
+class XrcTarget : Immovable {
  public:
-  // During a Visit to `qp_node`.
-  XrcVisit(Nic& nic, Visitor visitor, Node& qp_node, QpContext& qp, QueueNumber srq) {
-    const Contact contact = nic.peers().reach(srq.slot());
-    if (contact.node == nullptr && contact.pending) return;
-    if (contact.node != nullptr && contact.node != &qp_node && !visit_.emplace(*contact.node, visitor).admitted())
+  // During an EpochGuard to `qp_process`.
+  XrcTarget(Engine& engine, Initiator initiator, Process& qp_process, QpContext& qp, QueueNumber srq) {
+    const Contact contact = engine.peers().reach(srq.peer_id());
+    if (contact.process == nullptr && contact.pending) return;
+    if (contact.process != nullptr && contact.process != &qp_process &&
+        !visit_.emplace(*contact.process, initiator).admitted())
       return;
-    if (contact.node == nullptr || contact.node->segment().srqs[srq.index()].xrcd != qp.xrcd) {
+    if (contact.process == nullptr || contact.process->shared().srqs[srq.index()].xrcd != qp.xrcd) {
       refusal =
-          refuse_request(qp_node, qp, Answer::kInvalidRequest,
+          refuse_request(qp_process, qp, Syndrome::kInvalidRequest,
                          reject(rule::kXrcSrq, "the domain of QP {:#x} has no SRQ {:#x}", qp.qpn.raw(), srq.raw()));
       return;
     }
-    node = contact.node;
-    inbox = &node->segment().srqs[srq.index()].inbox;
+    process = contact.process;
+    inbox = &process->shared().srqs[srq.index()].inbox;
   }
 
   // If they are null, `refusal` is the answer.
-  Node* node = nullptr;
+  Process* process = nullptr;
   const Inbox* inbox = nullptr;
-  Reply refusal{Answer::kOwnerBusy, {}};
+  Reply refusal{Syndrome::kOwnerBusy, {}};
 
  private:
-  std::optional<Visit> visit_;
+  std::optional<EpochGuard> visit_;
 };
 
 }  // namespace uroce::engine

@@ -17,13 +17,13 @@ proto::Mac stand_in_mac(const proto::Gid& gid) {
 }
 
 // Each process that writes the file holds a lock on one byte.
-struct flock mark_of(Slot process) {
+struct flock mark_of(PeerId process) {
   return {.l_type = F_WRLCK, .l_whence = SEEK_SET, .l_start = static_cast<off_t>(index_of(process)), .l_len = 1};
 }
 
 }  // namespace
 
-Capture::Capture(const std::string& path, Slot own) : file_(open_for_writing(path, O_APPEND)) {
+Capture::Capture(const std::string& path, PeerId own) : file_(open_for_writing(path, O_APPEND)) {
   struct stat status {};
   flock(file_.get(), LOCK_EX);
   checked(fstat(file_.get(), &status), path.c_str());
@@ -34,7 +34,7 @@ Capture::Capture(const std::string& path, Slot own) : file_(open_for_writing(pat
   fcntl(file_.get(), F_OFD_SETLK, &mark);
 }
 
-bool Capture::is_also_written_by(Slot process) const noexcept {
+bool Capture::is_also_written_by(PeerId process) const noexcept {
   auto mark = mark_of(process);
   return syscall(SYS_fcntl, file_.get(), F_OFD_GETLK, &mark) == 0 && mark.l_type != F_UNLCK;
 }

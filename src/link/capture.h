@@ -11,10 +11,10 @@ namespace uroce::link {
 
 class Capture {
  public:
-  Capture(const std::string& path, Slot own);
+  Capture(const std::string& path, PeerId own);
 
   // Of another process, while it runs.
-  bool is_also_written_by(Slot process) const noexcept;
+  bool is_also_written_by(PeerId process) const noexcept;
   void record(const proto::Envelope& envelope, uint16_t vlan_tag, std::span<const std::byte> packet) const noexcept;
 
  private:

@@ -6,6 +6,6 @@ namespace uroce::link {
 
 using diag::Counter;
 // Changed only under the wire's lock.
-using Counters = diag::Tally;
+using Counters = diag::Counters;
 
 }  // namespace uroce::link

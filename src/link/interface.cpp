@@ -17,8 +17,8 @@ namespace {
 
 constexpr uint16_t kDiscardPort = 9;
 
-template <class Visitor>
-void for_each_address(Visitor visit) {
+template <class Callback>
+void for_each_address(Callback visit) {
   ifaddrs* first = nullptr;
   checked(getifaddrs(&first), "getifaddrs");
   const std::unique_ptr<ifaddrs, decltype(&freeifaddrs)> list{first, freeifaddrs};

@@ -30,9 +30,9 @@ proto::NetworkHeader as_addressed(proto::NetworkHeader header) {
   return header;
 }
 
-Links::Links(engine::Nic& nic, Spinlock& lock, const WireSettings& settings, const Words& device_names,
+Links::Links(engine::Engine& engine, Spinlock& lock, const WireSettings& settings, const Words& device_names,
              Counters& counters, const Capture* capture)
-    : nic_(nic),
+    : engine_(engine),
       lock_(lock),
       settings_(settings),
       counters_(counters),
@@ -56,14 +56,14 @@ void Links::add(Inbox inbox) {
 void Links::listen_at(const proto::Gid& address) {
   const proto::Gid carrier = engine::carrier_of(address);
   if (std::ranges::find(inboxes_, carrier, &Inbox::address) != inboxes_.end()) return;
-  if (!lease_) nic_.progress().watch(lease_.emplace().connection(), [this] { borrow_again(); });
-  add({lease_->borrow({carrier, interface_.index, static_cast<uint32_t>(nic_.self().slot())}), carrier, {}});
+  if (!lease_) engine_.progress().watch(lease_.emplace().connection(), [this] { borrow_again(); });
+  add({lease_->borrow({carrier, interface_.index, static_cast<uint32_t>(engine_.self().peer_id())}), carrier, {}});
 }
 
 // The holder has died, and the kernel has reshuffled its sockets. What is lost meanwhile is sent again.
 void Links::borrow_again() {
   if (!lease_ || !shm::has_hung_up(lease_->connection())) return;  // Woken by an answer that another thread has read.
-  nic_.progress().forget(lease_->connection());
+  engine_.progress().forget(lease_->connection());
   lease_.reset();
   std::vector<proto::Gid> addresses;
   {
@@ -82,14 +82,14 @@ void Links::borrow_again() {
   }
 }
 
-void Links::open_socket_for(const engine::Route& route, Slot target) {
+void Links::open_socket_for(const engine::Route& route, PeerId target) {
   const std::lock_guard lock{lock_};
   sender_.open_socket_for(engine::carrier_of(route.header.source), target);
 }
 
 void Links::open_raw_link() {
   if (raw_) return;
-  RawLink link{interface_.index, nic_.self().slot(), settings_.vlan != 0};
+  RawLink link{interface_.index, engine_.self().peer_id(), settings_.vlan != 0};
   watch(link.socket(), nullptr);
   const std::lock_guard lock{lock_};
   raw_ = std::move(link);
@@ -128,7 +128,7 @@ std::byte* Links::begin(const engine::Route& route, const proto::Packet& packet,
 }
 
 void Links::send_from(const engine::QpContext* qp) noexcept {
-  if (fault::is_watching()) [[unlikely]]
+  if (fault::hooks_enabled()) [[unlikely]]
     return send_with_faults(qp);
   transmit(*begun_route_, begun_for_, begun_, false);
 }
@@ -140,7 +140,7 @@ void Links::transmit(const engine::Route& route, QueueNumber destination, std::s
   if (route.needs_raw_frames()) {
     proto::seal(envelope, packet);
   } else {
-    envelope = sender_.commit(envelope.header, destination.slot(), packet);
+    envelope = sender_.commit(envelope.header, destination.peer_id(), packet);
   }
   if (corrupted) [[unlikely]]
     corrupt(envelope, packet);
@@ -158,11 +158,11 @@ void Links::transmit(const Held& held) noexcept {
 void Links::send_with_faults(const engine::QpContext* qp) noexcept {
   constexpr std::chrono::milliseconds kLongestWaitToBeOvertaken{1};
   const engine::Route& route = *begun_route_;
-  const auto& qps = nic_.segment().qps;
+  const auto& qps = engine_.shared().qps;
   // A connected QP sends along the route in its own context.
   if (const uint64_t index = (address_of(&route) - address_of(qps.data())) / sizeof qps[0]; index < qps.size())
     qp = &qps[index];
-  if (nic_.segment().ports[route.from.device][route.from.port].unplugged) return;
+  if (engine_.shared().ports[route.from.device][route.from.port].unplugged) return;
   const auto packet = proto::parse(begun_.first(begun_.size() - proto::kIcrcBytes));
   if (!fault::injector().has_packet_faults() || !packet || (qp == nullptr && begun_for_ != proto::kQp1))
     return transmit(route, begun_for_, begun_, false);
@@ -184,7 +184,7 @@ void Links::send_with_faults(const engine::QpContext* qp) noexcept {
 
 void Links::send_held(Instant due_by) noexcept {
   for (; !held_.empty() && held_.begin()->first <= due_by; held_.erase(held_.begin())) transmit(held_.begin()->second);
-  if (!held_.empty()) nic_.progress().wake_by(held_.begin()->first);
+  if (!held_.empty()) engine_.progress().wake_by(held_.begin()->first);
 }
 
 bool Links::check(Arrival& arrival) {

@@ -3,7 +3,7 @@
 
 #include <list>
 
-#include "engine/nic.h"
+#include "engine/engine.h"
 #include "link/capture.h"
 #include "link/counters.h"
 #include "link/interface.h"
@@ -20,8 +20,8 @@ namespace uroce::link {
 class Links final : public link::PacketSink, Immovable {
  public:
   // Changes need the control lock and take `lock` themselves. Sending and receiving need `lock`.
-  Links(engine::Nic& nic, Spinlock& lock, const WireSettings& settings, const Words& device_names, Counters& counters,
-        const Capture* capture);
+  Links(engine::Engine& engine, Spinlock& lock, const WireSettings& settings, const Words& device_names,
+        Counters& counters, const Capture* capture);
 
   void listen_at(const proto::Gid& address);
   void open_raw_link();
@@ -48,8 +48,8 @@ class Links final : public link::PacketSink, Immovable {
   Instant all_sent_by() const {
     return held_.empty() ? Instant{} : held_.rbegin()->first + std::chrono::milliseconds{5};
   }
-  void open_socket_for(const engine::Route& route, Slot target);
-  void close_sockets_for(Slot target) noexcept { sender_.close_sockets_for(target); }
+  void open_socket_for(const engine::Route& route, PeerId target);
+  void close_sockets_for(PeerId target) noexcept { sender_.close_sockets_for(target); }
   void forget(const engine::QpContext& qp) { faults_.forget(qp.order); }
 
   // Counts a packet, and explains why if it is not sound.
@@ -80,7 +80,7 @@ class Links final : public link::PacketSink, Immovable {
   void watch(const Fd& socket, const Inbox* inbox);
   void borrow_again();
 
-  engine::Nic& nic_;
+  engine::Engine& engine_;
   Spinlock& lock_;
   const WireSettings& settings_;
   Counters& counters_;

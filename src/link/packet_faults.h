@@ -4,7 +4,7 @@
 #include <map>
 #include <unordered_map>
 
-#include "engine/segment.h"
+#include "engine/layout.h"
 #include "inspect/fault/injector.h"
 #include "proto/packet.h"
 

@@ -13,7 +13,7 @@ inline constexpr const char* kHolderName = "port-4791-v2";
 struct LeaseRequest {
   proto::Gid address;
   uint32_t interface;
-  uint32_t slot;
+  uint32_t peer_id;
 };
 struct LeaseReply {
   int32_t error;

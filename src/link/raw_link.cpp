@@ -14,7 +14,7 @@ namespace {
 constexpr size_t kFramesPerTurn = 64;
 
 // The kernel has taken any tag out by now. Untagged IP is for the UDP sockets.
-void keep_only_ours(const Fd& socket, Slot slot) {
+void keep_only_ours(const Fd& socket, PeerId peer_id) {
   constexpr uint32_t kTopByteOfQpn = ETH_HLEN + 5;
   // clang-format off
   auto code = std::to_array<sock_filter>({
@@ -28,8 +28,8 @@ void keep_only_ours(const Fd& socket, Slot slot) {
       BPF_STMT(BPF_LD | BPF_B | BPF_ABS, static_cast<uint32_t>(SKF_AD_OFF + SKF_AD_VLAN_TAG_PRESENT)),
       BPF_JUMP(BPF_JMP | BPF_JEQ, 0, 4, 0),
       BPF_STMT(BPF_LD | BPF_B | BPF_IND, kTopByteOfQpn),
-      BPF_JUMP(BPF_JMP | BPF_JEQ, static_cast<uint32_t>(slot), 1, 0),
-      BPF_JUMP(BPF_JMP | BPF_JEQ, static_cast<uint32_t>(kMulticastQpn.slot()), 0, 1),
+      BPF_JUMP(BPF_JMP | BPF_JEQ, static_cast<uint32_t>(peer_id), 1, 0),
+      BPF_JUMP(BPF_JMP | BPF_JEQ, static_cast<uint32_t>(kMulticastQpn.peer_id()), 0, 1),
       BPF_STMT(BPF_RET, UINT32_MAX),
       BPF_STMT(BPF_RET, 0),
   });
@@ -41,12 +41,12 @@ void keep_only_ours(const Fd& socket, Slot slot) {
 
 }  // namespace
 
-RawLink::RawLink(unsigned interface, Slot slot, bool with_vlan)
+RawLink::RawLink(unsigned interface, PeerId peer_id, bool with_vlan)
     : socket_(::socket(AF_PACKET, SOCK_RAW | SOCK_CLOEXEC | SOCK_NONBLOCK, 0)), interface_(interface) {
   if (!socket_)
     refuse(rule::kWireRawFrames, "RoCE v1 and VLAN GIDs need a packet socket: {}",
            std::generic_category().message(errno));
-  keep_only_ours(socket_, slot);
+  keep_only_ours(socket_, peer_id);
   set_option(socket_, SOL_PACKET, PACKET_AUXDATA);
   set_option(socket_, SOL_PACKET, PACKET_IGNORE_OUTGOING);
   set_option(socket_, SOL_SOCKET, SO_RCVBUF, kSocketBufferBytes);

@@ -10,7 +10,7 @@ namespace uroce::link {
 class RawLink {
  public:
   // Takes only frames for this process's QPs and for groups. Refuses with an explanation.
-  RawLink(unsigned interface, Slot slot, bool with_vlan);
+  RawLink(unsigned interface, PeerId peer_id, bool with_vlan);
 
   const Fd& socket() const { return socket_; }
   void send(const proto::LinkHeader& link, const proto::Envelope& envelope, std::span<std::byte> packet) const noexcept;

@@ -1,7 +1,7 @@
 // Where protocol code puts its packets. It has no socket, clock, lock or thread of its own.
 #pragma once
 
-#include "engine/segment.h"
+#include "engine/layout.h"
 #include "proto/packet.h"
 
 namespace uroce::link {

@@ -17,7 +17,7 @@ std::span<std::byte> UdpSender::reserve(size_t bytes) noexcept {
   return {staging_.data() + staged_, bytes};
 }
 
-void UdpSender::open_socket_for(const proto::Gid& address, Slot target) {
+void UdpSender::open_socket_for(const proto::Gid& address, PeerId target) {
   Source& source = sources_[{target, address.bytes}];
   if (source.socket) return;
   Fd socket = bound_udp_socket({address, 0, interface_});
@@ -39,7 +39,7 @@ void UdpSender::open_socket_for(const proto::Gid& address, Slot target) {
   source = {std::move(socket), bound.port()};
 }
 
-const UdpSender::Source& UdpSender::source_for(const proto::Gid& address, Slot target) noexcept {
+const UdpSender::Source& UdpSender::source_for(const proto::Gid& address, PeerId target) noexcept {
   const Source& source = sources_[{target, address.bytes}];
   try {
     if (!source.socket) open_socket_for(address, target);
@@ -50,7 +50,7 @@ const UdpSender::Source& UdpSender::source_for(const proto::Gid& address, Slot t
   return source;
 }
 
-void UdpSender::close_sockets_for(Slot target) noexcept {
+void UdpSender::close_sockets_for(PeerId target) noexcept {
   flush();
   std::erase_if(sources_, [&](const auto& entry) { return entry.first.first == target; });
 }
@@ -63,7 +63,7 @@ bool UdpSender::extends(const Datagram& datagram, const Source& source, const pr
          datagram.data.iov_len + bytes <= kMostDatagramBytes;
 }
 
-proto::Envelope UdpSender::commit(const proto::NetworkHeader& header, Slot target,
+proto::Envelope UdpSender::commit(const proto::NetworkHeader& header, PeerId target,
                                   std::span<std::byte> packet) noexcept {
   const Source& source = source_for(header.source, target);
   if (count_ == 0 || !extends(datagrams_[count_ - 1], source, header, packet.size())) {

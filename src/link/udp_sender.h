@@ -16,11 +16,11 @@ class UdpSender : Immovable {
   // Room for one packet, good until the next call.
   std::span<std::byte> reserve(size_t bytes) noexcept;
   // Queues the packet last reserved, and returns the envelope that it will travel in.
-  proto::Envelope commit(const proto::NetworkHeader& header, Slot target, std::span<std::byte> packet) noexcept;
+  proto::Envelope commit(const proto::NetworkHeader& header, PeerId target, std::span<std::byte> packet) noexcept;
   void flush() noexcept;
   // A packet opens the socket that it needs, but cannot report a failure.
-  void open_socket_for(const proto::Gid& address, Slot target);
-  void close_sockets_for(Slot target) noexcept;
+  void open_socket_for(const proto::Gid& address, PeerId target);
+  void close_sockets_for(PeerId target) noexcept;
   size_t staged_bytes() const { return staged_; }
 
  private:
@@ -43,14 +43,14 @@ class UdpSender : Immovable {
     alignas(cmsghdr) std::array<std::byte, 4 * CMSG_SPACE(sizeof(int))> control;
   };
 
-  const Source& source_for(const proto::Gid& address, Slot target) noexcept;
+  const Source& source_for(const proto::Gid& address, PeerId target) noexcept;
   bool extends(const Datagram& datagram, const Source& source, const proto::NetworkHeader& header, size_t bytes) const;
   static msghdr describe(Datagram& datagram);
   void note_failure(const Datagram& datagram, int error);
 
   unsigned interface_;
   bool offload_;
-  std::map<std::pair<Slot, std::array<uint8_t, 16>>, Source> sources_;
+  std::map<std::pair<PeerId, std::array<uint8_t, 16>>, Source> sources_;
   Mapping staging_ = Mapping::anonymous(kStagingBytes);
   size_t staged_ = 0;
   std::array<Datagram, kMostDatagrams> datagrams_{};

@@ -59,9 +59,9 @@ class AreaReader {
   // The first area that ends past `address`. Addresses must not decrease from call to call.
   std::optional<Area> at_or_after(uint64_t address) noexcept;
 
-  // Visits the part of each area that lies in `wanted`. The visitor may change that part.
-  template <class Visitor>
-  void for_each(Range wanted, Visitor visit) {
+  // Visits the part of each area that lies in `wanted`. The initiator may change that part.
+  template <class Callback>
+  void for_each(Range wanted, Callback visit) {
     while (!wanted.empty()) {
       const auto area = at_or_after(wanted.begin);
       if (!area || area->range.begin >= wanted.end) return;

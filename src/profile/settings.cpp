@@ -144,7 +144,7 @@ Settings read_settings(const std::function<const char*(const char*)>& lookup) {
       .memlock = parse_memlock(value(variable::kMemlock, "")),
       .faults = faults,
       .seed = parse_seed(value(variable::kSeed, "")),
-      .ledger = value(variable::kLedger, ""),
+      .report_memory = value(variable::kReportMemory, ""),
       .caps_fallback = caps_fallback,
       .notes = notes,
   };

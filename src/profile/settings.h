@@ -26,7 +26,7 @@ inline constexpr const char* kFault = "UROCE_FAULT";  // Separated by semicolons
 inline constexpr const char* kSeed = "UROCE_SEED";
 inline constexpr const char* kStrict = "UROCE_STRICT";
 inline constexpr const char* kMemlock = "UROCE_MEMLOCK";
-inline constexpr const char* kLedger = "UROCE_LEDGER";  // Between the launcher and the library only.
+inline constexpr const char* kReportMemory = "UROCE_LEDGER";  // Between the launcher and the library only.
 inline constexpr const char* kLog = "UROCE_LOG";
 inline constexpr const char* kQuiet = "UROCE_QUIET";
 }  // namespace variable
@@ -53,7 +53,7 @@ struct Settings {
   std::optional<uint64_t> memlock;
   std::vector<fault::Spec> faults;
   std::optional<uint64_t> seed;
-  std::string ledger;
+  std::string report_memory;
   std::string caps_fallback;       // Under the caps-query fault, what the device has instead; else empty.
   std::vector<std::string> notes;  // On a pasted profile.
 };

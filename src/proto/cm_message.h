@@ -20,7 +20,7 @@ using Mad = std::array<std::byte, kMadBytes>;
 
 // One end's name for a connection. Ours begin with the process's slot, as QP numbers do.
 enum class CommId : uint32_t { kNone = 0 };
-constexpr Slot slot_of(CommId id) { return static_cast<Slot>(static_cast<uint32_t>(id) >> 24); }
+constexpr PeerId peer_id_of(CommId id) { return static_cast<PeerId>(static_cast<uint32_t>(id) >> 24); }
 
 enum class CmKind : uint8_t { kReq = 0x10, kMra, kRej, kRep, kRtu, kDreq, kDrep, kSidrReq, kSidrRep };
 std::string_view name_of(CmKind kind);

@@ -114,7 +114,7 @@ constexpr Service service_of(uint8_t opcode) { return static_cast<Service>(opcod
 // `extra` is kImm, kIeth or 0, and counts only on a last packet.
 uint8_t opcode_for(Service service, Kind kind, uint8_t position = kOnly, uint16_t extra = 0);
 
-enum class Syndrome : uint8_t {
+enum class AethSyndrome : uint8_t {
   kAck = 0x1f,       // With no credit count.
   kNotReady = 0x20,  // Plus the timer's code.
   kSequenceError = 0x60,
@@ -122,8 +122,8 @@ enum class Syndrome : uint8_t {
   kAccessError = 0x62,
   kOperationError = 0x63,
 };
-constexpr bool is_ack(Syndrome syndrome) { return static_cast<uint8_t>(syndrome) >> 5 == 0; }
-constexpr bool is_not_ready(Syndrome syndrome) { return static_cast<uint8_t>(syndrome) >> 5 == 1; }
+constexpr bool is_ack(AethSyndrome syndrome) { return static_cast<uint8_t>(syndrome) >> 5 == 0; }
+constexpr bool is_not_ready(AethSyndrome syndrome) { return static_cast<uint8_t>(syndrome) >> 5 == 1; }
 
 // Every header's fields, in host order. Those that the opcode lacks are ignored.
 struct Packet {
@@ -145,7 +145,7 @@ struct Packet {
   uint32_t length = 0;
   uint64_t swap_or_add = 0;
   uint64_t compare = 0;
-  Syndrome syndrome = Syndrome::kAck;
+  AethSyndrome syndrome = AethSyndrome::kAck;
   uint32_t msn = 0;
   uint64_t original = 0;
   uint32_t immediate = 0;  // In network order, as verbs carry it.

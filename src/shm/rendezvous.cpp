@@ -10,25 +10,25 @@ namespace {
 // This layout never changes, so that any two builds can tell that they differ.
 struct GreetingBytes {
   uint64_t build;
-  uint64_t slot;
+  uint64_t peer_id;
 };
 
 }  // namespace
 
-Listener claim_slot() {
+Listener claim_peer_id() {
   adopt_user();
-  const uint64_t start = random_bits() % kSlotCount;  // So that a dead process's QP numbers rarely return soon.
-  for (size_t tried = 0; tried < kSlotCount - 1; ++tried) {
-    const size_t slot = 1 + (start + tried) % (kSlotCount - 1);
-    if (Fd socket = listen_as(std::to_string(slot))) return {static_cast<Slot>(slot), std::move(socket)};
+  const uint64_t start = random_bits() % kPeerIdCount;  // So that a dead process's QP numbers rarely return soon.
+  for (size_t tried = 0; tried < kPeerIdCount - 1; ++tried) {
+    const size_t peer_id = 1 + (start + tried) % (kPeerIdCount - 1);
+    if (Fd socket = listen_as(std::to_string(peer_id))) return {static_cast<PeerId>(peer_id), std::move(socket)};
   }
   throw std::system_error(EBUSY, std::generic_category(), "255 processes of this user already have the device open");
 }
 
-Fd dial(Slot slot) { return dial(std::to_string(index_of(slot))); }
+Fd dial(PeerId peer_id) { return dial(std::to_string(index_of(peer_id))); }
 
-bool send_greeting(const Fd& socket, uint64_t build, Slot slot, std::span<const int> files) {
-  const GreetingBytes greeting{build, index_of(slot)};
+bool send_greeting(const Fd& socket, uint64_t build, PeerId peer_id, std::span<const int> files) {
+  const GreetingBytes greeting{build, index_of(peer_id)};
   return send_message(socket, bytes_of(greeting), files);
 }
 
@@ -36,7 +36,7 @@ std::optional<Greeting> receive_greeting(const Fd& socket) {
   GreetingBytes greeting{};
   auto files = receive_message(socket, bytes_of(greeting));
   if (!files) return std::nullopt;
-  return Greeting{greeting.build, static_cast<Slot>(greeting.slot), std::move(*files), pid_at(socket)};
+  return Greeting{greeting.build, static_cast<PeerId>(greeting.peer_id), std::move(*files), pid_at(socket)};
 }
 
 void ring(const Fd& socket) noexcept {

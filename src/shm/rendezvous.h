@@ -14,23 +14,23 @@
 namespace uroce::shm {
 
 struct Listener {
-  Slot slot;
+  PeerId peer_id;
   Fd socket;
 };
-Listener claim_slot();
+Listener claim_peer_id();
 
 // Never blocks. Empty if nobody holds the slot.
-Fd dial(Slot slot);
+Fd dial(PeerId peer_id);
 
 // Each side's first message.
 struct Greeting {
   uint64_t build;
-  Slot slot;
+  PeerId peer_id;
   std::vector<Fd> files;
   pid_t pid;  // 0 if the sender is in a PID namespace that we cannot see into.
 };
 
-bool send_greeting(const Fd& socket, uint64_t build, Slot slot, std::span<const int> files);
+bool send_greeting(const Fd& socket, uint64_t build, PeerId peer_id, std::span<const int> files);
 
 // Empty if the other side hung up or sent something else.
 std::optional<Greeting> receive_greeting(const Fd& socket);

@@ -5,9 +5,9 @@
 
 namespace uroce::verbs {
 
-class Adapter;
+class Runtime;
 
 // Needs the control lock.
-std::string answer(Adapter& adapter, std::string_view question);
+std::string answer(Runtime& runtime, std::string_view question);
 
 }  // namespace uroce::verbs

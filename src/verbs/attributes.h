@@ -1,7 +1,7 @@
 // What the query verbs report.
 #pragma once
 
-#include "engine/segment.h"
+#include "engine/layout.h"
 #include "verbs/device.h"
 
 namespace uroce::verbs {

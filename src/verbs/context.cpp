@@ -34,7 +34,7 @@ Context::Context(Device& device, Fd command, const verbs_context& operations)
 void Context::adopt() {
   events_ = std::make_unique<EventQueue<ibv_async_event>>();
   context.async_fd = events_->descriptor();
-  adapter_ = &verbs::adapter();
+  runtime_ = &verbs::runtime();
 }
 
 Context& Context::open(Device& device, const verbs_context& operations) {
@@ -46,7 +46,7 @@ Context& Context::open(Device& device, const verbs_context& operations) {
 Context& Context::import(int cmd_fd, const verbs_context& operations) {
   const mem::FileId file = file_of(cmd_fd);
   const auto original = std::ranges::find_if(
-      contexts(), [&](const Context& other) { return other.file_ == file && !other.adapter_->inherited(); });
+      contexts(), [&](const Context& other) { return other.file_ == file && !other.runtime_->inherited(); });
   if (original == contexts().end())
     refuse(rule::kUnsupported, "descriptor {} is no cmd_fd of this process; objects cannot be imported from another",
            cmd_fd);
@@ -59,9 +59,9 @@ Context& Context::find(const ibv_context* pointer) {
       contexts(), [&](const Context& other) { return &other.context == pointer && !other.closed_; });
   if (found == contexts().end())
     refuse(rule::kStaleObject, "there is no open context at {}", static_cast<const void*>(pointer));
-  if (found->adapter_->inherited()) {
+  if (found->runtime_->inherited()) {
     found->adopt();
-    if (found->adapter_->audit() != nullptr && !found->opened_by_library)
+    if (found->runtime_->audit() != nullptr && !found->opened_by_library)
       explain(reject(rule::kForkedUse, "its queues and events are the parent's too"), "a context is used after a fork");
   }
   return *found;
@@ -69,7 +69,7 @@ Context& Context::find(const ibv_context* pointer) {
 
 void Context::raise_port_event(const Device& device, uint8_t port, ibv_event_type type) {
   for (Context& context : contexts()) {
-    if (&context.device_ == &device && !context.closed_ && !context.adapter_->inherited())
+    if (&context.device_ == &device && !context.closed_ && !context.runtime_->inherited())
       context.events_->push({{.port_num = port}, type}, context.port_events_);
   }
 }
@@ -78,9 +78,9 @@ void Context::close() {
   closed_ = true;
   const auto same_file = [file = file_](const Context& other) { return other.file_ == file; };
   if (std::ranges::any_of(contexts(), [&](const Context& other) { return same_file(other) && !other.closed_; })) return;
-  adapter_->groups().detach_all(file_);
+  runtime_->groups().detach_all(file_);
   const auto is_ours = [&](const Object& object) { return same_file(object.owner()); };
-  if (adapter_->audit() != nullptr) objects().report_leaks(is_ours, "the device is being closed");
+  if (runtime_->audit() != nullptr) objects().report_leaks(is_ours, "the device is being closed");
   objects().destroy_all(is_ours);
   contexts().remove_if(same_file);
 }

@@ -1,9 +1,9 @@
 // An open device.
 #pragma once
 
-#include "verbs/adapter.h"
 #include "verbs/device.h"
 #include "verbs/event_queue.h"
+#include "verbs/runtime.h"
 
 namespace uroce::verbs {
 
@@ -20,9 +20,9 @@ class Context final : public verbs_context, Immovable {
 
   static Context& of(ibv_context* pointer) { return *static_cast<Context*>(verbs_get_ctx(pointer)); }
 
-  Adapter& adapter() const { return *adapter_; }
-  engine::Nic& nic() const { return adapter_->nic(); }
-  Registry& objects() const { return adapter_->objects(); }
+  Runtime& runtime() const { return *runtime_; }
+  engine::Engine& engine() const { return runtime_->engine(); }
+  Registry& objects() const { return runtime_->objects(); }
   Device& device() const { return device_; }
   const Profile& profile() const { return device_.profile(); }
   EventQueue<ibv_async_event>& events() { return *events_; }
@@ -37,7 +37,7 @@ class Context final : public verbs_context, Immovable {
  private:
   void adopt();
 
-  Adapter* adapter_ = nullptr;
+  Runtime* runtime_ = nullptr;
   Device& device_;
   Fd command_;
   mem::FileId file_;

@@ -19,15 +19,15 @@ uint64_t offered_wc_flags(const Profile& profile) {
 Cq::Cq(Context& context, const ibv_cq_init_attr_ex& attr, const ibv_cq_ex& operations)
     : Object(context),
       ibv_cq_ex(operations),
-      adapter_(context.adapter()),
+      runtime_(context.runtime()),
       channel_(attr.channel == nullptr ? nullptr : &context.objects().find<CompChannel>(attr.channel, context)),
       parent_domain_((attr.comp_mask & IBV_CQ_INIT_ATTR_MASK_PD) == 0
                          ? nullptr
                          : &context.objects().find<Pd>(attr.parent_domain, context)),
       quota_(context.device().usage().cqs, context.profile().max_cq, "max_cq"),
-      queue_(context.nic(), cq_capacity(context.profile(), static_cast<int32_t>(attr.cqe)),
+      queue_(context.engine(), cq_capacity(context.profile(), static_cast<int32_t>(attr.cqe)),
              (attr.wc_flags & kTimestamps) != 0),
-      stripe_(adapter_.next_stripe()) {
+      shard_(runtime_.next_shard()) {
   check_flags(attr.comp_mask, IBV_CQ_INIT_ATTR_MASK_FLAGS | IBV_CQ_INIT_ATTR_MASK_PD, "comp_mask");
   check_supported(attr.wc_flags, offered_wc_flags(context.profile()), "wc_flags");
   if ((attr.comp_mask & IBV_CQ_INIT_ATTR_MASK_FLAGS) != 0)
@@ -41,20 +41,20 @@ Cq::Cq(Context& context, const ibv_cq_init_attr_ex& attr, const ibv_cq_ex& opera
   cq_context = attr.cq_context;
   handle = id();
   cqe = static_cast<int>(queue_.context().capacity);
-  queue_.context().attendee = this;
+  queue_.context().handler = this;
   queue_.context().listener = this;
   if (channel_) ++channel_->refcnt;
-  adapter_.completion_queues.insert(&queue_);
-  if (inspect::Audit* audit = adapter_.audit()) audit->add_cq(as_public(), attr.cqe);
+  runtime_.completion_queues.insert(&queue_);
+  if (inspect::Audit* audit = runtime_.audit()) audit->add_cq(as_public(), attr.cqe);
 }
 
 Cq::~Cq() {
-  adapter_.completion_queues.erase(&queue_);
+  runtime_.completion_queues.erase(&queue_);
   if (channel_) --channel_->refcnt;
 }
 
 void Cq::retire() {
-  queue_.context().attendee = nullptr;
+  queue_.context().handler = nullptr;
   if (channel_) channel_->events().withdraw(completion_debt_);
   owner().events().withdraw(async_debt_);
 }
@@ -85,7 +85,7 @@ void Cq::raise_events() noexcept {
     channel_->events().push(as_public(), completion_debt_);
 }
 
-void Cq::attend() {
+void Cq::handle_events() {
   raise_events();
   release_held_back_event();
   look_after_pockets();
@@ -102,10 +102,10 @@ void Cq::release_held_back_event() {
     event_due_ = kNever;
   } else if (event_due_ == kNever) {
     event_due_ = now + moderation_period_;
-    adapter_.remind(queue_.index(), event_due_);
+    runtime_.remind(queue_.index(), event_due_);
   } else if (event_due_ <= now) {
     event_due_ = kNever;
-    engine::notify(adapter_.nic().self(), queue_.context());
+    engine::notify(runtime_.engine().self(), queue_.context());
   }
 }
 
@@ -119,7 +119,7 @@ void Cq::look_after_pockets() {
     if (seen == kSome || !pockets.compare_exchange_strong(seen, kNone)) {
       pockets = kNoneSinceLastLook;
       next_look_at_ = now + kLookEvery;
-      adapter_.remind(queue_.index(), next_look_at_);
+      runtime_.remind(queue_.index(), next_look_at_);
     }
   }
   queue_.empty_pockets();
@@ -137,11 +137,11 @@ void Cq::fail(Status cause) {
   owner().objects().for_each<Qp>([&](Qp& qp) { qp.fail_if_using(*this, cause); });
 }
 
-void Cq::recover(std::unordered_set<const engine::ReceiveEntry*>& completed) {
+void Cq::recover(std::unordered_set<const engine::RecvWqe*>& completed) {
   queue_.collect_receives(completed);
   queue_.empty_pockets();
-  if (!queue_.looks_empty()) engine::notify(adapter_.nic().self(), queue_.context());
-  attend();
+  if (!queue_.looks_empty()) engine::notify(runtime_.engine().self(), queue_.context());
+  handle_events();
 }
 
 }  // namespace uroce::verbs

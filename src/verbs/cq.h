@@ -20,7 +20,7 @@ class CompChannel final : public Object, public ibv_comp_channel {
   EventQueue<ibv_cq*> events_;
 };
 
-class Cq final : public Object, public ibv_cq_ex, public engine::Attendee, engine::CompletionListener {
+class Cq final : public Object, public ibv_cq_ex, public engine::EventHandler, engine::CompletionListener {
  public:
   using Public = ibv_cq;
   static constexpr std::string_view kName = "CQ";
@@ -31,13 +31,13 @@ class Cq final : public Object, public ibv_cq_ex, public engine::Attendee, engin
   static Cq& of(ibv_cq* pointer) { return *static_cast<Cq*>(reinterpret_cast<ibv_cq_ex*>(pointer)); }
 
   engine::CompletionQueue& queue() { return queue_; }
-  engine::Stripe stripe() const { return stripe_; }
-  bool inherited() const { return adapter_.inherited(); }
+  engine::Shard shard() const { return shard_; }
+  bool inherited() const { return runtime_.inherited(); }
 
   int poll(std::span<ibv_wc> completions, uint64_t* timestamp = nullptr) noexcept {
     idling_.before_poll();
-    adapter_.backlog().drive();
-    roce::Wire& wire = adapter_.wire();
+    runtime_.backlog().drive();
+    roce::Wire& wire = runtime_.wire();
     const bool wired = wire.active();
     if (wired && queue_.looks_empty()) wire.drive();
     const int count = queue_.looks_empty() ? 0 : queue_.take(completions, timestamp);
@@ -50,7 +50,7 @@ class Cq final : public Object, public ibv_cq_ex, public engine::Attendee, engin
   void arm(bool solicited_only) noexcept {
     queue_.arm(solicited_only);
     idling_.note_pause();
-    adapter_.wire().take_over();
+    runtime_.wire().take_over();
   }
 
   // It has what the program is spinning for.
@@ -70,11 +70,11 @@ class Cq final : public Object, public ibv_cq_ex, public engine::Attendee, engin
 
   void resize(int entries);
   void moderate(const ibv_modify_cq_attr& attr);
-  void recover(std::unordered_set<const engine::ReceiveEntry*>& completed);
+  void recover(std::unordered_set<const engine::RecvWqe*>& completed);
 
   // By a fault. False if it has overflowed already.
   bool overflow_now(Status cause);
-  void attend() override;
+  void handle_events() override;
   void retire() override;
   int32_t events_owed() const override {
     return std::max(completion_debt_.owed(), 0) + std::max(async_debt_.owed(), 0);
@@ -86,13 +86,13 @@ class Cq final : public Object, public ibv_cq_ex, public engine::Attendee, engin
   void look_after_pockets();
   void fail(Status cause);
 
-  Adapter& adapter_;
+  Runtime& runtime_;
   Use<CompChannel> channel_;
   Use<Pd> parent_domain_;
   Quota quota_;
   engine::CompletionQueue queue_;
   Idling idling_;
-  engine::Stripe stripe_;
+  engine::Shard shard_;
   Cursor cursor_;
   EventDebt completion_debt_{comp_events_completed};
   EventDebt async_debt_{async_events_completed};

@@ -5,16 +5,16 @@
 
 namespace uroce::verbs {
 
-// The QPs of a thread domain post under one stripe lock, and successive domains get different ones.
+// The QPs of a thread domain post under one shard lock, and successive domains get different ones.
 class ThreadDomain final : public Object, public ibv_td {
  public:
   using Public = ibv_td;
   static constexpr std::string_view kName = "thread domain";
   ThreadDomain(Context& context, const ibv_td_init_attr& attr);
-  engine::Stripe stripe() const { return stripe_; }
+  engine::Shard shard() const { return shard_; }
 
  private:
-  engine::Stripe stripe_;
+  engine::Shard shard_;
 };
 
 class Pd final : public Object, public ibv_pd {

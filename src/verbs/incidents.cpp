@@ -22,55 +22,55 @@ bool touches(const Incident& incident, const Qp& qp) {
          (incident.spec->qpn == 0 || incident.spec->qpn == qp.qp_base.qp_num);
 }
 
-void set_port(Adapter& adapter, Device& device, uint8_t port, bool up) {
+void set_port(Runtime& runtime, Device& device, uint8_t port, bool up) {
   const bool was_up = device.is_up(port);
   device.unplug(port, !up);
-  adapter.nic().segment().ports[device.index()][port].unplugged = !up;
-  if (!up) ++adapter.nic().segment().ports[device.index()][port].times_down;
-  adapter.meters().for_each_qp([&](engine::QpContext& qp) {
+  runtime.engine().shared().ports[device.index()][port].unplugged = !up;
+  if (!up) ++runtime.engine().shared().ports[device.index()][port].times_down;
+  runtime.qp_counters().for_each_qp([&](engine::QpContext& qp) {
     if (qp.route.from == Endpoint{device.index(), port}) qp.unplugged = !up;
   });
   if (device.is_up(port) != was_up)
     Context::raise_port_event(device, port, up ? IBV_EVENT_PORT_ACTIVE : IBV_EVENT_PORT_ERR);
 }
 
-void fail_device(Adapter& adapter, Device& device, const Status cause) {
+void fail_device(Runtime& runtime, Device& device, const Status cause) {
   if (device.has_failed()) return;
   device.fail();
   Context::raise_port_event(device, 0, IBV_EVENT_DEVICE_FATAL);
-  adapter.meters().for_each_qp([&](engine::QpContext& qp) {
+  runtime.qp_counters().for_each_qp([&](engine::QpContext& qp) {
     if (qp.route.from.device != device.index() || qp.state == IBV_QPS_RESET) return;
-    engine::record_failure(adapter.nic().self(), qp, cause, true);
+    engine::record_failure(runtime.engine().self(), qp, cause, true);
     qp.state = IBV_QPS_ERR;
-    adapter.nic().self().signal(engine::Subject::kQp, qp.qpn.index());
+    runtime.engine().self().signal(engine::Subject::kQp, qp.qpn.index());
   });
-  if (adapter.on_device_failure) adapter.on_device_failure(device);
+  if (runtime.on_device_failure) runtime.on_device_failure(device);
 }
 
 // False if there was nothing to hit.
-bool apply(Adapter& adapter, const Incident& incident) {
+bool apply(Runtime& runtime, const Incident& incident) {
   const fault::Spec& spec = *incident.spec;
   std::vector<std::string> victims;
   const auto cause = [&] { return reject(rule::kFaultInjected, "{}", std::string_view{spec.text}); };
   if (spec.kind == fault::Kind::kCqOverflow) {
-    adapter.objects().for_each<Qp>([&](Qp& qp) {
+    runtime.objects().for_each<Qp>([&](Qp& qp) {
       if (touches(incident, qp) && qp.send_cq().overflow_now(cause()))
         victims.push_back(fmt::format("the send CQ of QP #{}", qp.shared().order));
     });
   } else if (spec.kind == fault::Kind::kSrqError) {
-    adapter.objects().for_each<Srq>([&](Srq& srq) {
+    runtime.objects().for_each<Srq>([&](Srq& srq) {
       if (!touches(incident, srq.owner().device())) return;
       srq.fail();
-      adapter.objects().for_each<Qp>([&](Qp& qp) { qp.fail_if_using(srq, cause()); });
+      runtime.objects().for_each<Qp>([&](Qp& qp) { qp.fail_if_using(srq, cause()); });
       victims.emplace_back("an SRQ");
     });
   }
   for (Device& device : devices()) {
     if (spec.kind < fault::Kind::kPortDown || !touches(incident, device)) continue;
-    if (spec.kind == fault::Kind::kDeviceFatal) fail_device(adapter, device, cause());
+    if (spec.kind == fault::Kind::kDeviceFatal) fail_device(runtime, device, cause());
     for (uint32_t port = 1; spec.kind != fault::Kind::kDeviceFatal && port <= device.profile().phys_port_cnt; ++port) {
       if (spec.port == 0 || spec.port == port)
-        set_port(adapter, device, port, spec.kind == fault::Kind::kPortUp || incident.ends);
+        set_port(runtime, device, port, spec.kind == fault::Kind::kPortUp || incident.ends);
     }
     victims.emplace_back(device.name);
   }
@@ -81,14 +81,14 @@ bool apply(Adapter& adapter, const Incident& incident) {
 
 }  // namespace
 
-void run_incidents(Adapter& adapter) {
-  adapter.nic().progress().wake_by(
-      fault::injector().run_incidents([&](const Incident& incident) { return apply(adapter, incident); }));
+void run_incidents(Runtime& runtime) {
+  runtime.engine().progress().wake_by(
+      fault::injector().run_incidents([&](const Incident& incident) { return apply(runtime, incident); }));
 }
 
-void bring_ports_up(Adapter& adapter) {
+void bring_ports_up(Runtime& runtime) {
   for (Device& device : devices()) {
-    for (uint32_t port = 1; port <= device.profile().phys_port_cnt; ++port) set_port(adapter, device, port, true);
+    for (uint32_t port = 1; port <= device.profile().phys_port_cnt; ++port) set_port(runtime, device, port, true);
   }
 }
 

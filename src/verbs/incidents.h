@@ -5,10 +5,10 @@
 
 namespace uroce::verbs {
 
-class Adapter;
+class Runtime;
 
-// Brings about those that are due, and has the progress thread woken for the next.
-void run_incidents(Adapter& adapter);
-void bring_ports_up(Adapter& adapter);
+// Brings about those that are due, and has the engine thread woken for the next.
+void run_incidents(Runtime& runtime);
+void bring_ports_up(Runtime& runtime);
 
 }  // namespace uroce::verbs

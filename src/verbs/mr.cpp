@@ -70,12 +70,12 @@ mem::Areas check(const Profile& profile, const Mr::HostMemory& memory) {
 
 }  // namespace
 
-Mr::Pin::Pin(engine::Nic& nic, mem::Range range, const mem::Areas& areas) : nic_(nic) {
+Mr::Pin::Pin(engine::Engine& engine, mem::Range range, const mem::Areas& areas) : engine_(engine) {
   try {
-    moved_ = nic.pages().share(range, areas);
-    in_files_ = nic.files().share(range, areas);
+    moved_ = engine.pages().share(range, areas);
+    in_files_ = engine.files().share(range, areas);
     if (published().empty()) return;
-    copy_ = nic.heap().allocate(published().size_bytes());
+    copy_ = engine.heap().allocate(published().size_bytes());
   } catch (...) {
     release();
     throw;
@@ -86,16 +86,16 @@ Mr::Pin::Pin(engine::Nic& nic, mem::Range range, const mem::Areas& areas) : nic_
 }
 
 void Mr::Pin::release() {
-  nic_.files().release(in_files_);
-  nic_.pages().release(moved_);
+  engine_.files().release(in_files_);
+  engine_.pages().release(moved_);
 }
 
-Mr::Locked::Locked(Adapter& adapter, const HostMemory& memory)
-    : total_(adapter.pinned_bytes),
+Mr::Locked::Locked(Runtime& runtime, const HostMemory& memory)
+    : total_(runtime.pinned_bytes),
       bytes_(is_on_demand(memory)
                  ? 0
                  : round_up(memory.address + memory.length, page_size()) - round_down(memory.address, page_size())) {
-  if (const uint64_t limit = adapter.settings().memlock.value_or(UINT64_MAX); bytes_ > limit - total_) {
+  if (const uint64_t limit = runtime.settings().memlock.value_or(UINT64_MAX); bytes_ > limit - total_) {
     refuse(rule::kMemlock, "{} bytes are pinned, {} more are asked for, and the limit is {} (`ulimit -l` {})", total_,
            bytes_, limit, limit / 1024);
   }
@@ -115,18 +115,18 @@ Mr::Mr(Context& context, ibv_pd* domain, engine::KeyKind kind)
       pd_(&context.objects().find<Pd>(domain)),
       quota_(context.device().usage().mrs, context.profile().max_mr, "max_mr"),
       kind_(kind),
-      key_(context.nic().keys().reserve(kind, pd_->protection())) {
+      key_(context.engine().keys().reserve(kind, pd_->protection())) {
   lkey = rkey = key_;
 }
 
-Mr::~Mr() { owner().nic().keys().release(key_); }
+Mr::~Mr() { owner().engine().keys().release(key_); }
 
 Mr::Mr(Context& context, ibv_pd* domain, const HostMemory& memory) : Mr(context, domain, engine::KeyKind::kRegion) {
   const mem::Areas areas = check(context.profile(), memory);
-  locked_ = std::make_unique<Locked>(context.adapter(), memory);
+  locked_ = std::make_unique<Locked>(context.runtime(), memory);
   plain_ = true;
   addr = pointer_to(memory.address);
-  grant(memory, std::make_unique<Pin>(context.nic(), range_of(memory), areas));
+  grant(memory, std::make_unique<Pin>(context.engine(), range_of(memory), areas));
 }
 
 Mr::Mr(Context& context, ibv_pd* domain, const OnDevice& memory) : Mr(context, domain, engine::KeyKind::kRegion) {
@@ -137,7 +137,7 @@ Mr::Mr(Context& context, ibv_pd* domain, const OnDevice& memory) : Mr(context, d
   }
   const HostMemory backing{address_of(device_memory_->bytes(memory.offset, memory.length).data()), memory.length, 0,
                            memory.access};
-  grant(backing, std::make_unique<Pin>(context.nic(), range_of(backing)));
+  grant(backing, std::make_unique<Pin>(context.engine(), range_of(backing)));
 }
 
 Mr::Mr(Context& context, ibv_pd* domain, const DmaBuf& memory) : Mr(context, domain, engine::KeyKind::kRegion) {
@@ -162,7 +162,7 @@ Mr::Mr(Context& context, ibv_pd* domain, const DmaBuf& memory) : Mr(context, dom
   const HostMemory backing{address_of(dma_buf_.data()) + memory.offset - start, memory.length, memory.iova,
                            memory.access};
   addr = pointer_to(memory.offset);
-  grant(backing, std::make_unique<Pin>(context.nic(), range_of(backing)));
+  grant(backing, std::make_unique<Pin>(context.engine(), range_of(backing)));
 }
 
 Mr::Mr(Context& context, ibv_pd* domain, Null) : Mr(context, domain, engine::KeyKind::kNullRegion) {
@@ -173,7 +173,7 @@ Mr::Mr(Context& context, ibv_pd* domain, Null) : Mr(context, domain, engine::Key
 
 void Mr::grant(const HostMemory& memory, std::unique_ptr<Pin> pin) {
   const uint64_t iova = (memory.access & IBV_ACCESS_ZERO_BASED) != 0 ? 0 : memory.iova;
-  owner().nic().keys().grant(
+  owner().engine().keys().grant(
       key_, {kind_, pd_->protection(), memory.access | engine::kAccessLocalRead, iova, memory.length, memory.address,
              pin ? pin->published() : std::span<const mem::Span>{}});
   length = memory.length;
@@ -182,15 +182,15 @@ void Mr::grant(const HostMemory& memory, std::unique_ptr<Pin> pin) {
 }
 
 void Mr::withdraw() {
-  if (const uint32_t windows = owner().nic().keys().withdraw(key_); windows != 0)
+  if (const uint32_t windows = owner().engine().keys().withdraw(key_); windows != 0)
     refuse(rule::kObjectInUse, "{} windows are bound to this region", windows);
-  owner().nic().quiesce();
-  if (!owner().nic().segment().keys[engine::key_index(key_)].pocketed.exchange(false)) return;
-  for (engine::CompletionQueue* queue : owner().adapter().completion_queues) queue->empty_pockets();
+  owner().engine().quiesce();
+  if (!owner().engine().shared().keys[engine::key_index(key_)].pocketed.exchange(false)) return;
+  for (engine::CompletionQueue* queue : owner().runtime().completion_queues) queue->empty_pockets();
 }
 
 void Mr::retire() {
-  if (inspect::Audit* audit = owner().adapter().audit(); audit != nullptr && !owner().is_closed())
+  if (inspect::Audit* audit = owner().runtime().audit(); audit != nullptr && !owner().is_closed())
     audit->on_deregistration(key_);
   withdraw();
 }
@@ -205,8 +205,8 @@ void Mr::reregister(int flags, ibv_pd* domain, const HostMemory& wanted) {
   Use new_pd{moves ? &owner().objects().find<Pd>(domain, owner()) : pd_.get()};
   const mem::Areas areas = check(owner().profile(), memory);
   auto locked =
-      (flags & IBV_REREG_MR_CHANGE_TRANSLATION) != 0 ? std::make_unique<Locked>(owner().adapter(), memory) : nullptr;
-  auto pin = std::make_unique<Pin>(owner().nic(), range_of(memory), areas);
+      (flags & IBV_REREG_MR_CHANGE_TRANSLATION) != 0 ? std::make_unique<Locked>(owner().runtime(), memory) : nullptr;
+  auto pin = std::make_unique<Pin>(owner().engine(), range_of(memory), areas);
   withdraw();
   if (locked) locked_ = std::move(locked);
   pd_ = std::move(new_pd);
@@ -222,16 +222,16 @@ void advise(Context& context, const Pd& pd, ibv_advise_mr_advice advice, uint32_
     refuse(rule::kUnsupported, "the advice is {}", static_cast<unsigned>(advice));
   check_flags(flags, IBV_ADVISE_MR_FLAG_FLUSH, "flags");
   const bool writing = advice == IBV_ADVISE_MR_ADVICE_PREFETCH_WRITE;
-  engine::Segment& segment = context.nic().segment();
+  engine::SharedMemory& shared = context.engine().shared();
   for (const ibv_sge& sge : sges) {
     const uint32_t rights = engine::kAccessLocalRead | IBV_ACCESS_ON_DEMAND | (writing ? IBV_ACCESS_LOCAL_WRITE : 0);
-    const engine::KeyEntry* key =
-        engine::look_up(segment, {sge.lkey, rights, pd.protection(), QueueNumber{0}, sge.addr, sge.length});
+    const engine::Mkey* key =
+        engine::look_up(shared, {sge.lkey, rights, pd.protection(), QueueNumber{0}, sge.addr, sge.length});
     if (key == nullptr)
       refuse(rule::kAdviceRange, "lkey {:#x} does not cover {} bytes at {:#x} with those rights", sge.lkey, sge.length,
              sge.addr);
     if (advice == IBV_ADVISE_MR_ADVICE_PREFETCH_NO_FAULT) continue;
-    const uint64_t address = engine::place_of(segment, *key, sge.addr, sge.length).address;
+    const uint64_t address = engine::place_of(shared, *key, sge.addr, sge.length).address;
     // Without the flag it is a hint, and a hint cannot fail.
     if (!mem::fault_in({address, address + sge.length}, writing) && flags != 0)
       refuse(rule::kAdviceRange, "{:#x} is not mapped", sge.addr);

@@ -49,8 +49,8 @@ class Mr final : public Object, public ibv_mr {
   // The region's hold on its shared pages, with their list where peers can read it.
   class Pin : uroce::Immovable {
    public:
-    Pin(engine::Nic& nic, mem::Range range, const mem::Areas& areas);
-    Pin(engine::Nic& nic, mem::Range range) : Pin(nic, range, mem::areas_touching(range)) {}
+    Pin(engine::Engine& engine, mem::Range range, const mem::Areas& areas);
+    Pin(engine::Engine& engine, mem::Range range) : Pin(engine, range, mem::areas_touching(range)) {}
     ~Pin() { release(); }
     std::span<const mem::Span> published() const {
       return {reinterpret_cast<const mem::Span*>(copy_.get()), moved_.size() + in_files_.size()};
@@ -59,7 +59,7 @@ class Mr final : public Object, public ibv_mr {
    private:
     void release();
 
-    engine::Nic& nic_;
+    engine::Engine& engine_;
     std::vector<mem::Span> moved_;
     std::vector<mem::Span> in_files_;
     engine::Heap::Block copy_;
@@ -68,7 +68,7 @@ class Mr final : public Object, public ibv_mr {
   // What a card would pin, held against --memlock.
   class Locked : uroce::Immovable {
    public:
-    Locked(Adapter& adapter, const HostMemory& memory);
+    Locked(Runtime& runtime, const HostMemory& memory);
     ~Locked() { total_ -= bytes_; }
 
    private:

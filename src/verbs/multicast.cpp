@@ -49,19 +49,19 @@ void MulticastGroups::attach(const Context& context, QueueNumber qp, const proto
   if (device == engine::kNetdevPort.device) wire_.join(gid, context.device().ip_addresses(engine::kNetdevPort.port));
   const Attachment& added = attachments_.emplace_back(
       Attachment{qp, gid, context.file(), device, group.value_or(first_missing(all_groups)), first_missing(members)});
-  engine::Segment& segment = nic_.segment();
-  engine::MulticastGroup& entry = segment.groups.at(added.group);
+  engine::SharedMemory& shared = engine_.shared();
+  engine::MulticastGroup& entry = shared.groups.at(added.group);
   if (!group) entry.gid = gid;
   entry.members.at(added.member) = qp;
-  segment.groups_in_use = std::max<uint32_t>(segment.groups_in_use, added.group + 1);
+  shared.groups_in_use = std::max<uint32_t>(shared.groups_in_use, added.group + 1);
 }
 
 void MulticastGroups::remove(const Attachment& attachment) {
-  auto& members = nic_.segment().groups.at(attachment.group).members;
+  auto& members = engine_.shared().groups.at(attachment.group).members;
   members.at(attachment.member) = QueueNumber{0};
   const bool empty = std::ranges::all_of(members, [](QueueNumber member) { return member.raw() == 0; });
   if (empty && attachment.device == engine::kNetdevPort.device) wire_.leave(attachment.gid);
-  nic_.quiesce();
+  engine_.quiesce();
 }
 
 void MulticastGroups::detach(QueueNumber qp, const proto::Gid& gid) {

@@ -11,7 +11,7 @@ class Context;
 
 class MulticastGroups : Immovable {
  public:
-  MulticastGroups(engine::Nic& nic, roce::Wire& wire) : nic_(nic), wire_(wire) {}
+  MulticastGroups(engine::Engine& engine, roce::Wire& wire) : engine_(engine), wire_(wire) {}
 
   void attach(const Context& context, QueueNumber qp, const proto::Gid& gid);
   void detach(QueueNumber qp, const proto::Gid& gid);
@@ -30,7 +30,7 @@ class MulticastGroups : Immovable {
 
   void remove(const Attachment& attachment);
 
-  engine::Nic& nic_;
+  engine::Engine& engine_;
   roce::Wire& wire_;
   std::vector<Attachment> attachments_;
 };

@@ -9,15 +9,15 @@ Mw::Mw(Context& context, ibv_pd* domain, ibv_mw_type window_type)
       quota_(context.device().usage().mws, context.profile().max_mw, "max_mw") {
   if (type != IBV_MW_TYPE_1 && type != IBV_MW_TYPE_2)
     refuse(rule::kBadArgument, "the window type is {}", static_cast<unsigned>(type));
-  rkey = first_key_ = context.nic().keys().reserve(
+  rkey = first_key_ = context.engine().keys().reserve(
       type == IBV_MW_TYPE_1 ? engine::KeyKind::kWindow1 : engine::KeyKind::kWindow2, pd_->protection());
 }
 
 void Mw::retire() {
-  engine::Nic& nic = owner().nic();
-  nic.keys().withdraw(first_key_);
-  nic.quiesce();
-  nic.keys().release(first_key_);
+  engine::Engine& engine = owner().engine();
+  engine.keys().withdraw(first_key_);
+  engine.quiesce();
+  engine.keys().release(first_key_);
 }
 
 }  // namespace uroce::verbs

@@ -4,9 +4,9 @@
 
 namespace uroce::verbs {
 
-Object::Object(Context& context) : owner_(context), id_(context.adapter().objects().next_id()) {
+Object::Object(Context& context) : owner_(context), id_(context.runtime().objects().next_id()) {
   if (const Status status = context.device().check_working(); !status.ok()) throw Refusal{*status.broken};
-  if (context.adapter().audit() != nullptr) created_at_ = diag::CallSite::here();
+  if (context.runtime().audit() != nullptr) created_at_ = diag::CallSite::here();
 }
 
 }  // namespace uroce::verbs

@@ -3,7 +3,7 @@
 #include <nlohmann/json.hpp>
 
 #include "engine/loopback.h"
-#include "inspect/admin/inquiry.h"
+#include "inspect/admin/admin_socket.h"
 #include "verbs/process.h"
 
 namespace uroce::verbs {
@@ -12,17 +12,17 @@ namespace {
 using Json = nlohmann::ordered_json;
 
 // The data counters are in words of four bytes, as on every card.
-std::map<std::string, uint64_t> own_port_counters(Adapter* adapter, Endpoint port) {
+std::map<std::string, uint64_t> own_port_counters(Runtime* runtime, Endpoint port) {
   using enum diag::Counter;
-  diag::Tally traffic;
-  diag::Tally wire;
+  diag::Counters traffic;
+  diag::Counters wire;
   uint64_t times_down = 0;
   uint64_t bad_pkeys = 0;
-  if (adapter != nullptr) {
-    traffic.add(adapter->meters().by_port()[{port.device, port.port}]);
-    if (port == engine::kNetdevPort) wire.add(adapter->wire().counters());
-    times_down = adapter->nic().segment().ports.at(port.device)[port.port].times_down;
-    bad_pkeys = adapter->nic().segment().ports.at(port.device)[port.port].bad_pkeys;
+  if (runtime != nullptr) {
+    traffic.add(runtime->qp_counters().by_port()[{port.device, port.port}]);
+    if (port == engine::kNetdevPort) wire.add(runtime->wire().counters());
+    times_down = runtime->engine().shared().ports.at(port.device)[port.port].times_down;
+    bad_pkeys = runtime->engine().shared().ports.at(port.device)[port.port].bad_pkeys;
   }
   return {{"port_xmit_data", (traffic.of(kBytesSent) + traffic.of(kBytesServed)) / 4},
           {"port_rcv_data", (traffic.of(kBytesReceived) + traffic.of(kBytesFetched)) / 4},
@@ -38,8 +38,8 @@ std::map<std::string, uint64_t> own_port_counters(Adapter* adapter, Endpoint por
 
 }  // namespace
 
-std::string own_port_counters_text(Adapter& adapter, Endpoint port) {
-  return Json(own_port_counters(&adapter, port)).dump();
+std::string own_port_counters_text(Runtime& runtime, Endpoint port) {
+  return Json(own_port_counters(&runtime, port)).dump();
 }
 
 Words port_counter_names() {

@@ -6,7 +6,7 @@
 #include <cstdlib>
 #include <thread>
 
-#include "diag/ledger.h"
+#include "diag/report_memory.h"
 #include "inspect/fault/injector.h"
 #include "verbs/qp.h"
 
@@ -19,32 +19,32 @@ struct Configuration {
 };
 
 // Nothing here is ever destroyed: the program's threads and ours may still be running during exit.
-// The mutex must not be on the heap, whose pages may be moved while the progress thread waits for it.
+// The mutex must not be on the heap, whose pages may be moved while the engine thread waits for it.
 constinit std::mutex control;
 constinit std::atomic<Configuration*> configuration = nullptr;
-constinit std::atomic<Adapter*> current = nullptr;
+constinit std::atomic<Runtime*> current = nullptr;
 constinit std::array<int, 2> fork_pipe{-1, -1};
 
 void before_fork() {
   control.lock();
-  Adapter* adapter = current;
-  if (adapter != nullptr) adapter->nic().lock_stripes();
+  Runtime* runtime = current;
+  if (runtime != nullptr) runtime->engine().lock_shards();
   fault::injector().lock();
-  if (adapter == nullptr) return;
-  if (!adapter->nic().pages().any_shared() || pipe2(fork_pipe.data(), O_CLOEXEC) != 0) fork_pipe = {-1, -1};
+  if (runtime == nullptr) return;
+  if (!runtime->engine().pages().any_shared() || pipe2(fork_pipe.data(), O_CLOEXEC) != 0) fork_pipe = {-1, -1};
 }
 
 // The parent waits until the child has its copy of the shared pages, or the child would see later stores.
 void after_fork_in_parent() {
   const int saved_errno = errno;
   fault::injector().unlock();
-  if (Adapter* adapter = current) {
+  if (Runtime* runtime = current) {
     const Fd done{fork_pipe[0]};
     if (done) syscall(SYS_close, fork_pipe[1]);
     char byte = 0;
     while (done && syscall(SYS_read, done.get(), &byte, 1) < 0 && errno == EINTR) {
     }
-    adapter->nic().unlock_stripes();
+    runtime->engine().unlock_shards();
   }
   control.unlock();
   errno = saved_errno;
@@ -54,10 +54,10 @@ void after_fork_in_child() {
   OwnDescriptors::clear();
   fault::injector().restart();
   fault::injector().unlock();
-  if (Adapter* adapter = current.exchange(nullptr)) {
+  if (Runtime* runtime = current.exchange(nullptr)) {
     const Fd unused{fork_pipe[0]};
     const Fd done{fork_pipe[1]};
-    adapter->disinherit();
+    runtime->disinherit();
     for (Device& device : configuration.load()->devices) device.start_afresh();
   }
   control.unlock();
@@ -66,46 +66,47 @@ void after_fork_in_child() {
 // At exit this very thread may be holding the lock, in a signal handler.
 template <class Work>
 void if_lock_comes(Work work) {
-  Adapter* adapter = current;
-  if (adapter == nullptr || adapter->nic().segment().pid != getpid()) return;
+  Runtime* runtime = current;
+  if (runtime == nullptr || runtime->engine().shared().pid != getpid()) return;
   for (const Instant deadline = Clock::now() + std::chrono::milliseconds{100}; !control.try_lock(); sched_yield()) {
     if (Clock::now() > deadline) return;
   }
   const std::lock_guard lock{control, std::adopt_lock};
-  work(*adapter);
+  work(*runtime);
 }
 
 // A peer that lost our last ACK sends its request again, and fails if nobody is left to answer.
 void linger() {
-  if (fault::is_watching())
-    if_lock_comes([](Adapter& running) { running.objects().for_each<Qp>([](Qp& qp) { qp.catch_up(); }); });
-  Adapter* adapter = current;
-  if (adapter == nullptr || !adapter->wire().active()) return;
-  std::this_thread::sleep_for(adapter->wire().time_to_linger());
+  if (fault::hooks_enabled())
+    if_lock_comes([](Runtime& running) { running.objects().for_each<Qp>([](Qp& qp) { qp.catch_up(); }); });
+  Runtime* runtime = current;
+  if (runtime == nullptr || !runtime->wire().active()) return;
+  std::this_thread::sleep_for(runtime->wire().time_to_linger());
 }
 
 // Later than atexit handlers, so that the program's static objects have had their turn to clean up.
 [[gnu::destructor]] void take_stock() {
-  if (configuration == nullptr || (!fault::is_watching() && diag::ledger() == nullptr)) return;
-  if_lock_comes([](Adapter& adapter) {
-    adapter.meters().read_all();
-    if (adapter.audit() != nullptr)
-      adapter.objects().report_leaks([](const Object&) { return true; }, "the program is exiting");
+  if (configuration == nullptr || (!fault::hooks_enabled() && diag::report_memory() == nullptr)) return;
+  if_lock_comes([](Runtime& runtime) {
+    runtime.qp_counters().read_all();
+    if (runtime.audit() != nullptr)
+      runtime.objects().report_leaks([](const Object&) { return true; }, "the program is exiting");
     for (const auto& [text, fired] : fault::injector().times_fired()) {
-      if (fired == 0 && diag::ledger() == nullptr) diag::warn_of_idle_fault(text);
+      if (fired == 0 && diag::report_memory() == nullptr) diag::warn_of_idle_fault(text);
     }
   });
 }
 
 void join_launcher(const Settings& settings) {
   try {
-    if (!settings.ledger.empty()) diag::join_ledger(settings.ledger);
+    if (!settings.report_memory.empty()) diag::join_report_memory(settings.report_memory);
   } catch (const std::system_error& error) {
     // A daemon may outlive its launcher.
     if (error.code().value() != ENOENT)
       warn(reject(rule::kHostResource, "{}", error.what()), "this process will be missing from the report");
   }
-  if (settings.strict || (diag::ledger() != nullptr && diag::ledger()->wants_calls)) fault::watching = true;
+  if (settings.strict || (diag::report_memory() != nullptr && diag::report_memory()->wants_calls))
+    fault::hooks_on = true;
   const uint64_t seed = settings.seed.value_or(static_cast<uint32_t>(random_bits()));
   if (!settings.seed && fault::depends_on_seed(settings.faults))
     diag::note(reject(rule::kFaultInjected, "to repeat them, set UROCE_SEED={}", seed), "faults are chosen at random");
@@ -146,8 +147,8 @@ ControlReleased::~ControlReleased() { control.lock(); }
 
 std::deque<Device>& devices() { return configured().devices; }
 
-Adapter& adapter() {
-  if (current == nullptr) current = new Adapter{control, configured().settings};
+Runtime& runtime() {
+  if (current == nullptr) current = new Runtime{control, configured().settings};
   return *current;
 }
 
@@ -160,10 +161,10 @@ int error_of(const Rule& rule) noexcept {
 bool is_configured() noexcept { return configuration != nullptr; }
 
 void before_abrupt_exit() noexcept {
-  if (Adapter* running = current) running->wire().send_last_acks();
-  if (diag::ledger() != nullptr) if_lock_comes([](Adapter& running) { running.meters().read_all(); });
+  if (Runtime* running = current) running->wire().send_last_acks();
+  if (diag::report_memory() != nullptr) if_lock_comes([](Runtime& running) { running.qp_counters().read_all(); });
 }
 
-Adapter* running_adapter() noexcept { return current; }
+Runtime* current_runtime() noexcept { return current; }
 
 }  // namespace uroce::verbs

@@ -3,12 +3,12 @@
 
 #include <deque>
 
-#include "verbs/adapter.h"
 #include "verbs/device.h"
+#include "verbs/runtime.h"
 
 namespace uroce::verbs {
 
-// Held by every verb but those of the data path, and by the progress thread while it is awake.
+// Held by every verb but those of the data path, and by the engine thread while it is awake.
 // A thread cannot be cancelled while it holds it.
 class ControlLock : Immovable {
  public:
@@ -27,7 +27,7 @@ class ControlReleased : Immovable {
 
 // These need the control lock. Each creates its result on first use; only adapter() starts a thread.
 std::deque<Device>& devices();
-Adapter& adapter();
+Runtime& runtime();
 
 // What a call returns when it is refused by this rule: the profile's number, which may be negative. Needs no lock.
 int error_of(const Rule& rule) noexcept;
@@ -38,6 +38,6 @@ bool is_configured() noexcept;
 void before_abrupt_exit() noexcept;
 
 // Null until a device is opened.
-Adapter* running_adapter() noexcept;
+Runtime* current_runtime() noexcept;
 
 }  // namespace uroce::verbs

@@ -31,9 +31,9 @@ uint64_t offered_send_ops(const Profile& profile, ibv_qp_type type) {
   return flags;
 }
 
-engine::Stripe stripe_for(ibv_qp_type type, const Pd& pd, const Cq& send_cq) {
-  if (type == IBV_QPT_UD) return roce::kWireStripe;
-  return pd.thread_domain() != nullptr ? pd.thread_domain()->stripe() : send_cq.stripe();
+engine::Shard shard_for(ibv_qp_type type, const Pd& pd, const Cq& send_cq) {
+  if (type == IBV_QPT_UD) return roce::kWireShard;
+  return pd.thread_domain() != nullptr ? pd.thread_domain()->shard() : send_cq.shard();
 }
 
 ibv_qp_init_attr_ex with_capacity(ibv_qp_init_attr_ex attr, const ibv_qp_cap& cap) {
@@ -58,7 +58,7 @@ ibv_qp* create_qp(Context& context, ibv_qp_init_attr_ex& attr, const ExtendedQp&
 
 Qp::Qp(Context& context, ibv_qp_init_attr_ex& attr, const ExtendedQp& operations)
     : QpHandle(context, operations, attr.qp_type, attr.qp_context),
-      adapter_(context.adapter()),
+      runtime_(context.runtime()),
       pd_(&context.objects().find<Pd>((attr.comp_mask & IBV_QP_INIT_ATTR_PD) != 0 ? attr.pd : nullptr, context)),
       send_cq_(&context.objects().find<Cq>(attr.send_cq, context)),
       recv_cq_(receives_messages(attr) ? &context.objects().find<Cq>(attr.recv_cq, context) : nullptr),
@@ -69,7 +69,7 @@ Qp::Qp(Context& context, ibv_qp_init_attr_ex& attr, const ExtendedQp& operations
 
       entry_(context, attr.qp_type),
       shared_(entry_.shared()),
-      sender_(context, entry_, *send_cq_.get(), stripe_for(attr.qp_type, *pd_.get(), *send_cq_.get()),
+      sender_(context, entry_, *send_cq_.get(), shard_for(attr.qp_type, *pd_.get(), *send_cq_.get()),
               with_capacity(attr, cap_.usable)) {
   if (srq_ && srq_->is_xrc()) refuse(rule::kBadArgument, "an XRC SRQ cannot be attached to a QP");
   if ((attr.comp_mask & IBV_QP_INIT_ATTR_SEND_OPS_FLAGS) != 0) {
@@ -77,14 +77,14 @@ Qp::Qp(Context& context, ibv_qp_init_attr_ex& attr, const ExtendedQp& operations
                     "send_ops_flags on this QP type");
     batch_ = std::make_unique<Batch>(attr.send_ops_flags);
   }
-  engine::Nic& nic = context.nic();
+  engine::Engine& engine = context.engine();
   shared_.pd = pd_->protection();
   if (srq_) {
     shared_.inbox = srq_->inbox();
   } else if (recv_cq_) {
-    receives_.emplace(nic.self(), nic.heap(), shared_.receives, engine::ReceiveQueue::Order::kAsPosted,
+    receives_.emplace(engine.self(), engine.heap(), shared_.receives, engine::ReceiveQueue::Order::kAsPosted,
                       cap_.usable.max_recv_wr, cap_.usable.max_recv_sge);
-    shared_.inbox = {nic.segment().offset_of(&shared_.receives), shared_.pd, 0, 0};
+    shared_.inbox = {engine.shared().offset_of(&shared_.receives), shared_.pd, 0, 0};
   }
   if (recv_cq_) shared_.inbox.cq = recv_cq_->queue().index();
   entry_.publish(*this);
@@ -100,7 +100,7 @@ Qp::Qp(Context& context, ibv_qp_init_attr_ex& attr, const ExtendedQp& operations
   qp_base.recv_cq = attr.recv_cq;
   qp_base.srq = attr.srq;
   qp_base.qp_num = entry_.number().raw();
-  if (inspect::Audit* audit = adapter_.audit()) audit->add_qp(&qp_base, asked);
+  if (inspect::Audit* audit = runtime_.audit()) audit->add_qp(&qp_base, asked);
 }
 
 Status Qp::post_receives(ibv_recv_wr*& wr) noexcept {
@@ -138,12 +138,12 @@ void Qp::modify(const ibv_qp_attr& attr, int mask) {
     transport.run();
   }
   qp_base.state = change.to();
-  if (change.to() == IBV_QPS_ERR || change.to() == IBV_QPS_RESET) owner().nic().quiesce();
-  if (change.to() == IBV_QPS_ERR) attend();
+  if (change.to() == IBV_QPS_ERR || change.to() == IBV_QPS_RESET) owner().engine().quiesce();
+  if (change.to() == IBV_QPS_ERR) handle_events();
   if (change.to() == IBV_QPS_RESET) discard_work();
   if (change.to() != IBV_QPS_RTR) return;
-  if (shared_.route.on_wire) sender_.use_wire(adapter_.wire());
-  shared_.on_wire = shared_.type == IBV_QPT_UD && adapter_.wire().enabled();
+  if (shared_.route.on_wire) sender_.use_wire(runtime_.wire());
+  shared_.on_wire = shared_.type == IBV_QPT_UD && runtime_.wire().enabled();
 }
 
 void Qp::query(ibv_qp_attr& attr, ibv_qp_init_attr& init_attr) {
@@ -163,13 +163,13 @@ void Qp::query(ibv_qp_attr& attr, ibv_qp_init_attr& init_attr) {
 void Qp::attach(const proto::Gid& group) {
   if (shared_.type != IBV_QPT_UD)
     refuse(rule::kMulticastGroup, "QP {:#x} is {}", qp_base.qp_num, engine::name_of(shared_.type));
-  adapter_.groups().attach(owner(), entry_.number(), group);
+  runtime_.groups().attach(owner(), entry_.number(), group);
   // Senders look for members only in processes that they know of.
-  adapter_.await_contact(kAllSlots);
+  runtime_.await_contact(kAllPeerIds);
 }
 
 void Qp::retire() {
-  if (adapter_.groups().is_attached(entry_.number()))
+  if (runtime_.groups().is_attached(entry_.number()))
     refuse(rule::kObjectInUse, "QP {:#x} is attached to a multicast group", qp_base.qp_num);
   catch_up();
   entry_.stop();
@@ -181,7 +181,7 @@ void Qp::retire() {
 // Nothing completes: as on ConnectX, even completions that were waiting to be polled are removed.
 void Qp::discard_work() {
   const QueueNumber qpn = entry_.number();
-  if (srq_) owner().nic().reap_dead_peers();  // The SRQ outlives this QP, and would lose what they claimed for it.
+  if (srq_) owner().engine().reap_dead_peers();  // The SRQ outlives this QP, and would lose what they claimed for it.
   sender_.use_shared_memory();
   const std::lock_guard lock{sender_.lock()};
   sender_.transport().stop();
@@ -189,11 +189,11 @@ void Qp::discard_work() {
   send_cq_->queue().purge(engine::Subject::kQp, qpn);
   if (recv_cq_) recv_cq_->queue().purge(engine::Subject::kQp, qpn);
   sender_.forget_requests();
-  if (inspect::Audit* audit = adapter_.audit()) audit->reset(&qp_base);
-  owner().nic().segment().failures[qpn.index()].state = engine::Failure::State::kNone;
+  if (inspect::Audit* audit = runtime_.audit()) audit->reset(&qp_base);
+  owner().engine().shared().failures[qpn.index()].state = engine::Failure::State::kNone;
   if (receives_) receives_->reset();
   if (srq_) srq_->queue().drop_orphans(qpn.index());
-  if (sender_.has_bound_windows()) owner().nic().keys().unbind_windows_of(qpn);
+  if (sender_.has_bound_windows()) owner().engine().keys().unbind_windows_of(qpn);
   clear_attributes(shared_);
   last_receive_reported_ = false;
 }
@@ -209,7 +209,7 @@ void Qp::flush() {
 void Qp::follow_addresses() {
   if (!shared_.on_wire && !shared_.wire_requested) return;
   try {
-    adapter_.wire().listen_for_datagrams(owner().device().ip_addresses(shared_.attr.port_num));
+    runtime_.wire().listen_for_datagrams(owner().device().ip_addresses(shared_.attr.port_num));
   } catch (const Refusal& refusal) {
     explain(Status{&refusal.rule()}, "QP {:#x} will miss datagrams", qp_base.qp_num);
   }
@@ -217,7 +217,7 @@ void Qp::follow_addresses() {
 }
 
 void Qp::catch_up() {
-  if (adapter_.audit() == nullptr) return;
+  if (runtime_.audit() == nullptr) return;
   const std::lock_guard lock{sender_.lock()};
   sender_.run(Clock::now() + kStrictDelay);
 }
@@ -226,38 +226,38 @@ void Qp::catch_up() {
 void Qp::look_after_sends() {
   const std::lock_guard lock{sender_.lock()};
   const Instant now = Clock::now();
-  if (fault::is_watching()) sender_.run(now);
+  if (fault::hooks_enabled()) sender_.run(now);
   if (shared_.state != IBV_QPS_RTS || sender_.queue().depth() == 0 || !sender_.queue().is_jammed())
     return complain_of_jam_at_.reset();
   if (!complain_of_jam_at_) complain_of_jam_at_ = now + 2 * engine::kLongWait;
   if (*complain_of_jam_at_ == kNever) return;
   if (now < *complain_of_jam_at_)
-    return owner().nic().attend_by(*complain_of_jam_at_, engine::Subject::kQp, shared_.qpn.index());
+    return owner().engine().handle_events_by(*complain_of_jam_at_, engine::Subject::kQp, shared_.qpn.index());
   complain_of_jam_at_ = kNever;
   warn(diag::Origin::posted_from(sender_.queue().past_end(UINT32_MAX).posted_from),
        reject(rule::kSendQueueJammed, "all {} of its slots hold unsignalled requests", sender_.queue().depth()),
        "QP {:#x} can send no more, and no completion will come", qp_base.qp_num);
 }
 
-void Qp::attend() {
+void Qp::handle_events() {
   if (!shared_.on_wire) follow_addresses();
   look_after_sends();
   const uint32_t events = shared_.events.exchange(0);
-  engine::explain_failure(owner().nic().segment(), shared_.qpn.index(), symptom_of(events));
+  engine::explain_failure(owner().engine().shared(), shared_.qpn.index(), symptom_of(events));
   raise(events);
   if (shared_.state != IBV_QPS_ERR) return;
   flush();
   if (srq_ && !std::exchange(last_receive_reported_, true)) {
     // The event promises that no more of the SRQ's receives will complete here.
-    owner().nic().quiesce();
-    owner().nic().reap_dead_peers();
+    owner().engine().quiesce();
+    owner().engine().reap_dead_peers();
     raise(1U << IBV_EVENT_QP_LAST_WQE_REACHED);
   }
 }
 
 void Qp::fail(Status cause) {
-  engine::record_failure(owner().nic().self(), shared_, cause, true);
-  if (engine::fail_qp(owner().nic().self(), shared_)) raise(1U << IBV_EVENT_QP_FATAL);
+  engine::record_failure(owner().engine().self(), shared_, cause, true);
+  if (engine::fail_qp(owner().engine().self(), shared_)) raise(1U << IBV_EVENT_QP_FATAL);
 }
 
 void Qp::fail_if_using(const Cq& cq, Status cause) {
@@ -268,12 +268,12 @@ void Qp::fail_if_using(const Srq& srq, Status cause) {
   if (srq_.get() == &srq) fail(cause);
 }
 
-void Qp::recover(Slot dead, const std::unordered_set<const engine::ReceiveEntry*>& completed) {
+void Qp::recover(PeerId dead, const std::unordered_set<const engine::RecvWqe*>& completed) {
   if (receives_) {
     const std::lock_guard no_polling{recv_cq_->queue().lock()};
     receives_->reap(dead, completed);
   }
-  attend();
+  handle_events();
 }
 
 }  // namespace uroce::verbs

@@ -9,7 +9,7 @@
 
 namespace uroce::verbs {
 
-class Qp final : public QpHandle, public engine::Attendee {
+class Qp final : public QpHandle, public engine::EventHandler {
  public:
   // Writes the granted capacities back.
   Qp(Context& context, ibv_qp_init_attr_ex& attr, const ExtendedQp& operations);
@@ -17,7 +17,7 @@ class Qp final : public QpHandle, public engine::Attendee {
   // For any ibv_qp but an XRC receive QP.
   static Qp& of(ibv_qp* pointer) { return *static_cast<Qp*>(reinterpret_cast<ibv_qp_ex*>(pointer)); }
 
-  bool inherited() const { return adapter_.inherited(); }
+  bool inherited() const { return runtime_.inherited(); }
   const engine::QpContext& shared() const { return shared_; }
   Cq& send_cq() const { return *send_cq_.get(); }
   Cq* recv_cq() const { return recv_cq_.get(); }
@@ -29,7 +29,7 @@ class Qp final : public QpHandle, public engine::Attendee {
   void modify(const ibv_qp_attr& attr, int mask) override;
   void query(ibv_qp_attr& attr, ibv_qp_init_attr& init_attr) override;
   void attach(const proto::Gid& group);
-  void detach(const proto::Gid& group) { adapter_.groups().detach(entry_.number(), group); }
+  void detach(const proto::Gid& group) { runtime_.groups().detach(entry_.number(), group); }
   void retire() override;
 
   // Has a UD QP that is on the wire listen at each address that its port has now.
@@ -38,16 +38,16 @@ class Qp final : public QpHandle, public engine::Attendee {
   void fail_if_using(const Srq& srq, Status cause);
   // Carries out what only --strict has held back, since a card would have by now.
   void catch_up();
-  void recover(Slot dead, const std::unordered_set<const engine::ReceiveEntry*>& completed);
+  void recover(PeerId dead, const std::unordered_set<const engine::RecvWqe*>& completed);
 
  private:
-  void attend() override;
+  void handle_events() override;
   void flush();
   void fail(Status cause);
   void look_after_sends();
   void discard_work();
 
-  Adapter& adapter_;
+  Runtime& runtime_;
   Use<Pd> pd_;
   Use<Cq> send_cq_;
   Use<Cq> recv_cq_;

@@ -129,12 +129,12 @@ QpChange::QpChange(Context& context, engine::QpContext& qp, const ibv_qp_attr& a
     if (attr.ah_attr.port_num != port)
       refuse(rule::kPortNumber, "ah_attr.port_num is {}, the QP is on port {}", attr.ah_attr.port_num, port);
     device.check_reachable(attr.ah_attr, route_);
-    context.adapter().plan(route_, QueueNumber{has(IBV_QP_DEST_QPN) ? attr.dest_qp_num : qp.attr.dest_qp_num});
+    context.runtime().plan(route_, QueueNumber{has(IBV_QP_DEST_QPN) ? attr.dest_qp_num : qp.attr.dest_qp_num});
     if (from_ == IBV_QPS_SQD && route_.on_wire != qp.route.on_wire)
       refuse(rule::kUnsupported, "a QP cannot move between shared memory and the wire without a reset");
   }
-  if (qp.type == IBV_QPT_UD && to_ == IBV_QPS_RTR && context.adapter().wire().enabled())
-    context.adapter().wire().listen_for_datagrams(device.ip_addresses(port));
+  if (qp.type == IBV_QPT_UD && to_ == IBV_QPS_RTR && context.runtime().wire().enabled())
+    context.runtime().wire().listen_for_datagrams(device.ip_addresses(port));
   route_.from = {device.index(), port};
   route_.infiniband = device.is_infiniband();
   unplugged_ = device.is_unplugged(port);

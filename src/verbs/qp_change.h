@@ -1,7 +1,7 @@
 // The QP state machine: which transitions exist, which attributes each takes, and their ranges.
 #pragma once
 
-#include "engine/segment.h"
+#include "engine/layout.h"
 #include "verbs/context.h"
 
 namespace uroce::verbs {
@@ -37,7 +37,7 @@ class QpChange {
 // What ibv_query_qp reports of the shared state.
 ibv_qp_attr current_attributes(const engine::QpContext& qp);
 
-// Back to a new QP's attributes. No visitor may be inside.
+// Back to a new QP's attributes. No initiator may be inside.
 void clear_attributes(engine::QpContext& qp);
 
 }  // namespace uroce::verbs

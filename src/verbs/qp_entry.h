@@ -8,43 +8,43 @@ namespace uroce::verbs {
 class QpEntry : Immovable {
  public:
   QpEntry(Context& context, ibv_qp_type type)
-      : nic_(context.nic()),
+      : engine_(context.engine()),
         quota_(context.device().usage().qps, context.profile().max_qp, "max_qp"),
-        index_(nic_, engine::Subject::kQp),
-        shared_(*std::construct_at(&nic_.segment().qps[index_.get()])),
-        meters_(context.adapter().meters()),
-        tally_(meters_.open(shared_)) {
+        index_(engine_, engine::Subject::kQp),
+        shared_(*std::construct_at(&engine_.shared().qps[index_.get()])),
+        qp_counters_(context.runtime().qp_counters()),
+        counters_(qp_counters_.open(shared_)) {
     shared_.type = type;
     // Until it is on a port, its device is known all the same.
     shared_.route.from.device = context.device().index();
-    nic_.segment().failures[index_.get()].state = engine::Failure::State::kNone;
+    engine_.shared().failures[index_.get()].state = engine::Failure::State::kNone;
   }
-  ~QpEntry() { meters_.close(shared_); }
+  ~QpEntry() { qp_counters_.close(shared_); }
 
   engine::QpContext& shared() const { return shared_; }
-  diag::Tally& tally() const { return tally_; }
+  diag::Counters& counters() const { return counters_; }
   QueueNumber number() const { return index_.number(); }
 
-  void publish(engine::Attendee& attendee) {
+  void publish(engine::EventHandler& handler) {
     shared_.qpn = number();
-    shared_.attendee = &attendee;
+    shared_.handler = &handler;
   }
   void stop() {
     shared_.state = IBV_QPS_RESET;
-    nic_.quiesce();
+    engine_.quiesce();
   }
   void withdraw() {
     shared_.qpn = QueueNumber{0};
-    shared_.attendee = nullptr;
+    shared_.handler = nullptr;
   }
 
  private:
-  engine::Nic& nic_;
+  engine::Engine& engine_;
   Quota quota_;
-  engine::Nic::TableIndex index_;
+  engine::Engine::TableIndex index_;
   engine::QpContext& shared_;
-  inspect::Meters& meters_;
-  diag::Tally& tally_;
+  inspect::QpCounters& qp_counters_;
+  diag::Counters& counters_;
 };
 
 }  // namespace uroce::verbs

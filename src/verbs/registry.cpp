@@ -39,12 +39,12 @@ Registry::Entry Registry::extract(uint32_t id) {
 }
 
 void Registry::dispose(Entry entry) {
-  inspect::Audit* audit = entry.object->owner().adapter().audit();
+  inspect::Audit* audit = entry.object->owner().runtime().audit();
   if (audit == nullptr) return;
   audit->remove(entry.pointer);
   void* memory = dynamic_cast<void*>(entry.object.get());
   std::destroy_at(entry.object.release());
-  audit->graveyard().bury(entry.pointer, memory);
+  audit->quarantine().bury(entry.pointer, memory);
 }
 
 void Registry::report_leaks(const std::function<bool(const Object&)>& chosen, std::string_view occasion) const {

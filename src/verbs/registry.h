@@ -92,8 +92,8 @@ class Registry : Immovable {
   void report_leaks(const std::function<bool(const Object&)>& chosen, std::string_view occasion) const;
   void destroy_all(const std::function<bool(const Object&)>& doomed);
 
-  template <class T, class Visitor>
-  void for_each(Visitor visit) const {
+  template <class T, class Callback>
+  void for_each(Callback visit) const {
     for (const auto& [id, entry] : objects_) {
       if (auto* object = dynamic_cast<T*>(entry.object.get())) visit(*object);
     }

@@ -20,11 +20,11 @@ uint8_t heeded_flags(const Profile& profile, const ibv_qp_init_attr_ex& attr) {
 
 }  // namespace
 
-Sender::Sender(Context& context, const QpEntry& entry, Cq& cq, engine::Stripe stripe, const ibv_qp_init_attr_ex& attr)
+Sender::Sender(Context& context, const QpEntry& entry, Cq& cq, engine::Shard shard, const ibv_qp_init_attr_ex& attr)
     : context_(context),
-      nic_(context.nic()),
-      stripe_(stripe),
-      lock_(&nic_.lock_of(stripe)),
+      engine_(context.engine()),
+      shard_(shard),
+      lock_(&engine_.lock_of(shard)),
       qp_(entry.shared()),
       profile_(context.profile()),
       cap_(attr.cap),
@@ -35,22 +35,23 @@ Sender::Sender(Context& context, const QpEntry& entry, Cq& cq, engine::Stripe st
       heeded_flags_(heeded_flags(profile_, attr)),
       forced_flags_(attr.sq_sig_all != 0 ? IBV_SEND_SIGNALED : 0),
       quirks_(profile_),
-      queue_(context.nic().self(), context.nic().heap(), entry.number(), cq.queue().context(), cap_, entry.tally()),
-      direct_(context.nic(), context.adapter().backlog(), context.adapter().wire(), qp_, queue_, stripe) {}
+      queue_(context.engine().self(), context.engine().heap(), entry.number(), cq.queue().context(), cap_,
+             entry.counters()),
+      direct_(context.engine(), context.runtime().backlog(), context.runtime().wire(), qp_, queue_, shard) {}
 
 void Sender::use_wire(roce::Wire& wire) {
   transport_ = &on_wire_.emplace(wire, qp_, &queue_);
-  lock_ = &nic_.lock_of(roce::kWireStripe);
+  lock_ = &engine_.lock_of(roce::kWireShard);
 }
 
 void Sender::use_shared_memory() {
   transport_ = &direct_;
-  lock_ = &nic_.lock_of(stripe_);
+  lock_ = &engine_.lock_of(shard_);
   on_wire_.reset();
 }
 
 void Sender::commit(uint32_t count) {
-  if (fault::is_watching()) [[unlikely]] {
+  if (fault::hooks_enabled()) [[unlikely]] {
     commit_watched(count);
   } else {
     queue_.commit(count);
@@ -59,41 +60,41 @@ void Sender::commit(uint32_t count) {
 }
 
 void Sender::commit_watched(uint32_t count) {
-  if (!oversight_) oversight_ = std::make_unique<Oversight>(context_, qp_, queue_);
-  oversight_->admit(count);
+  if (!interceptor_) interceptor_ = std::make_unique<Interceptor>(context_, qp_, queue_);
+  interceptor_->admit(count);
 }
 
 void Sender::run(Instant now) {
-  if (oversight_) oversight_->release(now);
+  if (interceptor_) interceptor_->release(now);
   transport_->run();
 }
 
 void Sender::forget_requests() {
-  if (oversight_) oversight_->forget();
+  if (interceptor_) interceptor_->forget();
   queue_.reset();
 }
 
 [[gnu::flatten]] Status Sender::post(ibv_send_wr*& wr, Via via, const void* posted_from) noexcept {
   const std::lock_guard lock{*lock_};
-  return wr != nullptr && post_express(*wr, posted_from) ? Status{} : enqueue(wr, via, posted_from);
+  return wr != nullptr && post_fast(*wr, posted_from) ? Status{} : enqueue(wr, via, posted_from);
 }
 
-bool Sender::post_express(const ibv_send_wr& wr, const void* posted_from) {
+bool Sender::post_fast(const ibv_send_wr& wr, const void* posted_from) {
   if (wr.next != nullptr || wr.num_sge != 1 || queue_.unfinished() != 0 || is_full(0) ||
-      qp_.state.load(std::memory_order_relaxed) != IBV_QPS_RTS || fault::is_watching()) [[unlikely]]
+      qp_.state.load(std::memory_order_relaxed) != IBV_QPS_RTS || fault::hooks_enabled()) [[unlikely]]
     return false;
   switch (wr.opcode) {
-    case IBV_WR_RDMA_WRITE: return post_express_as<IBV_WR_RDMA_WRITE>(wr, posted_from);
-    case IBV_WR_RDMA_WRITE_WITH_IMM: return post_express_as<IBV_WR_RDMA_WRITE_WITH_IMM>(wr, posted_from);
-    case IBV_WR_SEND: return post_express_as<IBV_WR_SEND>(wr, posted_from);
-    case IBV_WR_SEND_WITH_IMM: return post_express_as<IBV_WR_SEND_WITH_IMM>(wr, posted_from);
-    case IBV_WR_RDMA_READ: return post_express_as<IBV_WR_RDMA_READ>(wr, posted_from);
+    case IBV_WR_RDMA_WRITE: return post_fast_as<IBV_WR_RDMA_WRITE>(wr, posted_from);
+    case IBV_WR_RDMA_WRITE_WITH_IMM: return post_fast_as<IBV_WR_RDMA_WRITE_WITH_IMM>(wr, posted_from);
+    case IBV_WR_SEND: return post_fast_as<IBV_WR_SEND>(wr, posted_from);
+    case IBV_WR_SEND_WITH_IMM: return post_fast_as<IBV_WR_SEND_WITH_IMM>(wr, posted_from);
+    case IBV_WR_RDMA_READ: return post_fast_as<IBV_WR_RDMA_READ>(wr, posted_from);
     default: return false;
   }
 }
 
 template <ibv_wr_opcode kOpcode>
-bool Sender::post_express_as(const ibv_send_wr& wr, const void* posted_from) {
+bool Sender::post_fast_as(const ibv_send_wr& wr, const void* posted_from) {
   constexpr const engine::OpcodeInfo& kInfo = engine::kOpcodes[kOpcode];
   const auto flags = static_cast<uint8_t>((wr.send_flags & heeded_flags_) | forced_flags_);
   const uint32_t length = wr.sg_list->length;
@@ -102,7 +103,7 @@ bool Sender::post_express_as(const ibv_send_wr& wr, const void* posted_from) {
                                : (kInfo.fetches() ? 0 : std::min(cap_.max_inline_data, largest_message_));
   if (length == 0 || length > longest || cap_.max_send_sge == 0 || (offered_opcodes_ >> kOpcode & 1) == 0) [[unlikely]]
     return false;
-  std::optional<engine::LateBell> after_our_completion;
+  std::optional<engine::DeferredDoorbell> after_our_completion;
   if (kInfo.operation == Operation::kSend || kInfo.immediate) after_our_completion.emplace();
   if (!direct_.express().carry<kOpcode>(wr, flags)) [[unlikely]]
     return false;
@@ -142,7 +143,7 @@ Status Sender::take(const ibv_send_wr& wr, Via via, uint32_t ahead) {
     return refuse_opcode(opcode);
   if (is_full(ahead)) [[unlikely]]
     return refuse_full_queue(ahead);
-  engine::SendEntry& entry = queue_.past_end(ahead);
+  engine::SendWqe& entry = queue_.past_end(ahead);
   entry.wr_id = wr.wr_id;
   entry.posted_from = posted_from_;
   entry.opcode = static_cast<uint8_t>(opcode);
@@ -156,7 +157,7 @@ Status Sender::take(const ibv_send_wr& wr, Via via, uint32_t ahead) {
   return status;
 }
 
-Status Sender::take_data(const ibv_send_wr& wr, engine::SendEntry& entry) const {
+Status Sender::take_data(const ibv_send_wr& wr, engine::SendWqe& entry) const {
   const engine::OpcodeInfo& info = entry.info();
   if (static_cast<uint32_t>(wr.num_sge) > cap_.max_send_sge) [[unlikely]]  // A negative count fails too.
     return reject(rule::kSendSgeLimit,
@@ -190,7 +191,7 @@ Status Sender::take_data(const ibv_send_wr& wr, engine::SendEntry& entry) const 
   return {};
 }
 
-Status Sender::take_target(const ibv_send_wr& wr, Via via, engine::SendEntry& entry) {
+Status Sender::take_target(const ibv_send_wr& wr, Via via, engine::SendWqe& entry) {
   if (qp_.type == IBV_QPT_UD) {
     const auto* ah = static_cast<const Ah*>(wr.wr.ud.ah);
     if (ah == nullptr || ah->protection() != qp_.pd) [[unlikely]]

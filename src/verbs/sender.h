@@ -3,7 +3,7 @@
 
 #include "transport/local/requester.h"
 #include "verbs/cq.h"
-#include "verbs/oversight.h"
+#include "verbs/interceptor.h"
 #include "verbs/qp_entry.h"
 
 namespace uroce::verbs {
@@ -13,7 +13,7 @@ class Sender : Immovable {
   // Some requests can be made through only one of these.
   enum class Via : uint8_t { kPostSend, kBindMw, kBuilder };
 
-  Sender(Context& context, const QpEntry& entry, Cq& cq, engine::Stripe stripe, const ibv_qp_init_attr_ex& attr);
+  Sender(Context& context, const QpEntry& entry, Cq& cq, engine::Shard shard, const ibv_qp_init_attr_ex& attr);
 
   // Leaves `wr` at the request that is refused. Those before it stay posted, unless they came from a builder.
   Status post(ibv_send_wr*& wr, Via via, const void* posted_from) noexcept;
@@ -42,18 +42,18 @@ class Sender : Immovable {
 
   bool is_full(uint32_t ahead) const { return queue_.occupied() + ahead >= queue_.depth(); }
   // False, with nothing done, for a request that has to be enqueued.
-  bool post_express(const ibv_send_wr& wr, const void* posted_from);
+  bool post_fast(const ibv_send_wr& wr, const void* posted_from);
   template <ibv_wr_opcode kOpcode>
-  [[gnu::flatten, gnu::noinline]] bool post_express_as(const ibv_send_wr& wr, const void* posted_from);
+  [[gnu::flatten, gnu::noinline]] bool post_fast_as(const ibv_send_wr& wr, const void* posted_from);
   Status enqueue(ibv_send_wr*& wr, Via via, const void* posted_from) noexcept;
   void commit(uint32_t count);
   [[gnu::cold, gnu::noinline]] void commit_watched(uint32_t count);
   Status accept(const ibv_send_wr& wr, Via via, uint32_t ahead);
   Status take(const ibv_send_wr& wr, Via via, uint32_t ahead);
-  Status take_data(const ibv_send_wr& wr, engine::SendEntry& entry) const;
-  Status take_target(const ibv_send_wr& wr, Via via, engine::SendEntry& entry);
-  Status check_atomic_buffer(engine::SendEntry& entry) const;
-  [[gnu::noinline]] Status check_early(engine::SendEntry& entry) const;
+  Status take_data(const ibv_send_wr& wr, engine::SendWqe& entry) const;
+  Status take_target(const ibv_send_wr& wr, Via via, engine::SendWqe& entry);
+  Status check_atomic_buffer(engine::SendWqe& entry) const;
+  [[gnu::noinline]] Status check_early(engine::SendWqe& entry) const;
   [[gnu::cold, gnu::noinline]] Status refuse_state(ibv_qp_state state) const;
   [[gnu::cold, gnu::noinline]] Status refuse_opcode(unsigned opcode) const;
   [[gnu::cold, gnu::noinline]] Status refuse_full_queue(uint32_t ahead);
@@ -61,8 +61,8 @@ class Sender : Immovable {
   [[gnu::cold, gnu::noinline]] Status accept_to_fail(const ibv_send_wr& wr, uint32_t ahead, Status cause);
 
   Context& context_;
-  engine::Nic& nic_;
-  engine::Stripe stripe_;
+  engine::Engine& engine_;
+  engine::Shard shard_;
   Spinlock* lock_;
   engine::QpContext& qp_;
   const Profile& profile_;
@@ -77,7 +77,7 @@ class Sender : Immovable {
   bool has_bound_windows_ = false;
   const void* posted_from_ = nullptr;
   engine::SendQueue queue_;
-  std::unique_ptr<Oversight> oversight_;
+  std::unique_ptr<Interceptor> interceptor_;
   local::Requester direct_;
   std::optional<roce::Wire::Attachment> on_wire_;
   engine::Transport* transport_ = &direct_;

@@ -42,7 +42,7 @@ Status Sender::refuse_full_queue(uint32_t ahead) {
   std::array<uint32_t, engine::kOpcodes.size()> by_opcode{};
   uint32_t unsignalled = 0;
   for (uint32_t back = 1; back <= queue_.depth(); ++back) {
-    const engine::SendEntry& entry = queue_.past_end(ahead - back);
+    const engine::SendWqe& entry = queue_.past_end(ahead - back);
     ++by_opcode.at(entry.opcode);
     if (!entry.has(IBV_SEND_SIGNALED)) ++unsignalled;
   }
@@ -58,7 +58,7 @@ Status Sender::refuse_full_queue(uint32_t ahead) {
                 queue_.unfinished() + ahead, queue_.unpolled());
 }
 
-Status Sender::check_atomic_buffer(engine::SendEntry& entry) const {
+Status Sender::check_atomic_buffer(engine::SendWqe& entry) const {
   if (profile_.atomic_buffer == AtomicBuffer::kFirstAligned && entry.sge_count != 0) {
     const ibv_sge& first = *entry.sges();
     if (first.length >= sizeof(uint64_t) && first.addr % sizeof(uint64_t) == 0) return {};
@@ -70,7 +70,7 @@ Status Sender::check_atomic_buffer(engine::SendEntry& entry) const {
   return reject(rule::kAtomicBuffer, "its SGEs hold {} bytes", entry.length);
 }
 
-Status Sender::check_early(engine::SendEntry& entry) const {
+Status Sender::check_early(engine::SendWqe& entry) const {
   if (quirks_.checks_datagrams && qp_.type == IBV_QPT_UD && entry.length > proto::mtu_bytes(qp_.attr.path_mtu)) {
     return reject(rule::kDatagramLength, "the message is {} bytes, the MTU is {}", entry.length,
                   proto::mtu_bytes(qp_.attr.path_mtu));
@@ -79,7 +79,7 @@ Status Sender::check_early(engine::SendEntry& entry) const {
     return reject(rule::kAtomicAlignment, "address {:#x} is not a multiple of 8", entry.remote.address);
   if (!quirks_.checks_keys) return {};
   engine::Pieces pieces;
-  const Status status = engine::gather(nic_.segment(), qp_, entry, pieces.data());
+  const Status status = engine::gather(engine_.shared(), qp_, entry, pieces.data());
   if (status.ok()) return {};
   const Rule& broken = status.broken == &rule::kKeyRange ? rule::kSendLocalRange : rule::kSendLocalKey;
   return profile_.ignores(broken) ? Status{} : Status{&broken};  // With the reason that the key's check noted.
@@ -90,7 +90,7 @@ Status Sender::accept_to_fail(const ibv_send_wr& wr, uint32_t ahead, Status caus
   const bool dropped = when == Outcome::When::kNever && cause.broken == &rule::kDatagramLength;
   if (when != Outcome::When::kInCompletion && !dropped) return cause;
   if (is_full(ahead)) return refuse_full_queue(ahead);
-  engine::SendEntry& entry = queue_.past_end(ahead);
+  engine::SendWqe& entry = queue_.past_end(ahead);
   entry.wr_id = wr.wr_id;
   entry.posted_from = posted_from_;
   entry.opcode = engine::kWrDecided;

@@ -17,13 +17,14 @@ ibv_pd* checked_pd(const ibv_srq_init_attr_ex& attr) {
 Srq::Srq(Context& context, ibv_srq_init_attr_ex& attr)
     : Object(context),
       ibv_srq{&context.context, attr.srq_context, attr.pd, id(), {}, {}, 0},
-      adapter_(context.adapter()),
+      runtime_(context.runtime()),
       quota_(context.device().usage().srqs, context.profile().max_srq, "max_srq"),
       pd_(&context.objects().find<Pd>(checked_pd(attr), context)),
-      index_(context.nic(), engine::Subject::kSrq),
-      shared_(*std::construct_at(&context.nic().segment().srqs[index_.get()])),
-      queue_(context.nic().self(), context.nic().heap(), shared_.receives, engine::ReceiveQueue::Order::kAsFinished,
-             srq_depth(context.profile(), attr.attr.max_wr), srq_sges(context.profile(), attr.attr.max_sge)) {
+      index_(context.engine(), engine::Subject::kSrq),
+      shared_(*std::construct_at(&context.engine().shared().srqs[index_.get()])),
+      queue_(context.engine().self(), context.engine().heap(), shared_.receives,
+             engine::ReceiveQueue::Order::kAsFinished, srq_depth(context.profile(), attr.attr.max_wr),
+             srq_sges(context.profile(), attr.attr.max_sge)) {
   const auto given = [&](uint32_t field) { return (attr.comp_mask & field) != 0; };
   const ibv_srq_type type = given(IBV_SRQ_INIT_ATTR_TYPE) ? attr.srq_type : IBV_SRQT_BASIC;
   if (type == IBV_SRQT_XRC) {
@@ -33,12 +34,12 @@ Srq::Srq(Context& context, ibv_srq_init_attr_ex& attr)
     refuse(rule::kUnsupported, "srq_type is {}; basic and XRC SRQs are offered", static_cast<unsigned>(type));
   }
   // An XRC SRQ's completions name QPs of other processes, so they cannot be followed.
-  if (adapter_.audit() != nullptr && !is_xrc()) adapter_.audit()->add_srq(this, pd_->protection(), attr.attr);
+  if (runtime_.audit() != nullptr && !is_xrc()) runtime_.audit()->add_srq(this, pd_->protection(), attr.attr);
   attr.attr.max_sge = queue_.max_sge();
   if (context.profile().reports_rounded_depths) attr.attr.max_wr = queue_.max_wr();
-  shared_.inbox = {context.nic().segment().offset_of(&shared_.receives), pd_->protection(),
+  shared_.inbox = {context.engine().shared().offset_of(&shared_.receives), pd_->protection(),
                    cq_ ? cq_->queue().index() : uint16_t{}, index_.get()};
-  shared_.attendee = this;
+  shared_.handler = this;
   if (xrcd_) shared_.xrcd = xrcd_->domain();
 }
 
@@ -64,15 +65,15 @@ void Srq::modify(const ibv_srq_attr& attr, int mask) {
   }
 }
 
-void Srq::attend() {
+void Srq::handle_events() {
   if (shared_.limit_reached.exchange(false)) owner().events().push({{.srq = this}, IBV_EVENT_SRQ_LIMIT_REACHED}, debt_);
 }
 
 void Srq::retire() {
-  shared_.attendee = nullptr;
+  shared_.handler = nullptr;
   if (is_xrc()) {
     shared_.xrcd = XrcdId::kNone;
-    owner().nic().quiesce();
+    owner().engine().quiesce();
     cq_->queue().purge(engine::Subject::kSrq, index_.number());
   }
   owner().events().withdraw(debt_);

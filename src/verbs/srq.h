@@ -13,7 +13,7 @@ inline Status post_receives(engine::ReceiveQueue& queue, ibv_recv_wr*& wr) noexc
   return {};
 }
 
-class Srq final : public Object, public ibv_srq, public engine::Attendee {
+class Srq final : public Object, public ibv_srq, public engine::EventHandler {
  public:
   using Public = ibv_srq;
   static constexpr std::string_view kName = "SRQ";
@@ -24,7 +24,7 @@ class Srq final : public Object, public ibv_srq, public engine::Attendee {
   const engine::Inbox& inbox() const { return shared_.inbox; }
   bool is_xrc() const { return static_cast<bool>(xrcd_); }
   QueueNumber number() const;
-  bool inherited() const { return adapter_.inherited(); }
+  bool inherited() const { return runtime_.inherited(); }
 
   Status post(ibv_recv_wr*& wr) noexcept {
     const std::lock_guard lock{queue_.lock()};
@@ -35,17 +35,17 @@ class Srq final : public Object, public ibv_srq, public engine::Attendee {
 
   // By a fault.
   void fail() { owner().events().push({{.srq = this}, IBV_EVENT_SRQ_ERR}, debt_); }
-  void attend() override;
+  void handle_events() override;
   void retire() override;
   int32_t events_owed() const override { return debt_.owed(); }
 
  private:
-  Adapter& adapter_;
+  Runtime& runtime_;
   Quota quota_;
   Use<Pd> pd_;
   Use<Xrcd> xrcd_;
   Use<Cq> cq_;
-  engine::Nic::TableIndex index_;
+  engine::Engine::TableIndex index_;
   engine::SrqContext& shared_;
   engine::ReceiveQueue queue_;
   EventDebt debt_{events_completed};

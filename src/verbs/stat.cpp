@@ -17,13 +17,13 @@ using diag::Counter;
 
 Json fill(uint64_t used, uint64_t limit) { return {{"used", used}, {"limit", limit}}; }
 
-Json counters_of(const diag::Tally& tally, Counter first, Counter last) {
-  Json counters;
+Json counters_of(const diag::Counters& counters, Counter first, Counter last) {
+  Json json;
   for (auto index = static_cast<size_t>(first); index <= static_cast<size_t>(last); ++index) {
     if (!diag::kCounterNames[index].empty())
-      counters[std::string{diag::kCounterNames[index]}] = tally.of(static_cast<Counter>(index));
+      json[std::string{diag::kCounterNames[index]}] = counters.of(static_cast<Counter>(index));
   }
-  return counters;
+  return json;
 }
 
 Json describe(Device& device) {
@@ -52,10 +52,10 @@ struct Registered {
   }
 };
 
-Json describe(Adapter& adapter, const engine::QpContext& qp, const Registered& memory) {
+Json describe(Runtime& runtime, const engine::QpContext& qp, const Registered& memory) {
   const bool connected = qp.type != IBV_QPT_UD && qp.state >= IBV_QPS_RTR && qp.attr.dest_qp_num != 0;
-  const std::string failure = engine::last_failure(adapter.nic().segment(), qp.qpn.index());
-  auto* queues = dynamic_cast<Qp*>(qp.attendee);
+  const std::string failure = engine::last_failure(runtime.engine().shared(), qp.qpn.index());
+  auto* queues = dynamic_cast<Qp*>(qp.handler);
   const engine::ReceiveQueue* receives = queues != nullptr ? queues->receives() : nullptr;
   return {
       {"qpn", qp.qpn.raw()},
@@ -69,15 +69,15 @@ Json describe(Adapter& adapter, const engine::QpContext& qp, const Registered& m
       {"send_queue",
        queues != nullptr ? fill(queues->sender().queue().occupied(), queues->sender().queue().depth()) : Json()},
       {"receive_queue", receives != nullptr ? fill(receives->outstanding(), receives->max_wr()) : Json()},
-      {"counters", counters_of(adapter.meters().of(qp), Counter::kMessagesSent, Counter::kResent)},
+      {"counters", counters_of(runtime.qp_counters().of(qp), Counter::kMessagesSent, Counter::kResent)},
       {"last_error", failure.empty() ? Json() : Json(failure)}};
 }
 
 }  // namespace
 
-std::string describe_process(Adapter& adapter) {
+std::string describe_process(Runtime& runtime) {
   std::map<PdId, Registered> registered;
-  adapter.objects().for_each<Mr>([&](const Mr& mr) {
+  runtime.objects().for_each<Mr>([&](const Mr& mr) {
     Registered& total = registered[mr.protection()];
     total.shared += mr.shared_bytes();
     total.copied += std::min<uint64_t>(mr.length, uint64_t{1} << 48) - mr.shared_bytes();
@@ -88,13 +88,13 @@ std::string describe_process(Adapter& adapter) {
                {"srqs", Json::array()},
                {"qps", Json::array()},
                {"faults", Json::array()},
-               {"wire", counters_of(adapter.wire().counters(), Counter::kSent, Counter::kCmBacklogFull)}};
+               {"wire", counters_of(runtime.wire().counters(), Counter::kSent, Counter::kCmBacklogFull)}};
   for (Device& device : devices()) process["devices"].push_back(describe(device));
-  adapter.objects().for_each<Srq>(
+  runtime.objects().for_each<Srq>(
       [&](Srq& srq) { process["srqs"].push_back(fill(srq.queue().outstanding(), srq.queue().max_wr())); });
-  adapter.meters().read_all();
-  adapter.meters().for_each_qp(
-      [&](const engine::QpContext& qp) { process["qps"].push_back(describe(adapter, qp, registered[qp.pd])); });
+  runtime.qp_counters().read_all();
+  runtime.qp_counters().for_each_qp(
+      [&](const engine::QpContext& qp) { process["qps"].push_back(describe(runtime, qp, registered[qp.pd])); });
   for (const auto& [text, fired] : fault::injector().times_fired())
     process["faults"].push_back({{"fault", text}, {"fired", fired}});
   return process.dump(-1, ' ', false, Json::error_handler_t::replace);

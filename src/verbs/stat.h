@@ -5,9 +5,9 @@
 
 namespace uroce::verbs {
 
-class Adapter;
+class Runtime;
 
 // JSON. Needs the control lock.
-std::string describe_process(Adapter& adapter);
+std::string describe_process(Runtime& runtime);
 
 }  // namespace uroce::verbs

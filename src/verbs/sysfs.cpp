@@ -48,14 +48,14 @@ std::string in_hex_groups(std::span<const uint8_t> bytes) {
 
 // Of this process, over all of its ports.
 Node wire_counters() {
-  diag::Tally tally;
-  if (Adapter* adapter = running_adapter()) {
-    tally.add(adapter->wire().counters());
-    for (const auto& [port, traffic] : adapter->meters().by_port()) tally.add(traffic);
+  diag::Counters counters;
+  if (Runtime* runtime = current_runtime()) {
+    counters.add(runtime->wire().counters());
+    for (const auto& [port, traffic] : runtime->qp_counters().by_port()) counters.add(traffic);
   }
   Node::Children files;
   for (auto index = static_cast<size_t>(diag::Counter::kResent); index < diag::kCounterNames.size(); ++index)
-    files[std::string{diag::kCounterNames[index]}] = file(tally.of(static_cast<diag::Counter>(index)));
+    files[std::string{diag::kCounterNames[index]}] = file(counters.of(static_cast<diag::Counter>(index)));
   return directory(std::move(files));
 }
 

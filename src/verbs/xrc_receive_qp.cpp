@@ -7,19 +7,19 @@ namespace uroce::verbs {
 namespace {
 
 // Owns itself, since the last handle may be in another process.
-class Home final : public engine::Attendee {
+class Home final : public engine::EventHandler {
  public:
-  Home(Context& context, XrcdId domain) : adapter_(context.adapter()), entry_(context, IBV_QPT_XRC_RECV) {
+  Home(Context& context, XrcdId domain) : runtime_(context.runtime()), entry_(context, IBV_QPT_XRC_RECV) {
     entry_.shared().xrcd = domain;
     entry_.shared().handles = 1;
     entry_.publish(*this);
   }
   QueueNumber number() const { return entry_.number(); }
 
-  void attend() override {
+  void handle_events() override {
     if (const uint32_t events = entry_.shared().events.exchange(0); events != 0) {
-      engine::explain_failure(adapter_.nic().segment(), number().index(), symptom_of(events));
-      adapter_.objects().for_each<XrcReceiveQp>([&](XrcReceiveQp& handle) {
+      engine::explain_failure(runtime_.engine().shared(), number().index(), symptom_of(events));
+      runtime_.objects().for_each<XrcReceiveQp>([&](XrcReceiveQp& handle) {
         if (handle.qp_base.qp_num == number().raw()) handle.raise(events);
       });
     }
@@ -28,14 +28,14 @@ class Home final : public engine::Attendee {
     if (!engine::can_receive(qp.state) || !qp.route.on_wire)
       on_wire_.reset();
     else if (!on_wire_)
-      on_wire_.emplace(adapter_.wire(), qp, nullptr);
+      on_wire_.emplace(runtime_.wire(), qp, nullptr);
     if (qp.handles != 0) return;
     entry_.withdraw();
     delete this;
   }
 
  private:
-  Adapter& adapter_;
+  Runtime& runtime_;
   QpEntry entry_;
   std::optional<roce::Wire::Attachment> on_wire_;
 };
@@ -61,7 +61,7 @@ XrcReceiveQp::XrcReceiveQp(Context& context, const ibv_qp_open_attr& attr)
     refuse(rule::kBadArgument, "opening a QP needs its number, its XRC domain and the type IBV_QPT_XRC_RECV");
   }
   xrcd_ = Use{&context.objects().find<Xrcd>(attr.xrcd, context)};
-  context.adapter().await_contact(std::array{number_.slot()});
+  context.runtime().await_contact(std::array{number_.peer_id()});
   engine::QpContext* qp = locate();
   uint32_t handles = qp == nullptr ? 0 : qp->handles.load();
   while (handles != 0 && !qp->handles.compare_exchange_weak(handles, handles + 1)) {
@@ -72,9 +72,9 @@ XrcReceiveQp::XrcReceiveQp(Context& context, const ibv_qp_open_attr& attr)
 }
 
 engine::QpContext* XrcReceiveQp::locate() const {
-  const engine::Node* node = owner().nic().peers().reach(number_.slot()).node;
-  if (node == nullptr) return nullptr;
-  engine::QpContext& qp = node->segment().qps[number_.index()];
+  const engine::Process* process = owner().engine().peers().reach(number_.peer_id()).process;
+  if (process == nullptr) return nullptr;
+  engine::QpContext& qp = process->shared().qps[number_.index()];
   return qp.qpn == number_ && qp.xrcd == xrcd_->domain() ? &qp : nullptr;
 }
 
@@ -85,16 +85,16 @@ engine::QpContext& XrcReceiveQp::shared() const {
 }
 
 void XrcReceiveQp::tell_home() const {
-  const engine::Node* node = owner().nic().peers().reach(number_.slot()).node;
-  if (node != nullptr)
-    node->is_ours() ? shared().attendee->attend() : node->signal(engine::Subject::kQp, number_.index());
+  const engine::Process* process = owner().engine().peers().reach(number_.peer_id()).process;
+  if (process != nullptr)
+    process->is_ours() ? shared().handler->handle_events() : process->signal(engine::Subject::kQp, number_.index());
 }
 
 void XrcReceiveQp::modify(const ibv_qp_attr& attr, int mask) {
   const QpChange change{owner(), shared(), attr, mask};
   change.apply();
   tell_home();
-  if (!engine::can_receive(change.to())) owner().nic().quiesce();
+  if (!engine::can_receive(change.to())) owner().engine().quiesce();
   if (change.to() == IBV_QPS_RESET) clear_attributes(shared());
   qp_base.state = change.to();
 }

@@ -38,7 +38,7 @@ struct Program final : Party {
 
 class End final : public Protocol::Host {
  public:
-  End(World& world, uint8_t number) : world_(world), protocol(*this, Slot{number}, 0) {
+  End(World& world, uint8_t number) : world_(world), protocol(*this, PeerId{number}, 0) {
     path.route.header.destination.bytes[0] = 3 - number;
   }
 
@@ -52,8 +52,9 @@ class End final : public Protocol::Host {
     return Admission::kAdmitted;
   }
   void send(const cm::CmPath& /*path*/, const CmMessage& message) override;
-  void leave_will(const cm::CmPath& /*path*/, proto::CommId key, const std::optional<CmMessage>& will) override {
-    will ? void(wills.insert(key)) : void(wills.erase(key));
+  void send_at_death(const cm::CmPath& /*path*/, proto::CommId key,
+                     const std::optional<CmMessage>& mad_at_death) override {
+    mad_at_death ? void(mads_at_death.insert(key)) : void(mads_at_death.erase(key));
   }
   void on_unexpected(const CmMessage& /*message*/) override {}
 
@@ -61,7 +62,7 @@ class End final : public Protocol::Host {
   Protocol protocol;
   cm::CmPath path{};
   std::deque<Program> programs;
-  std::set<proto::CommId> wills;
+  std::set<proto::CommId> mads_at_death;
 };
 
 class World {
@@ -176,7 +177,7 @@ TEST(CmSimulation, BothSidesAlwaysAgreeAndNothingIsLeft) {
     world.settle();
     EXPECT_TRUE(connections_of(world.server).empty());
     EXPECT_EQ(world.client.protocol.size() + world.server.protocol.size(), 0U);
-    EXPECT_EQ(world.client.wills.size() + world.server.wills.size(), 0U);
+    EXPECT_EQ(world.client.mads_at_death.size() + world.server.mads_at_death.size(), 0U);
   }
   EXPECT_EQ(connected, kSeeds / 2);
   using enum CmKind;

@@ -22,8 +22,8 @@ class Program final : public cm::Protocol::Host, public cm::Party {
     return Admission::kAdmitted;
   }
   void send(const cm::CmPath& /*path*/, const proto::CmMessage& message) override { proto::encode(message); }
-  void leave_will(const cm::CmPath& /*path*/, proto::CommId /*key*/,
-                  const std::optional<proto::CmMessage>& /*will*/) override {}
+  void send_at_death(const cm::CmPath& /*path*/, proto::CommId /*key*/,
+                     const std::optional<proto::CmMessage>& /*will*/) override {}
   void on_unexpected(const proto::CmMessage& /*message*/) override {}
 };
 
@@ -31,7 +31,7 @@ class Program final : public cm::Protocol::Host, public cm::Party {
 
 void run(Input input) {
   Program program;
-  cm::Protocol protocol{program, Slot{1}, 0};
+  cm::Protocol protocol{program, PeerId{1}, 0};
   Instant now{};
   while (!input.empty()) {
     const uint8_t step = input.byte();

@@ -4,7 +4,7 @@
 
 #include "abi/rdmacm/calls.h"
 #include "fuzz/input.h"
-#include "inspect/admin/inquiry.h"
+#include "inspect/admin/admin_socket.h"
 #include "link/holder/holder.h"
 #include "verbs/process.h"
 
@@ -37,7 +37,7 @@ class Program {
   }
 
   static std::string socket_named(std::string_view prefix) {
-    return fmt::format("{}{}", prefix, index_of(verbs::running_adapter()->nic().self().slot()));
+    return fmt::format("{}{}", prefix, index_of(verbs::current_runtime()->engine().self().peer_id()));
   }
 
   void turn_requests_down() {
@@ -64,8 +64,8 @@ Message sound_letter() {
                            .senders_gid = kLoopback,
                            .receivers_gid = kLoopback};
   write_ip_header({kLoopback, kLoopback, kPort + 1}, request);
-  return message_of(cm::Letter{
-      cm::Letter::Kind::kLocal, {}, 0, {{kLoopback, kLoopback}}, proto::kMadPacketBytes, encode(request, Psn{0})});
+  return message_of(cm::LocalMad{
+      cm::LocalMad::Kind::kLocal, {}, 0, {{kLoopback, kLoopback}}, proto::kMadPacketBytes, encode(request, Psn{0})});
 }
 
 // Up to three messages, each a sound one with changes, and now and then of another length. The other side has acted

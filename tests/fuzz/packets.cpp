@@ -8,11 +8,11 @@ namespace {
 constexpr uint32_t kLanes = 8;
 constexpr size_t kGranted = size_t{kLanes} * roce::kLongest;
 
-engine::Nic& the_nic() {
+engine::Engine& the_nic() {
   static std::mutex control;
-  static engine::Nic nic{control, mem::SharedPages::Policy::kNever, {}};
+  static engine::Engine engine{control, mem::SharedPages::Policy::kNever, {}};
   diag::direct_output("", true);
-  return nic;
+  return engine;
 }
 
 void deliver(roce::End& end, proto::Packet packet, Instant now) {
@@ -27,11 +27,11 @@ void deliver(roce::End& end, proto::Packet packet, Instant now) {
 }  // namespace
 
 void run(Input input) {
-  engine::Nic& nic = the_nic();
+  engine::Engine& engine = the_nic();
   roce::Network network{0, {100, 0, 0, 0}};
   const bool reliable = input.byte() % 4 != 0;
-  roce::End end{nic, network, 1, 2, reliable ? IBV_QPT_RC : IBV_QPT_UC};
-  nic.segment().keys[engine::key_index(end.key)].length = kGranted;
+  roce::End end{engine, network, 1, 2, reliable ? IBV_QPT_RC : IBV_QPT_UC};
+  engine.shared().keys[engine::key_index(end.key)].length = kGranted;
   constexpr auto kRequests =
       std::to_array<uint8_t>({IBV_WR_SEND, IBV_WR_RDMA_WRITE, IBV_WR_RDMA_READ, IBV_WR_ATOMIC_FETCH_AND_ADD});
   for (uint32_t lane = 0; lane < kLanes / 2; ++lane) {
@@ -47,8 +47,8 @@ void run(Input input) {
   const bool stayed_inside =
       std::ranges::all_of(end.lane(kLanes, roce::kLongest), [](std::byte byte) { return byte == std::byte{}; });
   if (end.completions().size() > kLanes || !stayed_inside) std::abort();
-  nic.keys().withdraw(end.key);
-  nic.keys().release(end.key);
+  engine.keys().withdraw(end.key);
+  engine.keys().release(end.key);
 }
 
 }  // namespace uroce::fuzz

@@ -55,16 +55,16 @@ class Network final : public link::PacketSink {
   Bytes staged_;
 };
 
-inline engine::QpContext& connected_context(engine::Nic& nic, uint16_t index, uint16_t peer, ibv_qp_type type,
+inline engine::QpContext& connected_context(engine::Engine& engine, uint16_t index, uint16_t peer, ibv_qp_type type,
                                             uint16_t cq) {
-  engine::QpContext& qp = *std::construct_at(&nic.segment().qps[index]);
+  engine::QpContext& qp = *std::construct_at(&engine.shared().qps[index]);
   qp.state = IBV_QPS_RTS;
   qp.type = type;
-  qp.qpn = {nic.self().slot(), index};
+  qp.qpn = {engine.self().peer_id(), index};
   qp.pd = kPd;
-  qp.inbox = {nic.segment().offset_of(&qp.receives), kPd, cq, 0};
+  qp.inbox = {engine.shared().offset_of(&qp.receives), kPd, cq, 0};
   qp.attr = {.path_mtu = IBV_MTU_256,
-             .dest_qp_num = QueueNumber{nic.self().slot(), peer}.raw(),
+             .dest_qp_num = QueueNumber{engine.self().peer_id(), peer}.raw(),
              .qp_access_flags = kRights,
              .max_rd_atomic = 4,
              .max_dest_rd_atomic = 4,
@@ -77,28 +77,28 @@ inline engine::QpContext& connected_context(engine::Nic& nic, uint16_t index, ui
 }
 
 struct End {
-  End(engine::Nic& nic, Network& network, uint16_t index, uint16_t peer, ibv_qp_type type)
+  End(engine::Engine& engine, Network& network, uint16_t index, uint16_t peer, ibv_qp_type type)
       : memory(Mapping::anonymous(kDepth * kLongest)),
-        key(nic.keys().reserve(engine::KeyKind::kRegion, kPd)),
-        cq(nic, 2 * kDepth, false),
-        qp(connected_context(nic, index, peer, type, cq.index())),
-        sends(nic.self(), nic.heap(), qp.qpn, cq.context(), {kDepth, 0, 1, 0, 0}, tally),
-        receives(nic.self(), nic.heap(), qp.receives, engine::ReceiveQueue::Order::kAsPosted, kDepth, 1),
-        requester(nic, qp, sends, network),
-        responder(nic, qp, {nic.self().slot(), engine::Stripe{0}}, network) {
-    nic.keys().grant(key, {engine::KeyKind::kRegion,
-                           kPd,
-                           kRights | engine::kAccessLocalRead,
-                           0,
-                           memory.size(),
-                           address_of(memory.data()),
-                           {}});
+        key(engine.keys().reserve(engine::KeyKind::kRegion, kPd)),
+        cq(engine, 2 * kDepth, false),
+        qp(connected_context(engine, index, peer, type, cq.index())),
+        sends(engine.self(), engine.heap(), qp.qpn, cq.context(), {kDepth, 0, 1, 0, 0}, counters),
+        receives(engine.self(), engine.heap(), qp.receives, engine::ReceiveQueue::Order::kAsPosted, kDepth, 1),
+        requester(engine, qp, sends, network),
+        responder(engine, qp, {engine.self().peer_id(), engine::Shard{0}}, network) {
+    engine.keys().grant(key, {engine::KeyKind::kRegion,
+                              kPd,
+                              kRights | engine::kAccessLocalRead,
+                              0,
+                              memory.size(),
+                              address_of(memory.data()),
+                              {}});
     requester.start_at(qp.expected_psn);
   }
 
   std::span<std::byte> lane(size_t index, size_t size) const { return {memory.data() + index * kLongest, size}; }
   void post(uint32_t lane_index, uint8_t opcode, uint32_t length, uint32_t rkey) {
-    engine::SendEntry& entry = sends.past_end(0);
+    engine::SendWqe& entry = sends.past_end(0);
     entry = {.wr_id = lane_index, .length = length, .opcode = opcode, .flags = IBV_SEND_SIGNALED, .sge_count = 1};
     const bool atomic = entry.info().is_atomic();
     entry.remote = {atomic ? 0 : uint64_t{lane_index} * kLongest, 1, 0, rkey, QueueNumber{0}};
@@ -119,7 +119,7 @@ struct End {
   uint32_t key;
   engine::CompletionQueue cq;
   engine::QpContext& qp;
-  diag::Tally tally;
+  diag::Counters counters;
   engine::SendQueue sends;
   engine::ReceiveQueue receives;
   Requester requester;

@@ -9,7 +9,7 @@ namespace {
 
 TEST(Heap, BlocksAreZeroedAndApartAndMergeAgain) {
   const Mapping memory = Mapping::shared(make_sparse_file("test", kSegmentBytes).get(), kSegmentBytes);
-  Heap heap{*reinterpret_cast<Segment*>(memory.data())};
+  Heap heap{*reinterpret_cast<SharedMemory*>(memory.data())};
   std::mt19937 random{1};
   std::vector<Heap::Block> blocks(50);
   for (int step = 0; step < 2000; ++step) {
@@ -18,9 +18,9 @@ TEST(Heap, BlocksAreZeroedAndApartAndMergeAgain) {
     ASSERT_EQ(std::count(block.get(), block.get() + size, std::byte{}), size);
     std::fill_n(block.get(), size, std::byte{1});
   }
-  EXPECT_THROW(heap.allocate(kSegmentBytes - sizeof(Segment)), std::system_error);
+  EXPECT_THROW(heap.allocate(kSegmentBytes - sizeof(SharedMemory)), std::system_error);
   blocks.clear();
-  EXPECT_NO_THROW(heap.allocate(kSegmentBytes - sizeof(Segment)));
+  EXPECT_NO_THROW(heap.allocate(kSegmentBytes - sizeof(SharedMemory)));
 }
 
 }  // namespace

@@ -11,7 +11,7 @@ namespace {
 
 struct World {
   World(uint64_t seed, Weather weather, ibv_qp_type type = IBV_QPT_RC)
-      : network(seed, weather), a(nic, network, 1, 2, type), b(nic, network, 2, 1, type) {
+      : network(seed, weather), a(engine, network, 1, 2, type), b(engine, network, 2, 1, type) {
     diag::direct_output("", true);
     std::mt19937_64 random{seed};
     for (const End* end : {&a, &b})
@@ -41,7 +41,7 @@ struct World {
   }
 
   std::mutex control;
-  engine::Nic nic{control, mem::SharedPages::Policy::kNever, {}};
+  engine::Engine engine{control, mem::SharedPages::Policy::kNever, {}};
   Network network;
   End a;
   End b;
@@ -127,11 +127,11 @@ TEST(Simulation, ACongestionNoticeHalvesWhatIsInFlight) {
   World world{0, {}};
   for (uint32_t lane = 0; lane < kDepth; ++lane) world.a.post(lane, IBV_WR_RDMA_WRITE, kLongest, world.b.key);
   world.step();
-  EXPECT_EQ(world.network.sent, Window::kMostPackets);
+  EXPECT_EQ(world.network.sent, CongestionWindow::kMostPackets);
   world.a.requester.on_congestion();
   world.a.requester.on_congestion();  // The same congestion.
   while (world.network.now < Instant{} + 100us) world.step();
-  EXPECT_NEAR(world.a.requester.next_psn().ahead_of(world.b.qp.expected_psn), Window::kMostPackets / 2.0, 16);
+  EXPECT_NEAR(world.a.requester.next_psn().ahead_of(world.b.qp.expected_psn), CongestionWindow::kMostPackets / 2.0, 16);
 }
 
 }  // namespace

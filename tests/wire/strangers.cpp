@@ -143,7 +143,7 @@ TEST(Strangers, BadPacketsAreCountedAndDropped) {
     EXPECT_TRUE(peer.hears_nothing());
     EXPECT_TRUE(holds(target.pages, Bytes(4 * kPage)));
     peer.send(good);
-    EXPECT_EQ(peer.answer().syndrome, proto::Syndrome::kAck);
+    EXPECT_EQ(peer.answer().syndrome, proto::AethSyndrome::kAck);
     side.expect_explained("bad-packet");
   });
 }
@@ -153,9 +153,9 @@ TEST(Strangers, ARequestThatBreaksTheRulesIsNaked) {
     uint8_t opcode;
     uint32_t length;
     size_t payload_bytes;
-    proto::Syndrome syndrome;
+    proto::AethSyndrome syndrome;
   };
-  using enum proto::Syndrome;
+  using enum proto::AethSyndrome;
   with_stranger([](Side& side, Stranger& peer) {
     for (const Case& bad : {Case{kWriteMiddle, 0, 1024, kInvalidRequest},
                             {kWriteOnly, 8, 16, kInvalidRequest},
@@ -181,7 +181,7 @@ TEST(Strangers, AGapIsNakedOnceAndDuplicatesAreAnsweredButNotRun) {
     const Target target{side};
     for (const uint32_t psn : {kPsn + 1, kPsn + 2}) peer.send(target.request(kFetchAdd, psn));
     const Packet nak = peer.answer();
-    EXPECT_EQ(std::pair(nak.syndrome, nak.psn.raw()), std::pair(proto::Syndrome::kSequenceError, kPsn));
+    EXPECT_EQ(std::pair(nak.syndrome, nak.psn.raw()), std::pair(proto::AethSyndrome::kSequenceError, kPsn));
     EXPECT_TRUE(peer.hears_nothing());
     for (const uint32_t psn : {kPsn, kPsn + 1, kPsn, kPsn + 1}) {
       peer.send(target.request(kFetchAdd, psn));

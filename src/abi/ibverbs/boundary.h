@@ -35,7 +35,8 @@ int zero_or_errno(const char* call, Work work) noexcept {
   const verbs::ControlLock lock;
   try {
     verbs::devices();  // The faults come with the settings. librdmacm's calls have met them on their way in.
-    if (const int error = fault::is_watching() && std::string_view{call}.starts_with("ibv_") ? injected_error(call) : 0)
+    if (const int error =
+            fault::hooks_enabled() && std::string_view{call}.starts_with("ibv_") ? injected_error(call) : 0)
       return error;
     work();
     return 0;
@@ -58,7 +59,7 @@ auto pointer_or_null(const char* call, Work work) noexcept {
 
 template <class T>
 T& find(const typename T::Public* pointer) {
-  return verbs::adapter().objects().find<T>(pointer);
+  return verbs::runtime().objects().find<T>(pointer);
 }
 
 // An imported PD has a context of its own.
@@ -67,21 +68,21 @@ verbs::Context& context_of(const ibv_pd* pd);
 template <class T, class... Args>
 auto* create(const char* call, ibv_context* context, Args&&... args) noexcept {
   return pointer_or_null(call,
-                         [&] { return verbs::adapter().objects().create<T>(verbs::Context::find(context), args...); });
+                         [&] { return verbs::runtime().objects().create<T>(verbs::Context::find(context), args...); });
 }
 
 template <class T, class... Args>
 auto* create_on_pd(const char* call, ibv_pd* pd, Args&&... args) noexcept {
-  return pointer_or_null(call, [&] { return verbs::adapter().objects().create<T>(context_of(pd), pd, args...); });
+  return pointer_or_null(call, [&] { return verbs::runtime().objects().create<T>(context_of(pd), pd, args...); });
 }
 
 template <class T>
 int destroy(const char* call, const typename T::Public* pointer) noexcept {
-  return zero_or_errno(call, [&] { verbs::adapter().objects().destroy<T>(pointer); });
+  return zero_or_errno(call, [&] { verbs::runtime().objects().destroy<T>(pointer); });
 }
 
 inline void unimport(const char* call, const void* pointer) noexcept {
-  zero_or_errno(call, [&] { verbs::adapter().objects().forget_alias(pointer); });
+  zero_or_errno(call, [&] { verbs::runtime().objects().forget_alias(pointer); });
 }
 
 [[gnu::cold]] Status inherited() noexcept;

@@ -11,14 +11,14 @@ namespace {
 
 // A CQ of a failed device can still be polled and armed: its flushes have to come out.
 int objection_to_cq(const char* call, ibv_cq* cq) {
-  if (const int error = fault::is_watching() ? objection_to(call, cq, Cq::kName, nullptr) : 0) return error;
+  if (const int error = fault::hooks_enabled() ? objection_to(call, cq, Cq::kName, nullptr) : 0) return error;
   return Cq::of(cq).inherited() ? failed(call, inherited()) : 0;
 }
 
 int poll_cq(ibv_cq* pointer, int count, ibv_wc* completions) noexcept {
   Cq& cq = Cq::of(pointer);
   const std::span room{completions, static_cast<size_t>(std::max(count, 0))};
-  if (!fault::is_watching() && !cq.inherited()) [[likely]]
+  if (!fault::hooks_enabled() && !cq.inherited()) [[likely]]
     return cq.poll(room);
   if (const int error = objection_to_cq("ibv_poll_cq", pointer); error != 0) return -std::abs(error);
   const int found = cq.poll(room);
@@ -37,7 +37,7 @@ Cq::Cursor& cursor(ibv_cq_ex* cq) { return static_cast<Cq*>(cq)->cursor(); }
 int next_poll(ibv_cq_ex* cq) noexcept {
   Cq::Cursor& found = cursor(cq);
   if (static_cast<Cq*>(cq)->poll({&found.wc, 1}, &found.timestamp) == 0) return ENOENT;  // An answer.
-  if (fault::is_watching()) [[unlikely]]
+  if (fault::hooks_enabled()) [[unlikely]]
     note_completions(*static_cast<Cq*>(cq), {&found.wc, 1});
   cq->wr_id = found.wc.wr_id;
   cq->status = found.wc.status;

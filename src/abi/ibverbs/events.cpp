@@ -9,7 +9,7 @@ namespace {
 
 template <class Event>
 int next_event(const char* call, verbs::EventQueue<Event>& queue, Event& event) {
-  if (fault::is_watching() && abi::injected_error(call) != 0) return -1;
+  if (fault::hooks_enabled() && abi::injected_error(call) != 0) return -1;
   for (uint64_t count = 0; read(queue.descriptor(), &count, sizeof count) == sizeof count;) {
     if (const auto next = queue.pop()) {
       event = *next;

@@ -14,8 +14,8 @@ UROCE_EXPORT bool uroce_find_path(const char* path, bool follow, verbs::SysfsEnt
 }
 
 UROCE_EXPORT void uroce_before_discard(void* address, size_t size) noexcept {
-  verbs::Adapter* adapter = verbs::running_adapter();
-  const mem::Arena* arena = adapter == nullptr ? nullptr : adapter->nic().pages().arena();
+  verbs::Runtime* runtime = verbs::current_runtime();
+  const mem::Arena* arena = runtime == nullptr ? nullptr : runtime->engine().pages().arena();
   const uint64_t begin = address_of(address);
   if (arena != nullptr && begin % page_size() == 0) arena->detach({begin, begin + round_up(size, page_size())});
 }

@@ -22,7 +22,7 @@ Status check_postable(ibv_qp* qp) {
 int objection_to_post(const char* call, ibv_qp* qp) { return objection_to(call, qp, Qp::kName, qp->context); }
 
 int post_send(ibv_qp* qp, ibv_send_wr* wr, ibv_send_wr** bad_wr) noexcept {
-  if (fault::is_watching()) [[unlikely]] {
+  if (fault::hooks_enabled()) [[unlikely]] {
     int error = objection_to_post("ibv_post_send", qp);
     if (error == 0) error = objection_to_handles(qp, wr);
     if (error != 0) return refused_whole(error, wr, bad_wr);
@@ -37,14 +37,14 @@ int post_recv(ibv_qp* qp, ibv_recv_wr* wr, ibv_recv_wr** bad_wr) noexcept {
     const Status status = check_postable(qp);
     return status.ok() ? Qp::of(qp).post_receives(wr) : status;
   };
-  if (fault::is_watching()) [[unlikely]]
+  if (fault::hooks_enabled()) [[unlikely]]
     return receive_watched({"ibv_post_recv", qp, Qp::kName, qp->context, __builtin_return_address(0)}, post, wr,
                            bad_wr);
   return result_of_post("ibv_post_recv", post(), wr, bad_wr);
 }
 
 int bind_mw(ibv_qp* qp, ibv_mw* mw, ibv_mw_bind* bind) noexcept {
-  if (const int error = fault::is_watching() ? objection_to_post("ibv_bind_mw", qp) : 0) return error;
+  if (const int error = fault::hooks_enabled() ? objection_to_post("ibv_bind_mw", qp) : 0) return error;
   ibv_send_wr request{};
   request.wr_id = bind->wr_id;
   request.opcode = IBV_WR_BIND_MW;

@@ -12,7 +12,7 @@ namespace {
 int post_srq_recv(ibv_srq* pointer, ibv_recv_wr* wr, ibv_recv_wr** bad_wr) noexcept {
   Srq& srq = *static_cast<Srq*>(pointer);
   const auto post = [&] { return srq.inherited() ? inherited() : srq.post(wr); };
-  if (fault::is_watching()) [[unlikely]]
+  if (fault::hooks_enabled()) [[unlikely]]
     return receive_watched({"ibv_post_srq_recv", pointer, Srq::kName, pointer->context, __builtin_return_address(0)},
                            post, wr, bad_wr);
   return result_of_post("ibv_post_srq_recv", post(), wr, bad_wr);

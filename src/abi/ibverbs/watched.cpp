@@ -9,14 +9,14 @@ namespace uroce::abi {
 namespace {
 
 inspect::Audit* running_audit() {
-  return verbs::running_adapter() != nullptr ? verbs::running_adapter()->audit() : nullptr;
+  return verbs::current_runtime() != nullptr ? verbs::current_runtime()->audit() : nullptr;
 }
 
 // A receive is decided by its sender, so its fault can strike only here. What had arrived behind it is flushed.
 void apply_receive_faults(verbs::Cq& cq, ibv_wc& wc) {
-  engine::Nic& nic = cq.owner().nic();
+  engine::Engine& engine = cq.owner().engine();
   const QueueNumber qpn{wc.qp_num};
-  engine::QpContext& qp = nic.segment().qps[qpn.index()];
+  engine::QpContext& qp = engine.shared().qps[qpn.index()];
   if (wc.status != IBV_WC_SUCCESS || (wc.opcode & IBV_WC_RECV) == 0 || qp.qpn != qpn) return;
   if (qp.receive_failed) {
     wc.status = IBV_WC_WR_FLUSH_ERR;
@@ -25,8 +25,8 @@ void apply_receive_faults(verbs::Cq& cq, ibv_wc& wc) {
                  {{cq.owner().device().name, qp.order, qpn, "RECV"}, "receive", ++qp.receives_polled})) {
     wc.status = static_cast<ibv_wc_status>(fault->status);
     qp.receive_failed = true;
-    engine::record_failure(nic.self(), qp, reject(rule::kFaultInjected, "{}", std::string_view{fault->text}), true);
-    engine::fail_qp(nic.self(), qp);
+    engine::record_failure(engine.self(), qp, reject(rule::kFaultInjected, "{}", std::string_view{fault->text}), true);
+    engine::fail_qp(engine.self(), qp);
   }
 }
 
@@ -38,14 +38,14 @@ int injected_error(const char* call) noexcept {
 }
 
 int objection_to(const char* call, const void* object, std::string_view name, ibv_context* working_on) noexcept {
-  Status status = running_audit() != nullptr ? running_audit()->graveyard().check_alive(object, name) : Status{};
+  Status status = running_audit() != nullptr ? running_audit()->quarantine().check_alive(object, name) : Status{};
   if (status.ok() && working_on != nullptr) status = verbs::Context::of(working_on).device().check_working();
   return status.ok() ? injected_error(call) : failed(call, status);
 }
 
 int objection_to_handles(const ibv_qp* qp, const ibv_send_wr* wr) noexcept {
   for (; running_audit() != nullptr && qp->qp_type == IBV_QPT_UD && wr != nullptr; wr = wr->next) {
-    if (const Status status = running_audit()->graveyard().check_alive(wr->wr.ud.ah, verbs::Ah::kName); !status.ok())
+    if (const Status status = running_audit()->quarantine().check_alive(wr->wr.ud.ah, verbs::Ah::kName); !status.ok())
       return failed("ibv_post_send", status);
   }
   return 0;

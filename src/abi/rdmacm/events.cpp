@@ -32,8 +32,8 @@ void attach_to_group(cm::Event& event) {
 void meet_receivers(const cm::Event& event) {
   if (event.id->qp_type != IBV_QPT_UD || event.param.ud.qp_num == 0) return;
   const QueueNumber qpn{event.param.ud.qp_num};
-  const std::array one{qpn.slot()};
-  verbs::adapter().await_contact(qpn == kMulticastQpn ? std::span<const Slot>{kAllSlots} : one);
+  const std::array one{qpn.peer_id()};
+  verbs::runtime().await_contact(qpn == kMulticastQpn ? std::span<const PeerId>{kAllPeerIds} : one);
 }
 
 // Leaves `taken` null if there is nothing for the program after all.

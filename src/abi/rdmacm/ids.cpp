@@ -104,7 +104,7 @@ bool uroce_fails_call(const char* call) noexcept {
       return false;  // The call itself will say what is wrong.
     }
   }
-  return fault::is_watching() && abi::injected_error(call) != 0;
+  return fault::hooks_enabled() && abi::injected_error(call) != 0;
 }
 
 int uroce_refuse_rsocket(const char* call) {

@@ -55,8 +55,8 @@ bool CmBinding::covers(const proto::Gid& destination) const {
   return is_wildcard() ? also_ipv4 || address.is_ipv4() == destination.is_ipv4() : address == destination;
 }
 
-CmPorts::CmPorts(Slot slot)
-    : slot_(slot), file_(checked(open("/proc/self/ns/net", O_RDONLY | O_CLOEXEC), "/proc/self/ns/net")) {}
+CmPorts::CmPorts(PeerId peer_id)
+    : peer_id_(peer_id), file_(checked(open("/proc/self/ns/net", O_RDONLY | O_CLOEXEC), "/proc/self/ns/net")) {}
 
 void CmPorts::set_lock(uint64_t offset, short type) const {
   const struct flock lock { type, SEEK_SET, static_cast<off_t>(offset), 1, 0 };
@@ -81,7 +81,7 @@ std::vector<uint64_t> CmPorts::offsets_of(const CmBinding& binding, Use use) con
   std::vector<uint64_t> offsets;
   for (const bool ipv4 : families_of(binding)) {
     offsets.push_back(family_offset(binding.space, binding.port, use, ipv4) +
-                      (binding.is_wildcard() ? 0 : address_offset(binding.address)) + 2 * index_of(slot_));
+                      (binding.is_wildcard() ? 0 : address_offset(binding.address)) + 2 * index_of(peer_id_));
   }
   return offsets;
 }
@@ -113,16 +113,16 @@ void CmPorts::remove(const std::vector<uint64_t>& offsets, bool locked) {
   }
 }
 
-Slot CmPorts::listener_for(const proto::CmMessage& request) const {
+PeerId CmPorts::listener_for(const proto::CmMessage& request) const {
   const auto header = proto::read_ip_header(request);
-  if (!header || request.service >> 32 != 0) return Slot::kNone;
+  if (!header || request.service >> 32 != 0) return PeerId::kNone;
   const uint64_t family =
       family_offset(request.service >> 16, request.service, Use::kListening, header->destination.is_ipv4());
   for (const Range range : {Range{family + address_offset(header->destination), kOneAddress}, {family, kOneAddress}}) {
-    if (own_claim_in(range)) return slot_;
-    if (const auto offset = others_claim_in(range)) return static_cast<Slot>(*offset / 2);
+    if (own_claim_in(range)) return peer_id_;
+    if (const auto offset = others_claim_in(range)) return static_cast<PeerId>(*offset / 2);
   }
-  return Slot::kNone;
+  return PeerId::kNone;
 }
 
 bool CmPorts::does_another_user_listen(uint16_t space, uint16_t port, const proto::Gid& destination) const {

@@ -46,10 +46,10 @@ class CmPorts : Immovable {
     bool locked_ = false;
   };
 
-  explicit CmPorts(Slot slot);
+  explicit CmPorts(PeerId peer_id);
 
-  // The process that listens for this request, or Slot::kNone.
-  Slot listener_for(const proto::CmMessage& request) const;
+  // The process that listens for this request, or PeerId::kNone.
+  PeerId listener_for(const proto::CmMessage& request) const;
   // Slow: for an explanation.
   bool does_another_user_listen(uint16_t space, uint16_t port, const proto::Gid& destination) const;
   // In the child of a fork: the claims stay the parent's alone.
@@ -69,7 +69,7 @@ class CmPorts : Immovable {
   std::vector<uint64_t> offsets_of(const CmBinding& binding, Use use) const;
   bool take_block();
 
-  Slot slot_;
+  PeerId peer_id_;
   Fd file_;
   std::multiset<uint64_t> own_;
   std::vector<uint16_t> outgoing_ports_;

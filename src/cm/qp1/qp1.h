@@ -5,7 +5,7 @@
 #include <optional>
 
 #include "cm/qp1/cm_ports.h"
-#include "cm/qp1/mailroom.h"
+#include "cm/qp1/mad_relay.h"
 #include "link/raw_link.h"
 #include "transport/roce/wire.h"
 
@@ -14,11 +14,11 @@ namespace uroce::cm {
 // How the messages of one connection travel.
 struct CmPath {
   engine::Route route;
-  Slot peer;  // Where it is not on the wire.
+  PeerId peer;  // Where it is not on the wire.
 };
 
-// The process that a message is for. Slot::kNone if nobody listens, or if the message does not say.
-Slot addressee_of(const proto::CmMessage& message, const CmPorts& ports);
+// The process that a message is for. PeerId::kNone if nobody listens, or if the message does not say.
+PeerId addressee_of(const proto::CmMessage& message, const CmPorts& ports);
 
 // Everything needs the control lock.
 class Qp1 : Immovable {
@@ -26,7 +26,7 @@ class Qp1 : Immovable {
   // The path leads back to the sender.
   using Handler = std::function<void(const proto::CmMessage&, const CmPath&)>;
 
-  Qp1(engine::Nic& nic, roce::Wire& wire, const CmPorts& ports, Handler on_message);
+  Qp1(engine::Engine& engine, roce::Wire& wire, const CmPorts& ports, Handler on_message);
 
   // Each refuses with an explanation.
   CmPath plan(engine::Route route, const proto::CmMessage& request);
@@ -34,19 +34,19 @@ class Qp1 : Immovable {
 
   void send(const CmPath& path, const proto::CmMessage& message);
   // Has `message` sent if this process dies. An empty one revokes the last.
-  void leave_will(const CmPath& path, proto::CommId key, const std::optional<proto::CmMessage>& message);
+  void send_at_death(const CmPath& path, proto::CommId key, const std::optional<proto::CmMessage>& message);
 
  private:
-  Letter letter_for(const CmPath& path, Letter::Kind kind, const proto::CmMessage& message);
+  LocalMad local_mad_for(const CmPath& path, LocalMad::Kind kind, const proto::CmMessage& message);
   void open_raw_link();
-  void on_letter(Letter& letter);
+  void on_local_mad(LocalMad& local_mad);
   void on_packet(link::Arrival& arrival, bool on_wire, bool everyone_gets_it);
 
-  engine::Nic& nic_;
+  engine::Engine& engine_;
   roce::Wire& wire_;
   const CmPorts& ports_;
   Handler on_message_;
-  Mailroom mailroom_;
+  MadRelay relay_;
   std::optional<link::RawLink> raw_;
   Psn next_psn_{0};
 };

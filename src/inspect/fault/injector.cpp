@@ -1,7 +1,7 @@
 #include "inspect/fault/injector.h"
 
 #include "diag/explain.h"
-#include "diag/ledger.h"
+#include "diag/report_memory.h"
 
 namespace uroce::fault {
 namespace {
@@ -48,7 +48,7 @@ void Injector::add(const std::vector<Spec>& specs, uint64_t seed, bool from_laun
   for (size_t index = 0; index < specs.size(); ++index) {
     faults_.push_back({specs[index], mixed(seed, index), from_launcher ? index : diag::kMostFaults,
                        started_ ? Clock::now() : kNever});
-    if (specs[index].kind != Kind::kCapsQuery) watching = true;
+    if (specs[index].kind != Kind::kCapsQuery) hooks_on = true;
     if (is_about_packets(specs[index].kind)) has_packet_faults_ = true;
   }
 }
@@ -70,12 +70,12 @@ void Injector::start_clock() {
 
 void Injector::restart() {
   started_ = false;
-  for (Armed& armed : faults_) armed = {armed.spec, armed.salt, armed.ledger_index, kNever, 0, 0, armed.cleared};
+  for (Armed& armed : faults_) armed = {armed.spec, armed.salt, armed.report_memory_index, kNever, 0, 0, armed.cleared};
 }
 
 void Injector::count_firing(Armed& armed) {
   ++armed.fired;
-  if (diag::Ledger* ledger = diag::ledger()) ++ledger->fired.at(armed.ledger_index);
+  if (diag::ReportMemory* report_memory = diag::report_memory()) ++report_memory->fired.at(armed.report_memory_index);
 }
 
 void Injector::note_fired(Kind kind) {
@@ -123,19 +123,19 @@ const diag::CallSite::Name& Injector::name_of(const diag::CallSite& site, std::s
   const auto [known, added] = sites_.try_emplace({function, site});
   if (!added) return known->second;
   known->second = site.name();
-  diag::Ledger* ledger = diag::ledger();
-  if (ledger == nullptr || !ledger->wants_calls || !can_fail(function)) return known->second;
-  if (const uint32_t index = ledger->calls_made++; index < ledger->calls.size()) {
-    ledger->calls[index].name.assign(function);
-    ledger->calls[index].site.assign(known->second.place);
-    ledger->calls[index].description.assign(known->second.description);
+  diag::ReportMemory* report_memory = diag::report_memory();
+  if (report_memory == nullptr || !report_memory->wants_calls || !can_fail(function)) return known->second;
+  if (const uint32_t index = report_memory->calls_made++; index < report_memory->calls.size()) {
+    report_memory->calls[index].name.assign(function);
+    report_memory->calls[index].site.assign(known->second.place);
+    report_memory->calls[index].description.assign(known->second.description);
   }
   return known->second;
 }
 
 int Injector::error_for_call(std::string_view function) {
   const std::lock_guard lock{mutex_};
-  if (diag::ledger() != nullptr && diag::ledger()->wants_calls) name_of(diag::CallSite::here(), function);
+  if (diag::report_memory() != nullptr && diag::report_memory()->wants_calls) name_of(diag::CallSite::here(), function);
   int error = 0;
   for (Armed& armed : faults_) {
     const Spec& spec = armed.spec;
@@ -161,7 +161,7 @@ bool Injector::count_request(const Occasion& occasion) {
   return due;
 }
 
-// Only the progress thread calls this and add(), so the list stands still while the lock is let go.
+// Only the engine thread calls this and add(), so the list stands still while the lock is let go.
 Instant Injector::run_incidents(const std::function<bool(const Incident&)>& apply) {
   std::unique_lock lock{mutex_};
   Instant next = kNever;

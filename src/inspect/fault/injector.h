@@ -70,7 +70,7 @@ class Injector : Immovable {
   struct Armed {
     Spec spec;
     uint64_t salt;
-    size_t ledger_index;
+    size_t report_memory_index;
     Instant since = kNever;
     uint64_t seen = 0;
     uint64_t fired = 0;
@@ -92,8 +92,8 @@ class Injector : Immovable {
 };
 
 // Set for good under --strict, in a sweep, and by the first fault. It is all that the data path looks at.
-inline constinit std::atomic<bool> watching = false;
-inline bool is_watching() { return watching.load(std::memory_order_relaxed); }
+inline constinit std::atomic<bool> hooks_on = false;
+inline bool hooks_enabled() { return hooks_on.load(std::memory_order_relaxed); }
 
 // The one of this process, never destroyed.
 Injector& injector();

@@ -8,7 +8,7 @@
 #include <cstring>
 
 #include "base/words.h"
-#include "diag/ledger.h"
+#include "diag/report_memory.h"
 #include "diag/statuses.h"
 
 namespace uroce::fault {

@@ -18,7 +18,7 @@ void check_asked(uint64_t used, const char* what, uint64_t asked, const char* fi
           "only this NIC's rounding made room");
 }
 
-std::span<const ibv_sge> local_sges(engine::SendEntry& entry) {
+std::span<const ibv_sge> local_sges(engine::SendWqe& entry) {
   const bool has_some = !entry.has(IBV_SEND_INLINE) && (entry.info().carries_data() || entry.info().fetches());
   return {entry.sges(), has_some ? entry.sge_count : 0U};
 }
@@ -53,7 +53,7 @@ void Audit::add_srq(const ibv_srq* srq, PdId pd, const ibv_srq_attr& asked) {
 
 void Audit::add_qp(const ibv_qp* qp, const ibv_qp_cap& asked) {
   const std::lock_guard lock{mutex_};
-  const PdId pd = segment_.qps[QueueNumber{qp->qp_num}.index()].pd;
+  const PdId pd = shared_.qps[QueueNumber{qp->qp_num}.index()].pd;
   const void* receives_at = qp->srq != nullptr ? static_cast<const void*>(qp->srq) : qp;
   by_qpn_[qp->qp_num] = &(queues_[qp] = {pd, qp->qp_num, asked, qp->send_cq, qp->recv_cq, receives_at});
 }
@@ -79,9 +79,9 @@ void Audit::reset(const ibv_qp* qp) {
 void Audit::remove(const void* object) {
   const std::lock_guard lock{mutex_};
   cqs_.erase(static_cast<const ibv_cq*>(object));
-  if (auto node = queues_.extract(object)) {
-    clear(node.mapped());
-    by_qpn_.erase(node.mapped().qpn);
+  if (auto process = queues_.extract(object)) {
+    clear(process.mapped());
+    by_qpn_.erase(process.mapped().qpn);
   }
 }
 
@@ -97,8 +97,8 @@ void Audit::owe(const ibv_cq* cq, int64_t completions) {
 
 // Empty if the key does not cover it, or it is not mapped.
 std::span<std::byte> Audit::bytes_of(PdId pd, const ibv_sge& sge) const {
-  const engine::KeyEntry* key =
-      engine::look_up(segment_, {sge.lkey, engine::kAccessLocalRead, pd, QueueNumber{0}, sge.addr, sge.length});
+  const engine::Mkey* key =
+      engine::look_up(shared_, {sge.lkey, engine::kAccessLocalRead, pd, QueueNumber{0}, sge.addr, sge.length});
   if (key == nullptr || key->kind != engine::KeyKind::kRegion) return {};
   const uint64_t address = key->address + (sge.addr - key->iova);
   return {pointer_to(address), mem::fault_in({address, address + sge.length}, false) ? sge.length : 0};
@@ -114,7 +114,7 @@ std::optional<uint64_t> Audit::digest_of(PdId pd, std::span<const ibv_sge> sges)
   return digest | 1;
 }
 
-uint64_t Audit::on_send(const engine::QpContext& qp, engine::SendEntry& entry, uint32_t occupied) {
+uint64_t Audit::on_send(const engine::QpContext& qp, engine::SendWqe& entry, uint32_t occupied) {
   const std::lock_guard lock{mutex_};
   Queue& queue = *by_qpn_.at(qp.qpn.raw());
   const std::span sges = local_sges(entry);
@@ -130,11 +130,11 @@ uint64_t Audit::on_send(const engine::QpContext& qp, engine::SendEntry& entry, u
   return digest;
 }
 
-bool Audit::before_sending(const engine::QpContext& qp, engine::SendEntry& entry, uint64_t digest) {
+bool Audit::before_sending(const engine::QpContext& qp, engine::SendWqe& entry, uint64_t digest) {
   const std::lock_guard lock{mutex_};
   const std::span sges = local_sges(entry);
   for (const ibv_sge& sge : sges) {
-    const engine::KeyEntry& key = segment_.keys[engine::key_index(sge.lkey)];
+    const engine::Mkey& key = shared_.keys[engine::key_index(sge.lkey)];
     // A bad key fails the request in the usual way.
     if (key.key != sge.lkey || !is_pinned_region(key) || key.pd != qp.pd || !covers(key, sge.addr, sge.length) ||
         !bytes_of(qp.pd, sge).empty())
@@ -202,8 +202,8 @@ void Audit::finish_receive(Queue& queue, const Queue& qp, const ibv_wc& wc) {
   if (wc.status == IBV_WC_SUCCESS && wc.opcode == IBV_WC_RECV && !receive.sges.empty()) {
     const ibv_sge& first = receive.sges.front();
     const std::span bytes = bytes_of(queue.pd, first);
-    const engine::QpContext& context = segment_.qps[QueueNumber{qp.qpn}.index()];
-    if (bytes.empty() && segment_.keys[engine::key_index(first.lkey)].kind == engine::KeyKind::kRegion) {
+    const engine::QpContext& context = shared_.qps[QueueNumber{qp.qpn}.index()];
+    if (bytes.empty() && shared_.keys[engine::key_index(first.lkey)].kind == engine::KeyKind::kRegion) {
       explain(Origin::posted_from(receive.posted_from),
               reject(rule::kMemoryInUse, "its memory at {:#x} has been unmapped", first.addr),
               "receive {} on QP {:#x} got a message that nobody can read", wc.wr_id, qp.qpn);
@@ -234,7 +234,7 @@ void Audit::on_completion(ibv_wc& wc) {
 
 bool Audit::can_receive(const void* key, const Queue& queue) const {
   const auto is_live = [&](const Queue& qp) {
-    return engine::can_receive(segment_.qps[QueueNumber{qp.qpn}.index()].state);
+    return engine::can_receive(shared_.qps[QueueNumber{qp.qpn}.index()].state);
   };
   if (queue.qpn != 0) return is_live(queue);
   return std::ranges::any_of(by_qpn_,

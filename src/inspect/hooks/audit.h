@@ -8,13 +8,13 @@
 #include <unordered_map>
 
 #include "engine/send_queue.h"
-#include "inspect/hooks/graveyard.h"
+#include "inspect/hooks/quarantine.h"
 
 namespace uroce::inspect {
 
 class Audit : Immovable {
  public:
-  explicit Audit(engine::Segment& segment) : segment_(segment) {}
+  explicit Audit(engine::SharedMemory& shared) : shared_(shared) {}
 
   // With the sizes that the program asked for.
   void add_cq(const ibv_cq* cq, uint32_t entries);
@@ -25,9 +25,9 @@ class Audit : Immovable {
   void remove(const void* object);
 
   // Returns a digest of the data that it sends.
-  uint64_t on_send(const engine::QpContext& qp, engine::SendEntry& entry, uint32_t occupied);
+  uint64_t on_send(const engine::QpContext& qp, engine::SendWqe& entry, uint32_t occupied);
   // False if it cannot be carried out any more.
-  bool before_sending(const engine::QpContext& qp, engine::SendEntry& entry, uint64_t digest);
+  bool before_sending(const engine::QpContext& qp, engine::SendWqe& entry, uint64_t digest);
   // Held from posting a receive until on_receive, and around on_completion, which thus never comes first.
   std::mutex& polling() { return polling_; }
   // `queue` is the ibv_qp or the ibv_srq.
@@ -35,7 +35,7 @@ class Audit : Immovable {
   void on_completion(ibv_wc& wc);
   void on_deregistration(uint32_t lkey);
 
-  Graveyard& graveyard() { return graveyard_; }
+  Quarantine& quarantine() { return quarantine_; }
 
  private:
   struct Send {
@@ -78,14 +78,14 @@ class Audit : Immovable {
   void clear(Queue& queue);
   bool can_receive(const void* key, const Queue& queue) const;
 
-  engine::Segment& segment_;
+  engine::SharedMemory& shared_;
   std::mutex polling_;
   std::mutex mutex_;
   std::unordered_map<const void*, Queue> queues_;
   std::unordered_map<uint32_t, Queue*> by_qpn_;
   std::unordered_map<const ibv_cq*, CqUse> cqs_;
   std::map<uint64_t, Buffer> buffers_;  // Of outstanding receives, by address. No two overlap.
-  Graveyard graveyard_;
+  Quarantine quarantine_;
 };
 
 }  // namespace uroce::inspect

@@ -22,16 +22,17 @@ class Group {
   const Fd& own_socket() const { return members_[0].socket; }
 
   void relay_from(UdpReceiver& receiver, Relay& relay) const {
-    std::vector<Slot> slots;
+    std::vector<PeerId> peer_ids;
     for (const Member& member : members_) {
-      if (member.client != kNobody) slots.push_back(static_cast<Slot>(member.slot));
+      if (member.client != kNobody) peer_ids.push_back(static_cast<PeerId>(member.peer_id));
     }
-    receiver.receive(own_socket(), gid_, [&](Arrival& arrival) { relay.pass_on(arrival, interface_, slots); });
+    receiver.receive(own_socket(), gid_, [&](Arrival& arrival) { relay.pass_on(arrival, interface_, peer_ids); });
   }
 
-  const Fd& lend(int client, uint32_t slot) {
+  const Fd& lend(int client, uint32_t peer_id) {
     for (Member& member : members_) {
-      if (member.slot == slot) member.client = kNobody;  // The slot's earlier holder, whose end we have not yet read.
+      if (member.peer_id == peer_id)
+        member.client = kNobody;  // The slot's earlier holder, whose end we have not yet read.
     }
     size_t index = 1;
     while (index < members_.size() && members_[index].client != kNobody) ++index;
@@ -40,7 +41,7 @@ class Group {
     for (char byte = 0; recv(member.socket.get(), &byte, 1, 0) >= 0;) {
     }
     member.client = client;
-    member.slot = slot;
+    member.peer_id = peer_id;
     steer();
     return member.socket;
   }
@@ -60,7 +61,7 @@ class Group {
   struct Member {
     Fd socket;
     int client = kNobody;
-    uint32_t slot = 0;
+    uint32_t peer_id = 0;
   };
 
   void add_socket() {
@@ -72,7 +73,7 @@ class Group {
     std::vector<sock_filter> code{BPF_STMT(BPF_LD | BPF_B | BPF_ABS, kTopByteOfQpn)};
     for (uint32_t index = 0; index < members_.size(); ++index) {
       if (members_[index].client == kNobody) continue;
-      code.push_back(BPF_JUMP(BPF_JMP | BPF_JEQ, members_[index].slot, 0, 1));
+      code.push_back(BPF_JUMP(BPF_JMP | BPF_JEQ, members_[index].peer_id, 0, 1));
       code.push_back(BPF_STMT(BPF_RET, index));
     }
     code.push_back(BPF_STMT(BPF_RET, 0));

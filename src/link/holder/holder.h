@@ -48,7 +48,7 @@ class Holder {
     try {
       const std::pair key{request.address.bytes, request.address.is_link_local() ? request.interface : 0};
       Group& group = groups_.try_emplace(key, request).first->second;
-      files.push_back(group.lend(client.get(), request.slot).get());
+      files.push_back(group.lend(client.get(), request.peer_id).get());
     } catch (const std::system_error& failure) {
       error = failure.code().value();
     }

@@ -12,34 +12,36 @@ namespace uroce::link {
 
 class Relay {
  public:
-  const Fd& readiness() const { return mailroom_.readiness(); }
+  const Fd& readiness() const { return relay_.readiness(); }
 
   // Sends the wills of those who have died.
   void serve() {
-    mailroom_.serve([this](cm::Letter& will) { send(will.envelope.header, will.interface, will.bytes); });
+    relay_.serve([this](cm::LocalMad& mad_at_death) {
+      send(mad_at_death.envelope.header, mad_at_death.interface, mad_at_death.bytes);
+    });
   }
 
   // `neighbours` are the processes on the address. They get what is for none of them in particular, and count it.
-  void pass_on(Arrival& arrival, unsigned interface, std::span<const Slot> neighbours) {
+  void pass_on(Arrival& arrival, unsigned interface, std::span<const PeerId> neighbours) {
     if (arrival.packet.size() < proto::kBthBytes + proto::kIcrcBytes) return;
     const auto packet = proto::parse(arrival.packet.first(arrival.packet.size() - proto::kIcrcBytes));
     if (!packet || packet->destination != proto::kQp1) return;
     const std::span bytes = arrival.packet.first(std::min(arrival.packet.size(), proto::kMadPacketBytes));
-    cm::Letter letter{
-        cm::Letter::Kind::kFromWire, {}, interface, arrival.envelope, static_cast<uint32_t>(bytes.size())};
-    std::ranges::copy(bytes, letter.bytes.begin());
+    cm::LocalMad local_mad{
+        cm::LocalMad::Kind::kFromWire, {}, interface, arrival.envelope, static_cast<uint32_t>(bytes.size())};
+    std::ranges::copy(bytes, local_mad.bytes.begin());
 
     const auto message =
         proto::is_sealed_with_some_id(arrival.envelope, arrival.packet) ? parse_cm(*packet) : std::nullopt;
-    const Slot addressee = message ? cm::addressee_of(*message, ports_) : Slot::kNone;
+    const PeerId addressee = message ? cm::addressee_of(*message, ports_) : PeerId::kNone;
     // A listener that has not asked for this address stays closed to other hosts.
     const bool open = std::ranges::find(neighbours, addressee) != neighbours.end() || is_from_this_host(arrival);
-    if (addressee != Slot::kNone && open && mailroom_.post(addressee, letter)) return;
+    if (addressee != PeerId::kNone && open && relay_.post(addressee, local_mad)) return;
     if (const auto answer = message ? answer_for_nobody(*message) : std::nullopt) {
       const proto::NetworkHeader& header = arrival.envelope.header;
       return send(as_sent({header.destination, header.source}), interface, encode(*answer, next_psn_ = next_psn_ + 1));
     }
-    for (const Slot slot : neighbours) mailroom_.post(slot, letter);
+    for (const PeerId peer_id : neighbours) relay_.post(peer_id, local_mad);
   }
 
  private:
@@ -52,12 +54,12 @@ class Relay {
     UdpSender& sender = senders_.try_emplace(interface, interface, false).first->second;
     const std::span room = sender.reserve(packet.size());
     std::ranges::copy(packet, room.begin());
-    sender.commit(header, proto::kQp1.slot(), room);
+    sender.commit(header, proto::kQp1.peer_id(), room);
     sender.flush();
   }
 
-  cm::Mailroom mailroom_{Slot::kNone};
-  cm::CmPorts ports_{Slot::kNone};
+  cm::MadRelay relay_{PeerId::kNone};
+  cm::CmPorts ports_{PeerId::kNone};
   std::map<unsigned, UdpSender> senders_;
   Psn next_psn_{0};
 };

@@ -1,9 +1,9 @@
-// The send queues whose first request is held up. A polling thread retries them; the progress thread stands in.
+// The send queues whose first request is held up. A polling thread retries them; the engine thread stands in.
 #pragma once
 
 #include <list>
 
-#include "engine/nic.h"
+#include "engine/engine.h"
 
 namespace uroce::local {
 
@@ -25,22 +25,22 @@ class Backlog : Immovable {
     List* list_ = &home_;
   };
 
-  explicit Backlog(engine::Nic& nic) : nic_(nic) {}
+  explicit Backlog(engine::Engine& engine) : engine_(engine) {}
 
-  // These need the stripe's lock.
-  void retry_soon(engine::Stripe stripe, Ticket& ticket, Instant at_latest) noexcept;
-  void retry_at(engine::Stripe stripe, Ticket& ticket, Instant when) noexcept;
-  void remove(engine::Stripe stripe, Ticket& ticket) noexcept { move(stripe, ticket, ticket.home_); }
+  // These need the shard's lock.
+  void retry_soon(engine::Shard shard, Ticket& ticket, Instant at_latest) noexcept;
+  void retry_at(engine::Shard shard, Ticket& ticket, Instant when) noexcept;
+  void remove(engine::Shard shard, Ticket& ticket) noexcept { move(shard, ticket, ticket.home_); }
 
   // From ibv_poll_cq. Does a bounded amount of work and never waits.
   void drive() noexcept {
-    if (eager_stripes_.load(std::memory_order_relaxed) != 0) [[unlikely]]
+    if (eager_shards_.load(std::memory_order_relaxed) != 0) [[unlikely]]
       retry_some();
   }
 
-  // From the progress thread. The second passes through every stripe's lock, even those with nothing held.
-  void retry_held() noexcept { retry_stripes(eager_stripes_ | timed_stripes_); }
-  void retry_all() noexcept { retry_stripes((1U << engine::kStripes) - 1); }
+  // From the engine thread. The second passes through every shard's lock, even those with nothing held.
+  void retry_held() noexcept { retry_shards(eager_shards_ | timed_shards_); }
+  void retry_all() noexcept { retry_shards((1U << engine::kShards) - 1); }
 
  private:
   struct alignas(kCacheLine) Lists {
@@ -48,15 +48,15 @@ class Backlog : Immovable {
     List timed;
   };
 
-  void move(engine::Stripe stripe, Ticket& ticket, List& to) noexcept;
+  void move(engine::Shard shard, Ticket& ticket, List& to) noexcept;
   void retry_some() noexcept;
-  void retry_stripes(uint32_t stripes) noexcept;
+  void retry_shards(uint32_t shards) noexcept;
   static void retry(List& list, size_t most) noexcept;
 
-  engine::Nic& nic_;
-  std::atomic<uint32_t> eager_stripes_ = 0;
-  std::atomic<uint32_t> timed_stripes_ = 0;
-  std::array<Lists, engine::kStripes> lists_;
+  engine::Engine& engine_;
+  std::atomic<uint32_t> eager_shards_ = 0;
+  std::atomic<uint32_t> timed_shards_ = 0;
+  std::array<Lists, engine::kShards> lists_;
 };
 
 }  // namespace uroce::local

@@ -6,15 +6,15 @@
 
 namespace uroce::local {
 
-using engine::Answer;
-using engine::Node;
+using engine::Process;
 using engine::QpContext;
-using engine::SendEntry;
+using engine::SendWqe;
+using engine::Syndrome;
 using mem::LocalBytes;
 
-Step Connection::attempt(SendEntry& entry) noexcept {
+Step Connection::attempt(SendWqe& entry) noexcept {
   engine::Pieces pieces;
-  const Status local = engine::gather(nic_.segment(), qp_, entry, pieces.data());
+  const Status local = engine::gather(engine_.shared(), qp_, entry, pieces.data());
   if (!local.ok()) [[unlikely]] {
     // A NIC looks at the place for a response only when that arrives, so the responder's verdict comes first.
     if (!entry.info().fetches()) return Step::failure(IBV_WC_LOC_PROT_ERR, local);
@@ -27,9 +27,9 @@ Step Connection::attempt(SendEntry& entry) noexcept {
     step = collect_errand(entry, data);
   } else if (!qp_.route.is_local() || qp_.unplugged.load(std::memory_order_relaxed)) [[unlikely]] {
     step = lost(qp_.unplugged ? own_port_is_down() : leads_nowhere(qp_.route));
-  } else if (const engine::Contact contact = nic_.peers().reach(peer_qpn().slot()); contact.node != nullptr)
+  } else if (const engine::Contact contact = engine_.peers().reach(peer_qpn().peer_id()); contact.process != nullptr)
       [[likely]] {
-    step = deliver(*contact.node, entry, data);
+    step = deliver(*contact.process, entry, data);
   } else {
     step = contact.pending ? Step::delayed() : lost(no_process(peer_qpn(), next_psn != Psn{qp_.attr.sq_psn}));
   }
@@ -40,15 +40,15 @@ Step Connection::attempt(SendEntry& entry) noexcept {
   return local.ok() ? step : Step::failure(IBV_WC_LOC_PROT_ERR, local);
 }
 
-Step Connection::deliver(Node& node, SendEntry& entry, LocalBytes& data) {
-  const engine::Visit visit{node, visitor_};
+Step Connection::deliver(Process& process, SendWqe& entry, LocalBytes& data) {
+  const engine::EpochGuard visit{process, initiator_};
   if (!visit.admitted()) [[unlikely]]
     return Step::delayed();
-  QpContext& peer = node.segment().qps[peer_qpn().index()];
+  QpContext& peer = process.shared().qps[peer_qpn().index()];
   const Instant revised = peer.revised;
   const bool xrc = qp_.type == IBV_QPT_XRC_SEND;
   if (const Status status =
-          engine::check_arrival(node, peer_qpn(), xrc ? IBV_QPT_XRC_RECV : qp_.type, qp_.route.to, qp_.pkey);
+          engine::check_arrival(process, peer_qpn(), xrc ? IBV_QPT_XRC_RECV : qp_.type, qp_.route.to, qp_.pkey);
       !status.ok())
     return lost(status);
   if (const Status status = check_reverse_path(peer); !status.ok()) [[unlikely]]
@@ -58,12 +58,12 @@ Step Connection::deliver(Node& node, SendEntry& entry, LocalBytes& data) {
     return lost(reject(rule::kPsnMismatch, "this request has PSN {:#x}, QP {:#x} expects {:#x}", next_psn.raw(),
                        peer.qpn.raw(), peer.expected_psn.raw()));
   }
-  engine::note_first_packet(node, peer);
-  if (!express_.settle(node, peer)) [[unlikely]]
+  engine::note_first_packet(process, peer);
+  if (!express_.settle(process, peer)) [[unlikely]]
     return Step::delayed();
   express_.open(peer, revised);
-  return xrc ? deliver_to_srq(node, peer, entry, data)
-             : submit({node, peer, node, peer.inbox, peer.pd, arriving_}, entry, data);
+  return xrc ? deliver_to_srq(process, peer, entry, data)
+             : submit({process, peer, process, peer.inbox, peer.pd, arriving_}, entry, data);
 }
 
 Status Connection::check_reverse_path(const QpContext& peer) const {
@@ -77,13 +77,14 @@ Status Connection::check_reverse_path(const QpContext& peer) const {
   return {};
 }
 
-[[gnu::noinline]] Step Connection::deliver_to_srq(Node& node, QpContext& peer, SendEntry& entry, LocalBytes& data) {
-  const engine::XrcVisit srq{nic_, visitor_, node, peer, entry.remote.srq};
-  return srq.node == nullptr ? refused(srq.refusal)
-                             : submit({node, peer, *srq.node, *srq.inbox, srq.inbox->pd, arriving_}, entry, data);
+[[gnu::noinline]] Step Connection::deliver_to_srq(Process& process, QpContext& peer, SendWqe& entry, LocalBytes& data) {
+  const engine::XrcTarget srq{engine_, initiator_, process, peer, entry.remote.srq};
+  return srq.process == nullptr
+             ? refused(srq.refusal)
+             : submit({process, peer, *srq.process, *srq.inbox, srq.inbox->pd, arriving_}, entry, data);
 }
 
-Status Connection::check_read_depth(const QpContext& peer, const SendEntry& entry) {
+Status Connection::check_read_depth(const QpContext& peer, const SendWqe& entry) {
   if (entry.has(IBV_SEND_FENCE)) reads_in_flight_ = 0;
   reads_in_flight_ = std::min<uint32_t>(reads_in_flight_ + 1, qp_.attr.max_rd_atomic);
   if (std::max(reads_in_flight_, 1U) <= peer.attr.max_dest_rd_atomic) return {};
@@ -91,7 +92,7 @@ Status Connection::check_read_depth(const QpContext& peer, const SendEntry& entr
                 reads_in_flight_, peer.qpn.raw(), peer.attr.max_dest_rd_atomic);
 }
 
-Step Connection::submit(const engine::Target& target, SendEntry& entry, LocalBytes& data) {
+Step Connection::submit(const engine::Target& target, SendWqe& entry, LocalBytes& data) {
   QpContext& peer = target.qp;
   const engine::OpcodeInfo& info = entry.info();
   const uint32_t bytes = info.operation == engine::Operation::kFlush ? 0 : entry.length;
@@ -100,11 +101,11 @@ Step Connection::submit(const engine::Target& target, SendEntry& entry, LocalByt
     const Status cause = reject(rule::kPathMtu, "{} bytes travel in packets of {} here and of {} at QP {:#x}", bytes,
                                 proto::mtu_bytes(mtu), proto::mtu_bytes(peer.attr.path_mtu), peer.qpn.raw());
     if (info.fetches()) return Step::failure(IBV_WC_BAD_RESP_ERR, cause);
-    return refused(engine::refuse_request(target.qp_node, peer, Answer::kInvalidRequest, cause));
+    return refused(engine::refuse_request(target.qp_process, peer, Syndrome::kInvalidRequest, cause));
   }
   if (info.needs_read_depth()) {
     if (const Status status = check_read_depth(peer, entry); !status.ok()) [[unlikely]]
-      return refused(engine::refuse_request(target.qp_node, peer, Answer::kInvalidRequest, status));
+      return refused(engine::refuse_request(target.qp_process, peer, Syndrome::kInvalidRequest, status));
   }
 
   const engine::Request request{entry.opcode,
@@ -118,24 +119,24 @@ Step Connection::submit(const engine::Target& target, SendEntry& entry, LocalByt
                                 entry.remote.operand,
                                 entry.remote.swap,
                                 qp_.qpn};
-  const engine::Reply reply = engine::respond(target, visitor_, request, data);
-  if (reply.answer == Answer::kAck || reply.answer == Answer::kOwnerWorking) [[likely]] {
+  const engine::Reply reply = engine::respond(target, initiator_, request, data);
+  if (reply.syndrome == Syndrome::kAck || reply.syndrome == Syndrome::kOwnerWorking) [[likely]] {
     peer.expected_psn = next_psn + proto::packets_for(bytes, mtu);
-    if (reply.answer == Answer::kAck) [[likely]]
+    if (reply.syndrome == Syndrome::kAck) [[likely]]
       return Step::success();
-    errand_.begin(target.node, visitor_);
+    errand_.begin(target.process, initiator_);
     return Step::delayed();
   }
   // A process that dies during a copy takes its memory along, but refuses nothing.
-  if (!target.qp_node.alive()) return lost(no_process(peer_qpn(), true));
+  if (!target.qp_process.alive()) return lost(no_process(peer_qpn(), true));
   peers_rnr_timer_ = peer.attr.min_rnr_timer;
   return refused(reply);
 }
 
-Step Connection::collect_errand(const SendEntry& entry, LocalBytes& data) {
+Step Connection::collect_errand(const SendWqe& entry, LocalBytes& data) {
   using enum engine::PendingErrand::Outcome;
   uint64_t found = 0;
-  const auto outcome = errand_.collect(nic_.peers(), found);
+  const auto outcome = errand_.collect(engine_.peers(), found);
   if (outcome == kWaiting) return Step::delayed();
   if (outcome == kRefused)
     return Step::failure(IBV_WC_REM_ACCESS_ERR, engine::errand_refusal(entry.remote.address, entry.remote.rkey));
@@ -145,13 +146,13 @@ Step Connection::collect_errand(const SendEntry& entry, LocalBytes& data) {
 }
 
 void Connection::fail_peer(ibv_wc_status status) noexcept {
-  engine::Node* node = qp_.route.is_local() ? nic_.peers().reach(peer_qpn().slot()).node : nullptr;
-  if (node == nullptr) return;
-  const engine::Visit visit{*node, visitor_};
-  QpContext& peer = node->segment().qps[peer_qpn().index()];
+  engine::Process* process = qp_.route.is_local() ? engine_.peers().reach(peer_qpn().peer_id()).process : nullptr;
+  if (process == nullptr) return;
+  const engine::EpochGuard visit{*process, initiator_};
+  QpContext& peer = process->shared().qps[peer_qpn().index()];
   if (peer.qpn != peer_qpn() || QueueNumber{peer.attr.dest_qp_num} != qp_.qpn) return;
   static_cast<void>(engine::refuse_request(
-      *node, peer, status == IBV_WC_REM_ACCESS_ERR ? Answer::kAccessError : Answer::kInvalidRequest,
+      *process, peer, status == IBV_WC_REM_ACCESS_ERR ? Syndrome::kAccessError : Syndrome::kInvalidRequest,
       reject(rule::kFaultInjected, "the fault was injected at QP {:#x}", qp_.qpn.raw())));
 }
 
@@ -165,11 +166,11 @@ Step Connection::refused(engine::Reply reply) const {
   if (!reliable())
     return lost(reply.cause.ok() ? reject(rule::kNoReceive, "QP {:#x} has no receive posted", peer_qpn().raw())
                                  : reply.cause);
-  switch (reply.answer) {
-    case Answer::kNotReady: return Step::not_ready();
-    case Answer::kInvalidRequest: return Step::failure(IBV_WC_REM_INV_REQ_ERR, reply.cause);
-    case Answer::kAccessError: return Step::failure(IBV_WC_REM_ACCESS_ERR, reply.cause);
-    case Answer::kOperationError: return Step::failure(IBV_WC_REM_OP_ERR, reply.cause);
+  switch (reply.syndrome) {
+    case Syndrome::kNotReady: return Step::not_ready();
+    case Syndrome::kInvalidRequest: return Step::failure(IBV_WC_REM_INV_REQ_ERR, reply.cause);
+    case Syndrome::kAccessError: return Step::failure(IBV_WC_REM_ACCESS_ERR, reply.cause);
+    case Syndrome::kOperationError: return Step::failure(IBV_WC_REM_OP_ERR, reply.cause);
     default: return Step::delayed();
   }
 }

@@ -6,14 +6,15 @@
 
 namespace uroce::local {
 
-[[gnu::noinline]] Step Datagrams::attempt(engine::SendEntry& entry, Psn& psn) noexcept {
+[[gnu::noinline]] Step Datagrams::attempt(engine::SendWqe& entry, Psn& psn) noexcept {
   if (const uint32_t mtu = proto::mtu_bytes(qp_.attr.path_mtu); entry.length > mtu) [[unlikely]]
     return Step::failure(IBV_WC_LOC_LEN_ERR,
                          reject(rule::kDatagramLength, "the message is {} bytes, the MTU is {}", entry.length, mtu));
   engine::Pieces pieces;
   if (!read_ahead_.empty()) [[unlikely]] {
     pieces[1] = {read_ahead_.front().data(), entry.length};
-  } else if (const Status status = engine::gather(nic_.segment(), qp_, entry, &pieces[1]); !status.ok()) [[unlikely]] {
+  } else if (const Status status = engine::gather(engine_.shared(), qp_, entry, &pieces[1]); !status.ok())
+      [[unlikely]] {
     return Step::failure(IBV_WC_LOC_PROT_ERR, status);
   }
   if (qp_.unplugged.load(std::memory_order_relaxed)) [[unlikely]] {
@@ -28,10 +29,11 @@ namespace uroce::local {
   pieces[0] = {header_bytes.data(), header_bytes.size()};
 
   const bool to_group = qpn == kMulticastQpn && route.header.destination.is_multicast();
-  const engine::Contact contact = route.is_local() && !to_group ? nic_.peers().reach(qpn.slot()) : engine::Contact{};
-  if (contact.node == nullptr && contact.pending) return Step::delayed();
+  const engine::Contact contact =
+      route.is_local() && !to_group ? engine_.peers().reach(qpn.peer_id()) : engine::Contact{};
+  if (contact.process == nullptr && contact.pending) return Step::delayed();
   using enum engine::DatagramWire::Choice;
-  const auto choice = wire_.choose(entry.datagram(), contact.node);
+  const auto choice = wire_.choose(entry.datagram(), contact.process);
   if (choice == kNotYet) return Step::delayed();
   // A group's members on this host are reached directly, and the rest by the wire.
   const Step step = to_group ? send_to_group(entry, pieces)
@@ -50,53 +52,54 @@ namespace uroce::local {
 // Stops at a request that will fail in its turn.
 [[gnu::noinline]] void Datagrams::read_ahead(engine::SendQueue& queue) noexcept {
   while (read_ahead_.size() < queue.unfinished()) {
-    engine::SendEntry& entry = queue.behind_front(read_ahead_.size());
+    engine::SendWqe& entry = queue.behind_front(read_ahead_.size());
     engine::Pieces pieces;
     if (entry.info().is_local() || entry.length > proto::mtu_bytes(qp_.attr.path_mtu) ||
-        !engine::gather(nic_.segment(), qp_, entry, pieces.data()).ok())
+        !engine::gather(engine_.shared(), qp_, entry, pieces.data()).ok())
       return;
     mem::LocalBytes{pieces.data()}.copy_out(read_ahead_.emplace_back(entry.length).data(), entry.length);
   }
 }
 
-Step Datagrams::send_to_one(const engine::SendEntry& entry, engine::Contact contact, const engine::Pieces& pieces) {
+Step Datagrams::send_to_one(const engine::SendWqe& entry, engine::Contact contact, const engine::Pieces& pieces) {
   const auto& [route, qpn, qkey] = entry.datagram();
-  if (contact.node == nullptr) {
+  if (contact.process == nullptr) {
     note_loss(route.is_local() ? no_process(qpn) : leads_nowhere(route));
     return Step::success();
   }
-  const engine::Visit visit{*contact.node, visitor_};
+  const engine::EpochGuard visit{*contact.process, initiator_};
   if (!visit.admitted()) return Step::delayed();
-  note_loss(deliver(*contact.node, qpn, route.to, entry, pieces));
+  note_loss(deliver(*contact.process, qpn, route.to, entry, pieces));
   return Step::success();
 }
 
-Step Datagrams::send_to_group(const engine::SendEntry& entry, const engine::Pieces& pieces) {
-  for (; next_slot_ < kSlotCount; ++next_slot_) {
-    const auto slot = static_cast<Slot>(next_slot_);
-    const engine::Contact contact = nic_.peers().reach_if_listed(slot, nic_.visitors().has_visited(slot));
-    if (contact.node == nullptr) {
+Step Datagrams::send_to_group(const engine::SendWqe& entry, const engine::Pieces& pieces) {
+  for (; next_peer_id_ < kPeerIdCount; ++next_peer_id_) {
+    const auto peer_id = static_cast<PeerId>(next_peer_id_);
+    const engine::Contact contact = engine_.peers().reach_if_listed(peer_id, engine_.initiators().has_visited(peer_id));
+    if (contact.process == nullptr) {
       if (contact.pending) return Step::delayed();
       continue;
     }
-    engine::Segment& segment = contact.node->segment();
-    const engine::Visit visit{*contact.node, visitor_};
+    engine::SharedMemory& shared = contact.process->shared();
+    const engine::EpochGuard visit{*contact.process, initiator_};
     if (!visit.admitted()) return Step::delayed();
-    for (const engine::MulticastGroup& group : std::span{segment.groups}.first(segment.groups_in_use)) {
+    for (const engine::MulticastGroup& group : std::span{shared.groups}.first(shared.groups_in_use)) {
       if (group.gid != entry.datagram().route.header.destination) continue;
       for (const QueueNumber member : group.members) {
         if (member.raw() == 0 || group.gid != entry.datagram().route.header.destination) continue;  // It may be reused.
-        note_loss(deliver(*contact.node, member, segment.qps[member.index()].route.from, entry, pieces));
+        note_loss(deliver(*contact.process, member, shared.qps[member.index()].route.from, entry, pieces));
       }
     }
   }
-  next_slot_ = 1;
+  next_peer_id_ = 1;
   return Step::success();
 }
 
-Status Datagrams::deliver(engine::Node& node, QueueNumber qpn, Endpoint port, const engine::SendEntry& entry,
+Status Datagrams::deliver(engine::Process& process, QueueNumber qpn, Endpoint port, const engine::SendWqe& entry,
                           const engine::Pieces& pieces) {
-  if (const Status status = engine::check_arrival(node, qpn, IBV_QPT_UD, port, qp_.pkey); !status.ok()) return status;
+  if (const Status status = engine::check_arrival(process, qpn, IBV_QPT_UD, port, qp_.pkey); !status.ok())
+    return status;
   const engine::Datagram datagram{engine::qkey_to_send(qp_, entry),
                                   qp_.qpn,
                                   entry.opcode,
@@ -106,9 +109,9 @@ Status Datagrams::deliver(engine::Node& node, QueueNumber qpn, Endpoint port, co
                                   entry.datagram().route.by_lid,
                                   entry.datagram().route.service_level};
   mem::LocalBytes data{pieces.data()};
-  const Status status = engine::place_datagram(node, node.segment().qps[qpn.index()], visitor_, datagram,
+  const Status status = engine::place_datagram(process, process.shared().qps[qpn.index()], initiator_, datagram,
                                                entry.datagram().route.header, data);
-  return status.ok() || node.alive() ? status : no_process(qpn, true);
+  return status.ok() || process.alive() ? status : no_process(qpn, true);
 }
 
 void Datagrams::note_loss(Status cause) const {

@@ -25,23 +25,23 @@ bool Express::copy_in_parts(mem::AddressSpace& memory, mem::Place place, std::by
 }
 
 // Only for a receiver that is about to poll. In our own process, that could be this very thread.
-[[gnu::noinline]] bool Express::may_pocket_long(const engine::Node& node, const engine::CqContext& cq,
+[[gnu::noinline]] bool Express::may_pocket_long(const engine::Process& process, const engine::CqContext& cq,
                                                 uint32_t length) {
-  if (length > engine::PocketRing::kLongestMessage || node.is_ours()) return false;
+  if (length > engine::PocketRing::kLongestMessage || process.is_ours()) return false;
   if (long_pockets_shunned_ == 0) return cq.spinning.load(std::memory_order_relaxed);
   --long_pockets_shunned_;
   return false;
 }
 
-[[gnu::noinline]] bool Express::await_pocket(const engine::Node& node, const engine::QpContext& peer) noexcept {
-  engine::Pockets pockets{node, visitor_};
+[[gnu::noinline]] bool Express::await_pocket(const engine::Process& process, const engine::QpContext& peer) noexcept {
+  engine::Pockets pockets{process, initiator_};
   const auto is_full = [&] { return pockets.is_full(long_pocket_.value_or(0)); };
   if (long_pockets_shunned_ == 0 && is_full()) {
     for (const Instant deadline = Clock::now() + kPatienceForPocket; is_full() && Clock::now() < deadline;) {
     }
     if (is_full()) {
       long_pockets_shunned_ = kMessagesShunned;
-      node.signal(engine::Subject::kCq, peer.inbox.cq);
+      process.signal(engine::Subject::kCq, peer.inbox.cq);
     }
   }
   if (is_full()) return false;

@@ -5,20 +5,20 @@
 namespace uroce::local {
 namespace {
 
-// How soon the progress thread retries for a program that is not polling. Sooner would take a core from one that is.
+// How soon the engine thread retries for a program that is not polling. Sooner would take a core from one that is.
 constexpr std::chrono::microseconds kStandInDelay{1000};
 
 }  // namespace
 
-Requester::Requester(engine::Nic& nic, Backlog& backlog, engine::DatagramWire& wire, engine::QpContext& qp,
-                     engine::SendQueue& queue, engine::Stripe stripe)
-    : nic_(nic),
+Requester::Requester(engine::Engine& engine, Backlog& backlog, engine::DatagramWire& wire, engine::QpContext& qp,
+                     engine::SendQueue& queue, engine::Shard shard)
+    : engine_(engine),
       backlog_(backlog),
       qp_(qp),
       queue_(queue),
-      stripe_(stripe),
-      connection_(nic, qp, {nic.self().slot(), stripe}),
-      datagrams_(nic, qp, {nic.self().slot(), stripe}, wire) {}
+      shard_(shard),
+      connection_(engine, qp, {engine.self().peer_id(), shard}),
+      datagrams_(engine, qp, {engine.self().peer_id(), shard}, wire) {}
 
 [[gnu::flatten]] void Requester::run() noexcept {
   connection_.begin_burst();
@@ -32,22 +32,22 @@ Requester::Requester(engine::Nic& nic, Backlog& backlog, engine::DatagramWire& w
       }
       if (state != IBV_QPS_SQD || !hold_) return stop();  // Draining finishes what has begun, and no more.
     }
-    engine::SendEntry& entry = queue_.front();
-    const engine::LateBell after_our_completion;
+    engine::SendWqe& entry = queue_.front();
+    const engine::DeferredDoorbell after_our_completion;
     Step step = attempt(entry);
     if (step.kind != Step::Kind::kFinished) [[unlikely]] {
       step = wait(step);
       if (step.kind != Step::Kind::kFinished) return;
     }
     if (step.status != IBV_WC_SUCCESS) [[unlikely]]
-      engine::fail_send(nic_.self(), qp_, entry, static_cast<ibv_wc_status>(step.status), step.cause);
+      engine::fail_send(engine_.self(), qp_, entry, static_cast<ibv_wc_status>(step.status), step.cause);
     if (hold_) [[unlikely]]
       end_hold();
     queue_.finish_front(static_cast<ibv_wc_status>(step.status));
   }
 }
 
-Step Requester::attempt(engine::SendEntry& entry) {
+Step Requester::attempt(engine::SendWqe& entry) {
   if (hold_ && hold_->timeout_at) [[unlikely]] {
     // The wire resends only when its timer runs out, and so do we.
     if (Clock::now() < *hold_->timeout_at) return Step::unanswered({});
@@ -57,7 +57,7 @@ Step Requester::attempt(engine::SendEntry& entry) {
                                   std::string_view{hold_->silence_reason}));
     }
     --hold_->retries_left;
-    queue_.tally().add(diag::Counter::kResent);
+    queue_.counters().add(diag::Counter::kResent);
     hold_->timeout_at.reset();
   }
   if (entry.info().is_local()) [[unlikely]]
@@ -65,8 +65,8 @@ Step Requester::attempt(engine::SendEntry& entry) {
   return qp_.type == IBV_QPT_UD ? datagrams_.attempt(entry, connection_.next_psn) : connection_.attempt(entry);
 }
 
-[[gnu::noinline]] Step Requester::run_locally(const engine::SendEntry& entry) {
-  const auto result = hold().local.attempt(nic_, qp_, entry);
+[[gnu::noinline]] Step Requester::run_locally(const engine::SendWqe& entry) {
+  const auto result = hold().local.attempt(engine_, qp_, entry);
   if (!result) return Step::delayed();
   if (entry.opcode == engine::kWrDecided && (entry.flags & engine::kRefusedByPeer) != 0)
     connection_.fail_peer(result->status);
@@ -85,7 +85,7 @@ Requester::Hold& Requester::hold() {
   if (step.kind == Step::Kind::kNotReady) return wait_for_receive(now);
   if (step.kind == Step::Kind::kDelayed) {
     if (qp_.type == IBV_QPT_UD && qp_.state == IBV_QPS_RTS) datagrams_.read_ahead(queue_);
-    backlog_.retry_soon(stripe_, ticket_, now + kStandInDelay);
+    backlog_.retry_soon(shard_, ticket_, now + kStandInDelay);
     return step;
   }
   if (!step.cause.ok()) {
@@ -103,7 +103,7 @@ Step Requester::wait_for_receive(Instant now) {
     deadline =
         retries == proto::kRetryForever ? kNever : now + proto::rnr_delay(connection_.peers_rnr_timer()) * retries;
     hold().complain_at = retries == proto::kRetryForever ? now + engine::kLongWait : kNever;
-    queue_.tally().add(diag::Counter::kNotReady);
+    queue_.counters().add(diag::Counter::kNotReady);
   }
   if (now >= hold().complain_at) {
     hold().complain_at = kNever;
@@ -114,21 +114,21 @@ Step Requester::wait_for_receive(Instant now) {
         IBV_WC_RNR_RETRY_EXC_ERR,
         reject(rule::kNoReceive, "QP {:#x} had no receive posted, and rnr_retry is {}", qp_.attr.dest_qp_num, retries));
   }
-  backlog_.retry_soon(stripe_, ticket_, std::min(*deadline, now + kStandInDelay));
+  backlog_.retry_soon(shard_, ticket_, std::min(*deadline, now + kStandInDelay));
   return Step::not_ready();
 }
 
 Step Requester::wait_for_timeout(Instant now) {
   auto& timeout_at = hold().timeout_at;
   if (!timeout_at) timeout_at = qp_.attr.timeout == 0 ? kNever : now + proto::ack_timeout(qp_.attr.timeout);
-  backlog_.retry_at(stripe_, ticket_, *timeout_at);
+  backlog_.retry_at(shard_, ticket_, *timeout_at);
   return Step::unanswered({});
 }
 
 [[gnu::noinline]] void Requester::end_hold() {
   hold_.reset();
-  backlog_.remove(stripe_, ticket_);
-  engine::report_if_drained(nic_.self(), qp_);
+  backlog_.remove(shard_, ticket_);
+  engine::report_if_drained(engine_.self(), qp_);
 }
 
 [[gnu::noinline]] void Requester::stop() noexcept {

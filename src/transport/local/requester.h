@@ -12,8 +12,8 @@ namespace uroce::local {
 
 class Requester final : public engine::Transport, Immovable {
  public:
-  Requester(engine::Nic& nic, Backlog& backlog, engine::DatagramWire& wire, engine::QpContext& qp,
-            engine::SendQueue& queue, engine::Stripe stripe);
+  Requester(engine::Engine& engine, Backlog& backlog, engine::DatagramWire& wire, engine::QpContext& qp,
+            engine::SendQueue& queue, engine::Shard shard);
 
   void run() noexcept override;
   void stop() noexcept override;
@@ -35,8 +35,8 @@ class Requester final : public engine::Transport, Immovable {
     engine::LocalOperation local;
   };
 
-  Step attempt(engine::SendEntry& entry);
-  Step run_locally(const engine::SendEntry& entry);
+  Step attempt(engine::SendWqe& entry);
+  Step run_locally(const engine::SendWqe& entry);
   Step wait(Step step);
   Step wait_for_receive(Instant now);
   Step wait_for_timeout(Instant now);
@@ -44,11 +44,11 @@ class Requester final : public engine::Transport, Immovable {
 
   void end_hold();
 
-  engine::Nic& nic_;
+  engine::Engine& engine_;
   Backlog& backlog_;
   engine::QpContext& qp_;
   engine::SendQueue& queue_;
-  engine::Stripe stripe_;
+  engine::Shard shard_;
   Connection connection_;
   Datagrams datagrams_;
   std::optional<Hold> hold_;

@@ -31,20 +31,20 @@ Endpoint port_at(const proto::Gid& address) {
 
 }  // namespace
 
-Connections::Connections(engine::Nic& nic, engine::Visitor visitor, link::Links& links, link::Counters& counters,
-                         const link::Capture* capture)
-    : nic_(nic), visitor_(visitor), links_(links), counters_(counters), capture_(capture) {}
+Connections::Connections(engine::Engine& engine, engine::Initiator initiator, link::Links& links,
+                         link::Counters& counters, const link::Capture* capture)
+    : engine_(engine), initiator_(initiator), links_(links), counters_(counters), capture_(capture) {}
 
 Connections::Connection& Connections::open(engine::QpContext& qp, engine::SendQueue* queue) {
-  const auto [entry, added] = connections_.try_emplace(qp.qpn.index(), nic_, qp, visitor_, links_);
-  if (added && queue != nullptr) entry->second.requester.emplace(nic_, qp, *queue, links_);
+  const auto [entry, added] = connections_.try_emplace(qp.qpn.index(), engine_, qp, initiator_, links_);
+  if (added && queue != nullptr) entry->second.requester.emplace(engine_, qp, *queue, links_);
   if (added) ++connections_to_[index_of(entry->second.peer)];
   tombstones_.erase(qp.qpn.raw());
   return entry->second;
 }
 
 Connections::Connection* Connections::find(const engine::QpContext& qp) {
-  const auto found = connections_.find(static_cast<uint16_t>(&qp - nic_.segment().qps.data()));
+  const auto found = connections_.find(static_cast<uint16_t>(&qp - engine_.shared().qps.data()));
   return found == connections_.end() ? nullptr : &found->second;
 }
 
@@ -66,7 +66,7 @@ void Connections::close(const engine::QpContext& qp, Instant now) {
 size_t Connections::receive(Instant now) {
   now_ = now;
   size_t count = 0;
-  if (const engine::Visit visit{nic_.self(), visitor_}; visit.admitted())
+  if (const engine::EpochGuard visit{engine_.self(), initiator_}; visit.admitted())
     count = links_.receive([this](link::Arrival& arrival) { dispatch(arrival); });
   for (Connection* connection : touched_) {
     connection->touched = false;
@@ -93,7 +93,7 @@ void Connections::dispatch(link::Arrival& arrival) {
                                              : deliver_datagram(packet->destination, arrival, *packet, header);
   }
   // Early and late packets are part of normal life, so they are only counted.
-  engine::QpContext& qp = nic_.segment().qps[packet->destination.index()];
+  engine::QpContext& qp = engine_.shared().qps[packet->destination.index()];
   Connection* connection =
       qp.qpn == packet->destination && engine::can_receive(qp.state) && suits(qp, *packet) ? find(qp) : nullptr;
   if (connection == nullptr) return answer_for_the_dead(*packet, header);
@@ -106,31 +106,31 @@ void Connections::dispatch(link::Arrival& arrival) {
                 "a packet from {} was dropped", header.source.text());
   }
   if (!qp.pkey.admits(packet->pkey))
-    return warn(diag::Origin::nowhere(), engine::refuse_pkey(nic_.self(), qp, packet->pkey),
+    return warn(diag::Origin::nowhere(), engine::refuse_pkey(engine_.self(), qp, packet->pkey),
                 "a packet from {} was dropped", header.source.text());
   deliver(*connection, *packet, header);
 }
 
-Slot Connections::sender_of(const Packet& packet) const {
-  const engine::QpContext& qp = nic_.segment().qps[packet.destination.index()];
-  return (packet.info().has(proto::kDeth) ? packet.source : QueueNumber{qp.attr.dest_qp_num}).slot();
+PeerId Connections::sender_of(const Packet& packet) const {
+  const engine::QpContext& qp = engine_.shared().qps[packet.destination.index()];
+  return (packet.info().has(proto::kDeth) ? packet.source : QueueNumber{qp.attr.dest_qp_num}).peer_id();
 }
 
 // A sender on this host that writes the same file has recorded it already.
-void Connections::record(const link::Arrival& arrival, Slot sender) {
+void Connections::record(const link::Arrival& arrival, PeerId sender) {
   const proto::NetworkHeader header = link::as_addressed(arrival.envelope.header);
   const bool local =
-      sender != Slot::kNone && (engine::loopback_port_with(header.source) || header.source == header.destination);
+      sender != PeerId::kNone && (engine::loopback_port_with(header.source) || header.source == header.destination);
   if (!local || !has_recorded(sender)) capture_->record(arrival.envelope, arrival.vlan_tag, arrival.packet);
 }
 
 // One that has exited is as we last knew it, or else most likely shared our command line.
-bool Connections::has_recorded(Slot sender) {
+bool Connections::has_recorded(PeerId sender) {
   std::optional<bool>& shares = shares_capture_[index_of(sender)];
-  if (sender == nic_.self().slot() || capture_->is_also_written_by(sender)) {
+  if (sender == engine_.self().peer_id() || capture_->is_also_written_by(sender)) {
     shares = true;
-  } else if (const engine::Contact contact = nic_.peers().reach(sender);
-             contact.node != nullptr || (contact.pending && !shares)) {
+  } else if (const engine::Contact contact = engine_.peers().reach(sender);
+             contact.process != nullptr || (contact.pending && !shares)) {
     shares = false;  // A process that is exiting may have let go of the file, and still be pending.
   }
   return shares.value_or(true);
@@ -158,7 +158,7 @@ void Connections::deliver(Connection& connection, const Packet& packet, const pr
     last_request_at_ = connection.last_request_at = now_;
     connection.responder.on_request(packet);
     // One ACK for each message, so that a seed hits the same ones in every run.
-    if (fault::is_watching() && fault::injector().has_packet_faults()) connection.responder.send_ack();
+    if (fault::hooks_enabled() && fault::injector().has_packet_faults()) connection.responder.send_ack();
   } else if (connection.requester) {
     connection.requester->on_response(packet, now_);
   }
@@ -176,8 +176,8 @@ void Connections::answer_for_the_dead(const Packet& packet, const proto::Network
 
 void Connections::deliver_datagram(QueueNumber qpn, const link::Arrival& arrival, const Packet& packet,
                                    const proto::NetworkHeader& header) {
-  engine::QpContext& qp = nic_.segment().qps[qpn.index()];
-  Status status = engine::check_arrival(nic_.self(), qpn, IBV_QPT_UD, port_at(header.destination), packet.pkey);
+  engine::QpContext& qp = engine_.shared().qps[qpn.index()];
+  Status status = engine::check_arrival(engine_.self(), qpn, IBV_QPT_UD, port_at(header.destination), packet.pkey);
   if (status.ok()) {
     auto header_bytes = proto::encode(header, arrival.packet.size(), arrival.envelope.ip_id);
     const std::array pieces{mem::Piece{header_bytes.data(), header_bytes.size()},
@@ -190,7 +190,7 @@ void Connections::deliver_datagram(QueueNumber qpn, const link::Arrival& arrival
         packet.solicited,
         packet.immediate,
         static_cast<uint32_t>(packet.payload.size())};
-    status = engine::place_datagram(nic_.self(), qp, visitor_, datagram, header, data);
+    status = engine::place_datagram(engine_.self(), qp, initiator_, datagram, header, data);
   } else if (status.broken != &rule::kPkeyMismatch) {
     counters_.add(diag::Counter::kNoQp);
   }
@@ -199,8 +199,8 @@ void Connections::deliver_datagram(QueueNumber qpn, const link::Arrival& arrival
 
 void Connections::deliver_to_group(const link::Arrival& arrival, const Packet& packet,
                                    const proto::NetworkHeader& header) {
-  const engine::Segment& segment = nic_.segment();
-  for (const engine::MulticastGroup& group : std::span{segment.groups}.first(segment.groups_in_use)) {
+  const engine::SharedMemory& shared = engine_.shared();
+  for (const engine::MulticastGroup& group : std::span{shared.groups}.first(shared.groups_in_use)) {
     const proto::Gid address = header.is_grh ? group.gid : link::ip_group(group.gid, header.source);
     for (const QueueNumber member : group.members) {
       if (member.raw() != 0 && address == header.destination && packet.destination == kMulticastQpn)

@@ -13,10 +13,10 @@ namespace uroce::roce {
 class Connections : Immovable {
  public:
   struct Connection {
-    Connection(engine::Nic& nic, engine::QpContext& context, engine::Visitor visitor, link::Links& links)
-        : qp(context), responder(nic, context, visitor, links) {}
+    Connection(engine::Engine& engine, engine::QpContext& context, engine::Initiator initiator, link::Links& links)
+        : qp(context), responder(engine, context, initiator, links) {}
     engine::QpContext& qp;
-    Slot peer = QueueNumber{qp.attr.dest_qp_num}.slot();
+    PeerId peer = QueueNumber{qp.attr.dest_qp_num}.peer_id();
     roce::Responder responder;
     std::optional<roce::Requester> requester;
     Instant last_request_at{};
@@ -29,7 +29,7 @@ class Connections : Immovable {
   // A destroyed QP answers duplicates for this long, so that a lost last ACK does not fail its peer.
   static constexpr std::chrono::milliseconds kLinger{150};
 
-  Connections(engine::Nic& nic, engine::Visitor visitor, link::Links& links, link::Counters& counters,
+  Connections(engine::Engine& engine, engine::Initiator initiator, link::Links& links, link::Counters& counters,
               const link::Capture* capture);
 
   // `queue` is null for an XRC receive QP.
@@ -44,7 +44,7 @@ class Connections : Immovable {
   void send_acks();
   void attend_to_errands();
   // Only while there is a capture.
-  void record(const link::Arrival& arrival, Slot sender);
+  void record(const link::Arrival& arrival, PeerId sender);
 
   Instant next_deadline() const { return next_deadline_; }
   Instant last_request_at() const { return last_request_at_; }
@@ -57,22 +57,22 @@ class Connections : Immovable {
   };
 
   void dispatch(link::Arrival& arrival);
-  Slot sender_of(const proto::Packet& packet) const;
-  bool has_recorded(Slot sender);
+  PeerId sender_of(const proto::Packet& packet) const;
+  bool has_recorded(PeerId sender);
   void deliver_datagram(QueueNumber qpn, const link::Arrival& arrival, const proto::Packet& packet,
                         const proto::NetworkHeader& header);
   void deliver_to_group(const link::Arrival& arrival, const proto::Packet& packet, const proto::NetworkHeader& header);
   void deliver(Connection& connection, const proto::Packet& packet, const proto::NetworkHeader& header);
   void answer_for_the_dead(const proto::Packet& packet, const proto::NetworkHeader& header);
 
-  engine::Nic& nic_;
-  engine::Visitor visitor_;
+  engine::Engine& engine_;
+  engine::Initiator initiator_;
   link::Links& links_;
   link::Counters& counters_;
   const link::Capture* capture_;
   std::unordered_map<uint16_t, Connection> connections_;
-  std::array<uint32_t, kSlotCount> connections_to_{};
-  std::array<std::optional<bool>, kSlotCount> shares_capture_{};
+  std::array<uint32_t, kPeerIdCount> connections_to_{};
+  std::array<std::optional<bool>, kPeerIdCount> shares_capture_{};
   std::unordered_map<uint32_t, Tombstone> tombstones_;
   std::vector<Connection*> touched_;
   std::vector<Connection*> owing_;

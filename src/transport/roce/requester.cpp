@@ -8,9 +8,9 @@ namespace {
 
 using namespace std::chrono_literals;
 using engine::Operation;
-using engine::SendEntry;
+using engine::SendWqe;
+using proto::AethSyndrome;
 using proto::Kind;
-using proto::Syndrome;
 
 // Nothing reveals the loss of a burst's last packets, and programs choose ACK timeouts for networks that lose none.
 // So we resend after this long, doubling it each time, without spending a retry.
@@ -31,7 +31,7 @@ Kind kind_of(Operation operation) {
   }
 }
 
-proto::Packet request_packet(const engine::QpContext& qp, const SendEntry& entry, Psn psn, uint8_t position) {
+proto::Packet request_packet(const engine::QpContext& qp, const SendWqe& entry, Psn psn, uint8_t position) {
   const engine::OpcodeInfo& info = entry.info();
   proto::Packet packet =
       link::packet_to_peer(qp, kind_of(info.operation), psn, position,
@@ -46,14 +46,14 @@ proto::Packet request_packet(const engine::QpContext& qp, const SendEntry& entry
 
 }  // namespace
 
-Requester::Requester(engine::Nic& nic, engine::QpContext& qp, engine::SendQueue& queue, link::PacketSink& sink)
-    : nic_(nic), qp_(qp), queue_(queue), sink_(sink), window_(mtu()) {
+Requester::Requester(engine::Engine& engine, engine::QpContext& qp, engine::SendQueue& queue, link::PacketSink& sink)
+    : engine_(engine), qp_(qp), queue_(queue), sink_(sink), window_(mtu()) {
   start_at(Psn{0});
 }
 
 uint32_t Requester::mtu() const { return proto::mtu_bytes(qp_.attr.path_mtu); }
 
-uint32_t Requester::packets_of(const SendEntry& entry) const {
+uint32_t Requester::packets_of(const SendWqe& entry) const {
   return entry.info().operation == Operation::kFlush ? 1 : proto::packets_for(entry.length, qp_.attr.path_mtu);
 }
 
@@ -117,7 +117,7 @@ void Requester::check_timers(Instant now) {
 
 void Requester::transmit(Instant now) {
   while (cursor_.entry < queue_.unfinished() && in_flight() < window_.packets()) {
-    SendEntry& entry = queue_.behind_front(cursor_.entry);
+    SendWqe& entry = queue_.behind_front(cursor_.entry);
     if (cursor_.entry == begun_ && !may_start(entry)) break;
     const engine::OpcodeInfo& info = entry.info();
     if (!(info.is_local() ? run_locally(entry, now) : (info.carries_data() ? send_data(entry) : send_request(entry))))
@@ -129,14 +129,14 @@ void Requester::transmit(Instant now) {
   if (probe_at_ == kNever) probe_at_ = now + probe_delay_;
 }
 
-bool Requester::may_start(const SendEntry& entry) const {
+bool Requester::may_start(const SendWqe& entry) const {
   return qp_.state == IBV_QPS_RTS && (!entry.has(IBV_SEND_FENCE) || awaited_.empty());
 }
 
 // Only at the front, so that completions stay in order and it is never done twice.
-bool Requester::run_locally(const SendEntry& entry, Instant now) {
+bool Requester::run_locally(const SendWqe& entry, Instant now) {
   if (cursor_.entry != 0) return false;
-  const auto result = local_.attempt(nic_, qp_, entry);
+  const auto result = local_.attempt(engine_, qp_, entry);
   if (!result) {
     paused_until_ = now + 1ms;
   } else if (result->status != IBV_WC_SUCCESS) {
@@ -149,9 +149,9 @@ bool Requester::run_locally(const SendEntry& entry, Instant now) {
   return result && result->status == IBV_WC_SUCCESS;
 }
 
-bool Requester::send_data(SendEntry& entry) {
+bool Requester::send_data(SendWqe& entry) {
   engine::Pieces pieces;
-  if (const Status status = engine::gather(nic_.segment(), qp_, entry, pieces.data()); !status.ok()) {
+  if (const Status status = engine::gather(engine_.shared(), qp_, entry, pieces.data()); !status.ok()) {
     if (cursor_.entry == 0) fail(IBV_WC_LOC_PROT_ERR, status);  // Else once the requests before it are done.
     return false;
   }
@@ -176,7 +176,7 @@ bool Requester::send_data(SendEntry& entry) {
   return true;
 }
 
-bool Requester::send_request(const SendEntry& entry) {
+bool Requester::send_request(const SendWqe& entry) {
   if (awaited_.size() >= std::max<size_t>(qp_.attr.max_rd_atomic, 1)) return false;
   proto::Packet packet = request_packet(qp_, entry, cursor_.psn, proto::kOnly);
   packet.ack_request = true;
@@ -200,8 +200,8 @@ bool Requester::send_request(const SendEntry& entry) {
   return true;
 }
 
-void Requester::note_sent(const SendEntry& entry, uint32_t packets) {
-  if (cursor_.psn.ahead_of(high_water_) < 0) queue_.tally().add(diag::Counter::kResent);
+void Requester::note_sent(const SendWqe& entry, uint32_t packets) {
+  if (cursor_.psn.ahead_of(high_water_) < 0) queue_.counters().add(diag::Counter::kResent);
   begun_ = std::max(begun_, cursor_.entry + 1);
   cursor_.psn = cursor_.psn + packets;
   if (cursor_.psn.ahead_of(high_water_) > 0) high_water_ = cursor_.psn;
@@ -220,7 +220,7 @@ void Requester::on_nak(const proto::Packet& packet, Instant now) {
   const bool nothing_missing = acknowledge_before(packet.psn, now);
   if (proto::is_not_ready(packet.syndrome)) {
     if (paused_until_ != kNever) return;
-    queue_.tally().add(diag::Counter::kNotReady);
+    queue_.counters().add(diag::Counter::kNotReady);
     if (qp_.attr.rnr_retry == proto::kRetryForever && !complain_at_) complain_at_ = now + engine::kLongWait;
     if (now >= complain_at_.value_or(kNever)) {
       complain_at_ = kNever;
@@ -246,17 +246,17 @@ void Requester::on_nak(const proto::Packet& packet, Instant now) {
                         qp_.route.header.destination.text(), what));
   };
   switch (packet.syndrome) {
-    case Syndrome::kSequenceError: went_back_ = false; return recover_from_gap();
-    case Syndrome::kInvalidRequest: return fail_remotely(IBV_WC_REM_INV_REQ_ERR, "an invalid-request NAK");
-    case Syndrome::kAccessError: return fail_remotely(IBV_WC_REM_ACCESS_ERR, "a remote-access NAK");
-    case Syndrome::kOperationError: return fail_remotely(IBV_WC_REM_OP_ERR, "an operational-error NAK");
+    case AethSyndrome::kSequenceError: went_back_ = false; return recover_from_gap();
+    case AethSyndrome::kInvalidRequest: return fail_remotely(IBV_WC_REM_INV_REQ_ERR, "an invalid-request NAK");
+    case AethSyndrome::kAccessError: return fail_remotely(IBV_WC_REM_ACCESS_ERR, "a remote-access NAK");
+    case AethSyndrome::kOperationError: return fail_remotely(IBV_WC_REM_OP_ERR, "an operational-error NAK");
     default: return;
   }
 }
 
 void Requester::on_data(const proto::Packet& packet, Instant now) {
   if (!acknowledge_before(packet.psn, now)) return recover_from_gap();
-  SendEntry& entry = queue_.front();
+  SendWqe& entry = queue_.front();
   const engine::OpcodeInfo& info = entry.info();
   const uint32_t offset = packet.psn.ahead_of(front_psn_) * mtu();
   const uint32_t expected = info.operation == Operation::kRead ? std::min(mtu(), entry.length - offset) : 0;
@@ -269,7 +269,7 @@ void Requester::on_data(const proto::Packet& packet, Instant now) {
   }
   if (info.fetches()) {
     engine::Pieces pieces;
-    if (const Status status = engine::gather(nic_.segment(), qp_, entry, pieces.data()); !status.ok())
+    if (const Status status = engine::gather(engine_.shared(), qp_, entry, pieces.data()); !status.ok())
       return fail(IBV_WC_LOC_PROT_ERR, status);
     mem::LocalBytes data{pieces.data()};
     data.skip(offset);
@@ -307,7 +307,7 @@ void Requester::advance(Psn psn, Instant now) {
   front_psn_ = psn;
   cursor_ = cursor_.entry == 0 ? Cursor{0, psn, psn} : Cursor{cursor_.entry - 1, cursor_.entry_psn, cursor_.psn};
   queue_.finish_front(IBV_WC_SUCCESS);
-  if (--begun_ == 0) engine::report_if_drained(nic_.self(), qp_);
+  if (--begun_ == 0) engine::report_if_drained(engine_.self(), qp_);
 }
 
 // Every response after a gap reveals it again, so it is acted on once.
@@ -325,7 +325,7 @@ void Requester::go_back() {
 }
 
 void Requester::fail(ibv_wc_status status, Status cause) {
-  engine::fail_send(nic_.self(), qp_, queue_.front(), status, cause);
+  engine::fail_send(engine_.self(), qp_, queue_.front(), status, cause);
   queue_.finish_front(status);
   stop();
 }

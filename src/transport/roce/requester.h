@@ -5,13 +5,13 @@
 
 #include "engine/transport.h"
 #include "link/sink.h"
-#include "transport/roce/window.h"
+#include "transport/roce/congestion_window.h"
 
 namespace uroce::roce {
 
 class Requester : Immovable {
  public:
-  Requester(engine::Nic& nic, engine::QpContext& qp, engine::SendQueue& queue, link::PacketSink& sink);
+  Requester(engine::Engine& engine, engine::QpContext& qp, engine::SendQueue& queue, link::PacketSink& sink);
 
   void start_at(Psn psn);
   Psn next_psn() const { return high_water_; }
@@ -39,11 +39,11 @@ class Requester : Immovable {
   void provoke_refusal(ibv_wc_status status);
   void check_timers(Instant now);
   void transmit(Instant now);
-  bool may_start(const engine::SendEntry& entry) const;
-  bool send_data(engine::SendEntry& entry);
-  bool send_request(const engine::SendEntry& entry);
-  bool run_locally(const engine::SendEntry& entry, Instant now);
-  void note_sent(const engine::SendEntry& entry, uint32_t packets);
+  bool may_start(const engine::SendWqe& entry) const;
+  bool send_data(engine::SendWqe& entry);
+  bool send_request(const engine::SendWqe& entry);
+  bool run_locally(const engine::SendWqe& entry, Instant now);
+  void note_sent(const engine::SendWqe& entry, uint32_t packets);
 
   void on_nak(const proto::Packet& packet, Instant now);
   void on_data(const proto::Packet& packet, Instant now);
@@ -53,16 +53,16 @@ class Requester : Immovable {
   void go_back();
   void fail(ibv_wc_status status, Status cause);
 
-  uint32_t packets_of(const engine::SendEntry& entry) const;
+  uint32_t packets_of(const engine::SendWqe& entry) const;
   uint32_t in_flight() const { return cursor_.psn.ahead_of(unacknowledged_); }
   uint32_t mtu() const;
   bool reliable() const { return qp_.type != IBV_QPT_UC; }
 
-  engine::Nic& nic_;
+  engine::Engine& engine_;
   engine::QpContext& qp_;
   engine::SendQueue& queue_;
   link::PacketSink& sink_;
-  Window window_;
+  CongestionWindow window_;
 
   Psn front_psn_{0};
   Psn unacknowledged_{0};

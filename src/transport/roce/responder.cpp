@@ -6,12 +6,12 @@
 namespace uroce::roce {
 namespace {
 
-using engine::Answer;
 using engine::Reply;
+using engine::Syndrome;
 using mem::LocalBytes;
+using proto::AethSyndrome;
 using proto::Kind;
 using proto::Packet;
-using proto::Syndrome;
 
 // No socket would hold more. The requester takes the rest for lost, and asks again.
 constexpr uint32_t kMostResponsePackets = 4096;
@@ -44,7 +44,7 @@ engine::Request request_of(const engine::QpContext& qp, const Packet& packet) {
 }  // namespace
 
 void Responder::on_request(const Packet& packet) {
-  engine::note_first_packet(nic_.self(), qp_);
+  engine::note_first_packet(engine_.self(), qp_);
   if (qp_.type == IBV_QPT_UC) return on_unreliable(packet);
   const int32_t ahead = packet.psn.ahead_of(qp_.expected_psn);
   if (ahead < 0) return on_duplicate(packet);
@@ -53,8 +53,8 @@ void Responder::on_request(const Packet& packet) {
   last_dropped_.reset();
   const Status form = check_form(packet);
   const Reply reply =
-      form.ok() ? execute(packet, false) : engine::refuse_request(nic_.self(), qp_, Answer::kInvalidRequest, form);
-  if (reply.answer != Answer::kAck) refuse(reply, packet.psn, packet.info().name);
+      form.ok() ? execute(packet, false) : engine::refuse_request(engine_.self(), qp_, Syndrome::kInvalidRequest, form);
+  if (reply.syndrome != Syndrome::kAck) refuse(reply, packet.psn, packet.info().name);
 }
 
 // Any trouble drops the message, and the next first packet starts afresh. Its receive serves the next.
@@ -69,7 +69,7 @@ void Responder::on_unreliable(const Packet& packet) {
       packet.psn == qp_.expected_psn ? check_form(packet) : reject(rule::kPsnMismatch, "one of its packets was lost");
   if (cause.ok()) {
     const Reply reply = execute(packet, false);
-    cause = reply.answer == Answer::kNotReady ? reject(rule::kNoReceive, "it has no receive posted") : reply.cause;
+    cause = reply.syndrome == Syndrome::kNotReady ? reject(rule::kNoReceive, "it has no receive posted") : reply.cause;
   }
   if (cause.ok()) return;
   message_.reset();
@@ -80,7 +80,7 @@ void Responder::on_unreliable(const Packet& packet) {
 void Responder::on_gap(const Packet& packet) {
   if (!last_dropped_ || packet.psn.ahead_of(*last_dropped_) <= 0) {
     owes_ack_ = false;
-    sink_.send_headers(qp_.route, answer(Syndrome::kSequenceError, qp_.expected_psn));
+    sink_.send_headers(qp_.route, response_packet(AethSyndrome::kSequenceError, qp_.expected_psn));
   }
   last_dropped_ = packet.psn;
 }
@@ -92,7 +92,7 @@ void Responder::on_duplicate(const Packet& packet) {
   } else if (kind == Kind::kRead) {
     const bool was_asked_before =
         (packet.psn + proto::packets_for(packet.length, qp_.attr.path_mtu)).ahead_of(qp_.expected_psn) <= 0;
-    const Reply reply = was_asked_before ? execute(packet, true) : Reply{Answer::kOwnerBusy, {}};
+    const Reply reply = was_asked_before ? execute(packet, true) : Reply{Syndrome::kOwnerBusy, {}};
     if (!reply.cause.ok()) refuse(reply, packet.psn, packet.info().name);
   } else if (const auto saved = std::ranges::find(results_, packet.psn, &SavedResult::psn); saved != results_.end()) {
     answer_atomic(kind, packet.psn, saved->original);
@@ -127,17 +127,17 @@ Status Responder::check_form(const Packet& packet) const {
 }
 
 Reply Responder::execute(const Packet& packet, bool duplicate) {
-  engine::Node& self = nic_.self();
-  const auto at = [&](engine::Node& node, const engine::Inbox& inbox, PdId pd) {
-    if (arriving_ != nullptr && arriving_at_ != &node) arriving_ = nullptr;  // Its process has died.
-    const engine::Target target{self, qp_, node, inbox, pd, arriving_};
+  engine::Process& self = engine_.self();
+  const auto at = [&](engine::Process& process, const engine::Inbox& inbox, PdId pd) {
+    if (arriving_ != nullptr && arriving_at_ != &process) arriving_ = nullptr;  // Its process has died.
+    const engine::Target target{self, qp_, process, inbox, pd, arriving_};
     const Kind kind = packet.info().kind;
     if (carries_data(kind)) return place(target, packet);
     return kind == Kind::kRead ? stream_read(target, packet, duplicate) : run_atomic(target, packet);
   };
   if (qp_.type != IBV_QPT_XRC_RECV) return at(self, qp_.inbox, qp_.pd);
-  const engine::XrcVisit srq{nic_, visitor_, self, qp_, packet.srq};
-  return srq.node == nullptr ? srq.refusal : at(*srq.node, *srq.inbox, srq.inbox->pd);
+  const engine::XrcTarget srq{engine_, initiator_, self, qp_, packet.srq};
+  return srq.process == nullptr ? srq.refusal : at(*srq.process, *srq.inbox, srq.inbox->pd);
 }
 
 Reply Responder::place(const engine::Target& target, const Packet& packet) {
@@ -152,9 +152,9 @@ Reply Responder::place(const engine::Target& target, const Packet& packet) {
   if (info.kind == Kind::kWrite) request.still_to_come = message.length - message.placed - request.length;
   const mem::Piece piece{const_cast<std::byte*>(packet.payload.data()), packet.payload.size()};
   LocalBytes data{&piece};
-  const Reply reply = engine::respond(target, visitor_, request, data);
-  if (reply.answer != Answer::kAck) return reply;
-  arriving_at_ = &target.node;
+  const Reply reply = engine::respond(target, initiator_, request, data);
+  if (reply.syndrome != Syndrome::kAck) return reply;
+  arriving_at_ = &target.process;
   arriving_srq_ = packet.srq;
   message.placed += request.length;
   message_ = info.is_last() ? std::nullopt : std::optional{message};
@@ -170,13 +170,14 @@ Reply Responder::stream_read(const engine::Target& target, const Packet& packet,
   for (uint32_t index = 0; index < std::min(count, kMostResponsePackets); ++index) {
     request.length = std::min(mtu, packet.length - index * mtu);
     request.still_to_come = packet.length - index * mtu - request.length;
-    Packet response = answer(Syndrome::kAck, packet.psn + index, Kind::kReadResponse, link::position_of(index, count));
+    Packet response =
+        response_packet(AethSyndrome::kAck, packet.psn + index, Kind::kReadResponse, link::position_of(index, count));
     if (!duplicate) ++response.msn;
     const mem::Piece piece{sink_.begin(qp_.route, response, request.length), request.length};
     LocalBytes data{&piece};
-    if (const Reply reply = engine::respond(target, visitor_, request, data); reply.answer != Answer::kAck) {
+    if (const Reply reply = engine::respond(target, initiator_, request, data); reply.syndrome != Syndrome::kAck) {
       refuse(reply, response.psn, packet.info().name);
-      return {Answer::kAck, {}};  // Answered already, at the PSN where it failed.
+      return {Syndrome::kAck, {}};  // Answered already, at the PSN where it failed.
     }
     sink_.send();
     request.address += mtu;
@@ -185,7 +186,7 @@ Reply Responder::stream_read(const engine::Target& target, const Packet& packet,
     consume(count, true);
     owes_ack_ = false;  // A response acknowledges all before it.
   }
-  return {Answer::kAck, {}};
+  return {Syndrome::kAck, {}};
 }
 
 Reply Responder::run_atomic(const engine::Target& target, const Packet& packet) {
@@ -199,10 +200,10 @@ Reply Responder::run_atomic(const engine::Target& target, const Packet& packet) 
   uint64_t original = 0;
   const mem::Piece piece{reinterpret_cast<std::byte*>(&original), sizeof original};
   LocalBytes data{&piece};
-  const Reply reply = engine::respond(target, visitor_, request, data);
-  if (reply.answer == Answer::kAck) finish_atomic(kind, original);
-  if (reply.answer == Answer::kOwnerWorking) {
-    errand_.begin(target.node, visitor_);
+  const Reply reply = engine::respond(target, initiator_, request, data);
+  if (reply.syndrome == Syndrome::kAck) finish_atomic(kind, original);
+  if (reply.syndrome == Syndrome::kOwnerWorking) {
+    errand_.begin(target.process, initiator_);
     errand_request_ = packet;
   }
   return reply;
@@ -211,11 +212,11 @@ Reply Responder::run_atomic(const engine::Target& target, const Packet& packet) 
 void Responder::attend_to_errand() {
   using enum engine::PendingErrand::Outcome;
   uint64_t original = 0;
-  const auto outcome = errand_ ? errand_.collect(nic_.peers(), original) : kWaiting;
+  const auto outcome = errand_ ? errand_.collect(engine_.peers(), original) : kWaiting;
   if (outcome == kDone) return finish_atomic(errand_request_.info().kind, original);
   if (outcome == kWaiting) return;
   const Status cause = engine::errand_refusal(errand_request_.address, errand_request_.rkey);
-  refuse(engine::refuse_request(nic_.self(), qp_, Answer::kAccessError, cause), qp_.expected_psn,
+  refuse(engine::refuse_request(engine_.self(), qp_, Syndrome::kAccessError, cause), qp_.expected_psn,
          errand_request_.info().name);
 }
 
@@ -232,30 +233,30 @@ void Responder::finish_atomic(Kind kind, uint64_t original) {
 
 void Responder::answer_atomic(Kind kind, Psn psn, uint64_t original) {
   Packet packet =
-      answer(Syndrome::kAck, psn,
-             kind == Kind::kCompareSwap || kind == Kind::kFetchAdd ? Kind::kAtomicAck : Kind::kReadResponse);
+      response_packet(AethSyndrome::kAck, psn,
+                      kind == Kind::kCompareSwap || kind == Kind::kFetchAdd ? Kind::kAtomicAck : Kind::kReadResponse);
   packet.original = original;
   sink_.send_headers(qp_.route, packet);
 }
 
 void Responder::refuse(const Reply& reply, Psn psn, std::string_view what) {
   last_dropped_ = psn;
-  Syndrome syndrome = Syndrome::kOperationError;
-  switch (reply.answer) {
-    case Answer::kOwnerBusy:
-    case Answer::kOwnerWorking: return;  // As if it were lost, which spends no RNR retry.
-    case Answer::kNotReady:
-      syndrome = static_cast<Syndrome>(static_cast<uint8_t>(Syndrome::kNotReady) | qp_.attr.min_rnr_timer);
+  AethSyndrome syndrome = AethSyndrome::kOperationError;
+  switch (reply.syndrome) {
+    case Syndrome::kOwnerBusy:
+    case Syndrome::kOwnerWorking: return;  // As if it were lost, which spends no RNR retry.
+    case Syndrome::kNotReady:
+      syndrome = static_cast<AethSyndrome>(static_cast<uint8_t>(AethSyndrome::kNotReady) | qp_.attr.min_rnr_timer);
       break;
-    case Answer::kInvalidRequest: syndrome = Syndrome::kInvalidRequest; break;
-    case Answer::kAccessError: syndrome = Syndrome::kAccessError; break;
+    case Syndrome::kInvalidRequest: syndrome = AethSyndrome::kInvalidRequest; break;
+    case Syndrome::kAccessError: syndrome = AethSyndrome::kAccessError; break;
     default: break;
   }
   if (!reply.cause.ok())
     explain(diag::Origin::nowhere(), reply.cause, "QP {:#x} refused {} from {}, and has failed", qp_.qpn.raw(), what,
             qp_.route.header.destination.text());
   owes_ack_ = false;  // A NAK acknowledges all before it.
-  sink_.send_headers(qp_.route, answer(syndrome, psn));
+  sink_.send_headers(qp_.route, response_packet(syndrome, psn));
 }
 
 void Responder::consume(uint32_t packets, bool ends_message) {
@@ -263,7 +264,7 @@ void Responder::consume(uint32_t packets, bool ends_message) {
   if (ends_message) ++msn_;
 }
 
-Packet Responder::answer(Syndrome syndrome, Psn psn, Kind kind, uint8_t position) const {
+Packet Responder::response_packet(AethSyndrome syndrome, Psn psn, Kind kind, uint8_t position) const {
   Packet packet = link::packet_to_peer(qp_, kind, psn, position);
   packet.syndrome = syndrome;
   packet.msn = msn_;
@@ -277,14 +278,14 @@ void Responder::send_ack() {
 void Responder::abandon() {
   errand_.abandon();
   message_.reset();
-  engine::ReceiveEntry* receive = std::exchange(arriving_, nullptr);
+  engine::RecvWqe* receive = std::exchange(arriving_, nullptr);
   if (receive == nullptr) return;
   if (qp_.type != IBV_QPT_XRC_RECV)
-    return engine::complete_receive(nic_.self(), qp_.inbox, *receive, {IBV_WC_WR_FLUSH_ERR, qp_.qpn});
-  const engine::Visit visit{nic_.self(), visitor_};
-  const engine::XrcVisit srq{nic_, visitor_, nic_.self(), qp_, arriving_srq_};
-  if (srq.node == arriving_at_)
-    engine::complete_receive(*srq.node, *srq.inbox, *receive, {IBV_WC_WR_FLUSH_ERR, qp_.qpn});
+    return engine::complete_receive(engine_.self(), qp_.inbox, *receive, {IBV_WC_WR_FLUSH_ERR, qp_.qpn});
+  const engine::EpochGuard visit{engine_.self(), initiator_};
+  const engine::XrcTarget srq{engine_, initiator_, engine_.self(), qp_, arriving_srq_};
+  if (srq.process == arriving_at_)
+    engine::complete_receive(*srq.process, *srq.inbox, *receive, {IBV_WC_WR_FLUSH_ERR, qp_.qpn});
 }
 
 }  // namespace uroce::roce

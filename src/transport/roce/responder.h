@@ -3,18 +3,18 @@
 
 #include <vector>
 
+#include "engine/engine.h"
 #include "engine/errands.h"
-#include "engine/nic.h"
 #include "engine/responder.h"
 #include "link/sink.h"
 
 namespace uroce::roce {
 
-// Calls need the visitor's stripe lock. on_request also needs a Visit to this process.
+// Calls need the initiator's shard lock. on_request also needs an EpochGuard to this process.
 class Responder : Immovable {
  public:
-  Responder(engine::Nic& nic, engine::QpContext& qp, engine::Visitor visitor, link::PacketSink& sink)
-      : nic_(nic), qp_(qp), visitor_(visitor), sink_(sink) {}
+  Responder(engine::Engine& engine, engine::QpContext& qp, engine::Initiator initiator, link::PacketSink& sink)
+      : engine_(engine), qp_(qp), initiator_(initiator), sink_(sink) {}
 
   void on_request(const proto::Packet& packet);
 
@@ -22,7 +22,7 @@ class Responder : Immovable {
   bool owes_ack() const { return owes_ack_; }
   void send_ack();
   // Acknowledges all that has arrived.
-  proto::Packet latest_ack() const { return answer(proto::Syndrome::kAck, qp_.expected_psn.previous()); }
+  proto::Packet latest_ack() const { return response_packet(proto::AethSyndrome::kAck, qp_.expected_psn.previous()); }
 
   // Call when a peer process has rung or left.
   void attend_to_errand();
@@ -56,17 +56,17 @@ class Responder : Immovable {
   void answer_atomic(proto::Kind kind, Psn psn, uint64_t original);
   void refuse(const engine::Reply& reply, Psn psn, std::string_view what);
   void consume(uint32_t packets, bool ends_message);
-  proto::Packet answer(proto::Syndrome syndrome, Psn psn, proto::Kind kind = proto::Kind::kAck,
-                       uint8_t position = proto::kOnly) const;
+  proto::Packet response_packet(proto::AethSyndrome syndrome, Psn psn, proto::Kind kind = proto::Kind::kAck,
+                                uint8_t position = proto::kOnly) const;
 
-  engine::Nic& nic_;
+  engine::Engine& engine_;
   engine::QpContext& qp_;
-  engine::Visitor visitor_;
+  engine::Initiator initiator_;
   link::PacketSink& sink_;
 
   std::optional<Message> message_;
-  engine::ReceiveEntry* arriving_ = nullptr;
-  engine::Node* arriving_at_ = nullptr;  // With XRC, the receive may be another process's.
+  engine::RecvWqe* arriving_ = nullptr;
+  engine::Process* arriving_at_ = nullptr;  // With XRC, the receive may be another process's.
   QueueNumber arriving_srq_{0};
   uint32_t msn_ = 0;
   bool owes_ack_ = false;

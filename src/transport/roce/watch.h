@@ -1,5 +1,5 @@
-// Decides who watches the sockets. A program that is polling reads them itself, and waking the progress thread for
-// each packet would only take its core. When it stops polling, the progress thread takes over again.
+// Decides who watches the sockets. A program that is polling reads them itself, and waking the engine thread for
+// each packet would only take its core. When it stops polling, the engine thread takes over again.
 #pragma once
 
 #include <atomic>
@@ -10,7 +10,7 @@ namespace uroce::roce {
 
 class Watch {
  public:
-  // How often the progress thread looks in on a polling program.
+  // How often the engine thread looks in on a polling program.
   static constexpr std::chrono::microseconds kCheckEvery{2000};
 
   // From ibv_poll_cq.
@@ -27,7 +27,7 @@ class Watch {
     return waiting_.load(std::memory_order_relaxed) && program_is_near(now);
   }
 
-  // From the progress thread, each time that a packet has woken it.
+  // From the engine thread, each time that a packet has woken it.
   bool should_hand_over(bool needless) {
     constexpr int kNeedlessWakes = 4;
     streak_ = needless ? streak_ + 1 : 0;

@@ -19,36 +19,36 @@ bool is_out_of_reach() {
 }  // namespace
 
 Wire::Running::Running(Wire& wire, const link::Capture* capture)
-    : links(wire.nic_, wire.lock_, wire.settings_, wire.device_names_, wire.counters_, capture),
-      connections(wire.nic_, {wire.nic_.self().slot(), kWireStripe}, links, wire.counters_, capture) {}
+    : links(wire.engine_, wire.lock_, wire.settings_, wire.device_names_, wire.counters_, capture),
+      connections(wire.engine_, {wire.engine_.self().peer_id(), kWireShard}, links, wire.counters_, capture) {}
 
-Wire::Wire(engine::Nic& nic, const Settings& settings, link::Counters& counters)
-    : nic_(nic),
+Wire::Wire(engine::Engine& engine, const Settings& settings, link::Counters& counters)
+    : engine_(engine),
       settings_(settings.wire),
       always_(settings_.always || is_out_of_reach()),
-      lock_(nic.lock_of(kWireStripe)),
+      lock_(engine.lock_of(kWireShard)),
       device_names_(settings.device_names),
       counters_(counters) {
-  nic.segment().wants_wire = always_;
-  if (!settings_.capture.empty()) capture_.emplace(settings_.capture, nic.self().slot());
+  engine.shared().wants_wire = always_;
+  if (!settings_.capture.empty()) capture_.emplace(settings_.capture, engine.self().peer_id());
 }
 
 Wire::Running& Wire::running() {
   if (!running_) {
     auto started = std::make_unique<Running>(*this, capture_ ? &*capture_ : nullptr);
-    nic_.progress().watch(started->links.readiness(), [this] { on_readable(); });
+    engine_.progress().watch(started->links.readiness(), [this] { on_readable(); });
     running_ = std::move(started);
     active_ = true;
   }
   return *running_;
 }
 
-void Wire::plan(engine::Route& route, Slot peer) {
+void Wire::plan(engine::Route& route, PeerId peer) {
   const proto::NetworkHeader& header = route.header;
   if (route.is_local()) {
     // Frames that we make ourselves would leave the host and never come back.
-    const engine::Node* node = nic_.peers().reach(peer).node;
-    route.on_wire = !route.needs_raw_frames() && (always_ || (node != nullptr && node->segment().wants_wire));
+    const engine::Process* process = engine_.peers().reach(peer).process;
+    route.on_wire = !route.needs_raw_frames() && (always_ || (process != nullptr && process->shared().wants_wire));
   } else {
     route.on_wire = reaches_other_hosts() && route.from == engine::kNetdevPort;
   }
@@ -62,7 +62,7 @@ void Wire::plan(engine::Route& route, Slot peer) {
   if (!route.is_local() && !header.destination.is_multicast())
     link::check_route(header.source, header.destination, links.interface_index());
   links.listen_at(header.source);
-  if (peer != Slot::kNone) links.open_socket_for(route, peer);
+  if (peer != PeerId::kNone) links.open_socket_for(route, peer);
 }
 
 void Wire::listen_for_datagrams(std::span<const proto::Gid> addresses) {
@@ -83,21 +83,21 @@ void Wire::leave(const proto::Gid& group) {
   if (running_) running_->links.leave(group);
 }
 
-// Either end may ask for the wire. The other end's progress thread then has to open its sockets first.
-Wire::Choice Wire::choose(const engine::SendEntry::Datagram& datagram, const engine::Node* local_target) noexcept {
+// Either end may ask for the wire. The other end's engine thread then has to open its sockets first.
+Wire::Choice Wire::choose(const engine::SendWqe::Datagram& datagram, const engine::Process* local_target) noexcept {
   if (!datagram.route.is_local()) return datagram.route.on_wire ? Choice::kWire : Choice::kSharedMemory;
-  if (local_target == nullptr || datagram.route.needs_raw_frames() || (!always_ && !local_target->segment().wants_wire))
+  if (local_target == nullptr || datagram.route.needs_raw_frames() || (!always_ && !local_target->shared().wants_wire))
     return Choice::kSharedMemory;
-  engine::QpContext& target = local_target->segment().qps[datagram.qpn.index()];
+  engine::QpContext& target = local_target->shared().qps[datagram.qpn.index()];
   if (target.qpn != datagram.qpn || target.type != IBV_QPT_UD || !engine::can_receive(target.state))
     return Choice::kSharedMemory;  // Which explains the loss.
   if (!target.on_wire && !target.wire_requested.exchange(true))
     local_target->signal(engine::Subject::kQp, datagram.qpn.index());
-  if (!active() && !start_requested_.exchange(true)) nic_.progress().wake_by(Clock::now());
+  if (!active() && !start_requested_.exchange(true)) engine_.progress().wake_by(Clock::now());
   return target.on_wire && active() ? Choice::kWire : Choice::kNotYet;
 }
 
-void Wire::send(const engine::QpContext& qp, const engine::SendEntry& entry, Psn psn, mem::LocalBytes& data) noexcept {
+void Wire::send(const engine::QpContext& qp, const engine::SendWqe& entry, Psn psn, mem::LocalBytes& data) noexcept {
   const proto::Packet packet{.opcode = engine::datagram_opcode(entry),
                              .solicited = entry.has(IBV_SEND_SOLICITED),
                              .pkey = qp.pkey,
@@ -135,7 +135,7 @@ bool Wire::check_arrival(link::Arrival& arrival) {
   return links.check(arrival);
 }
 
-void Wire::record(const link::Arrival& arrival, Slot sender) {
+void Wire::record(const link::Arrival& arrival, PeerId sender) {
   if (capture_) running().connections.record(arrival, sender);
 }
 
@@ -174,7 +174,7 @@ bool Wire::Attachment::may_gather() const {
   constexpr uint32_t kStreamMessages = 8;
   constexpr size_t kWorthACall = 56 << 10;
   return connection_->requester && requester().messages_under_way() > kStreamMessages &&
-         wire_.running_->links.staged_bytes() < kWorthACall && !fault::is_watching();
+         wire_.running_->links.staged_bytes() < kWorthACall && !fault::hooks_enabled();
 }
 
 void Wire::finish_turn() {
@@ -183,7 +183,7 @@ void Wire::finish_turn() {
 }
 
 void Wire::keep_timers() {
-  if (!watch_.is_programs()) nic_.progress().wake_by(running_->connections.next_deadline());
+  if (!watch_.is_programs()) engine_.progress().wake_by(running_->connections.next_deadline());
 }
 
 [[gnu::noinline]] void Wire::drive() noexcept {
@@ -215,7 +215,7 @@ bool Wire::serve() {
     finish_turn();
     if (received == 0) return batch > 0;
     if (received + counters_.of(diag::Counter::kSent) - sent_before >= kStreamPackets)
-      nic_.progress().stay_awake_until(now + kStreamGap);
+      engine_.progress().stay_awake_until(now + kStreamGap);
   }
   return true;
 }
@@ -226,14 +226,14 @@ void Wire::on_readable() {
   if (!lock) lock.lock();
   const bool program_has_read = !serve();
   if (!watch_.should_hand_over(program_would_read || program_has_read)) return;
-  nic_.progress().mute(running_->links.readiness(), true);
+  engine_.progress().mute(running_->links.readiness(), true);
   watch_.give_to_program(true);
-  nic_.progress().wake_by(Clock::now() + Watch::kCheckEvery);
+  engine_.progress().wake_by(Clock::now() + Watch::kCheckEvery);
 }
 
 void Wire::take_over() noexcept {
   if (!watch_.is_programs() || !watch_.give_to_program(false)) return;
-  nic_.progress().mute(running_->links.readiness(), false);
+  engine_.progress().mute(running_->links.readiness(), false);
   const std::lock_guard lock{lock_};
   running_->connections.send_acks();
   finish_turn();
@@ -243,8 +243,8 @@ void Wire::on_alarm() {
   if (start_requested_) running();
   if (!running_) return;
   const Instant now = Clock::now();
-  if (watch_.is_programs() && watch_.program_is_near(now) && !fault::is_watching())
-    return nic_.progress().wake_by(now + Watch::kCheckEvery);
+  if (watch_.is_programs() && watch_.program_is_near(now) && !fault::hooks_enabled())
+    return engine_.progress().wake_by(now + Watch::kCheckEvery);
   take_over();
   const std::lock_guard lock{lock_};
   serve();

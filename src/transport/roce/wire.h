@@ -7,11 +7,11 @@
 namespace uroce::roce {
 
 // Its lock is the wire's. A QP on the wire posts under it, and so does every UD QP.
-inline constexpr engine::Stripe kWireStripe{0};
+inline constexpr engine::Shard kWireShard{0};
 
 class Wire final : public engine::DatagramWire, Immovable {
  public:
-  Wire(engine::Nic& nic, const Settings& settings, link::Counters& counters);
+  Wire(engine::Engine& engine, const Settings& settings, link::Counters& counters);
 
   // Whether peers on this host get packets too.
   bool is_always_taken() const { return always_; }
@@ -22,8 +22,8 @@ class Wire final : public engine::DatagramWire, Immovable {
   void note_poll(bool found) noexcept { watch_.note_poll(found); }
   void take_over() noexcept;
 
-  Choice choose(const engine::SendEntry::Datagram& datagram, const engine::Node* local_target) noexcept override;
-  void send(const engine::QpContext& qp, const engine::SendEntry& entry, Psn psn,
+  Choice choose(const engine::SendWqe::Datagram& datagram, const engine::Process* local_target) noexcept override;
+  void send(const engine::QpContext& qp, const engine::SendWqe& entry, Psn psn,
             mem::LocalBytes& data) noexcept override;
 
   // The rest needs the control lock.
@@ -34,7 +34,7 @@ class Wire final : public engine::DatagramWire, Immovable {
   const link::Counters& counters() const { return counters_; }
 
   // Decides whether the route is on the wire, and if so gets it ready or refuses. `peer` is the other QP's process.
-  void plan(engine::Route& route, Slot peer);
+  void plan(engine::Route& route, PeerId peer);
   void listen_at(const proto::Gid& address) { running().links.listen_at(address); }
   void listen_for_datagrams(std::span<const proto::Gid> addresses);
   void join(const proto::Gid& group, std::span<const proto::Gid> sources);
@@ -45,7 +45,7 @@ class Wire final : public engine::DatagramWire, Immovable {
   void send_packet(const engine::Route& route, const proto::Packet& packet, std::span<const std::byte> payload);
   void catch_up();  // Before a disconnect, which would flush what an ACK still unread completes.
   bool check_arrival(link::Arrival& arrival);
-  void record(const link::Arrival& arrival, Slot sender);
+  void record(const link::Arrival& arrival, PeerId sender);
   void count(diag::Counter counter);
 
   // A connected QP's place on the wire, from RTR until it is reset or destroyed.
@@ -86,7 +86,7 @@ class Wire final : public engine::DatagramWire, Immovable {
   void finish_turn();
   void keep_timers();
 
-  engine::Nic& nic_;
+  engine::Engine& engine_;
   const WireSettings& settings_;
   bool always_;
   Spinlock& lock_;

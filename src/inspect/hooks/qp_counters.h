@@ -5,44 +5,44 @@
 #include <map>
 
 #include "diag/counters.h"
-#include "engine/segment.h"
+#include "engine/layout.h"
 
 namespace uroce::inspect {
 
-class Meters : Immovable {
+class QpCounters : Immovable {
  public:
   // It is never given back.
-  diag::Tally& take_tally();
+  diag::Counters& take_counters();
 
   // Gives the QP its order. Its own process counts what it sends there, as it happens.
-  diag::Tally& open(engine::QpContext& qp);
+  diag::Counters& open(engine::QpContext& qp);
   void close(engine::QpContext& qp);
   // Peers count what they deliver in the QP's context. This copies that.
   void read_all();
-  const diag::Tally& of(const engine::QpContext& qp) const { return *open_.at(qp.order).tally; }
+  const diag::Counters& of(const engine::QpContext& qp) const { return *open_.at(qp.order).counters; }
   // In the order of their creation.
-  template <class Visitor>
-  void for_each_qp(Visitor visit) const {
+  template <class Callback>
+  void for_each_qp(Callback visit) const {
     for (const auto& [order, meter] : open_) visit(*meter.qp);
   }
 
   // Of the QPs that there are and that there were, by device and port.
   using PortKey = std::pair<uint8_t, uint8_t>;
-  std::map<PortKey, diag::Tally> by_port();
+  std::map<PortKey, diag::Counters> by_port();
 
  private:
   struct Meter {
     engine::QpContext* qp;
-    diag::Tally* tally;
+    diag::Counters* counters;
     PortKey port;
   };
   static void read(Meter& meter);
 
-  std::deque<diag::Tally> own_;
-  std::vector<diag::Tally*> spare_;
+  std::deque<diag::Counters> own_;
+  std::vector<diag::Counters*> spare_;
   uint32_t last_order_ = 0;
   std::map<uint32_t, Meter> open_;
-  std::map<PortKey, diag::Tally*> closed_;
+  std::map<PortKey, diag::Counters*> closed_;
 };
 
 }  // namespace uroce::inspect

@@ -9,16 +9,16 @@
 
 namespace uroce::inspect {
 
-class Graveyard {
+class Quarantine {
  public:
   void bury(const void* object, void* memory) {
     const std::lock_guard lock{mutex_};
-    graves_.emplace_back(object, memory);
+    held_.emplace_back(object, memory);
     dead_.insert(object);
-    if (graves_.size() <= kGraves) return;
-    dead_.erase(graves_.front().first);
-    ::operator delete(graves_.front().second);
-    graves_.pop_front();
+    if (held_.size() <= kMostHeld) return;
+    dead_.erase(held_.front().first);
+    ::operator delete(held_.front().second);
+    held_.pop_front();
   }
 
   Status check_alive(const void* object, std::string_view name) {
@@ -27,10 +27,10 @@ class Graveyard {
   }
 
  private:
-  static constexpr size_t kGraves = 4096;
+  static constexpr size_t kMostHeld = 4096;
 
   std::mutex mutex_;
-  std::deque<std::pair<const void*, void*>> graves_;
+  std::deque<std::pair<const void*, void*>> held_;
   std::unordered_set<const void*> dead_;
 };
 

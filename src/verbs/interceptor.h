@@ -1,5 +1,5 @@
 // What stands between a post and the transport under --strict or with a fault: each request may be held back for a
-// time, or have its outcome decided. Neither transport knows of it. Needs the QP's stripe lock.
+// time, or have its outcome decided. Neither transport knows of it. Needs the QP's shard lock.
 #pragma once
 
 #include <deque>
@@ -12,9 +12,9 @@ namespace uroce::verbs {
 // Long enough that a program which does not wait for the completion gets ahead of its request.
 inline constexpr std::chrono::microseconds kStrictDelay{50};
 
-class Oversight : Immovable {
+class Interceptor : Immovable {
  public:
-  Oversight(Context& context, engine::QpContext& qp, engine::SendQueue& queue)
+  Interceptor(Context& context, engine::QpContext& qp, engine::SendQueue& queue)
       : context_(context), qp_(qp), queue_(queue) {}
 
   // Takes over entries that are filled in past the queue's end.
@@ -30,11 +30,11 @@ class Oversight : Immovable {
   };
 
   // Each gives how long the request is held up.
-  Duration apply_faults(engine::SendEntry& entry);
-  Duration force_not_ready(engine::SendEntry& entry, const fault::Occasion& occasion);
-  Duration lose_in_shared_memory(engine::SendEntry& entry, fault::Occasion occasion);
+  Duration apply_faults(engine::SendWqe& entry);
+  Duration force_not_ready(engine::SendWqe& entry, const fault::Occasion& occasion);
+  Duration lose_in_shared_memory(engine::SendWqe& entry, fault::Occasion occasion);
   bool is_reliable() const { return (engine::type_bit(qp_.type) & engine::kReliableTypes) != 0; }
-  void decide(engine::SendEntry& entry, ibv_wc_status status, const fault::Spec& cause);
+  void decide(engine::SendWqe& entry, ibv_wc_status status, const fault::Spec& cause);
 
   Context& context_;
   engine::QpContext& qp_;

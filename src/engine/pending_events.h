@@ -8,18 +8,18 @@
 
 namespace uroce::engine {
 
-enum class Subject : uint8_t { kQp, kCq, kSrq, kGate };
+enum class Subject : uint8_t { kQp, kCq, kSrq, kEpoch };
 
 // An object's side in its own process.
-class Attendee {
+class EventHandler {
  public:
-  virtual void attend() = 0;
+  virtual void handle_events() = 0;
 
  protected:
-  ~Attendee() = default;
+  ~EventHandler() = default;
 };
 
-class AttentionBoard {
+class PendingEvents {
  public:
   void raise(Subject subject, uint16_t index) {
     const uint32_t bit = static_cast<uint32_t>(subject) << 16 | index;
@@ -27,8 +27,8 @@ class AttentionBoard {
     summary_[bit / 4096].fetch_or(uint64_t{1} << bit / 64 % 64);
   }
 
-  template <class Visitor>
-  void take_all(Visitor visit) {
+  template <class Callback>
+  void take_all(Callback visit) {
     for (uint32_t group = 0; group < summary_.size(); ++group) {
       take_bits(summary_[group], group, [&](uint32_t word) {
         take_bits(bits_[word], word,
@@ -38,8 +38,8 @@ class AttentionBoard {
   }
 
  private:
-  template <class Visitor>
-  static void take_bits(std::atomic<uint64_t>& word, uint32_t word_index, Visitor visit) {
+  template <class Callback>
+  static void take_bits(std::atomic<uint64_t>& word, uint32_t word_index, Callback visit) {
     if (word.load() == 0) return;
     for (uint64_t bits = word.exchange(0); bits != 0; bits &= bits - 1) visit(word_index * 64 + std::countr_zero(bits));
   }

@@ -1,4 +1,4 @@
-#include "cm/qp1/mailroom.h"
+#include "cm/qp1/mad_relay.h"
 
 #include <fmt/format.h>
 #include <sys/epoll.h>
@@ -12,42 +12,44 @@ namespace uroce::cm {
 namespace {
 
 // For a process that is stopped, or flooded. Past this, letters are lost as packets would be.
-constexpr size_t kMostWaitingLetters = 4096;
-constexpr int kLettersPerTurn = 64;
+constexpr size_t kMostWaitingMads = 4096;
+constexpr int kLocalMadsPerTurn = 64;
 
-std::string mailbox_of(Slot slot) { return fmt::format("qp1-v1/{}", index_of(slot)); }
+std::string relay_name_of(PeerId peer_id) { return fmt::format("qp1-v1/{}", index_of(peer_id)); }
 
-bool is_well_formed(const Letter& letter) {
-  const bool has_packet = letter.size >= proto::kBthBytes + proto::kIcrcBytes && letter.size <= letter.bytes.size();
-  return letter.kind == Letter::Kind::kRevocation ||
-         (has_packet && shm::bytes_of(letter.envelope.header.is_grh).front() <= std::byte{1});
+bool is_well_formed(const LocalMad& local_mad) {
+  const bool has_packet =
+      local_mad.size >= proto::kBthBytes + proto::kIcrcBytes && local_mad.size <= local_mad.bytes.size();
+  return local_mad.kind == LocalMad::Kind::kRevocation ||
+         (has_packet && shm::bytes_of(local_mad.envelope.header.is_grh).front() <= std::byte{1});
 }
 
 }  // namespace
 
-Mailroom::Mailroom(Slot slot)
-    : poller_(checked(epoll_create1(EPOLL_CLOEXEC), "epoll_create1")), listener_(shm::listen_as(mailbox_of(slot))) {
+MadRelay::MadRelay(PeerId peer_id)
+    : poller_(checked(epoll_create1(EPOLL_CLOEXEC), "epoll_create1")),
+      listener_(shm::listen_as(relay_name_of(peer_id))) {
   if (!listener_) throw std::system_error(EADDRINUSE, std::generic_category(), "the mailbox of QP1");
   watch(EPOLL_CTL_ADD, listener_, EPOLLIN);
 }
 
-void Mailroom::watch(int operation, const Fd& socket, uint32_t events) const {
+void MadRelay::watch(int operation, const Fd& socket, uint32_t events) const {
   epoll_event event{events, {.fd = socket.get()}};
   checked(epoll_ctl(poller_.get(), operation, socket.get(), &event), "epoll_ctl");
 }
 
 // False if the other side is gone.
-bool Mailroom::send_waiting(Outbound& link) const {
+bool MadRelay::send_waiting(Outbound& link) const {
   for (; !link.waiting.empty(); link.waiting.pop_front()) {
     if (!shm::send_message(link.socket, shm::bytes_of(link.waiting.front()))) return errno == EAGAIN;
   }
   return true;
 }
 
-bool Mailroom::post(Slot to, const Letter& letter) {
+bool MadRelay::post(PeerId to, const LocalMad& local_mad) {
   if (const auto known = outbound_.find(to); known != outbound_.end()) {
     Outbound& link = known->second;
-    if (link.waiting.size() < kMostWaitingLetters) link.waiting.push_back(letter);
+    if (link.waiting.size() < kMostWaitingMads) link.waiting.push_back(local_mad);
     if (send_waiting(link)) {
       if (!link.waiting.empty()) watch(EPOLL_CTL_MOD, link.socket, EPOLLOUT);
       return true;
@@ -55,35 +57,35 @@ bool Mailroom::post(Slot to, const Letter& letter) {
     watch(EPOLL_CTL_DEL, link.socket, 0);
     outbound_.erase(known);  // Another process may have the slot by now.
   }
-  Fd socket = shm::dial(mailbox_of(to));
-  if (!socket || !shm::is_same_user(socket) || !shm::send_message(socket, shm::bytes_of(letter))) return false;
+  Fd socket = shm::dial(relay_name_of(to));
+  if (!socket || !shm::is_same_user(socket) || !shm::send_message(socket, shm::bytes_of(local_mad))) return false;
   watch(EPOLL_CTL_ADD, socket, 0);
   outbound_[to].socket = std::move(socket);
   return true;
 }
 
-void Mailroom::read(Inbound& link, const Handler& handle) {
-  Letter letter{};
-  for (int count = 0; count < kLettersPerTurn; ++count) {
-    const ssize_t size = recv(link.socket.get(), &letter, sizeof letter, 0);
+void MadRelay::read(Inbound& link, const Handler& handle) {
+  LocalMad local_mad{};
+  for (int count = 0; count < kLocalMadsPerTurn; ++count) {
+    const ssize_t size = recv(link.socket.get(), &local_mad, sizeof local_mad, 0);
     if (size < 0 && errno == EAGAIN) return;
-    if (size != sizeof letter || !is_well_formed(letter)) {
-      auto wills = std::move(link.wills);
+    if (size != sizeof local_mad || !is_well_formed(local_mad)) {
+      auto mads_at_death = std::move(link.mads_at_death);
       watch(EPOLL_CTL_DEL, link.socket, 0);
       inbound_.erase(link.socket.get());
-      for (auto& [key, will] : wills) handle(will);
+      for (auto& [key, mad_at_death] : mads_at_death) handle(mad_at_death);
       return;
     }
-    switch (letter.kind) {
-      case Letter::Kind::kWill: link.wills[letter.key] = letter; break;
-      case Letter::Kind::kRevocation: link.wills.erase(letter.key); break;
-      default: handle(letter);
+    switch (local_mad.kind) {
+      case LocalMad::Kind::kAtDeath: link.mads_at_death[local_mad.key] = local_mad; break;
+      case LocalMad::Kind::kRevocation: link.mads_at_death.erase(local_mad.key); break;
+      default: handle(local_mad);
     }
   }
 }
 
 // One socket at a time, since a handler may close another.
-void Mailroom::serve(const Handler& handle) {
+void MadRelay::serve(const Handler& handle) {
   epoll_event event{};
   if (epoll_wait(poller_.get(), &event, 1, 0) != 1) return;
   const int fd = event.data.fd;

@@ -7,14 +7,14 @@
 namespace uroce::roce {
 
 // How many packets may be unacknowledged. Halves on loss or a congestion notice, and grows by one each round trip.
-class Window {
+class CongestionWindow {
  public:
   // A receiving socket holds about this much on a stock kernel.
   static constexpr uint32_t kMostBytes = 256 << 10;
   static constexpr uint32_t kMostPackets = 256;
   static constexpr uint32_t kFewestPackets = 4;
 
-  explicit Window(uint32_t mtu) : limit_(std::min(kMostBytes / mtu, kMostPackets)), packets_(limit_) {}
+  explicit CongestionWindow(uint32_t mtu) : limit_(std::min(kMostBytes / mtu, kMostPackets)), packets_(limit_) {}
 
   uint32_t packets() const { return packets_; }
 

@@ -1,4 +1,4 @@
-#include "inspect/admin/inquiry.h"
+#include "inspect/admin/admin_socket.h"
 
 #include <fmt/format.h>
 #include <sys/stat.h>
@@ -10,7 +10,7 @@ namespace {
 
 using Question = std::array<char, kLongestQuestion>;
 
-std::string desk_of(size_t slot) { return fmt::format("inquiry-v1/{}", slot); }
+std::string admin_socket_of(size_t peer_id) { return fmt::format("inquiry-v1/{}", peer_id); }
 
 // The answer comes as a file, so that giving it never waits for the reader.
 std::optional<std::string> read_answer(const Fd& socket) {
@@ -25,9 +25,9 @@ std::optional<std::string> read_answer(const Fd& socket) {
 
 }  // namespace
 
-InquiryDesk::InquiryDesk(Slot slot, progress::ProgressThread& progress,
+AdminSocket::AdminSocket(PeerId peer_id, progress::EngineThread& progress,
                          std::function<std::string(std::string_view)> answer)
-    : listener_(shm::listen_as(desk_of(index_of(slot)))), progress_(progress), answer_(std::move(answer)) {
+    : listener_(shm::listen_as(admin_socket_of(index_of(peer_id)))), progress_(progress), answer_(std::move(answer)) {
   if (!listener_) return;  // The slot's last holder is still on its way out. Only tools miss us.
   progress.watch(listener_, [this] {
     const auto caller = std::make_shared<Fd>(shm::accept_own_user(listener_));
@@ -39,7 +39,7 @@ InquiryDesk::InquiryDesk(Slot slot, progress::ProgressThread& progress,
   });
 }
 
-void InquiryDesk::serve(const Fd& caller) const {
+void AdminSocket::serve(const Fd& caller) const {
   Question question{};
   if (!shm::receive_message(caller, shm::bytes_of(question))) return;
   const std::string text = answer_({question.data(), strnlen(question.data(), question.size())});
@@ -53,8 +53,8 @@ std::vector<Answer> ask_all(std::string_view question, const std::function<bool(
   Question padded{};
   question.copy(padded.data(), padded.size());
   std::vector<Fd> asked;
-  for (size_t slot = 1; slot < kSlotCount; ++slot) {
-    Fd socket = shm::dial(desk_of(slot));
+  for (size_t peer_id = 1; peer_id < kPeerIdCount; ++peer_id) {
+    Fd socket = shm::dial(admin_socket_of(peer_id));
     if (socket && shm::is_same_user(socket) && (!wanted || wanted(shm::pid_at(socket))) &&
         shm::send_message(socket, shm::bytes_of(std::as_const(padded))))
       asked.push_back(std::move(socket));

@@ -7,22 +7,22 @@
 #include <vector>
 
 #include "base/ids.h"
-#include "progress/progress_thread.h"
+#include "progress/engine_thread.h"
 
 namespace uroce::admin {
 
 inline constexpr size_t kLongestQuestion = 4096;
 
-class InquiryDesk : Immovable {
+class AdminSocket : Immovable {
  public:
-  // `answer` runs on the progress thread.
-  InquiryDesk(Slot slot, progress::ProgressThread& progress, std::function<std::string(std::string_view)> answer);
+  // `answer` runs on the engine thread.
+  AdminSocket(PeerId peer_id, progress::EngineThread& progress, std::function<std::string(std::string_view)> answer);
 
  private:
   void serve(const Fd& caller) const;
 
   Fd listener_;
-  progress::ProgressThread& progress_;
+  progress::EngineThread& progress_;
   std::function<std::string(std::string_view)> answer_;
 };
 

@@ -1,4 +1,4 @@
-#include "verbs/oversight.h"
+#include "verbs/interceptor.h"
 
 #include "engine/failure.h"
 #include "engine/names.h"
@@ -10,7 +10,7 @@ namespace {
 // What a loss costs on the wire.
 constexpr std::chrono::milliseconds kResendDelay{4};
 
-void replace_with(ibv_wc_status status, engine::SendEntry& entry) {
+void replace_with(ibv_wc_status status, engine::SendWqe& entry) {
   entry.opcode = engine::kWrDecided;
   entry.status = status;
   entry.length = 0;
@@ -19,19 +19,19 @@ void replace_with(ibv_wc_status status, engine::SendEntry& entry) {
 
 }  // namespace
 
-void Oversight::decide(engine::SendEntry& entry, ibv_wc_status status, const fault::Spec& cause) {
+void Interceptor::decide(engine::SendWqe& entry, ibv_wc_status status, const fault::Spec& cause) {
   if (status != IBV_WC_SUCCESS) {
-    engine::record_failure(context_.nic().self(), qp_, reject(rule::kFaultInjected, "{}", std::string_view{cause.text}),
-                           true);
+    engine::record_failure(context_.engine().self(), qp_,
+                           reject(rule::kFaultInjected, "{}", std::string_view{cause.text}), true);
   }
   replace_with(status, entry);
   if (is_reliable() && status >= IBV_WC_REM_INV_REQ_ERR && status <= IBV_WC_REM_OP_ERR)
     entry.flags |= engine::kRefusedByPeer;
-  if (status == IBV_WC_FATAL_ERR) context_.nic().self().raise_event(qp_, IBV_EVENT_QP_FATAL);
+  if (status == IBV_WC_FATAL_ERR) context_.engine().self().raise_event(qp_, IBV_EVENT_QP_FATAL);
 }
 
 // The responder's timer is not known here, so ours stands in.
-Duration Oversight::force_not_ready(engine::SendEntry& entry, const fault::Occasion& occasion) {
+Duration Interceptor::force_not_ready(engine::SendWqe& entry, const fault::Occasion& occasion) {
   const bool takes_receive = entry.info().operation == engine::Operation::kSend || entry.info().immediate;
   const fault::Spec* fault = takes_receive ? fault::injector().hit(fault::Kind::kRnr, occasion) : nullptr;
   if (fault == nullptr) return {};
@@ -43,14 +43,14 @@ Duration Oversight::force_not_ready(engine::SendEntry& entry, const fault::Occas
   const int64_t waits = std::max<int64_t>((fault->time.value_or(pause) + pause - Duration{1}) / pause, 1);
   const bool gives_up = qp_.attr.rnr_retry != proto::kRetryForever && waits > qp_.attr.rnr_retry;
   if (gives_up) decide(entry, IBV_WC_RNR_RETRY_EXC_ERR, *fault);
-  queue_.tally().add(diag::Counter::kNotReady, gives_up ? qp_.attr.rnr_retry + 1 : waits);
+  queue_.counters().add(diag::Counter::kNotReady, gives_up ? qp_.attr.rnr_retry + 1 : waits);
   return pause * (gives_up ? qp_.attr.rnr_retry : waits);
 }
 
 // For a QP that was connected before the fault came, or whose GID never takes the wire. A message is one packet.
-Duration Oversight::lose_in_shared_memory(engine::SendEntry& entry, fault::Occasion occasion) {
+Duration Interceptor::lose_in_shared_memory(engine::SendWqe& entry, fault::Occasion occasion) {
   const engine::Route& route = qp_.type == IBV_QPT_UD ? entry.datagram().route : qp_.route;
-  const bool takes_wire = route.on_wire || (qp_.type == IBV_QPT_UD && context_.adapter().wire().is_always_taken() &&
+  const bool takes_wire = route.on_wire || (qp_.type == IBV_QPT_UD && context_.runtime().wire().is_always_taken() &&
                                             route.is_local() && !route.needs_raw_frames());
   if (takes_wire || entry.info().is_local()) return {};
   fault::Injector& faults = fault::injector();
@@ -67,16 +67,16 @@ Duration Oversight::lose_in_shared_memory(engine::SendEntry& entry, fault::Occas
       decide(entry, IBV_WC_RETRY_EXC_ERR, *loss);
       return proto::ack_timeout(qp_.attr.timeout) * (qp_.attr.retry_cnt + 1);
     }
-    queue_.tally().add(diag::Counter::kResent);
+    queue_.counters().add(diag::Counter::kResent);
   }
   const fault::Spec* delay = faults.hit(fault::Kind::kDelay, occasion);
   return kResendDelay * occasion.attempt + (delay != nullptr ? delay->time.value_or(Duration{}) : Duration{});
 }
 
-Duration Oversight::apply_faults(engine::SendEntry& entry) {
+Duration Interceptor::apply_faults(engine::SendWqe& entry) {
   const fault::Occasion occasion{
       {context_.device().name, qp_.order, qp_.qpn, entry.info().name}, "request", ++requests_};
-  // The progress thread brings an incident about before it releases anything.
+  // The engine thread brings an incident about before it releases anything.
   const Duration for_incident{fault::injector().count_request(occasion) ? 1 : 0};
   if (const fault::Spec* fault = fault::injector().hit(fault::Kind::kCompletion, occasion)) {
     decide(entry, static_cast<ibv_wc_status>(fault->status), *fault);
@@ -86,13 +86,13 @@ Duration Oversight::apply_faults(engine::SendEntry& entry) {
   return for_incident + not_ready + lose_in_shared_memory(entry, occasion);
 }
 
-void Oversight::admit(uint32_t count) {
-  inspect::Audit* audit = context_.adapter().audit();
+void Interceptor::admit(uint32_t count) {
+  inspect::Audit* audit = context_.runtime().audit();
   const Instant now = Clock::now();
   const bool flushing = qp_.state >= IBV_QPS_SQE;
   const bool waiting = !held_.empty();
   for (; count > 0; --count) {
-    engine::SendEntry& entry = queue_.past_end(0);
+    engine::SendWqe& entry = queue_.past_end(0);
     queue_.commit_unseen();
     const uint64_t digest = audit != nullptr ? audit->on_send(qp_, entry, queue_.occupied()) : 0;
     const Duration delay = flushing ? Duration{} : apply_faults(entry) + (audit != nullptr ? kStrictDelay : Duration{});
@@ -101,15 +101,15 @@ void Oversight::admit(uint32_t count) {
   if (!waiting) release(now);
 }
 
-void Oversight::release(Instant now) {
-  inspect::Audit* audit = context_.adapter().audit();
+void Interceptor::release(Instant now) {
+  inspect::Audit* audit = context_.runtime().audit();
   const bool flushing = qp_.state >= IBV_QPS_SQE;
   for (; !held_.empty() && (held_.front().due <= now || flushing); held_.pop_front()) {
-    engine::SendEntry& entry = queue_.reveal_next();
+    engine::SendWqe& entry = queue_.reveal_next();
     if (audit != nullptr && !flushing && !audit->before_sending(qp_, entry, held_.front().digest))
       replace_with(IBV_WC_LOC_PROT_ERR, entry);
   }
-  if (!held_.empty()) context_.nic().attend_by(held_.front().due, engine::Subject::kQp, qp_.qpn.index());
+  if (!held_.empty()) context_.engine().handle_events_by(held_.front().due, engine::Subject::kQp, qp_.qpn.index());
 }
 
 }  // namespace uroce::verbs

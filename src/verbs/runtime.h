@@ -6,10 +6,10 @@
 #include <unordered_set>
 
 #include "engine/completion_queue.h"
-#include "engine/nic.h"
-#include "inspect/admin/inquiry.h"
+#include "engine/engine.h"
+#include "inspect/admin/admin_socket.h"
 #include "inspect/hooks/audit.h"
-#include "inspect/hooks/meters.h"
+#include "inspect/hooks/qp_counters.h"
 #include "profile/settings.h"
 #include "transport/local/backlog.h"
 #include "transport/roce/wire.h"
@@ -20,17 +20,17 @@ namespace uroce::verbs {
 
 class Device;
 
-class Adapter : Immovable {
+class Runtime : Immovable {
  public:
-  Adapter(std::mutex& control, const Settings& settings);
+  Runtime(std::mutex& control, const Settings& settings);
 
-  engine::Nic& nic() { return *nic_; }
+  engine::Engine& engine() { return *engine_; }
   local::Backlog& backlog() { return backlog_; }
   roce::Wire& wire() { return *wire_; }
   Registry& objects() { return objects_; }
   MulticastGroups& groups() { return groups_; }
 
-  inspect::Meters& meters() { return meters_; }
+  inspect::QpCounters& qp_counters() { return qp_counters_; }
   // Null unless --strict.
   inspect::Audit* audit() { return audit_.get(); }
   const Settings& settings() const { return settings_; }
@@ -48,38 +48,38 @@ class Adapter : Immovable {
   // The rest needs the control lock.
 
   // Any but the wire's.
-  engine::Stripe next_stripe() { return static_cast<engine::Stripe>(1 + stripes_dealt_++ % (engine::kStripes - 1)); }
+  engine::Shard next_shard() { return static_cast<engine::Shard>(1 + shards_dealt_++ % (engine::kShards - 1)); }
 
   // Spares the first request the wait. Lets go of the control lock meanwhile, and gives up on a process that is
   // stopped.
-  void await_contact(std::span<const Slot> slots);
+  void await_contact(std::span<const PeerId> peer_ids);
 
   // Chooses the transport for a connection to QP `peer`. May let go of the control lock.
   void plan(engine::Route& route, QueueNumber peer);
 
-  // Has the progress thread attend to a CQ, if it still exists then.
+  // Has the engine thread attend to a CQ, if it still exists then.
   void remind(uint16_t cq, Instant when);
 
  private:
   void on_alarm();
   void on_peer_change();
   void on_interface_change();
-  void clean_up_after(Slot dead);
+  void clean_up_after(PeerId dead);
 
   bool inherited_ = false;
   const Settings& settings_;
-  inspect::Meters meters_;
-  std::unique_ptr<engine::Nic> nic_;
+  inspect::QpCounters qp_counters_;
+  std::unique_ptr<engine::Engine> engine_;
   local::Backlog backlog_;
   std::unique_ptr<roce::Wire> wire_;
   Fd interface_changes_;
   std::unique_ptr<inspect::Audit> audit_;
-  std::unique_ptr<admin::InquiryDesk> desk_;
-  Instant read_meters_at_{};
+  std::unique_ptr<admin::AdminSocket> admin_socket_;
+  Instant read_counters_at_{};
   Registry objects_;
   MulticastGroups groups_;
   std::multimap<Instant, uint16_t> reminders_;
-  size_t stripes_dealt_ = 0;
+  size_t shards_dealt_ = 0;
 };
 
 }  // namespace uroce::verbs

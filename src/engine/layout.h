@@ -10,9 +10,9 @@
 #include "base/clock.h"
 #include "base/ids.h"
 #include "base/system.h"
-#include "diag/ledger.h"
-#include "engine/attention.h"
+#include "diag/report_memory.h"
 #include "engine/opcodes.h"
+#include "engine/pending_events.h"
 #include "engine/route.h"
 #include "mem/span.h"
 #include "profile/profile.h"
@@ -25,8 +25,8 @@ inline constexpr size_t kTableSize = 1 << 16;
 inline constexpr size_t kKeyTableSize = 1 << 21;
 
 // A process's QPs are dealt among this many locks, so that its threads rarely meet.
-inline constexpr size_t kStripes = 8;
-enum class Stripe : uint8_t {};
+inline constexpr size_t kShards = 8;
+enum class Shard : uint8_t {};
 
 enum class Offset : uint32_t { kNone = 0 };
 
@@ -42,8 +42,8 @@ struct Errand {
   uint64_t address, operand, swap, result;
 };
 
-// One stripe of one visitor. `passes` is odd while that stripe is touching this process's memory or queues.
-struct alignas(kCacheLine) Gate {
+// One shard of one initiator. `passes` is odd while that shard is touching this process's memory or queues.
+struct alignas(kCacheLine) ReaderEpoch {
   std::atomic<uint32_t> passes;
   uint32_t oldest_pocket;  // These two count lines of its PocketRing.
   uint32_t next_pocket;
@@ -62,7 +62,7 @@ struct PocketRing {
 enum class KeyKind : uint8_t { kFree, kRegion, kNullRegion, kWindow1, kWindow2 };
 
 // Nothing but `key` and `windows` changes while `key` is set.
-struct alignas(kCacheLine) KeyEntry {
+struct alignas(kCacheLine) Mkey {
   std::atomic<uint32_t> key;  // 0 while the entry grants nothing.
   PdId pd;
   uint32_t access;
@@ -146,7 +146,7 @@ struct QpContext {
   std::atomic<bool> on_wire;         // Its process takes packets for it.
   std::atomic<uint32_t> events;      // A bit for each ibv_event_type that the owner has yet to raise.
   std::atomic<uint32_t> handles;     // Of an XRC receive QP, in all processes.
-  Attendee* attendee;
+  EventHandler* handler;
   Inflow inflow;
   ReceiveList receives;
 };
@@ -155,7 +155,7 @@ struct SrqContext {
   alignas(kCacheLine) std::atomic<XrcdId> xrcd;  // Set while an XRC SRQ takes messages.
   Inbox inbox;
   std::atomic<bool> limit_reached;
-  Attendee* attendee;
+  EventHandler* handler;
   ReceiveList receives;
 };
 
@@ -181,7 +181,7 @@ struct CqContext {
   std::atomic<uint32_t> events;
   std::atomic<uint32_t> moderation;  // Completions per event, if more than 1.
   std::atomic<uint32_t> held_back;   // Those that have come towards the next event.
-  Attendee* attendee;
+  EventHandler* handler;
   CompletionListener* listener;
 
   alignas(kCacheLine) std::atomic<uint64_t> tail_hint;
@@ -202,23 +202,23 @@ struct PortCounters {
   std::atomic<bool> unplugged;
 };
 
-struct Segment {
+struct SharedMemory {
   alignas(kCacheLine) shm::Lifeline lifeline;
-  std::atomic<bool> paused;  // Visitors come back later.
+  std::atomic<bool> paused;  // Initiators come back later.
   std::atomic<uint32_t> groups_in_use;
   pid_t pid;
   bool wants_wire;  // Even from this host.
-  alignas(kCacheLine) AttentionBoard attention;
+  alignas(kCacheLine) PendingEvents pending_events;
   mem::FileTable files;
-  std::array<std::array<Gate, kStripes>, kSlotCount> gates;
+  std::array<std::array<ReaderEpoch, kShards>, kPeerIdCount> epochs;
   std::array<std::array<PortCounters, 256>, kMaxDevices> ports;
   std::array<MulticastGroup, kMulticastGroupCeiling * kMaxDevices> groups;
   std::array<QpContext, kTableSize> qps;
   std::array<Failure, kTableSize> failures;
   std::array<SrqContext, kTableSize> srqs;
   std::array<CqContext, kTableSize> cqs;
-  std::array<KeyEntry, kKeyTableSize> keys;
-  std::array<std::array<PocketRing, kStripes>, kSlotCount> pockets;
+  std::array<Mkey, kKeyTableSize> keys;
+  std::array<std::array<PocketRing, kShards>, kPeerIdCount> pockets;
   // The heap of queues follows.
 
   template <class T>
@@ -227,7 +227,7 @@ struct Segment {
   }
   Offset offset_of(const void* inside) const { return static_cast<Offset>(address_of(inside) - address_of(this)); }
 };
-static_assert(sizeof(KeyEntry) == kCacheLine && sizeof(Gate) == kCacheLine);
+static_assert(sizeof(Mkey) == kCacheLine && sizeof(ReaderEpoch) == kCacheLine);
 
 constexpr bool can_receive(ibv_qp_state state) { return state >= IBV_QPS_RTR && state <= IBV_QPS_SQE; }
 

@@ -1,4 +1,4 @@
-#include "progress/progress_thread.h"
+#include "progress/engine_thread.h"
 
 #include <pthread.h>
 #include <sys/epoll.h>
@@ -53,12 +53,12 @@ void set_timer(const Fd& timer, Instant deadline) noexcept {
   timerfd_settime(timer.get(), TFD_TIMER_ABSTIME, &when, nullptr);
 }
 
-ProgressThread::ProgressThread(std::mutex& control)
+EngineThread::EngineThread(std::mutex& control)
     : control_(control),
       poller_(checked(epoll_create1(EPOLL_CLOEXEC), "epoll_create1")),
       alarm_(checked(timerfd_create(CLOCK_MONOTONIC, TFD_CLOEXEC | TFD_NONBLOCK), "timerfd_create")) {}
 
-void ProgressThread::start(Handler on_start, Handler on_alarm) {
+void EngineThread::start(Handler on_start, Handler on_alarm) {
   on_start_ = std::move(on_start);
   watch(alarm_, [this, on_alarm = std::move(on_alarm)] {
     {
@@ -83,25 +83,25 @@ void ProgressThread::start(Handler on_start, Handler on_alarm) {
   while (!started) sched_yield();
 }
 
-void ProgressThread::watch(const Fd& fd, Handler on_readable) {
+void EngineThread::watch(const Fd& fd, Handler on_readable) {
   const std::lock_guard lock{lock_};
   handlers_[fd.get()] = std::move(on_readable);
   epoll_event event{EPOLLIN, {.fd = fd.get()}};
   checked(epoll_ctl(poller_.get(), EPOLL_CTL_ADD, fd.get(), &event), "epoll_ctl");
 }
 
-void ProgressThread::forget(const Fd& fd) {
+void EngineThread::forget(const Fd& fd) {
   const std::lock_guard lock{lock_};
   epoll_ctl(poller_.get(), EPOLL_CTL_DEL, fd.get(), nullptr);
   handlers_.erase(fd.get());
 }
 
-void ProgressThread::mute(const Fd& fd, bool muted) noexcept {
+void EngineThread::mute(const Fd& fd, bool muted) noexcept {
   epoll_event event{muted ? 0U : EPOLLIN, {.fd = fd.get()}};
   epoll_ctl(poller_.get(), EPOLL_CTL_MOD, fd.get(), &event);
 }
 
-void ProgressThread::set_alarm(Instant deadline) noexcept {
+void EngineThread::set_alarm(Instant deadline) noexcept {
   const std::lock_guard lock{lock_};
   if (deadline >= alarm_at_.load()) return;
   alarm_at_ = deadline;
@@ -109,7 +109,7 @@ void ProgressThread::set_alarm(Instant deadline) noexcept {
 }
 
 // Staying awake pays only on a core that nobody else wants, and being preempted shows that somebody does.
-void ProgressThread::sleep_if_crowded() {
+void EngineThread::sleep_if_crowded() {
   constexpr std::chrono::milliseconds kCrowdedFor{20};
   rusage usage{};
   getrusage(RUSAGE_THREAD, &usage);
@@ -118,7 +118,7 @@ void ProgressThread::sleep_if_crowded() {
   crowded_until_ = Clock::now() + kCrowdedFor;
 }
 
-void ProgressThread::run() {
+void EngineThread::run() {
   const int poller = poller_.get();
   std::mutex& control = control_;
   for (;;) {

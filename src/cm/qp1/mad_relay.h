@@ -1,4 +1,4 @@
-// Carries QP1's packets among the processes of one host. The holder of port 4791 takes part as Slot::kNone.
+// Carries QP1's packets among the processes of one host. The holder of port 4791 takes part as PeerId::kNone.
 #pragma once
 
 #include <deque>
@@ -13,10 +13,10 @@
 namespace uroce::cm {
 
 // A change to this needs a new name for the mailboxes, and for the holder.
-struct Letter {
+struct LocalMad {
   // A kernel closes the connections of a process that dies. Here each process leaves its last words with someone
   // who will outlive it: a will is delivered only when its sender is gone, and replaces the last one of that key.
-  enum class Kind : uint32_t { kLocal, kFromWire, kWill, kRevocation };
+  enum class Kind : uint32_t { kLocal, kFromWire, kAtDeath, kRevocation };
   Kind kind;
   proto::CommId key;
   uint32_t interface;
@@ -24,16 +24,16 @@ struct Letter {
   uint32_t size;
   std::array<std::byte, proto::kMadPacketBytes> bytes;
 };
-static_assert(std::has_unique_object_representations_v<Letter>);
+static_assert(std::has_unique_object_representations_v<LocalMad>);
 
-class Mailroom : Immovable {
+class MadRelay : Immovable {
  public:
-  using Handler = std::function<void(Letter&)>;
+  using Handler = std::function<void(LocalMad&)>;
 
-  explicit Mailroom(Slot slot);
+  explicit MadRelay(PeerId peer_id);
 
   // Never blocks. False if that process has no mailroom.
-  bool post(Slot to, const Letter& letter);
+  bool post(PeerId to, const LocalMad& local_mad);
   // Readable while serve() has work.
   const Fd& readiness() const { return poller_; }
   void serve(const Handler& handle);
@@ -41,11 +41,11 @@ class Mailroom : Immovable {
  private:
   struct Outbound {
     Fd socket;
-    std::deque<Letter> waiting;
+    std::deque<LocalMad> waiting;
   };
   struct Inbound {
     Fd socket;
-    std::unordered_map<proto::CommId, Letter> wills;
+    std::unordered_map<proto::CommId, LocalMad> mads_at_death;
   };
 
   void watch(int operation, const Fd& socket, uint32_t events) const;
@@ -54,7 +54,7 @@ class Mailroom : Immovable {
 
   Fd poller_;
   Fd listener_;
-  std::map<Slot, Outbound> outbound_;
+  std::map<PeerId, Outbound> outbound_;
   std::map<int, Inbound> inbound_;
 };
 

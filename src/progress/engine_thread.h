@@ -15,12 +15,12 @@ namespace uroce::progress {
 // Of a timerfd.
 void set_timer(const Fd& timer, Instant deadline) noexcept;
 
-class ProgressThread : Immovable {
+class EngineThread : Immovable {
  public:
   using Handler = std::function<void()>;
 
   // Handlers run with `control` held, so whoever holds it knows that this thread writes to nothing.
-  explicit ProgressThread(std::mutex& control);
+  explicit EngineThread(std::mutex& control);
 
   // `on_start` runs first, on the new thread.
   void start(Handler on_start, Handler on_alarm);

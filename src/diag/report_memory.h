@@ -19,7 +19,7 @@ struct StoredText {
 
 inline constexpr size_t kMostFaults = 64;
 
-struct Ledger {
+struct ReportMemory {
   struct Finding {
     std::atomic<uint64_t> count;
     uint32_t order;
@@ -41,21 +41,21 @@ struct Ledger {
   std::array<std::atomic<uint64_t>, kMostFaults + 1> fired;  // The last is of those that came from `uroce inject`.
   std::array<std::array<Finding, kSeverities>, rule::kCatalogue.size()> findings;
   std::array<Call, 4096> calls;
-  std::array<Tally, 1 << 20> tallies;
+  std::array<Counters, 1 << 20> tallies;
 
   static uint64_t own_layout();
   // Counts it. Non-null if it is the first of its kind, whose text the caller fills in.
   Finding* count(const Rule& rule, Severity severity, uint64_t times = 1);
   // Null if they are used up.
-  Tally* take_tally();
+  Counters* take_counters();
 };
 
 // How the name of a file of that launcher's begins.
-std::string ledger_prefix(uid_t launcher);
+std::string report_memory_prefix(uid_t launcher);
 // Maps the file for good. Throws if it cannot be had, or is another build's or a stranger's.
-Ledger& map_ledger(const std::string& path);
+ReportMemory& map_report_memory(const std::string& path);
 // This process's, or null.
-Ledger* ledger() noexcept;
-void join_ledger(const std::string& path);
+ReportMemory* report_memory() noexcept;
+void join_report_memory(const std::string& path);
 
 }  // namespace uroce::diag
