@@ -178,6 +178,13 @@ constexpr auto kKeys = std::to_array<Key>({
     count<&P::subnet_timeout>("subnet_timeout", 0, 31),
     count<&P::active_width>("active_width", 1, 16),
     count<&P::active_speed>("active_speed", 1, 256),
+
+    count<&P::early_resend_us>("early_resend_us", 0, 1'000'000),
+    count<&P::linger_ms>("linger_ms", 0, 60'000),
+    of<&P::datagram_read_ahead>(kFlag, "datagram_read_ahead"),
+    of<&P::send_completes_first>(kFlag, "send_completes_first"),
+    count<&P::cm_listener_wait_ms>("cm_listener_wait_ms", 0, 60'000),
+    count<&P::cm_disconnect_wait_ms>("cm_disconnect_wait_ms", 0, 60'000),
 });
 
 [[noreturn]] void refuse_key(std::string_view name) {

@@ -89,6 +89,10 @@ struct Profile {
   bool grh_required;
   std::vector<GidKind> gid_table;
 
+  // Allowances: each hides a race that some programs have and that a card's timing hides too. 0 or false exposes it.
+  uint32_t early_resend_us, linger_ms, cm_listener_wait_ms, cm_disconnect_wait_ms;
+  bool datagram_read_ahead, send_completes_first;
+
   std::vector<std::pair<const Rule*, Outcome>> outcomes;
 
   bool offers(OptionalVerb verb) const { return (optional_verbs >> static_cast<unsigned>(verb) & 1) != 0; }
