@@ -13,7 +13,6 @@ namespace {
 // Never destroyed, like the adapter.
 constinit Manager* current_manager = nullptr;
 
-constexpr std::chrono::milliseconds kLongestWaitForPoller{100};
 constexpr std::chrono::microseconds kBetweenLooksAtPoller{200};
 
 bool is_cut_off(const CmPath& path) {
@@ -27,7 +26,8 @@ Manager::Manager(verbs::Runtime& runtime, const verbs_context& operations)
     : runtime_(runtime),
       operations_(operations),
       ports_(runtime.engine().self().peer_id()),
-      protocol_(*this, runtime.engine().self().peer_id(), static_cast<uint32_t>(random_bits())),
+      protocol_(*this, runtime.engine().self().peer_id(), static_cast<uint32_t>(random_bits()),
+                std::chrono::milliseconds{runtime.settings().profile.cm_listener_wait_ms}),
       alarm_(checked(timerfd_create(CLOCK_MONOTONIC, TFD_CLOEXEC | TFD_NONBLOCK), "timerfd_create")),
       interface_changes_(settings().netdev.empty() ? Fd{} : link::watch_interfaces()),
       qp1_(std::make_unique<Qp1>(runtime.engine(), runtime.wire(), ports_,
@@ -100,7 +100,8 @@ std::shared_ptr<DefaultDomains> Manager::domains_of(verbs::Device& device) {
 
 void Manager::on_message(const proto::CmMessage& message, const CmPath& path) {
   if (is_cut_off(path)) return;
-  arrivals_.push_back({message, path, Clock::now() + kLongestWaitForPoller});
+  const std::chrono::milliseconds longest_wait{runtime_.settings().profile.cm_disconnect_wait_ms};
+  arrivals_.push_back({message, path, Clock::now() + longest_wait});
   pass_on_arrivals();
 }
 

@@ -18,8 +18,8 @@ constexpr uint8_t kShortestTimer = 14;
 constexpr uint8_t kLongestTimer = 24;
 
 // A card takes milliseconds to set up a QP, and programs count on that for their server to start listening: perftest
-// does. We are faster, so a request that finds nobody is repeated after each of these before that is believed.
-constexpr std::array kPausesForListener{std::chrono::milliseconds{5}, std::chrono::milliseconds{100}};
+// does. We are faster, so a request that finds nobody is repeated after the listener wait divided by each of these.
+constexpr std::array kListenerWaitDivisors{20, 1};
 
 bool finds_nobody(const CmMessage& answer) {
   return (answer.kind == CmKind::kRej && answer.reason == CmReason::kInvalidService) ||
@@ -296,10 +296,11 @@ bool Protocol::on_disconnect_request(Exchange& exchange, const CmMessage& messag
 // False if the message makes no sense in this state.
 bool Protocol::on_message(Exchange& exchange, const CmMessage& message, Instant now) {
   if (exchange.is_lookup() != (message.kind == CmKind::kSidrRep)) return false;
-  if (exchange.state == kRequestSent && finds_nobody(message) && exchange.pauses < kPausesForListener.size()) {
+  if (exchange.state == kRequestSent && finds_nobody(message) && listener_wait_ != Duration{} &&
+      exchange.pauses < kListenerWaitDivisors.size()) {
     host_.send_at_death(exchange.path, exchange.id, std::nullopt);
     exchange.path.peer = PeerId::kNone;
-    set_deadline(exchange, now + kPausesForListener.at(exchange.pauses++));
+    set_deadline(exchange, now + listener_wait_ / kListenerWaitDivisors.at(exchange.pauses++));
     return true;
   }
   const auto advance = [&](State from, State to, Notice notice) {

@@ -80,7 +80,9 @@ class Protocol : Immovable {
     ~Host() = default;
   };
 
-  Protocol(Host& host, PeerId peer_id, uint32_t first_id) : host_(host), peer_id_(peer_id), last_id_(first_id) {}
+  // With a `listener_wait` of 0, the first answer that nobody listens is final.
+  Protocol(Host& host, PeerId peer_id, uint32_t first_id, Duration listener_wait)
+      : host_(host), peer_id_(peer_id), last_id_(first_id), listener_wait_(listener_wait) {}
 
   // The caller fills in what describes its QP and path, and the private data.
   Exchange& request(Party& party, const CmPath& path, proto::CmMessage message, Instant now);
@@ -123,6 +125,7 @@ class Protocol : Immovable {
   Host& host_;
   PeerId peer_id_;
   uint32_t last_id_;
+  Duration listener_wait_;
   std::unordered_map<proto::CommId, Exchange> exchanges_;
   std::map<PeerKey, Exchange*> by_peers_id_;  // Passive ones.
   std::map<PeerKey, Exchange*> by_peers_qp_;  // Open ones.

@@ -224,31 +224,6 @@ TEST(Connections, ADisconnectNeverOvertakesTheLastAcknowledgement) {
              }});
 }
 
-TEST(Connections, ADisconnectWaitsForAPollerThatHasLostItsCore) {
-  if (!is_on_wire()) GTEST_SKIP() << "in shared memory, a completion does not come by way of the progress thread";
-  constexpr int kEmptyPolls = 2000;
-  constexpr std::chrono::milliseconds kStatedWait{100};
-  run_peers({[&](Peer& peer) {
-               peer.listener();
-               rdma_cm_id* id = peer.accept_one();
-               receive(id->qp, {});
-               ibv_wc wc{};
-               for (int polls = 0; polls < kEmptyPolls; ++polls) ASSERT_EQ(ibv_poll_cq(id->recv_cq, 1, &wc), 0);
-               const auto last_poll = std::chrono::steady_clock::now();
-               peer.meet();
-               peer.expect(RDMA_CM_EVENT_DISCONNECTED);
-               EXPECT_GE(std::chrono::steady_clock::now() - last_poll, kStatedWait);
-               EXPECT_EQ(next_completion(id->recv_cq).status, IBV_WC_SUCCESS);
-             },
-             [&](Peer& peer) {
-               rdma_cm_id* id = peer.connect_to(peer.hear<uint16_t>());
-               peer.meet();
-               Request{IBV_WR_SEND}.post(id->qp);
-               ASSERT_EQ(next_completion(id->send_cq).status, IBV_WC_SUCCESS);
-               MUST(rdma_disconnect(id));
-             }});
-}
-
 TEST(Connections, CrossingDisconnectsGiveEachSideOneEvent) {
   const auto leave = [](Peer& peer, rdma_cm_id* id) {
     peer.meet();

@@ -38,7 +38,7 @@ struct Program final : Party {
 
 class End final : public Protocol::Host {
  public:
-  End(World& world, uint8_t number) : world_(world), protocol(*this, PeerId{number}, 0) {
+  End(World& world, uint8_t number) : world_(world), protocol(*this, PeerId{number}, 0, 100ms) {
     path.route.header.destination.bytes[0] = 3 - number;
   }
 
@@ -185,6 +185,52 @@ TEST(CmSimulation, BothSidesAlwaysAgreeAndNothingIsLeft) {
     EXPECT_GT(World::fates[std::pair(kind, 0)], 100) << name_of(kind) << " was hardly ever lost";
     EXPECT_GT(World::fates[std::pair(kind, 3)], 100) << name_of(kind) << " was hardly ever repeated";
   }
+}
+
+// A server that starts to listen at a given time, behind a network that takes none.
+class LateServer final : public Protocol::Host {
+ public:
+  explicit LateServer(Duration listens_after) : listens_at_(now_ + listens_after) {}
+
+  // When the client's requests arrived, up to the one that was heard or the last.
+  std::vector<Duration> requests_of_a_client(Duration listener_wait) {
+    Protocol protocol{*this, PeerId{1}, 0, listener_wait};
+    protocol.request(client, {}, {.kind = CmKind::kReq, .receivers_timeout = 18, .max_retries = 15}, now_);
+    while (rejection_) {
+      protocol.receive(*std::exchange(rejection_, std::nullopt), {}, now_);
+      if (client.view == Program::View::kEnded) break;
+      protocol.run_timers(now_ = protocol.next_deadline());
+    }
+    return requests_;
+  }
+
+  Program client;
+
+ private:
+  Admission admit(Exchange& /*exchange*/) override { return Admission::kNoListener; }
+  void send(const CmPath& /*path*/, const CmMessage& message) override {
+    requests_.push_back(now_ - Instant{});
+    if (now_ < listens_at_) rejection_ = proto::answer_for_nobody(message);
+  }
+  void send_at_death(const CmPath& /*path*/, proto::CommId /*key*/, const std::optional<CmMessage>& /*mad*/) override {}
+  void on_unexpected(const CmMessage& message) override { ADD_FAILURE() << name_of(message.kind); }
+
+  Instant now_{};
+  Instant listens_at_;
+  std::vector<Duration> requests_;
+  std::optional<CmMessage> rejection_;
+};
+
+TEST(CmSimulation, OnlyTheListenerWaitSavesAClientThatIsAMillisecondEarly) {
+  LateServer patient{1ms};
+  EXPECT_EQ(patient.requests_of_a_client(100ms), (std::vector<Duration>{0ms, 5ms}));
+  EXPECT_EQ(patient.client.view, Program::View::kConnecting);
+  LateServer exposed{1ms};
+  EXPECT_EQ(exposed.requests_of_a_client(0ms), std::vector<Duration>{0ms});
+  EXPECT_EQ(exposed.client.view, Program::View::kEnded);
+  LateServer too_late{1s};
+  EXPECT_EQ(too_late.requests_of_a_client(100ms), (std::vector<Duration>{0ms, 5ms, 105ms}));
+  EXPECT_EQ(too_late.client.view, Program::View::kEnded);
 }
 
 }  // namespace
