@@ -16,6 +16,7 @@ deps:
 
 demo: all
 	@scripts/install-packages demo
+	@mkdir -p $(BUILD)/bench && $(CXX) -O2 -shared -fPIC -pthread bench/idle_thread.cpp -o $(BUILD)/bench/libidle_thread.so
 	@/usr/bin/python3 -B bench/demo.py $(BUILD)
 
 tour: all

@@ -1,10 +1,14 @@
 add_executable(floor floor.cpp)
-foreach(program connections crowd instructions scale)
+set(verbs_programs connections crowd events instructions scale)
+foreach(program ${verbs_programs})
   add_executable(${program} ${program}.cpp)
   target_link_libraries(${program} PRIVATE rdmacm ibverbs)
 endforeach()
+add_library(idle_thread MODULE idle_thread.cpp)
+target_link_libraries(idle_thread PRIVATE Threads::Threads)
 
 find_program(MPICC mpicc.openmpi REQUIRED)
-add_custom_command(OUTPUT mpi_pingpong COMMAND ${MPICC} -O2 ${CMAKE_CURRENT_SOURCE_DIR}/mpi_pingpong.c -o mpi_pingpong
-                   DEPENDS mpi_pingpong.c VERBATIM)
-add_custom_target(mpi_benchmark ALL DEPENDS mpi_pingpong)
+add_custom_command(OUTPUT mpi_loop COMMAND ${MPICC} -O2 ${CMAKE_CURRENT_SOURCE_DIR}/mpi_loop.c -o mpi_loop
+                   DEPENDS mpi_loop.c VERBATIM)
+add_custom_target(benchmarks ALL DEPENDS mpi_loop)
+add_dependencies(benchmarks floor idle_thread ${verbs_programs})

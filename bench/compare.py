@@ -1,34 +1,28 @@
-"""uroce beside its peers: stock perftest, connections and MPI."""
+"""uroce beside what a program would use otherwise."""
 
 import shlex
 import shutil
 import tempfile
+from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
+from operator import attrgetter
 from pathlib import Path
 
 import tools
-from tables import Rows, at_least, at_most, figure_text, median_by, size_text
-from tools import Load, Manner
+from tables import Rows, figure_text, median_by, size_text
+from tools import Load, Manner, Subject
+
+CALL = "process_vm_writev"
 
 
 @dataclass(frozen=True)
 class Comparison:
-    program: str  # Of perftest, or READER.
-    load: Load
-    peers: str  # Tests of ucx_perftest, iperf3, or copies of bench/floor. Of several, the slowest counts.
-    target: float | None = None
-    manner: Manner = Manner.PLAIN
-
-    def title(self) -> str:
-        name = self.program if self.program == READER else f"`{self.program}`"
-        return ", ".join(filter(None, [name, size_text(self.load.size), self.manner.value]))
-
-    def verdict(self, ours: float, ratio: float) -> str:
-        if self.target is None:
-            return ""
-        if self.manner is Manner.ONE_CORE:
-            return at_most(self.target, ours, " µs")
-        return (at_most if self.load.is_latency else at_least)(self.target, ratio)
+    title: str
+    ours: Callable[[Subject], float]
+    against: str
+    theirs: Callable[[Subject], float]
+    text: Callable[[float], str]
 
 
 def ping(size: int, iterations: int) -> Load:
@@ -39,120 +33,170 @@ def stream(size: int, iterations: int) -> Load:
     return Load(size, iterations, is_latency=False)
 
 
-READER = "SEND to a receiver that reads it"
+def peer_figure(peer: str, load: Load, manner: Manner, subject: Subject) -> float:
+    if peer == CALL:
+        return tools.floor(subject.programs, peer, load)
+    return tools.iperf3() if peer == "iperf3" else tools.ucx(peer, load, manner)
 
-ONE_HOST = [
-    Comparison("ib_write_lat", ping(8, 1_000_000), "ucp_put_lat floor", 1.5),
-    Comparison("ib_send_lat", ping(8, 1_000_000), "tag_lat", 1.0),
-    Comparison("ib_write_bw", stream(8, 5_000_000), "ucp_put_bw", 0.7),
-    Comparison("ib_send_bw", stream(8, 3_000_000), "tag_bw", 1.0),
-    *(Comparison(program, stream(size, 2**33 // size), "memcpy", 0.9)
-      for program in ("ib_write_bw", "ib_read_bw") for size in (65536, 2**20)),
-    Comparison("ib_send_bw", stream(65536, 60_000), "tag_bw", 2.0),
+
+def perftest(program: str, load: Load, peer: str, manner: Manner = Manner.PLAIN) -> Comparison:
+    """`peer` is the bare call, iperf3, or a test of ucx_perftest."""
+    return Comparison(", ".join(filter(None, [f"`{program}`", size_text(load.size), manner.value])),
+                      lambda subject: tools.perftest(subject, program, load, manner),
+                      f"`{peer}`", partial(peer_figure, peer, load, manner), partial(figure_text, load=load))
+
+
+def reader(load: Load) -> Comparison:
+    def ours(subject: Subject) -> float:
+        command = tools.own_program(subject, "crowd", "reader", load.iterations)
+        return tools.named_figures(command)["bytes_a_second"] / 2**20
+
+    return Comparison(f"SEND to a receiver that reads it, {size_text(load.size)}", ours,
+                      "`tag_bw`", lambda _: tools.ucx("tag_bw", load), partial(figure_text, load=load))
+
+
+def event_loop(placement: str) -> Comparison:
+    load = ping(64, 10_000)
+
+    def measure(transport: str, subject: Subject) -> float:
+        command = tools.own_program(subject, "events", transport, placement, load.iterations)
+        return tools.named_figures(command)["microseconds"]
+
+    return Comparison(f"Event loop, 64 B, {placement}", partial(measure, "verbs"),
+                      "TCP", partial(measure, "tcp"), partial(figure_text, load=load))
+
+
+def connections() -> Comparison:
+    def measure(kind: str, subject: Subject) -> float:
+        return tools.figure(tools.output_of(tools.own_program(subject, "connections", kind, 2000)), 0)
+
+    return Comparison("Connect and disconnect", partial(measure, "cm"), "TCP", partial(measure, "tcp"),
+                      "{:.0f}/s".format)
+
+
+def mpi(exchange: str, ranks: int, load: Load) -> Comparison:
+    def measure(transports: str, subject: Subject) -> float:
+        return tools.mpi(subject, exchange, ranks, load, transports)
+
+    title = "MPI ping-pong" if exchange == "pingpong" else f"MPI all-to-all, {ranks} ranks on 2 cores"
+    return Comparison(f"{title}, {size_text(load.size)}", partial(measure, "rc_v,ud_v"),
+                      "UCX shared memory", partial(measure, "sm"), partial(figure_text, load=load))
+
+
+def many_senders() -> Comparison:
+    def measure(senders: int, subject: Subject) -> float:
+        # It keeps its capabilities, since the senders enter the other namespace themselves.
+        command = [*subject.run_threaded(), str(subject.programs / "crowd"), "incast", str(senders)]
+        return tools.named_figures(command)["bytes_a_second"] / 2**20
+
+    return Comparison("WRITE, 64 KiB, 16 senders to one", partial(measure, 16), "One sender", partial(measure, 1),
+                      partial(figure_text, load=stream(65536, 0)))
+
+
+# perftest spends a time that is quadratic in the count on its peak bandwidth, unless the count is above 20,000.
+SMALL = [
+    perftest("ib_send_lat", ping(8, 300_000), "tag_lat"),
+    perftest("ib_send_bw", stream(8, 2_000_000), "tag_bw"),
+    perftest("ib_write_bw", stream(8, 2_000_000), CALL),
+    perftest("ib_read_lat", ping(8, 200_000), CALL),
+    perftest("ib_write_lat", ping(8, 100_000), CALL),
 ]
-COPIED = [
-    Comparison("ib_send_lat", ping(8, 500_000), "tag_lat", 1.5, Manner.COPIED),
-    Comparison("ib_send_lat", ping(4096, 200_000), "tag_lat", 1.5, Manner.COPIED),
-    Comparison("ib_send_bw", stream(65536, 40_000), "tag_bw", 1.0, Manner.COPIED),
-    Comparison("ib_write_bw", stream(8, 150_000), "process_vm_writev", 0.834, Manner.COPIED),
-    Comparison("ib_write_bw", stream(65536, 40_000), "process_vm_writev", 0.834, Manner.COPIED),
+LARGE = [perftest(f"ib_{verb}_bw", load, CALL)
+         for load in (stream(65536, 40_000), stream(2**20, 2500)) for verb in ("write", "read", "send")]
+EVENTS = [
+    event_loop("pinned"),
+    event_loop("unpinned"),
+    perftest("ib_send_lat", ping(8, 5000), "tag_lat", Manner.EVENTS),
 ]
-UNFLATTERING = [
-    Comparison(READER, stream(65536, 40_000), "tag_bw"),
-    Comparison("ib_send_lat", ping(8, 5000), "tag_lat", None, Manner.EVENTS),
-    Comparison("ib_send_lat", ping(8, 20_000), "tag_lat", 10, Manner.ONE_CORE),
+MPI = [
+    mpi("pingpong", 2, ping(8, 100_000)),
+    mpi("pingpong", 2, ping(2**20, 500)),
+    mpi("alltoall", 4, ping(8, 5000)),
+    mpi("alltoall", 4, ping(65536, 500)),
 ]
-WIRE_STREAMS = [Comparison(program, stream(65536, 21_000), "iperf3", 1.0) for program in ("ib_write_bw", "ib_read_bw")]
+OTHERS = [
+    perftest("ib_send_lat", ping(4096, 50_000), "tag_lat"),
+    perftest("ib_send_lat", ping(8, 20_000), "tag_lat", Manner.ONE_CORE),
+    reader(stream(65536, 30_000)),
+    connections(),
+]
+WIRE_STREAMS = [perftest(program, stream(65536, 21_000), "iperf3") for program in ("ib_write_bw", "ib_read_bw")]
 WIRE = [
     *WIRE_STREAMS,
-    Comparison("ib_send_lat", ping(8, 40_000), "tag_lat", 1.0),
-    Comparison("ib_write_bw", stream(8, 100_000), "ucp_put_bw", 2.0),
-    Comparison("ib_write_bw", stream(4096, 60_000), "ucp_put_bw", 2.0),
+    perftest("ib_send_lat", ping(8, 20_000), "tag_lat"),
+    perftest("ib_write_bw", stream(8, 60_000), "ucp_put_bw"),
+    perftest("ib_write_bw", stream(4096, 40_000), "ucp_put_bw"),
+    many_senders(),
 ]
-LOSSY_WIRE = [Comparison("ib_write_bw", stream(65536, 4000), "iperf3")]
-
-# Each with how many times faster than TCP it should be.
-MPI_TARGETS = {ping(8, 50_000): 5.0, ping(2**20, 1000): 1.5}
+LOSSY_WIRE = [perftest("ib_write_bw", stream(65536, 4000), "iperf3")]
 
 
-def our_figure(build: Path, comparison: Comparison) -> float:
-    if comparison.program == READER:
-        return tools.named_figures(build, "crowd", "reader", comparison.load.iterations)["bytes_a_second"] / (1 << 20)
-    return tools.perftest(build, comparison.program, comparison.load, comparison.manner)
+@dataclass(frozen=True)
+class Sample:
+    ours: list[float]  # For each subject.
+    theirs: float
+    cache_line: list[float]  # Before, between and after the others.
+
+    @property
+    def ratio(self) -> float:
+        return self.ours[0] / self.theirs
+
+    @property
+    def is_steady(self) -> bool:
+        """A virtual machine's CPUs move between near and far cores. Figures from before and after do not compare."""
+        return max(self.cache_line) < 1.5 * min(self.cache_line)
+
+    def cache_line_text(self) -> str:
+        shown = [min(self.cache_line)] + ([] if self.is_steady else [max(self.cache_line)])
+        return " to ".join(f"{microseconds * 1000:.0f}" for microseconds in shown) + " ns"
 
 
-def peer_figure(build: Path, peer: str, comparison: Comparison) -> float:
-    if peer in ("floor", "memcpy", "process_vm_writev"):
-        return tools.floor(build, comparison.load, peer)
-    return tools.iperf3() if peer == "iperf3" else tools.ucx(peer, comparison.load, comparison.manner)
+def take_sample(comparison: Comparison, subjects: list[Subject]) -> Sample:
+    """Theirs comes right after the first of ours, since those two make the ratio."""
+    def cache_line() -> float:
+        return tools.floor(subjects[0].programs, "pingpong", ping(8, 0))
+
+    distances = [cache_line()]
+    figures = []
+    for measure, subject in ((comparison.ours, subjects[0]), (comparison.theirs, subjects[0]),
+                             *((comparison.ours, other) for other in subjects[1:])):
+        figures.append(measure(subject))
+        distances.append(cache_line())
+    return Sample(figures[:1] + figures[2:], figures[1], distances)
 
 
-def take_sample(build: Path, comparison: Comparison) -> tuple[float, float, str]:
-    """A virtual machine's CPUs move between near and far cores. Figures from before and after do not compare."""
-    def distance() -> float:
-        return tools.floor(build, ping(8, 50_000))
-
-    for _ in range(4):
-        distances = [distance()]
-        ours = our_figure(build, comparison)
-        distances.append(distance())
-        peers = sorted((peer_figure(build, peer, comparison), peer) for peer in comparison.peers.split())
-        distances.append(distance())
-        if max(distances) < 1.5 * min(distances):
-            break
-    theirs, slowest = peers[-1 if comparison.load.is_latency else 0]
-    return ours, theirs, slowest
-
-
-def side_by_side(build: Path, rounds: int, comparisons: list[Comparison]) -> Rows:
-    samples = [[take_sample(build, comparison) for comparison in comparisons] for _ in range(rounds)]
-    rows = [["Over uroce", "Ours", "Against", "Theirs", "Ratio", "Range", "Target"]]
-    for index, comparison in enumerate(comparisons):
-        measured = [one_round[index] for one_round in samples]
-        ours, theirs, peer = median_by(lambda sample: sample[0] / sample[1], measured)
-        ratios = [sample[0] / sample[1] for sample in measured]
-        rows.append([comparison.title(), figure_text(ours, comparison.load), f"`{peer}`",
-                     figure_text(theirs, comparison.load), f"{ours / theirs:.2f}",
-                     f"{min(ratios):.2f} to {max(ratios):.2f}", comparison.verdict(ours, ours / theirs)])
+def side_by_side(comparisons: list[Comparison], subjects: list[Subject], rounds: int) -> Rows:
+    samples = [[take_sample(comparison, subjects) for comparison in comparisons] for _ in range(rounds)]
+    rows = [["", subjects[0].label, "Against", "Theirs", "Ratio", "Range",
+             *(subject.label for subject in subjects[1:]), "Cache line"]]
+    for comparison, measured in zip(comparisons, zip(*samples)):
+        usable: list[Sample] = [sample for sample in measured if sample.is_steady] or list(measured)
+        middle = median_by(attrgetter("ratio"), usable)
+        ratios = [sample.ratio for sample in usable]
+        rows.append([comparison.title, comparison.text(middle.ours[0]), comparison.against,
+                     comparison.text(middle.theirs), f"{middle.ratio:.2f}", f"{min(ratios):.2f} to {max(ratios):.2f}",
+                     *map(comparison.text, middle.ours[1:]), middle.cache_line_text()])
     return rows
 
 
-def connections(build: Path, rounds: int) -> Rows:
-    ours, tcp = median_by(lambda sample: sample[0] / sample[1], [tools.connections(build) for _ in range(rounds)])
-    return [["Connect and disconnect, one host", "Ours", "TCP on loopback", "Ratio", "Target"],
-            ["librdmacm, with a QP each", f"{ours:.0f}/s", f"{tcp:.0f}/s", f"{ours / tcp:.2f}",
-             at_least(2000, ours, "/s")]]
-
-
-def mpi(build: Path, rounds: int) -> Rows:
-    rows = [["MPI ping-pong, one host", "Ours", "UCX over TCP", "UCX over shared memory", "TCP / ours", "Target"]]
-    for load, target in MPI_TARGETS.items():
-        samples = [[tools.mpi_pingpong(build, load, transports) for transports in ("rc_v,ud_v", "tcp", "sm")]
-                   for _ in range(rounds)]
-        middle = median_by(lambda sample: sample[1] / sample[0], samples)
-        ratio = middle[1] / middle[0]
-        rows.append([size_text(load.size), *(figure_text(value, load) for value in middle), f"{ratio:.2f}",
-                     at_least(target, ratio)])
-    return rows
-
-
-def against_rxe(build: Path, _rounds: int) -> Rows:
-    """One round, since emulation is slow."""
-    loads = {"ib_write_lat": ping(8, 5000), "ib_write_bw": stream(65536, 2000)}
+def against_rxe(subjects: list[Subject], _rounds: int) -> Rows:
+    """One round of the first subject, since emulation is slow."""
+    loads = {"ib_write_lat": ping(8, 2000), "ib_write_bw": stream(65536, 1000)}
     with tempfile.TemporaryDirectory() as share:
         for folder in "bin", "lib":
-            shutil.copytree(build / folder, Path(share, folder), symlinks=True)
+            shutil.copytree(subjects[0].build / folder, Path(share, folder), symlinks=True)
+        shutil.copy(subjects[0].programs / "libidle_thread.so", share)
         script = []
         for program, load in loads.items():
-            for run in list[str](), [f"{share}/bin/uroce", "run", "--"]:
+            for run in list[str](), Subject(Path(share), Path(share)).run_threaded():
                 end = shlex.join([*run, *tools.perftest_words(program, load)])
                 script += [f"taskset -c 0 {end} >/dev/null &", "until ss -Hltn | grep -q :18515; do sleep 0.1; done",
                            f"taskset -c 1 {end} 127.0.0.1 >>{share}/figures", "wait"]
-        tools.output_of([str(tools.ROOT / "tests/interop/rxe-guest"), "--share", share, "sh", "-ec", "\n".join(script)])
+        guest = [str(tools.ROOT / "tests/interop/rxe-guest"), "--share", share]
+        tools.output_of([*guest, "sh", "-ec", "\n".join(script)], seconds=300)
         figures = [tools.figure(line, 0) for line in Path(share, "figures").read_text(encoding="utf-8").splitlines()]
-    rows = [["In one emulated guest", "Ours", "Linux's rxe", "Times better", "Target"]]
+    rows = [["In one emulated guest", "Default", "Linux's rxe", "Ratio"]]
     for (program, load), rxe, ours in zip(loads.items(), figures[::2], figures[1::2], strict=True):
-        ratio = rxe / ours if load.is_latency else ours / rxe
         rows.append([f"`{program}`, {size_text(load.size)}", figure_text(ours, load), figure_text(rxe, load),
-                     f"{ratio:.1f}", at_least(5, ratio)])
+                     f"{ours / rxe:.2f}"])
     return rows

@@ -1,4 +1,4 @@
-// connections ROUNDS: prints connections a second, one after another, through librdmacm and then through TCP.
+// connections cm|tcp ROUNDS: prints connections a second, one after another, through librdmacm or TCP.
 #include <arpa/inet.h>
 #include <rdma/rdma_cma.h>
 #include <sys/wait.h>
@@ -117,8 +117,8 @@ double rate(int rounds, Round (*server)(sockaddr_in&), Round (*client)(sockaddr_
 }  // namespace
 
 int main(int argc, char** argv) {
-  check(argc == 2, "usage: connections ROUNDS");
-  const int rounds = std::stoi(argv[1]);
-  const double tcp = rate(rounds, tcp_server, tcp_client);
-  std::printf("%.0f %.0f\n", rate(rounds, cm_server, cm_client), tcp);
+  const std::string kind = argc == 3 ? argv[1] : "";
+  check(kind == "cm" || kind == "tcp", "usage: connections cm|tcp ROUNDS");
+  const int rounds = std::stoi(argv[2]);
+  std::printf("%.0f\n", kind == "cm" ? rate(rounds, cm_server, cm_client) : rate(rounds, tcp_server, tcp_client));
 }

@@ -1,6 +1,6 @@
 // What two processes can do with no queue, key or completion.
-//   floor latency|memcpy|process_vm_writev BYTES ITERATIONS CPU CPU
-// Prints half a round trip in microseconds, or MiB a second.
+//   floor pingpong|process_vm_writev BYTES CPU CPU
+// Prints the microseconds that half a round trip or one call takes.
 #include <sched.h>
 #include <sys/mman.h>
 #include <sys/prctl.h>
@@ -26,17 +26,18 @@ void pin_to(int cpu) {
   if (sched_setaffinity(0, sizeof set, &set) != 0) throw std::runtime_error("cannot run on CPU " + std::to_string(cpu));
 }
 
-uint8_t* shared_pages(size_t size) {
-  void* pages = mmap(nullptr, size, PROT_READ | PROT_WRITE, MAP_SHARED | MAP_ANONYMOUS | MAP_POPULATE, -1, 0);
-  if (pages == MAP_FAILED) throw std::bad_alloc{};
-  return static_cast<uint8_t*>(pages);
+uint8_t* pages(size_t size, int sharing) {
+  void* mapped = mmap(nullptr, size, PROT_READ | PROT_WRITE, sharing | MAP_ANONYMOUS | MAP_POPULATE, -1, 0);
+  if (mapped == MAP_FAILED) throw std::bad_alloc{};
+  return static_cast<uint8_t*>(mapped);
 }
 
 double seconds_since(Clock::time_point began) { return std::chrono::duration<double>(Clock::now() - began).count(); }
 
-double latency(size_t size, long iterations, int other_cpu) {
-  uint8_t* ping = shared_pages(size);
-  uint8_t* pong = shared_pages(size);
+double ping_pong(size_t size, int other_cpu) {
+  const long iterations = 1 + (1 << 27) / static_cast<long>(size + 4096);
+  uint8_t* ping = pages(size, MAP_SHARED);
+  uint8_t* pong = pages(size, MAP_SHARED);
   const std::vector<uint8_t> message(size);
   const auto send = [&](uint8_t* to, long round) {
     std::memcpy(to, message.data(), size - 1);
@@ -62,26 +63,26 @@ double latency(size_t size, long iterations, int other_cpu) {
 }
 
 template <class Copy>
-double bandwidth(size_t size, long iterations, Copy copy) {
+double microseconds_each(Copy copy) {
+  constexpr double kSeconds = 0.2;
+  constexpr int kBetweenClockReads = 64;
+  copy();  // Takes the page faults.
   const auto began = Clock::now();
-  for (long i = 0; i < iterations; ++i) {
-    copy();
-    std::atomic_signal_fence(std::memory_order_seq_cst);  // Or the compiler would copy once.
+  double copies = 0;
+  for (; seconds_since(began) < kSeconds; copies += kBetweenClockReads) {
+    for (int done = 0; done < kBetweenClockReads; ++done) {
+      copy();
+    }
   }
-  return static_cast<double>(size) * static_cast<double>(iterations) / seconds_since(began) / (1 << 20);
+  return seconds_since(began) * 1e6 / copies;
 }
 
-double by_memcpy(size_t size, long iterations) {
-  return bandwidth(size, iterations,
-                   [size, from = shared_pages(size), to = shared_pages(size)] { std::memcpy(to, from, size); });
-}
-
-double by_kernel(size_t size, long iterations) {
-  const iovec from{shared_pages(size), size};
-  const iovec to{mmap(nullptr, size, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0), size};
+double by_kernel(size_t size) {
+  const iovec to{pages(size, MAP_PRIVATE), size};
   const pid_t target = fork();
   if (target == 0) prctl(PR_SET_PDEATHSIG, SIGKILL), pause(), _exit(0);
-  return bandwidth(size, iterations, [&] {
+  const iovec from{pages(size, MAP_PRIVATE), size};
+  return microseconds_each([&] {
     if (process_vm_writev(target, &from, 1, &to, 1, 0) < 0) throw std::runtime_error(std::strerror(errno));
   });
 }
@@ -90,14 +91,10 @@ double by_kernel(size_t size, long iterations) {
 
 int main(int argc, char** argv) try {
   const std::vector<std::string> words{argv, argv + argc};
-  if (words.size() != 6)
-    throw std::runtime_error("usage: floor latency|memcpy|process_vm_writev BYTES ITERATIONS CPU CPU");
+  if (words.size() != 5) throw std::runtime_error("usage: floor pingpong|process_vm_writev BYTES CPU CPU");
   const size_t size = std::stoul(words[2]);
-  const long iterations = std::stol(words[3]);
-  pin_to(std::stoi(words[4]));
-  const auto copy = words[1] == "memcpy" ? by_memcpy : by_kernel;
-  std::cout << (words[1] == "latency" ? latency(size, iterations, std::stoi(words[5])) : copy(size, iterations))
-            << '\n';
+  pin_to(std::stoi(words[3]));
+  std::cout << (words[1] == "pingpong" ? ping_pong(size, std::stoi(words[4])) : by_kernel(size)) << '\n';
 } catch (const std::exception& error) {
   std::cerr << "floor: " << error.what() << '\n';
   return 1;

@@ -72,8 +72,9 @@ class Device {
     return made(ibv_reg_mr(pd_, memory, size, kAccess), "ibv_reg_mr");
   }
   ibv_mr* region(size_t size) const { return region(static_cast<std::byte*>(std::memset(pages(size), 1, size)), size); }
-  ibv_cq* cq(int entries = 4 * kDepth) const {
-    return made(ibv_create_cq(context_, entries, nullptr, nullptr, 0), "ibv_create_cq");
+  ibv_comp_channel* channel() const { return made(ibv_create_comp_channel(context_), "ibv_create_comp_channel"); }
+  ibv_cq* cq(int entries = 4 * kDepth, ibv_comp_channel* events = nullptr) const {
+    return made(ibv_create_cq(context_, entries, nullptr, events, 0), "ibv_create_cq");
   }
 
   ibv_qp* qp(ibv_cq* send_cq, ibv_cq* recv_cq) const {

@@ -63,7 +63,7 @@ void many_qps(size_t count) {
   const ibv_mr* region = device.region(2 * kPage);
   ibv_cq* cq = device.cq();
   const Pair busy{device, cq, region};
-  const auto message_time = [&] { return nanoseconds_each(200'000, [&] { send_one(busy, region); }); };
+  const auto message_time = [&] { return nanoseconds_each(100'000, [&] { send_one(busy, region); }); };
   const auto poll_time = [&] {
     ibv_wc wc{};
     return nanoseconds_each(1'000'000, [&] { check(ibv_poll_cq(cq, 1, &wc) == 0, "an empty poll"); });
@@ -77,7 +77,7 @@ void many_qps(size_t count) {
   const auto began = Clock::now();
   while (pairs.size() < count / 2) pairs.emplace_back(device, cq, region);
   report("microseconds_each", seconds_since(began) * 1e6 / static_cast<double>(count));
-  // Every slot of every queue is used, so that all of them are resident.
+  // Every entry of every queue is used, so that all of them are resident.
   for (Pair& pair : pairs) {
     for (uint32_t message = 0; message < 4 * kDepth; ++message) {
       send_one(pair, region);
@@ -106,7 +106,7 @@ void many_regions(size_t count) {
   report("microseconds_each", seconds_since(began) * 1e6 / static_cast<double>(count));
   before.report_growth(static_cast<double>(count));
 
-  // Local keys are checked in the same way on both tiers, so this times the check and not the tier.
+  // Only the source varies, so this times the look-up of a local key.
   std::shuffle(targets.begin(), targets.end(), std::mt19937{count});
   size_t next = 0;
   report("write_nanoseconds", nanoseconds_each(200'000, [&] {
@@ -117,7 +117,7 @@ void many_regions(size_t count) {
 }
 
 void register_in_a_loop(size_t size) {
-  constexpr int kRounds = 20'000;
+  constexpr int kRounds = 5000;
   const Device device;
   auto* memory = static_cast<std::byte*>(std::memset(pages(size), 1, size));
   const auto began = Clock::now();
@@ -136,7 +136,7 @@ void register_untouched(size_t size) {
 }
 
 void many_threads(size_t count) {
-  constexpr int kMessages = 2'000'000;
+  constexpr int kMessages = 500'000;
   const Device device;
   std::vector<std::pair<Pair, ibv_mr*>> lanes;
   while (lanes.size() < count) {

@@ -31,27 +31,20 @@ def figure_text(value: float, load: Load) -> str:
     return f"{three_digits(value * 2**20 / 1e9)} GB/s"
 
 
-def at_most(limit: float, value: float, unit: str = "") -> str:
-    return f"at most {limit}{unit}: {'met' if value <= limit else 'MISSED'}"
-
-
-def at_least(limit: float, value: float, unit: str = "") -> str:
-    return f"at least {limit}{unit}: {'met' if value >= limit else 'MISSED'}"
-
-
 def median_by(key: Callable[[Sample], float], samples: list[Sample]) -> Sample:
     """So that all of a row's figures come from one round."""
     return sorted(samples, key=key)[len(samples) // 2]
 
 
 def markdown(rows: Rows) -> str:
-    widths = [max(map(len, column)) for column in zip(*rows)]
+    widths = [max(3, *map(len, column)) for column in zip(*rows)]
     return "".join("| " + " | ".join(cell.ljust(width) for cell, width in zip(row, widths)) + " |\n"
                    for row in [rows[0], ["-" * width for width in widths], *rows[1:]])
 
 
 def write_to_page(heading: str, rows: Rows) -> None:
-    """Replaces the first table after the heading."""
+    """Replaces the first table after the heading. The page describes one build, so a baseline's columns stay out."""
+    rows = [[cell for cell, title in zip(row, rows[0]) if not title.startswith("Baseline")] for row in rows]
     page = PAGE.read_text(encoding="utf-8")
     found = re.search(rf"^#+ {re.escape(heading)}\n(?:[^|#\n].*\n|\n)*((?:\|.*\n)+)", page, re.MULTILINE)
     if found is None:

@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from enum import Enum
 from pathlib import Path
 
-SECONDS_PER_RUN = 300
+SECONDS_PER_RUN = 60
 ROOT = Path(__file__).resolve().parent.parent
 
 
@@ -26,9 +26,35 @@ class Load:
 
 class Manner(Enum):
     PLAIN = ""
-    COPIED = "copied"
     EVENTS = "events"
     ONE_CORE = "one core"
+
+
+@dataclass(frozen=True)
+class Subject:
+    """A build of uroce and its choice of memory: one column of a table."""
+    build: Path
+    programs: Path  # Ours, also under a baseline.
+    is_mapped: bool = False
+    is_baseline: bool = False
+
+    @property
+    def label(self) -> str:
+        if self.is_baseline:
+            return "Baseline, mapped" if self.is_mapped else "Baseline"
+        return "Mapped" if self.is_mapped else "Default"
+
+    def run(self, *options: str) -> list[str]:
+        memory = ["--memory", "share"] if self.is_mapped else []
+        netdev = ["--netdev", "net0"] if on_two_hosts() else []
+        return [str(self.build / "bin/uroce"), "run", *memory, *netdev, *options, "--"]
+
+    def run_threaded(self, *options: str) -> list[str]:
+        """The idle thread is the program's alone, not the launcher's."""
+        library = self.programs / "libidle_thread.so"
+        if not library.exists():  # The loader would go on without it.
+            raise BenchError(f"{library} is not built")
+        return [*self.run(*options), "sh", "-c", 'LD_PRELOAD="$LD_PRELOAD $0" exec "$@"', str(library)]
 
 
 def cpus() -> tuple[int, int]:
@@ -38,6 +64,15 @@ def cpus() -> tuple[int, int]:
     return allowed[0], allowed[1]
 
 
+def on_cpus(*chosen: int) -> list[str]:
+    return ["taskset", "-c", ",".join(map(str, chosen))]
+
+
+def unprivileged() -> list[str]:
+    """Root, also of a user namespace, loses every capability."""
+    return ["setpriv", "--bounding-set=-all", "--inh-caps=-all"] if os.geteuid() == 0 else []
+
+
 def free_port() -> int:
     with socket.socket() as probe:
         probe.bind(("127.0.0.1", 0))
@@ -45,9 +80,9 @@ def free_port() -> int:
         return port
 
 
-def output_of(command: list[str]) -> str:
+def output_of(command: list[str], seconds: int = SECONDS_PER_RUN) -> str:
     try:
-        done = subprocess.run(command, capture_output=True, text=True, timeout=SECONDS_PER_RUN, check=False)
+        done = subprocess.run(command, capture_output=True, text=True, timeout=seconds, check=False)
     except subprocess.TimeoutExpired as error:
         raise BenchError(str(error)) from error
     if done.returncode != 0:
@@ -64,7 +99,7 @@ def client_output(server_words: list[str], client_words: list[str] | None = None
     """Runs a server and its client, each on a CPU of its own. Under two-hosts, the client is on host B."""
     port = free_port()
     places = cpus()[:1] * 2 if manner is Manner.ONE_CORE else cpus()
-    server_command, client_command = (["taskset", "-c", str(cpu), *words, "-p", str(port)]
+    server_command, client_command = ([*unprivileged(), *on_cpus(cpu), *words, "-p", str(port)]
                                       for cpu, words in zip(places, (server_words, client_words or server_words)))
     if on_two_hosts():
         client_command[:0] = ["nsenter", f"--net={os.environ['HOST_B']}"]
@@ -94,20 +129,19 @@ def figure(output: str, column: int) -> float:
     return float(rows[-1][column])
 
 
+def named_figures(command: list[str]) -> dict[str, float]:
+    return {name: float(value) for name, value in map(str.split, output_of(command).splitlines())}
+
+
 def perftest_words(program: str, load: Load) -> list[str]:
     """It prints only its average, with more digits than its table has."""
     return [program, "-F", "-s", str(load.size), "-n", str(load.iterations),
             "--output", "latency" if load.is_latency else "bandwidth"]
 
 
-def uroce_run(build: Path, *options: str) -> list[str]:
-    return [str(build / "bin/uroce"), "run", *options, *(["--netdev", "net0"] if on_two_hosts() else []), "--"]
-
-
-def perftest(build: Path, program: str, load: Load, manner: Manner = Manner.PLAIN) -> float:
-    run = uroce_run(build, "--memory", "copy" if manner is Manner.COPIED else "auto")
+def perftest(subject: Subject, program: str, load: Load, manner: Manner = Manner.PLAIN) -> float:
     events = ["-e"] if manner is Manner.EVENTS else []
-    return figure(client_output([*run, *perftest_words(program, load), *events], manner=manner), 0)
+    return figure(client_output([*subject.run_threaded(), *perftest_words(program, load), *events], manner=manner), 0)
 
 
 def ucx(test: str, load: Load, manner: Manner = Manner.PLAIN) -> float:
@@ -123,32 +157,25 @@ def iperf3() -> float:
     return figure(str(json.loads(output)["end"]["sum_received"]["bits_per_second"] / 8 / 2**20), 0)
 
 
-def floor(build: Path, load: Load, copy: str = "memcpy") -> float:
-    kind = "latency" if load.is_latency else copy
-    words = map(str, (load.size, load.iterations, *reversed(cpus())))  # It copies on the CPU that a client has.
-    return figure(output_of([str(build / "bench/floor"), kind, *words]), 0)
+def floor(programs: Path, what: str, load: Load) -> float:
+    words = map(str, (load.size, *reversed(cpus())))  # It copies on the CPU that a client has.
+    microseconds = figure(output_of([*unprivileged(), str(programs / "floor"), what, *words]), 0)
+    return microseconds if load.is_latency else load.size / microseconds * 1e6 / 2**20
 
 
-def named_figures(build: Path, program: str, what: str, amount: int, *options: str) -> dict[str, float]:
-    """Of bench/scale or bench/crowd."""
-    output = output_of([*uroce_run(build, *options), str(build / "bench" / program), what, str(amount)])
-    return {name: float(value) for name, value in map(str.split, output.splitlines())}
+def own_program(subject: Subject, name: str, *words: object, options: tuple[str, ...] = ()) -> list[str]:
+    """The command for one of this folder's programs."""
+    return [*unprivileged(), *on_cpus(*cpus()), *subject.run_threaded(*options), str(subject.programs / name),
+            *map(str, words)]
 
 
-def connections(build: Path) -> tuple[float, float]:
-    """A second, through librdmacm and through TCP."""
-    output = output_of([str(build / "bin/uroce"), "run", "--", str(build / "bench/connections"), "5000"])
-    return figure(output, 0), figure(output, 1)
-
-
-def mpi_pingpong(build: Path, load: Load, transports: str) -> float:
-    """Open MPI over these transports of UCX, with a core for each rank."""
+def mpi(subject: Subject, exchange: str, ranks: int, load: Load, transports: str) -> float:
+    """Open MPI over these transports of UCX, on two CPUs. Its ranks have threads of their own."""
     settings = [f"UCX_TLS={transports},self", "OMPI_ALLOW_RUN_AS_ROOT=1", "OMPI_ALLOW_RUN_AS_ROOT_CONFIRM=1",
                 "OMPI_MCA_pml=ucx", "OMPI_MCA_pml_ucx_tls=any", "OMPI_MCA_pml_ucx_devices=any"]
-    if transports == "tcp":
-        settings.append("UCX_NET_DEVICES=lo")
-    device = [str(build / "bin/uroce"), "run", "--require-traffic", "--"] if "rc_v" in transports else []
-    alone = [str(ROOT / "scripts/cluster"), "1"]  # mpirun listens on every interface.
-    job = ["mpirun.openmpi", "-n", "2", "-host", "localhost:2", "--bind-to", "hwthread", "--use-hwthread-cpus"]
-    program = [str(build / "bench/mpi_pingpong"), str(load.size), str(load.iterations)]
-    return figure(output_of([*alone, "env", *settings, *device, *job, *program]), 0)
+    device = subject.run("--require-traffic") if "rc_v" in transports else []
+    alone = [str(ROOT / "scripts/cluster"), "1"]  # mpirun needs a host name that resolves.
+    places = ["--bind-to", "hwthread"] if ranks == 2 else ["--bind-to", "none", "--oversubscribe"]
+    job = ["mpirun.openmpi", "-n", str(ranks), "-host", "localhost:2", "--use-hwthread-cpus", *places]
+    program = [str(subject.programs / "mpi_loop"), exchange, str(load.size), str(load.iterations)]
+    return figure(output_of([*alone, *unprivileged(), *on_cpus(*cpus()), "env", *settings, *device, *job, *program]), 0)
