@@ -1,4 +1,4 @@
-// A command's ledger, as its launcher keeps and reads it.
+// A command's report memory, as its launcher keeps and reads it.
 #pragma once
 
 #include <map>

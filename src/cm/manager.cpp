@@ -10,7 +10,7 @@
 namespace uroce::cm {
 namespace {
 
-// Never destroyed, like the adapter.
+// Never destroyed, like the runtime.
 constinit Manager* current_manager = nullptr;
 
 constexpr std::chrono::microseconds kBetweenLooksAtPoller{200};

@@ -28,7 +28,7 @@ class UdpSender : Immovable {
   static constexpr size_t kMostDatagrams = 32;
 
   // Never connected, so that the kernel numbers each datagram's packets 0, 1, 2, which the ICRC covers. There is one
-  // for each target slot, or a receiving kernel could merge packets for different processes.
+  // for each target peer id, or a receiving kernel could merge packets for different processes.
   struct Source {
     Fd socket;
     uint16_t port;

@@ -18,7 +18,7 @@ inline constexpr size_t kMadBytes = 256;
 inline constexpr size_t kMadPacketBytes = packet_bytes(kPackets[0x64], kMadBytes);
 using Mad = std::array<std::byte, kMadBytes>;
 
-// One end's name for a connection. Ours begin with the process's slot, as QP numbers do.
+// One end's name for a connection. Ours begin with the process's peer id, as QP numbers do.
 enum class CommId : uint32_t { kNone = 0 };
 constexpr PeerId peer_id_of(CommId id) { return static_cast<PeerId>(static_cast<uint32_t>(id) >> 24); }
 

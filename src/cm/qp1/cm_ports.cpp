@@ -15,7 +15,7 @@ constexpr uint32_t kFirstEphemeralPort = 32768;
 constexpr uint32_t kEphemeralPorts = 61000 - kFirstEphemeralPort;
 constexpr uint32_t kPortsPerBlock = 64;
 
-// From the top, an offset is: user (12 bits), space (2), port (16), use (2), family (1), address (21), slot (8), and
+// From the top, an offset is: user (12 bits), space (2), port (16), use (2), family (1), address (21), peer id (8), and
 // a spare bit so that the kernel never merges two locks. Address 0 is the wildcard, and the others are digests.
 constexpr uint64_t kUsers = 4093;
 constexpr int kAddressShift = 9;

@@ -11,7 +11,7 @@
 namespace uroce::cm {
 namespace {
 
-// For a process that is stopped, or flooded. Past this, letters are lost as packets would be.
+// For a process that is stopped, or flooded. Past this, MADs are lost as packets would be.
 constexpr size_t kMostWaitingMads = 4096;
 constexpr int kLocalMadsPerTurn = 64;
 
@@ -29,7 +29,7 @@ bool is_well_formed(const LocalMad& local_mad) {
 MadRelay::MadRelay(PeerId peer_id)
     : poller_(checked(epoll_create1(EPOLL_CLOEXEC), "epoll_create1")),
       listener_(shm::listen_as(relay_name_of(peer_id))) {
-  if (!listener_) throw std::system_error(EADDRINUSE, std::generic_category(), "the mailbox of QP1");
+  if (!listener_) throw std::system_error(EADDRINUSE, std::generic_category(), "the socket of the MAD relay");
   watch(EPOLL_CTL_ADD, listener_, EPOLLIN);
 }
 
@@ -55,7 +55,7 @@ bool MadRelay::post(PeerId to, const LocalMad& local_mad) {
       return true;
     }
     watch(EPOLL_CTL_DEL, link.socket, 0);
-    outbound_.erase(known);  // Another process may have the slot by now.
+    outbound_.erase(known);  // Another process may have the peer id by now.
   }
   Fd socket = shm::dial(relay_name_of(to));
   if (!socket || !shm::is_same_user(socket) || !shm::send_message(socket, shm::bytes_of(local_mad))) return false;

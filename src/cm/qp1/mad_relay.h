@@ -12,10 +12,10 @@
 
 namespace uroce::cm {
 
-// A change to this needs a new name for the mailboxes, and for the holder.
+// A change to this needs a new name for the relays' sockets, and for the holder.
 struct LocalMad {
-  // A kernel closes the connections of a process that dies. Here each process leaves its last words with someone
-  // who will outlive it: a will is delivered only when its sender is gone, and replaces the last one of that key.
+  // A kernel closes the connections of a process that dies. Here each process hands the closing MAD to one that
+  // will outlive it: a kAtDeath is delivered only when its sender is gone, and replaces the last one of that key.
   enum class Kind : uint32_t { kLocal, kFromWire, kAtDeath, kRevocation };
   Kind kind;
   proto::CommId key;
@@ -32,7 +32,7 @@ class MadRelay : Immovable {
 
   explicit MadRelay(PeerId peer_id);
 
-  // Never blocks. False if that process has no mailroom.
+  // Never blocks. False if that process has no MAD relay.
   bool post(PeerId to, const LocalMad& local_mad);
   // Readable while serve() has work.
   const Fd& readiness() const { return poller_; }

@@ -1,4 +1,4 @@
-// The general services QP. A message reaches a process of this host by letter, and others as a UD packet.
+// The general services QP. A message reaches a process of this host as a local MAD, and others as a UD packet.
 #pragma once
 
 #include <functional>

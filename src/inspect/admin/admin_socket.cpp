@@ -28,7 +28,7 @@ std::optional<std::string> read_answer(const Fd& socket) {
 AdminSocket::AdminSocket(PeerId peer_id, progress::EngineThread& progress,
                          std::function<std::string(std::string_view)> answer)
     : listener_(shm::listen_as(admin_socket_of(index_of(peer_id)))), progress_(progress), answer_(std::move(answer)) {
-  if (!listener_) return;  // The slot's last holder is still on its way out. Only tools miss us.
+  if (!listener_) return;  // The peer id's last holder is still on its way out. Only tools miss us.
   progress.watch(listener_, [this] {
     const auto caller = std::make_shared<Fd>(shm::accept_own_user(listener_));
     if (!*caller) return;

@@ -34,7 +34,7 @@ struct Occasion {
 
 class Injector : Immovable {
  public:
-  // `from_launcher` faults have their place in the ledger.
+  // `from_launcher` faults have their place in the report memory.
   void add(const std::vector<Spec>& specs, uint64_t seed, bool from_launcher);
   void clear();
   // Times count from here: when the device is opened, or for a later fault, when it is added.

@@ -32,7 +32,7 @@ class Group {
   const Fd& lend(int client, uint32_t peer_id) {
     for (Member& member : members_) {
       if (member.peer_id == peer_id)
-        member.client = kNobody;  // The slot's earlier holder, whose end we have not yet read.
+        member.client = kNobody;  // The peer id's earlier holder, whose end we have not yet read.
     }
     size_t index = 1;
     while (index < members_.size() && members_[index].client != kNobody) ++index;

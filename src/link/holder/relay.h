@@ -14,7 +14,7 @@ class Relay {
  public:
   const Fd& readiness() const { return relay_.readiness(); }
 
-  // Sends the wills of those who have died.
+  // Sends the MADs that dead processes left to be sent.
   void serve() {
     relay_.serve([this](cm::LocalMad& mad_at_death) {
       send(mad_at_death.envelope.header, mad_at_death.interface, mad_at_death.bytes);
