@@ -67,8 +67,8 @@ function(add_suite)
 endfunction()
 
 set(all_but_counts *-Lifetimes.EachCount*)  # It is slow, and moves no data.
-add_suite(verbs.shared * ${uroce} run --memory auto)
-add_suite(verbs.copied ${all_but_counts} ${uroce} run --memory copy)
+add_suite(verbs.shared * ${uroce} run --memory share)
+add_suite(verbs.copied ${all_but_counts} ${uroce} run)
 add_suite(verbs.wire ${all_but_counts} ${one_host} ${uroce} run --transport wire)
 add_suite(verbs.ipv4 ${all_but_counts} ${two_hosts} ${on_net0})
 add_suite(verbs.ipv6 ${all_but_counts} ${two_hosts} env TEST_GID=2 ${on_net0})
@@ -88,7 +88,7 @@ add_suite(profiles.shared * ${one_host} ${uroce} run)
 add_suite(profiles.wire *:-*Counts*:*Sizes*:*Multicast* ${one_host} ${uroce} run --transport wire)
 
 add_suite(host.pages Pages* ${uroce} run)
-add_suite(host.peers Peers* ${uroce} run)
+add_suite(host.peers Peers* ${uroce} run --memory share)  # Only a copy by the CPU can be stopped half way.
 add_suite(wire.strangers Strangers* ${one_host} ${uroce} run --netdev lo)
 add_suite(wire.hosts Hosts* ${two_hosts} env TEST_KEEP_CAPABILITIES=1 ${on_net0})
 
@@ -131,8 +131,8 @@ set_target_properties(test_support unit_tests verbs_tests host_tests wire_tests 
 
 # TSan gives every frame a cleanup, which a cancelled thread cannot run with our static unwinder.
 set(threaded Concurrency*:Events*:Srq*:Atomics*:TransferRc*:Retries*-*Cancelled*)
-add_sanitized_suite(thread verbs.shared ${threaded} ${one_host} ${uroce} run)
-add_sanitized_suite(thread verbs.copied ${threaded} ${one_host} ${uroce} run --memory copy)
+add_sanitized_suite(thread verbs.shared ${threaded} ${one_host} ${uroce} run --memory share)
+add_sanitized_suite(thread verbs.copied ${threaded} ${one_host} ${uroce} run)
 add_sanitized_suite(thread verbs.wire ${threaded} ${one_host} ${uroce} run --transport wire)
 add_sanitized_suite(thread host.pages Pages.StayPutWhile* ${one_host} ${uroce} run)
 add_sanitized_suite(thread diagnostics.shared * ${one_host} ${uroce} run)

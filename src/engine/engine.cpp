@@ -19,16 +19,17 @@ Fd duplicate(int fd) { return fd < 0 ? Fd{} : Fd{checked(fcntl(fd, F_DUPFD_CLOEX
 
 }  // namespace
 
-Engine::Engine(std::mutex& control, mem::SharedPages::Policy policy, const Handlers& handlers)
+Engine::Engine(std::mutex& control, MemoryChoice memory, const Handlers& handlers)
     : listener_(shm::claim_peer_id()),
       shared_file_(make_sparse_file("uroce-queues", kSegmentBytes)),
       memory_file_(open("/proc/self/mem", O_RDWR | O_CLOEXEC)),
       doorbell_(make_doorbell()),
       pages_(
-          policy, [this](const auto& work) { with_peers_paused(Clock::now() + kPatienceForMove, work); },
+          memory == MemoryChoice::kShare ? mem::SharedPages::Policy::kMove : mem::SharedPages::Policy::kNever,
+          [this](const auto& work) { with_peers_paused(Clock::now() + kPatienceForMove, work); },
           [this](uint64_t address) { return self_.memory().is_window(address); }),
       self_(Process::Whose::kOurs, listener_.peer_id, getpid(), shared_file_, own_files(), doorbell_.write_end),
-      files_(shared().files, pages_.arena(),
+      files_(shared().files, memory != MemoryChoice::kCopy, pages_.arena(),
              [this] {
                self_.memory().files().drop_withdrawn();
                for (const PeerId peer_id : kAllPeerIds) initiators_.ring(peer_id);

@@ -11,6 +11,7 @@
 #include "engine/process.h"
 #include "mem/move/shared_pages.h"
 #include "mem/shared_files.h"
+#include "profile/settings.h"
 #include "progress/engine_thread.h"
 
 namespace uroce::engine {
@@ -23,7 +24,7 @@ class Engine : Immovable {
     std::function<void(PeerId)> on_death_inside;
   };
 
-  Engine(std::mutex& control, mem::SharedPages::Policy policy, const Handlers& handlers);
+  Engine(std::mutex& control, MemoryChoice memory, const Handlers& handlers);
   void start(std::function<void()> on_alarm);
 
   Process& self() { return self_; }

@@ -47,9 +47,9 @@ uint64_t size_in_memory(const Fd& file) {
 
 std::vector<Span> SharedFiles::share(Range region, const Areas& areas) {
   std::vector<Span> spans;
-  if (arena_ == nullptr) return spans;
+  if (!enabled_) return spans;
   for (const Area& area : areas) {
-    if (!area.shared || (area.protection & PROT_WRITE) == 0 || arena_->holds(area)) continue;
+    if (!area.shared || (area.protection & PROT_WRITE) == 0 || (arena_ != nullptr && arena_->holds(area))) continue;
     const Area part = area.within(region);
     const auto index = entry_for(area, part.offsets());
     if (!index) continue;

@@ -11,9 +11,9 @@ namespace uroce::mem {
 
 class SharedFiles : Immovable {
  public:
-  // With no arena, nothing is shared. `on_withdrawal` is for telling those who have mapped a file.
-  SharedFiles(FileTable& table, const Arena* arena, std::function<void()> on_withdrawal)
-      : table_(table), arena_(arena), on_withdrawal_(std::move(on_withdrawal)) {}
+  // `on_withdrawal` is for telling those who have mapped a file.
+  SharedFiles(FileTable& table, bool enabled, const Arena* arena, std::function<void()> on_withdrawal)
+      : table_(table), enabled_(enabled), arena_(arena), on_withdrawal_(std::move(on_withdrawal)) {}
 
   std::vector<Span> share(Range region, const Areas& areas);
   // No peer may be using them.
@@ -31,6 +31,7 @@ class SharedFiles : Immovable {
   void shun(FileId file);
 
   FileTable& table_;
+  bool enabled_;
   const Arena* arena_;
   std::function<void()> on_withdrawal_;
   std::array<Hold, kListedFiles> holds_;

@@ -17,18 +17,12 @@ namespace {
 
 using namespace std::chrono_literals;
 
-mem::SharedPages::Policy policy_for(MemoryChoice choice) {
-  using enum mem::SharedPages::Policy;
-  if (choice == MemoryChoice::kCopy) return kNever;
-  return choice == MemoryChoice::kShare ? kAlsoWithThreads : kWhenSingleThreaded;
-}
-
 }  // namespace
 
 Runtime::Runtime(std::mutex& control, const Settings& settings)
     : settings_(settings),
       engine_(std::make_unique<engine::Engine>(
-          control, policy_for(settings.memory),
+          control, settings.memory,
           engine::Engine::Handlers{[this] { on_peer_change(); }, [this](PeerId dead) { clean_up_after(dead); }})),
       backlog_(*engine_),
       wire_(std::make_unique<roce::Wire>(*engine_, settings, qp_counters_.take_counters())),

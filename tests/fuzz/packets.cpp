@@ -10,7 +10,7 @@ constexpr size_t kGranted = size_t{kLanes} * roce::kLongest;
 
 engine::Engine& the_nic() {
   static std::mutex control;
-  static engine::Engine engine{control, mem::SharedPages::Policy::kNever, {}};
+  static engine::Engine engine{control, MemoryChoice::kCopy, {}};
   diag::direct_output("", true);
   return engine;
 }

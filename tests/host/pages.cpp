@@ -46,7 +46,7 @@ uint64_t arena_bytes() {
 }
 
 TEST(Pages, OnlyWholeOnesMoveAndTheyMoveBack) {
-  with_memory("auto", {[](Side& side) {
+  with_memory("share", {[](Side& side) {
                 const auto pages = map_pages(kSize);
                 std::ranges::copy(pattern(1, kSize), pages.begin());
                 const Buffer outer = side.registered(pages.subspan(1, kSize - 2));
@@ -66,12 +66,13 @@ TEST(Pages, OnlyWholeOnesMoveAndTheyMoveBack) {
               }});
 }
 
-TEST(Pages, NeverMoveWithMemoryCopy) {
-  with_memory("copy", {[](Side& side) { EXPECT_FALSE(is_moved(side.registered(map_pages(kSize)).bytes.data())); }});
+TEST(Pages, NeverMoveUnlessAsked) {
+  for (const char* choice : {"auto", "copy"})
+    with_memory(choice, {[](Side& side) { EXPECT_FALSE(is_moved(side.registered(map_pages(kSize)).bytes.data())); }});
 }
 
 TEST(Pages, UnmappedBeforeTheirDeregistrationLeaveTheirAddressUsable) {
-  with_memory("auto", {[](Side& side) {
+  with_memory("share", {[](Side& side) {
                 const Buffer source = moved_buffer(side);
                 ibv_qp* qp = side.new_qp();
                 side.connect(qp, side.address_of(qp));
@@ -142,7 +143,7 @@ TEST(Pages, MoveUnderWriteProtectionWithMemoryShare) {
 }
 
 TEST(Pages, ThatCouldNotMoveBackAreFreedOnceUnmapped) {
-  with_memory("auto", {[](Side& side) {
+  with_memory("share", {[](Side& side) {
                 const Buffer buffer = moved_buffer(side);
                 std::jthread{[&] {
                   MUST(ibv_dereg_mr(buffer.mr));
@@ -158,7 +159,7 @@ TEST(Pages, ThatCouldNotMoveBackAreFreedOnceUnmapped) {
 TEST(Pages, LoseNoWriteOfAPeerToAnOverlappingRegion) {
   constexpr size_t kWords = 20'000;
   constexpr size_t kBytes = kWords * 8;
-  with_memory("auto", {[&](Side& side) {
+  with_memory("share", {[&](Side& side) {
                          const Link link = link_up(side, {}, 1, kBytes);
                          const auto target = link.hear<Remote>();
                          for (size_t offset = 0; offset < kBytes; offset += 8) {
@@ -186,7 +187,7 @@ TEST(Pages, LoseNoWriteOfAPeerToAnOverlappingRegion) {
 
 TEST(Pages, AreCopiedForTheChildOfAFork) {
   constexpr size_t kLarge = 8 << 20;
-  with_memory("auto", {[&](Side& side) {
+  with_memory("share", {[&](Side& side) {
                          const Link link = link_up(side, {}, 1);
                          const Buffer buffer = moved_buffer(side, kLarge);
                          const pid_t child = fork();
@@ -222,7 +223,7 @@ TEST(Pages, AreCopiedForTheChildOfAFork) {
 }
 
 TEST(Pages, ObeyMadvise) {
-  with_memory("auto", {[](Side& side) {
+  with_memory("share", {[](Side& side) {
                 const Buffer buffer = moved_buffer(side);
                 EXPECT_EQ(madvise(&buffer.bytes[kPage], kPage, MADV_DONTNEED), 0);
                 EXPECT_EQ(madvise(&buffer.bytes[kSize - kPage], kPage, MADV_FREE), 0);
@@ -236,7 +237,7 @@ TEST(Pages, ObeyMadvise) {
 // Registration caches round outward to whole pages, which takes in all of glibc's block.
 TEST(Pages, SurviveRealloc) {
   if (is_sanitized()) GTEST_SKIP() << "it is about glibc's allocator";
-  with_memory("auto", {[](Side& side) {
+  with_memory("share", {[](Side& side) {
                 for (const size_t size : {size_t{1} << 20, size_t{33} << 20}) {
                   mallopt(M_MMAP_THRESHOLD, 128 << 10);
                   auto* block = static_cast<uint8_t*>(std::malloc(size));
@@ -254,7 +255,7 @@ TEST(Pages, SurviveRealloc) {
 }
 
 TEST(Pages, SurviveBeingCarriedOffByMremap) {
-  with_memory("auto", {[](Side& side) {
+  with_memory("share", {[](Side& side) {
                 const Buffer buffer = moved_buffer(side);
                 const auto elsewhere = map_pages(kPage);
                 ASSERT_EQ(mremap(&buffer.bytes[kPage], kPage, kPage, MREMAP_MAYMOVE | MREMAP_FIXED, elsewhere.data()),
@@ -268,7 +269,7 @@ TEST(Pages, SurviveBeingCarriedOffByMremap) {
 
 // As with pinned pages, the old key goes on reaching the old pages.
 TEST(Pages, MappedOverARegionAreNeverTouched) {
-  with_memory("auto", {[](Side& side) {
+  with_memory("share", {[](Side& side) {
                          const Link link = link_up(side, {}, 1);
                          const Buffer old = moved_buffer(side);
                          map_over(old.bytes);
@@ -296,7 +297,7 @@ TEST(Pages, MappedOverARegionAreNeverTouched) {
 }
 
 TEST(Pages, ThatWereNeverTouchedStayHoles) {
-  with_memory("auto", {[](Side& side) {
+  with_memory("share", {[](Side& side) {
                 const auto pages = map_pages(size_t{8} << 30);
                 pages[pages.size() / 2] = 7;
                 const long before = status_field("VmRSS:");
@@ -311,7 +312,7 @@ TEST(Pages, ThatWereNeverTouchedStayHoles) {
 
 TEST(Pages, DoNotDoubleTheResidentSizeWhileMoving) {
   constexpr size_t kLarge = 128 << 20;
-  with_memory("auto", {[&](Side& side) {
+  with_memory("share", {[&](Side& side) {
                 const auto pages = map_pages(kLarge);
                 std::ranges::fill(pages, 1);
                 const Buffer buffer = side.registered(pages);
@@ -322,7 +323,7 @@ TEST(Pages, DoNotDoubleTheResidentSizeWhileMoving) {
 }
 
 TEST(Pages, StopMovingForAProgramThatRegistersPerRequest) {
-  with_memory("auto", {[](Side& side) {
+  with_memory("share", {[](Side& side) {
                 const auto pages = map_pages(kSize);
                 std::ranges::fill(pages, 1);
                 int moves = 0;

@@ -41,7 +41,7 @@ struct World {
   }
 
   std::mutex control;
-  engine::Engine engine{control, mem::SharedPages::Policy::kNever, {}};
+  engine::Engine engine{control, MemoryChoice::kCopy, {}};
   Network network;
   End a;
   End b;

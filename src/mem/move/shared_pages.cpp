@@ -48,7 +48,7 @@ bool is_lone_malloc_page(Range pages) {
 }  // namespace
 
 SharedPages::SharedPages(Policy policy, Exclusively exclusively, IsWindow is_window)
-    : policy_(policy), exclusively_(std::move(exclusively)), is_window_(std::move(is_window)) {
+    : exclusively_(std::move(exclusively)), is_window_(std::move(is_window)) {
   try {
     if (policy != Policy::kNever) arena_.emplace();
   } catch (const std::system_error&) {
@@ -98,7 +98,6 @@ void SharedPages::release(const std::vector<Span>& spans) {
 bool SharedPages::move_what_can(Range pages, const Areas& areas) {
   if (waste_paid_off_ >= Clock::now() + kWasteAllowance * kPayback) return false;
   const auto writers = is_single_threaded() ? Arena::Writers::kNone : Arena::Writers::kOtherThreads;
-  if (writers != Arena::Writers::kNone && policy_ != Policy::kAlsoWithThreads) return false;
   const size_t before = extents_.size();
   for (const Area& area : areas) {
     const Range part = area.range.within(pages);

@@ -13,7 +13,7 @@ namespace uroce::mem {
 
 class SharedPages : Immovable {
  public:
-  enum class Policy : uint8_t { kNever, kWhenSingleThreaded, kAlsoWithThreads };
+  enum class Policy : uint8_t { kNever, kMove };
   // Runs its argument while no peer touches this process's memory, or not at all if one will not let go.
   using Exclusively = std::function<void(const std::function<void()>&)>;
 
@@ -49,7 +49,6 @@ class SharedPages : Immovable {
   void sweep();
   Extents::iterator first_ending_after(uint64_t offset);
 
-  Policy policy_;
   Exclusively exclusively_;
   IsWindow is_window_;
   std::optional<Arena> arena_;
