@@ -10,17 +10,20 @@ namespace uroce {
 
 class EventCounter {
  public:
+  EventCounter() { OwnDescriptors::let_children_inherit(descriptor()); }
   int descriptor() const { return fd_.get(); }
   void close() { fd_ = {}; }
-  void add() const {
+  void add() const { add_to(fd_); }
+  // To a copy of the descriptor.
+  static void add_to(const Fd& fd) {
     const uint64_t one = 1;
-    write_uncancelled(descriptor(), &one, sizeof one);
+    write_uncancelled(fd.get(), &one, sizeof one);
   }
   // Never waits, since a reader may have been first.
-  void take_back() const {
+  bool take_back() const {
     uint64_t one = 0;
     const iovec into{&one, sizeof one};
-    preadv2(descriptor(), &into, 1, -1, RWF_NOWAIT);
+    return preadv2(descriptor(), &into, 1, -1, RWF_NOWAIT) > 0;
   }
 
  private:

@@ -74,6 +74,25 @@ struct Endpoint {
   bool operator==(const Endpoint&) const = default;
 };
 
+// One opening of the device by one process. Unlike its peer id, it does not come back.
+enum class ProcessId : uint32_t { kNone = 0 };
+constexpr PeerId peer_id_of(ProcessId process) { return static_cast<PeerId>(process); }
+constexpr ProcessId make_process_id(PeerId peer_id, uint64_t random) {
+  return static_cast<ProcessId>((static_cast<uint32_t>(random) | 1U << 31) >> 8 << 8 | index_of(peer_id));
+}
+
+// Each device has its own QP numbers, so it takes both to name a QP.
+enum class QpId : uint32_t { kNone = 0 };
+constexpr QpId qp_id(uint8_t device, QueueNumber qpn) {
+  return static_cast<QpId>(static_cast<uint32_t>(device % kMaxDevices) << 24 | qpn.raw());
+}
+constexpr QueueNumber qpn_of(QpId qp) { return QueueNumber{static_cast<uint32_t>(qp)}; }
+constexpr uint8_t device_of(QpId qp) { return static_cast<uint32_t>(qp) >> 24 & 0xf; }
+
+// These are unique within a process.
+enum class CqId : uint32_t { kNone = 0 };
+enum class SrqId : uint32_t { kNone = 0 };
+enum class ChannelId : uint32_t { kNone = 0 };
 enum class PdId : uint32_t { kNone = 0 };
 enum class XrcdId : uint64_t { kNone = 0 };
 

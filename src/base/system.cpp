@@ -17,7 +17,7 @@ void set_file_size(const Fd& file, uint64_t size) {
 }
 
 Fd make_sparse_file(const char* name, uint64_t size) {
-  Fd file{checked(memfd_create(name, MFD_CLOEXEC), "memfd_create")};
+  Fd file{checked(memfd_create(name, MFD_CLOEXEC | MFD_ALLOW_SEALING), "memfd_create")};
   set_file_size(file, size);
   return file;
 }
@@ -28,6 +28,10 @@ Fd open_for_writing(const std::string& path, int how) {
 
 void write_all(const Fd& file, std::string_view text, const std::string& path) {
   while (!text.empty()) text.remove_prefix(checked(write(file.get(), text.data(), text.size()), path.c_str()));
+}
+
+Fd open_uncancelled(const char* path, int flags) noexcept {
+  return Fd{static_cast<int>(syscall(SYS_openat, AT_FDCWD, path, flags | O_CLOEXEC))};
 }
 
 uint64_t random_bits() {

@@ -64,8 +64,8 @@ class Mapping {
   static Mapping shared(int fd, size_t size, off_t offset = 0, int protection = PROT_READ | PROT_WRITE) {
     return {mmap(nullptr, size, protection, MAP_SHARED, fd, offset), size};
   }
-  static Mapping anonymous(size_t size) {
-    return {mmap(nullptr, size, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0), size};
+  static Mapping anonymous(size_t size, void* near = nullptr) {
+    return {mmap(near, size, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0), size};
   }
   Mapping(Mapping&& other) noexcept : data_(std::exchange(other.data_, nullptr)), size_(other.size_) {}
   Mapping& operator=(Mapping&& other) noexcept {
@@ -77,6 +77,11 @@ class Mapping {
     if (data_ != nullptr) munmap(data_, size_);
   }
   std::byte* data() const { return data_; }
+  // For memory that is shared with peers, which neither a core dump nor the child of a fork should get.
+  void keep_from_dumps_and_children() const {
+    syscall(SYS_madvise, data_, size_, MADV_DONTDUMP);
+    syscall(SYS_madvise, data_, size_, MADV_DONTFORK);
+  }
   size_t size() const { return size_; }
 
  private:
@@ -116,6 +121,9 @@ Fd open_for_writing(const std::string& path, int how);
 void write_all(const Fd& file, std::string_view text, const std::string& path);
 // A memfd that costs nothing until it is written.
 Fd make_sparse_file(const char* name, uint64_t size);
+
+// Unlike open(), never a cancellation point, and unseen by the interposer. Close-on-exec; empty if it fails.
+Fd open_uncancelled(const char* path, int flags) noexcept;
 
 uint64_t random_bits();
 

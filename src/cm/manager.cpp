@@ -42,22 +42,11 @@ Manager::Manager(verbs::Runtime& runtime, const verbs_context& operations)
 }
 
 Manager& Manager::instance(const verbs_context& operations) {
-  [[maybe_unused]] static const int registered = pthread_atfork(nullptr, nullptr, disinherit);
-  if (current_manager == nullptr) current_manager = new Manager{verbs::runtime(), operations};
+  if (running() == nullptr) current_manager = new Manager{verbs::runtime(), operations};
   return *current_manager;
 }
 
-Manager* Manager::running() { return current_manager; }
-
-// A child that kept these open would hide its parent's death, and keep its ports.
-void Manager::disinherit() {
-  Manager* parents = std::exchange(current_manager, nullptr);
-  if (parents == nullptr) return;
-  parents->ports_.disinherit();
-  parents->qp1_.reset();
-  parents->alarm_ = {};
-  parents->interface_changes_ = {};
-}
+Manager* Manager::running() { return current_manager != nullptr && !current_manager->runtime_.inherited() ? current_manager : nullptr; }
 
 Id& Manager::create(Channel* events, void* user_context, rdma_port_space space, ibv_qp_type type) {
   auto id = std::make_unique<Id>(*this, events, user_context, space, type);
@@ -109,9 +98,8 @@ void Manager::on_message(const proto::CmMessage& message, const CmPath& path) {
 // both in one turn, on the program's core, and libfabric then destroys the QP with that completion unread.
 verbs::Cq* Manager::cq_to_wait_for(const Arrival& arrival) const {
   if (arrival.message.kind != proto::CmKind::kDreq || !arrival.path.route.on_wire) return nullptr;
-  const QueueNumber qpn{arrival.message.qpn};
-  const engine::QpContext& context = runtime_.engine().shared().qps[qpn.index()];
-  const auto* qp = context.qpn == qpn ? dynamic_cast<const verbs::Qp*>(context.handler) : nullptr;
+  const engine::QpContext* context = runtime_.engine().qps().find(qp_id(arrival.path.route.from.device, QueueNumber{arrival.message.qpn}));
+  const auto* qp = context != nullptr ? dynamic_cast<const verbs::Qp*>(context->handler) : nullptr;
   if (qp == nullptr) return nullptr;
   for (verbs::Cq* cq : {&qp->send_cq(), qp->recv_cq()}) {
     if (cq != nullptr && cq->is_about_to_be_polled()) return cq;

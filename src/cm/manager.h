@@ -51,7 +51,6 @@ class Manager final : Protocol::Host, Immovable {
   };
 
   Manager(verbs::Runtime& runtime, const verbs_context& operations);
-  static void disinherit();
   void on_message(const proto::CmMessage& message, const CmPath& path);
   verbs::Cq* cq_to_wait_for(const Arrival& arrival) const;
   void pass_on_arrivals();

@@ -2,207 +2,294 @@
 
 #include "engine/failure.h"
 #include "engine/names.h"
+#include "engine/send_queue.h"
 
 namespace uroce::engine {
 namespace {
 
-uint32_t order_for(uint32_t capacity) { return std::bit_width(std::max(capacity, 8U) - 1); }
-
-Heap::Block allocate_cells(Engine& engine, uint32_t capacity) {
-  return engine.heap().allocate(sizeof(uint64_t) << order_for(capacity));
-}
-
-uint64_t full_timestamp(uint64_t low_48_bits) {
-  const uint64_t now = device_time();
-  return now - (static_cast<int64_t>((now - low_48_bits) << 16) >> 16);
-}
-
-void describe(const SendWqe& entry, ibv_wc& wc) {
+void describe(const SendWqe& wqe, ibv_wc& wc) {
   wc = {};
-  wc.wr_id = entry.wr_id;
-  wc.status = static_cast<ibv_wc_status>(entry.status);
-  wc.opcode = entry.info().completes_as;
-  wc.byte_len = entry.length;
-  wc.qp_num = entry.queue->qpn().raw();
-  wc.wc_flags = entry.info().immediate ? IBV_WC_WITH_IMM : 0;
+  wc.wr_id = wqe.wr_id;
+  wc.status = static_cast<ibv_wc_status>(wqe.status);
+  wc.opcode = wqe.info().completes_as;
+  wc.byte_len = wqe.length;
+  wc.qp_num = wqe.queue->qp().qpn.raw();
+  wc.wc_flags = wqe.info().immediate ? IBV_WC_WITH_IMM : 0;
 }
 
-void describe(const RecvWqe& entry, ibv_wc& wc) {
+void describe(const Receive& receive, ibv_wc& wc) {
+  const shm::ReceiveCqe& cqe = receive.cqe;
   wc = {};
-  wc.wr_id = entry.wr_id;
-  wc.status = static_cast<ibv_wc_status>(entry.status);
-  wc.opcode = static_cast<ibv_wc_opcode>(entry.opcode);
-  wc.byte_len = entry.byte_len;
-  wc.imm_data = entry.immediate;
-  wc.qp_num = entry.ends.qpn;
-  wc.src_qp = entry.ends.source_qpn;
-  wc.slid = entry.ends.source_lid;
-  wc.wc_flags = entry.wc_flags;
-  wc.sl = entry.ends.service_level;
+  wc.wr_id = receive.wr_id;
+  wc.status = static_cast<ibv_wc_status>(cqe.status);
+  wc.opcode = static_cast<ibv_wc_opcode>(cqe.opcode);
+  wc.byte_len = cqe.byte_len;
+  wc.imm_data = cqe.immediate;
+  wc.qp_num = qpn_of(cqe.qp).raw();
+  wc.src_qp = cqe.source_qpn;
+  wc.slid = cqe.source_lid;
+  wc.wc_flags = cqe.wc_flags;
+  wc.sl = cqe.service_level;
 }
 
 }  // namespace
 
-CompletionQueue::CompletionQueue(Engine& engine, uint32_t capacity, bool timestamps)
-    : engine_(engine), shared_(engine.shared()), index_(engine, Subject::kCq), context_(shared_.cqs[index_.get()]) {
-  std::construct_at(&context_);
-  context_.timestamps = timestamps;
-  install(allocate_cells(engine, capacity), capacity);
+CompletionQueue::CompletionQueue(Engine& engine, uint32_t capacity, bool timestamps, CompletionChannel* channel,
+                                 EventHandler* handler)
+    : engine_(engine),
+      block_(engine.heap().allocate(sizeof(SharedCq))),
+      shared_(*block_.as<SharedCq>()),
+      id_(engine.cqs(), handler),
+      address_{block_.offset(), id_.get(), channel != nullptr ? channel->id() : ChannelId::kNone,
+               channel != nullptr ? channel->events_offset() : Offset::kNone, timestamps},
+      channel_(channel),
+      handler_(handler) {
+  Cells cells = allocate_cells(capacity);
+  cells_.reserve(1);
+  if (channel_ != nullptr) channel_->add(*this);
+  const ScopedLock lock{lock_};
+  install(std::move(cells), capacity);
 }
 
-void CompletionQueue::install(Heap::Block cells, uint32_t capacity) {
-  cells_ = std::move(cells);
-  context_.ring = shared_.offset_of(cells_.get());
-  context_.ring_order = order_for(capacity);
-  context_.capacity = capacity;
-  context_.tail_hint = context_.room_until = 0;
-  set_consumed(0);
+void CompletionQueue::retire() {
+  id_.stop_events();
+  if (channel_ != nullptr) std::exchange(channel_, nullptr)->remove(*this);
 }
 
-void CompletionQueue::set_consumed(uint64_t position) {
-  context_.consumed.store(position, std::memory_order_release);
-  next_cell_.store(&ring().cell(position), std::memory_order_relaxed);
-  next_lap_.store(ring().lap(position), std::memory_order_relaxed);
+CompletionQueue::Cells CompletionQueue::allocate_cells(uint32_t capacity) const {
+  const uint32_t order = std::bit_width(std::max(capacity, 8U) - 1);
+  return {engine_.heap().allocate(CompletionRing::bytes_for(order)), order};
 }
 
-ReceiveQueue& CompletionQueue::queue_of(const RecvWqe& entry) const {
-  return *(entry.srq != 0 ? shared_.srqs[entry.srq].receives
-                          : shared_.qps[QueueNumber(entry.ends.qpn).index()].receives)
-              .queue;
+void CompletionQueue::install(Cells cells, uint32_t capacity) {
+  ring_ = {cells.block.as<shm::CqCells>(), cells.order};
+  capacity_ = capacity;
+  consumed_ = 0;
+  publish_limit();
+  next_cell_ = &ring_.cell(0);
+  next_lap_ = ring_.lap(0);
+  shared_.cells = uint64_t{cells.order} << 32 | static_cast<uint32_t>(cells.block.offset());
+  cells_.push_back(std::move(cells.block));
 }
 
-bool CompletionQueue::is_due(uint32_t entry) const {
-  return (entry & kSendMark) != 0 || queue_of(receive_entry(entry)).is_due(receive_entry(entry));
+void CompletionQueue::publish_limit() noexcept {
+  ring_->limit.store(consumed_ + capacity_ - std::min(size_, capacity_), std::memory_order_release);
 }
 
-[[gnu::flatten, gnu::noinline]] int CompletionQueue::take(std::span<ibv_wc> completions, uint64_t* timestamp) noexcept {
-  const std::lock_guard lock{lock_};
-  const CompletionRing cells = ring();
-  const uint64_t first = context_.consumed.load(std::memory_order_relaxed);
-  // The entries are in their senders' caches: ask for all of them at once.
-  uint64_t last = first;
-  for (uint32_t entry = 0; last - first < completions.size() && (entry = cells.entry_at(last)) != 0; ++last) {
-    __builtin_prefetch(shared_.at<std::byte>(static_cast<Offset>(entry)));
+bool CompletionQueue::append(Cqe& cqe) noexcept {
+  if (size_ >= capacity_) [[unlikely]] {
+    report_cq_failure(engine_.self(), address_, shared_, SharedCq::kOverflowed);
+    return false;
   }
+  cqe.next = nullptr;
+  size_++ == 0 ? first_.store(&cqe, std::memory_order_relaxed) : void(last_->next = &cqe);
+  last_ = &cqe;
+  publish_limit();
+  if (capacity_ - size_ < CompletionRing::kRoomPerLook && ring_->room_until.load(std::memory_order_relaxed) != 0)
+    ring_->room_until = 0;
+  return true;
+}
 
-  if ((cells.entry_at(first) & kSendMark) == 0) {
-    for (size_t offset = 0; offset < likely_pocket_.size(); offset += kCacheLine)
-      __builtin_prefetch(&likely_pocket_[offset]);
+void CompletionQueue::add_send(SendWqe& wqe) noexcept {
+  if (address_.timestamps) [[unlikely]]
+    wqe.timestamp = device_time();
+  const bool failed = wqe.status != IBV_WC_SUCCESS;
+  wqe.is_send = true;
+  bool raised = false;
+  {
+    // Arming takes the lock too, so a completion that raises no event is seen by the poll that follows the arming.
+    const ScopedLock lock{lock_};
+    take_in_published();
+    if (shared_.failure.load(std::memory_order_relaxed) != 0) [[unlikely]]
+      return engine_.self().signal(address_.id);  // If it is garbage, nobody has said so yet.
+    raised = append(wqe) && raise_if_armed(engine_.self(), address_, shared_, failed);
   }
-  context_.spinning.store(false, std::memory_order_relaxed);
+  if (raised) signal_cq_event(engine_.self(), address_, shared_);
+}
 
-  uint64_t position = first;
-  for (; position < last; ++position) {
-    uint32_t entry = cells.entry_at(position);
-    if (!is_due(entry) && (entry = bring_forward_first_due(position)) == 0) [[unlikely]]
-      break;
-    // Before the queue slot is freed: another thread may refill it at once, and that completion needs room.
-    context_.consumed.store(position + 1, std::memory_order_release);
-    ibv_wc& wc = completions[position - first];
-    if ((entry & kSendMark) != 0) {
-      const SendWqe& sent = send_entry(entry);
-      describe(sent, wc);
-      if (timestamp != nullptr) *timestamp = sent.timestamp;
-      sent.queue->release_through(sent.position);
-    } else {
-      RecvWqe& received = receive_entry(entry);
-      likely_pocket_ = received.is_pocketed() ? received.pocket(shared_).successor() : std::span<const std::byte>{};
-      if (received.is_pocketed()) received.empty_pocket(shared_);
-      describe(received, wc);
-      if (wc.status != IBV_WC_SUCCESS && QueueNumber{wc.qp_num}.peer_id() == index_.number().peer_id()) [[unlikely]]
-        explain_failure(shared_, QueueNumber{wc.qp_num}.index(), name_of(wc.status));
-      if (timestamp != nullptr)
-        *timestamp = full_timestamp(uint64_t{received.timestamp_high} << 32 | received.timestamp_low);
-      queue_of(received).retire(received);
+void CompletionQueue::add_receive(Receive& receive, const shm::ReceiveCqe& cqe) noexcept {
+  receive.cqe = cqe;
+  ReceiveQueue& queue = *receive.queue;
+  const bool held_back_none = !queue.holds_back();
+  queue.complete(receive, [this](Receive& due) UROCE_REQUIRES(lock_) { append(due); });
+  if (held_back_none && queue.holds_back()) [[unlikely]]
+    engine_.handle_events_by(Clock::now() + kPatienceWithProducer, cqe.qp);
+}
+
+void CompletionQueue::take_in(Offset wqe) {
+  const auto* shared_wqe = engine_.self().shared().at<RecvWqe>(wqe);
+  const shm::ReceiveCqe cqe = shared_wqe != nullptr ? shared_wqe->cqe : shm::ReceiveCqe{};
+  ReceiveQueue* queue = nullptr;
+  if (shared_wqe != nullptr && shared_wqe->checksum == checksum_of(cqe, wqe)) [[likely]]
+    queue = engine_.receive_queue_for(cqe, *this);
+  if (Receive* receive = queue != nullptr ? queue->find_posted(wqe) : nullptr) [[likely]]
+    return add_receive(*receive, cqe);
+  report_cq_failure(engine_.self(), address_, shared_, SharedCq::kGarbled);
+}
+
+void CompletionQueue::take_in_cells() noexcept {
+  const auto published_at = [&](uint64_t position) UROCE_REQUIRES(lock_) {
+    const uint64_t word = ring_.cell(position).load(std::memory_order_acquire);
+    return word >> 32 == ring_.lap(position) ? std::optional{static_cast<Offset>(word)} : std::nullopt;
+  };
+  constexpr uint64_t kLookAhead = 16;
+  for (uint64_t end = consumed_;; end = consumed_) {
+    // The WQEs are in their responders' caches: ask for several at once.
+    for (std::optional<Offset> wqe; end - consumed_ < kLookAhead && (wqe = published_at(end)); ++end)
+      __builtin_prefetch(engine_.self().shared().at<RecvWqe>(*wqe));
+    const bool is_all = end - consumed_ < kLookAhead;
+    while (consumed_ < end) {
+      const Offset wqe = published_at(consumed_).value_or(Offset::kNone);
+      ring_->consumed.store(++consumed_, std::memory_order_release);
+      take_in(wqe);
     }
+    if (is_all) break;
   }
-  set_consumed(position);
-  return static_cast<int>(position - first);
+  publish_limit();
+  next_cell_.store(&ring_.cell(consumed_), std::memory_order_relaxed);
+  next_lap_.store(ring_.lap(consumed_), std::memory_order_relaxed);
 }
 
-// Producers never touch a cell between its publication and its consumption, so we may rearrange those.
-[[gnu::noinline]] uint32_t CompletionQueue::bring_forward_first_due(uint64_t front) {
-  const CompletionRing cells = ring();
-  uint64_t position = front;
-  uint32_t entry = 0;
-  do {
-    entry = cells.entry_at(++position);
-    if (entry == 0) return 0;
-  } while (!is_due(entry));
-  for (; position > front; --position) cells.overwrite(position, cells.entry_at(position - 1));
-  return entry;
+// So that an empty poll stays quick, rings are forgotten now and then. Their initiators name them again.
+void CompletionQueue::serve_watched(uint64_t watched) noexcept {
+  constexpr uint32_t kPollsBetweenForgetting = 256;
+  engine_.rings().serve(watched);
+  if (std::popcount(watched) <= 2) return;
+  const uint32_t polls = polls_of_many_rings_.load(std::memory_order_relaxed) + 1;
+  polls_of_many_rings_.store(polls, std::memory_order_relaxed);
+  if (polls % kPollsBetweenForgetting != 0) return;
+  if (const uint64_t unfinished = engine_.rings().serve(shared_.watched_rings.exchange(0))) shared_.watched_rings |= unfinished;
+}
+
+[[gnu::noinline]] int CompletionQueue::take(std::span<ibv_wc> completions, uint64_t* timestamp) noexcept {
+  const ScopedLock lock{lock_};
+  take_in_published();
+  size_t count = 0;
+  for (; count < completions.size() && size_ != 0; ++count) {
+    Cqe& cqe = *first_.load(std::memory_order_relaxed);
+    first_.store(cqe.next, std::memory_order_relaxed);
+    --size_;
+    publish_limit();  // Before the WQE is freed: another thread may post it again at once, and that needs room.
+    ibv_wc& wc = completions[count];
+    if (cqe.is_send) {
+      const auto& wqe = static_cast<SendWqe&>(cqe);
+      describe(wqe, wc);
+      if (timestamp != nullptr) *timestamp = wqe.timestamp;
+      wqe.queue->release_through(wqe.position);
+      continue;
+    }
+    auto& receive = static_cast<Receive&>(cqe);
+    describe(receive, wc);
+    if (wc.status != IBV_WC_SUCCESS && receive.cqe.xrc_srq == 0) [[unlikely]]
+      explain_failure(engine_.self(), *engine_.qps().find(receive.cqe.qp), name_of(wc.status));
+    if (timestamp != nullptr) *timestamp = receive.cqe.timestamp;
+    receive.queue->retire(receive);
+  }
+  return static_cast<int>(count);
 }
 
 void CompletionQueue::arm(bool solicited_only) noexcept {
-  using enum CqContext::Armed;
-  auto unarmed = kNo;
-  if (solicited_only) {
-    context_.armed.compare_exchange_strong(unarmed, kForSolicited);  // It never narrows an earlier request.
-  } else {
-    context_.armed = kForAny;
-  }
+  if (address_.channel == ChannelId::kNone) return;
+  const ScopedLock lock{lock_};
+  change_arming(shared_, [&](shm::Arming& arming) {
+    // It never narrows an earlier request.
+    arming.armed = solicited_only && arming.armed != shm::Arming::kForAny ? shm::Arming::kForSolicited : shm::Arming::kForAny;
+    return true;
+  });
 }
 
-uint64_t CompletionQueue::end() const {
-  uint64_t position = context_.consumed;
-  while (ring().entry_at(position) != 0) ++position;
-  return position;
+void CompletionQueue::take_event(bool others_wait) noexcept {
+  ++events_taken_;
+  if (others_wait && unsignalled(shared_.arming) != 0) engine_.handle_events_by(Clock::now() + kPatienceWithProducer, address_.id);
+}
+
+void CompletionQueue::raise_event() noexcept {
+  if (channel_ != nullptr && raise_cq_event(engine_.self(), address_, shared_)) signal_cq_event(engine_.self(), address_, shared_);
+}
+
+void CompletionQueue::look_after_events(bool producer_died) {
+  constexpr uint32_t kMostAtOnce = 1 << 13;  // Whatever a peer has written there.
+  if (channel_ == nullptr) return;
+  uint32_t owed = 0;
+  uint32_t overdue = 0;
+  shm::Arming after{};
+  const Instant now = Clock::now();
+  change_arming(shared_, [&](shm::Arming& arming) {
+    const bool gave_up = unsignalled_since_ && unsignalled_since_->first == arming.signalled &&
+                         now >= unsignalled_since_->second + kPatienceWithProducer;
+    owed = std::min<uint32_t>(arming.owed, unsignalled(arming));
+    overdue = producer_died || gave_up ? unsignalled(arming) - owed : 0;
+    arming.signalled += owed + overdue;
+    arming.owed = 0;
+    arming.is_watched = unsignalled(arming) != 0 ? 1 : 0;
+    after = arming;
+    return true;
+  });
+  for (; owed > 0; --owed) channel_->counter().add();
+  if (overdue != 0) channel_->stand_in(*this, std::min(overdue, kMostAtOnce));
+  if (unsignalled(after) == 0) return unsignalled_since_.reset();
+  if (!unsignalled_since_ || unsignalled_since_->first != after.signalled) unsignalled_since_ = {static_cast<uint32_t>(after.signalled), now};
+  engine_.remind(address_.id, unsignalled_since_->second + kPatienceWithProducer);
 }
 
 bool CompletionQueue::resize(uint32_t capacity) {
-  Heap::Block cells = allocate_cells(engine_, capacity);
-  bool fits = false;
-  engine_.with_peers_paused(kNever, [&] {
-    engine_.lock_shards();
-    const std::lock_guard lock{lock_};
-    const CompletionRing old = ring();
-    const uint64_t first = context_.consumed;
-    const uint64_t count = end() - first;
-    fits = count <= capacity;
-    if (fits) {
-      const Heap::Block old_cells = std::move(cells_);
-      install(std::move(cells), capacity);
-      for (uint64_t i = 0; i < count; ++i) ring().overwrite(i, old.entry_at(first + i));
+  Cells cells = allocate_cells(capacity);
+  cells_.reserve(cells_.size() + 1);
+  serve_rings();
+  const ScopedLock lock{lock_};
+  take_in_published();
+  if (size_ > capacity) return false;
+
+  // Producers go to the new cells from now on. One that is already at the old ones finds them closed, or is first.
+  const CompletionRing old = ring_;
+  uint64_t position = consumed_;
+  install(std::move(cells), capacity);
+  old->limit = UINT64_MAX;
+  for (uint64_t found = 0;; ++position) {
+    std::atomic<uint64_t>& cell = old.cell(position);
+    for (found = cell; found >> 32 != old.lap(position);) {
+      if (cell.compare_exchange_strong(found, old.word(position, shm::CqCells::kReplaced))) return true;
     }
-    engine_.unlock_shards();
+    take_in(static_cast<Offset>(found));
+    old->consumed = position + 1;
+  }
+}
+
+void CompletionQueue::purge_if(const std::function<bool(const Cqe&)>& is_doomed) {
+  const ScopedLock lock{lock_};
+  take_in_published();
+  size_ = 0;
+  for (Cqe* next = first_.exchange(nullptr); next != nullptr;) {
+    Cqe& cqe = *std::exchange(next, next->next);
+    if (!is_doomed(cqe)) {
+      append(cqe);
+    } else if (!cqe.is_send) {
+      static_cast<Receive&>(cqe).queue->retire(static_cast<Receive&>(cqe));
+    }
+  }
+  publish_limit();
+}
+
+void CompletionQueue::purge(QpId qp) {
+  purge_if([qp](const Cqe& cqe) {
+    if (cqe.is_send) return static_cast<const SendWqe&>(cqe).queue->qp().id == qp;
+    const shm::ReceiveCqe& received = static_cast<const Receive&>(cqe).cqe;
+    return received.qp == qp && received.xrc_srq == 0;
   });
-  return fits;
 }
 
-void CompletionQueue::purge(Subject kind, QueueNumber queue) {
-  const std::lock_guard lock{lock_};
-  const CompletionRing cells = ring();
-  uint64_t kept_from = end();
-  for (uint64_t position = kept_from; position-- > context_.consumed;) {
-    const uint32_t entry = cells.entry_at(position);
-    const bool sent = (entry & kSendMark) != 0;
-    const bool doomed = kind == Subject::kSrq ? !sent && receive_entry(entry).srq == queue.index()
-                                              : (sent ? send_entry(entry).queue->qpn()
-                                                      : QueueNumber(receive_entry(entry).ends.qpn)) == queue;
-    if (!doomed) {
-      cells.overwrite(--kept_from, entry);
-    } else if (!sent) {
-      receive_entry(entry).empty_pocket_if_mapped(shared_);
-      queue_of(receive_entry(entry)).retire(receive_entry(entry));
-    }
-  }
-  set_consumed(kept_from);
+void CompletionQueue::purge(const ReceiveQueue& srq) {
+  purge_if([&](const Cqe& cqe) { return !cqe.is_send && static_cast<const Receive&>(cqe).queue == &srq; });
 }
 
-void CompletionQueue::empty_pockets() {
-  const std::lock_guard lock{lock_};
-  for (uint64_t position = context_.consumed, last = end(); position < last; ++position) {
-    if (const uint32_t entry = ring().entry_at(position); (entry & kSendMark) == 0)
-      receive_entry(entry).empty_pocket_if_mapped(shared_);
+void CompletionQueue::with_receives(const std::function<void(const std::function<void(Receive&)>&)>& work) {
+  bool reported = false;
+  {
+    const ScopedLock lock{lock_};
+    take_in_published();
+    work([&](Receive& receive) UROCE_LOCK_RULE(no_thread_safety_analysis) { reported |= append(receive); });
   }
-}
-
-void CompletionQueue::collect_receives(std::unordered_set<const RecvWqe*>& entries) {
-  const std::lock_guard lock{lock_};
-  for (uint64_t position = context_.consumed, last = end(); position < last; ++position) {
-    const uint32_t entry = ring().entry_at(position);
-    if ((entry & kSendMark) == 0) entries.insert(&receive_entry(entry));
-  }
+  if (reported) raise_event();
 }
 
 }  // namespace uroce::engine

@@ -1,124 +1,179 @@
 #include "engine/engine.h"
 
 #include <fcntl.h>
-#include <sys/socket.h>
+
+#include <thread>
 
 #include "diag/explain.h"
-#include "engine/errands.h"
+#include "engine/atomics.h"
 
 namespace uroce::engine {
 namespace {
 
-// Moving pages is only an optimisation, so it does not wait long for a peer that is stopped in mid-copy.
-constexpr std::chrono::milliseconds kPatienceForMove{100};
+using namespace std::chrono_literals;
 
-// The last index would make the multicast QP number in the last slot.
-constexpr uint32_t kLastIndex = kTableSize - 2;
+shm::Listener first_listener() {
+  shm::adopt_user();
+  return shm::claim_peer_id();
+}
+
+// A process that is not dumpable may not open it, and does without.
+Fd open_memory_file() {
+  Fd file = open_uncancelled("/proc/thread-self/mem", O_RDWR);
+  if (!file && (errno == EMFILE || errno == ENFILE)) checked(-1, "/proc/self/mem");
+  return file;
+}
 
 Fd duplicate(int fd) { return fd < 0 ? Fd{} : Fd{checked(fcntl(fd, F_DUPFD_CLOEXEC, 0), "dup")}; }
 
 }  // namespace
 
-Engine::Engine(std::mutex& control, MemoryChoice memory, const Handlers& handlers)
-    : listener_(shm::claim_peer_id()),
-      shared_file_(make_sparse_file("uroce-queues", kSegmentBytes)),
-      memory_file_(open("/proc/self/mem", O_RDWR | O_CLOEXEC)),
-      doorbell_(make_doorbell()),
+Engine::Engine(ControlMutex& control, const Options& options, Handlers handlers)
+    : control_(control),
+      options_(options),
+      handlers_(std::move(handlers)),
+      listener_(first_listener()),
+      memory_file_(open_memory_file()),
+      canary_(mem::make_canary()),
       pages_(
-          memory == MemoryChoice::kShare ? mem::SharedPages::Policy::kMove : mem::SharedPages::Policy::kNever,
-          [this](const auto& work) { with_peers_paused(Clock::now() + kPatienceForMove, work); },
-          [this](uint64_t address) { return self_.memory().is_window(address); }),
-      self_(Process::Whose::kOurs, listener_.peer_id, getpid(), shared_file_, own_files(), doorbell_.write_end),
-      files_(shared().files, memory != MemoryChoice::kCopy, pages_.arena(),
-             [this] {
-               self_.memory().files().drop_withdrawn();
-               for (const PeerId peer_id : kAllPeerIds) initiators_.ring(peer_id);
-             }),
-      heap_(shared()),
-      keys_(shared()),
-      indexes_{IndexPool{1, kLastIndex, random_bits()}, IndexPool{1, kLastIndex, 0},
-               IndexPool{1, kLastIndex, random_bits()}},
+          options.memory == MemoryChoice::kShare ? mem::SharedPages::Policy::kMove : mem::SharedPages::Policy::kNever,
+          [this](const auto& work) { with_peers_paused(work); },
+          [this](uint64_t address) { return self_.memory().is_arena_view(address); }),
       progress_(control),
-      peers_(self_, progress_, handlers.on_peer_change),
-      initiators_(self_, std::move(listener_.socket), files_for_initiators(), progress_,
-                  {[this] { handle_pending_events(); }, handlers.on_death_inside}) {
-  shared().pid = getpid();
-  progress_.watch(doorbell_.read_end, [this] {
-    shm::absorb_rings(doorbell_.read_end);
-    handle_pending_events();
-  });
+      shards_(progress_),
+      own_{make_process_id(listener_.peer_id, random_bits()), pid_namespace(), options.send_completes_first, progress_, shards_},
+      self_(own_, own_identity(), own_files(), nullptr),
+      heap_(self_.shared(), sizeof(shm::Header)),
+      files_([this](uint32_t serial) {
+        self_.memory().files().drop(serial);
+        peers_.tell_all({shm::Note::Kind::kFileWithdrawn, serial});
+      }),
+      keys_(header(), heap_),
+      shared_qps_(header().qps, heap_),
+      failures_(header().failures, heap_),
+      xrc_srqs_(header().xrc_srqs, heap_),
+      multicast_(header().multicast, heap_),
+      qp_numbers_(listener_.peer_id, [this] { return take_peer_id(); }),
+      xrc_indexes_(1, kLastQueueIndex, random_bits()),
+      rings_(self_, heap_, qps_),
+      peers_(self_, files_for_peers(),
+             {[this](Peers::Delivery& delivery) { on_note(delivery); },
+              [this](ProcessId departed) {
+                rings_.close_those_of(departed);
+                peer_has_left_ = true;
+                progress_.want_control();
+              },
+              [this] { on_peer_change(); }}) {
+  peers_.listen(std::move(listener_));
+  mem::set_own_memory_file(memory_file_.get());
 }
 
-void Engine::start(std::function<void()> on_alarm) {
-  progress_.start(
-      [this] {
-        diag::mark_own_thread();
-        shared().lifeline.hold();
-      },
-      std::move(on_alarm));
+Engine::~Engine() {
+  progress_.stop();
+  mem::set_own_memory_file(-1);
 }
 
-Engine::Doorbell Engine::make_doorbell() {
-  std::array<int, 2> ends{};
-  checked(socketpair(AF_UNIX, SOCK_SEQPACKET | SOCK_NONBLOCK | SOCK_CLOEXEC, 0, ends.data()), "socketpair");
-  return {Fd{ends[0]}, Fd{ends[1]}};
+void Engine::start(bool wants_wire) {
+  progress_.start({[this, wants_wire] {
+                     diag::mark_own_thread();
+                     header().lifeline.hold(lifeline_);
+                     self_.complete_identity(gettid(), wants_wire);
+                   },
+                   [this] {
+                     peers_.on_alarm();
+                     handlers_.on_alarm();
+                     shards_.retry_all();
+                   },
+                   [this] { on_control_alarm(); }, [this] { return rings_.spin(progress_.is_crowded()); }});
+}
+
+shm::Identity Engine::own_identity() const {
+  return {shm::kLayoutVersion, own_.id, getpid(), getpid(), pages_.arena() != nullptr ? pages_.arena()->file() : -1,
+          own_.pid_namespace,  address_of(canary_.data())};
 }
 
 Process::Files Engine::own_files() const {
-  return {duplicate(pages_.arena() != nullptr ? pages_.arena()->file() : -1), duplicate(memory_file_.get())};
+  return {std::make_unique<shm::SharedMemory>(shm::SharedMemory::create_file()), duplicate(memory_file_.get()),
+          duplicate(pages_.arena() != nullptr ? pages_.arena()->file() : -1)};
 }
 
-// SharedMemory, arena, memory. With no arena no key has spans, so any file holds its place.
-std::vector<int> Engine::files_for_initiators() const {
-  std::vector files{shared_file_.get(), pages_.arena() != nullptr ? pages_.arena()->file() : shared_file_.get()};
+std::vector<int> Engine::files_for_peers() const {
+  std::vector files{self_.shared().file().get()};
+  if (pages_.arena() != nullptr) files.push_back(pages_.arena()->file());
   if (memory_file_) files.push_back(memory_file_.get());
   return files;
 }
 
-Engine::TableIndex::TableIndex(Engine& engine, Subject table) : pool_(engine.indexes_.at(static_cast<size_t>(table))) {
-  const auto index = pool_.take();
-  if (!index)
-    refuse(rule::kObjectLimit, "whatever the NIC allows, uroce's own ceiling is {} queues of one kind in a process",
-           kLastIndex);
-  number_ = {engine.self_.peer_id(), static_cast<uint16_t>(*index)};
+PeerId Engine::take_peer_id() {
+  shm::Listener listener = shm::claim_peer_id();
+  const PeerId peer_id = listener.peer_id;
+  handlers_.on_new_peer_id(peer_id);
+  peers_.listen(std::move(listener));
+  return peer_id;
 }
 
-void Engine::quiesce() {
-  initiators_.synchronize(kNever);
-  for (ShardLock& shard : shards_) const std::lock_guard pass{shard.lock};
+void Engine::synchronize(Scope scope, std::string_view what_waits) {
+  control_.assert_held();
+  Grace grace = begin_grace(scope);
+  for (Backoff backoff; !grace.has_ended(what_waits);) {
+    std::optional<ControlReleased> others_may_call_verbs;
+    if (backoff.has_spun()) others_may_call_verbs.emplace(control_);
+    backoff.pause();
+  }
+  shards_.pass_all();  // Our own threads use their lkeys outside any epoch.
 }
 
-bool Engine::with_peers_paused(Instant deadline, const std::function<void()>& work) {
-  const auto resume = [](SharedMemory* paused) { paused->paused = false; };
-  const std::unique_ptr<SharedMemory, decltype(resume)> pause{&shared(), resume};
-  shared().paused = true;
-  if (!initiators_.synchronize(deadline)) return false;
-  work();
-  return true;
+void Engine::await_contact(PeerId peer_id) {
+  for (Contact contact = peers_.reach(peer_id); contact.process == nullptr; contact = peers_.reach(peer_id)) {
+    if (contact.error != 0) throw std::system_error(contact.error, std::generic_category(), "reaching the peer's process");
+    if (!contact.pending) return;
+    const ControlReleased others_may_call_verbs{control_};
+    std::this_thread::sleep_for(50us);
+  }
 }
 
-void Engine::lock_shards() {
-  for (ShardLock& shard : shards_) shard.lock.lock();
-}
-
-void Engine::unlock_shards() {
-  for (ShardLock& shard : shards_) shard.lock.unlock();
-}
-
-void Engine::handle_pending_events() {
-  shared().pending_events.take_all([this](Subject subject, uint16_t index) {
-    EventHandler* handler = nullptr;
-    switch (subject) {
-      case Subject::kQp: handler = shared().qps[index].handler; break;
-      case Subject::kCq: handler = shared().cqs[index].handler; break;
-      case Subject::kSrq: handler = shared().srqs[index].handler; break;
-      case Subject::kEpoch:
-        run_errand(self_, shared().epochs.at(index / kShards)[index % kShards].errand);
-        initiators_.ring(static_cast<PeerId>(index / kShards));
-        break;
+// Of two that begin at once, at least one sees the other's name.
+void Engine::take_part_in_multicast() {
+  if (multicast_name_) return;
+  const auto add = [](const Process& process, PeerId peer_id) {
+    process.header().multicast_peers[index_of(peer_id) / 64] |= uint64_t{1} << index_of(peer_id) % 64;
+  };
+  multicast_name_ = shm::listen_for_multicast(self_.peer_id());
+  try {
+    for (const PeerId peer_id : kAllPeerIds) {
+      if (!shm::takes_part_in_multicast(peer_id)) continue;
+      add(self_, peer_id);
+      await_contact(peer_id);
+      if (const Process* process = peers_.reach(peer_id).process) add(*process, self_.peer_id());
     }
-    if (handler != nullptr) handler->handle_events();
+  } catch (...) {
+    multicast_name_ = {};
+    throw;
+  }
+}
+
+void Engine::reap_dead_peers() {
+  bool died_inside = header().initiator_died_inside != 0 && header().initiator_died_inside.exchange(0) != 0;
+  for_each_reader(self_, [&](shm::ReaderEpoch& epoch, uint64_t word) {
+    if (peers_.has_died(process_of(word)) && epoch.word.compare_exchange_strong(word, 0)) died_inside = true;
   });
+  if (!died_inside) return;
+  rings_.drain(Scope::of_everything());
+  handlers_.on_death_inside();
+}
+
+// Moving pages is only an optimisation, so it does not wait long for a peer that is stopped in mid-copy.
+void Engine::with_peers_paused(const std::function<void()>& work) {
+  const auto resume = [](shm::Header* paused) { paused->paused = 0; };
+  const std::unique_ptr<shm::Header, decltype(resume)> pause{&header(), resume};
+  header().paused = shm::Header::kPaused;
+  Grace grace = begin_grace(Scope::of_everything());
+  const Instant deadline = Clock::now() + 100ms;
+  for (Backoff backoff; !grace.has_ended("a move of pages"); backoff.pause()) {
+    if (Clock::now() > deadline) return;
+  }
+  const std::lock_guard asleep{progress::awake_mutex()};
+  work();
 }
 
 }  // namespace uroce::engine

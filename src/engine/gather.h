@@ -1,8 +1,8 @@
-// Turns a send's SGEs into this process's memory, checking each key. Needs a shard lock.
+// Turns a send's SGEs into this process's memory, checking each key.
 #pragma once
 
 #include "diag/explain.h"
-#include "engine/keys.h"
+#include "engine/initiator.h"
 #include "engine/send_queue.h"
 
 namespace uroce::engine {
@@ -10,26 +10,29 @@ namespace uroce::engine {
 // With room for a datagram's header in front.
 using Pieces = std::array<mem::Piece, kSgeCeiling + 1>;
 
-inline Status gather(const SharedMemory& shared, const QpContext& qp, SendWqe& entry, mem::Piece* pieces) noexcept {
-  if (entry.has(IBV_SEND_INLINE)) {
-    *pieces = {entry.inline_data(), entry.length};
+// `own` is the initiator in this process of a shard whose lock is held.
+inline Status gather(Initiator& own, const QpContext& qp, SendWqe& wqe, mem::Piece* pieces) noexcept {
+  if (wqe.has(IBV_SEND_INLINE)) {
+    *pieces = {wqe.inline_data(), wqe.length};
     return {};
   }
-  const bool writing = entry.info().fetches();
-  for (const ibv_sge& sge : std::span{entry.sges(), entry.sge_count}) {
-    const KeyUse use{sge.lkey,  writing ? uint32_t{IBV_ACCESS_LOCAL_WRITE} : kAccessLocalRead, qp.pd, qp.qpn, sge.addr,
-                     sge.length};
-    const Mkey* key = look_up(shared, use);
+  const bool writing = wqe.info().fetches();
+  for (const ibv_sge& sge : std::span{wqe.sges(), wqe.sge_count}) {
+    const KeyUse use{sge.lkey, writing ? uint32_t{IBV_ACCESS_LOCAL_WRITE} : kAccessLocalRead, qp.pd, qp.id, sge.addr, sge.length};
+    const KeyView* key = own.look_up(use);
     if (key == nullptr) [[unlikely]]
-      return key_refusal(shared, use);
-    const uint64_t address = key->address + (sge.addr - key->iova);
-    if ((key->access & IBV_ACCESS_ON_DEMAND) != 0 && !mem::fault_in({address, address + sge.length}, writing))
-        [[unlikely]]
-      return reject(rule::kMemoryGone, "lkey {:#x} is valid, but nothing usable is mapped at {:#x}", sge.lkey,
-                    sge.addr);
+      return key_refusal(own.process(), use);
+    const uint64_t address = address_at(*key, sge.addr);
+    if ((key->access & IBV_ACCESS_ON_DEMAND) != 0 && !mem::fault_in({address, address + sge.length}, writing)) [[unlikely]]
+      return reject(rule::kMemoryGone, "lkey {:#x} is valid, but nothing usable is mapped at {:#x}", sge.lkey, sge.addr);
     *pieces++ = {key->kind == KeyKind::kNullRegion ? nullptr : pointer_to(address), sge.length};
   }
   return {};
+}
+
+// What was gathered, from the first byte.
+inline mem::LocalBytes bytes_of(const SendWqe& wqe, const mem::Piece* pieces) {
+  return mem::LocalBytes{pieces, wqe.has(IBV_SEND_INLINE) ? mem::LocalBytes::Kind::kOurs : mem::LocalBytes::Kind::kRegistered};
 }
 
 }  // namespace uroce::engine

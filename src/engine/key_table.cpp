@@ -1,7 +1,5 @@
 #include "engine/key_table.h"
 
-#include <mutex>
-
 #include "base/clock.h"
 #include "diag/explain.h"
 
@@ -14,89 +12,92 @@ constexpr uint32_t kWindowRights = IBV_ACCESS_REMOTE_READ | IBV_ACCESS_REMOTE_WR
 }  // namespace
 
 // Every bit of a process's first key is random, so a stranger on the wire cannot guess it.
-KeyTable::KeyTable(SharedMemory& shared)
-    : shared_(shared), indexes_(1, kKeyTableSize - 1, random_bits()), salt_(random_bits() | 1) {}
+KeyTable::KeyTable(shm::Header& header, shm::Heap& heap)
+    : table_(header.keys, heap), indexes_(1, kKeyTableSize - 1, random_bits()), salt_(random_bits() | 1) {}
+
+KeyTable::Record* KeyTable::find(uint32_t key) {
+  const auto found = records_.find(key_index(key));
+  return found == records_.end() ? nullptr : &found->second;
+}
+
+void KeyTable::write(Record& record, bool in_force) {
+  record.key.generation = ++generation_;
+  const shm::Seal seal = record.entry->write(record.key, in_force);
+  record.seal = in_force ? seal : shm::Seal::kNone;
+}
 
 uint32_t KeyTable::reserve(KeyKind kind, PdId pd) {
   const auto index = indexes_.take();
   if (!index)
     refuse(rule::kObjectLimit, "whatever the NIC allows, uroce's own ceiling is {} regions and windows in a process",
            kKeyTableSize - 1);
-  if (kind == KeyKind::kWindow2) type_2_windows_.insert(*index);
-  Mkey& entry = shared_.keys[*index];
+  shm::Sealed<Mkey>& entry = table_.entry(*index);
+  const ScopedLock lock{lock_};
+  Record& record = records_[*index];
+  const uint32_t last = record.key.key;
   // Processes differ in their keys, so using one's own rkey for the peer's memory fails as it would on hardware.
-  const auto variant = entry.issued == 0 ? static_cast<uint32_t>(*index * salt_ >> 32) : entry.issued + kGenerationStep;
+  const auto variant = last == 0 ? static_cast<uint32_t>(*index * salt_ >> 32) : last + kGenerationStep;
   const uint32_t low_byte = (variant + (variant < kGenerationStep ? 1 : 0)) & 0xff;
-  const std::lock_guard lock{lock_};
-  entry.issued = (variant & ~(kGenerationStep - 1)) | *index << 8 | low_byte;
-  entry.kind = kind;
-  entry.pd = pd;
-  return entry.issued;
+  record = {{.key = (variant & ~(kGenerationStep - 1)) | *index << 8 | low_byte, .pd = pd, .kind = kind}, &entry};
+  if (is_window(record.key)) {
+    windows_.insert(&record);
+    write(record, false);
+  }
+  return record.key.key;
 }
 
-void KeyTable::grant(uint32_t key, const Grant& grant) {
-  Mkey& entry = shared_.keys[key_index(key)];
-  entry.kind = grant.kind;
-  entry.pd = grant.pd;
-  entry.access = grant.access;
-  entry.only_qp = QueueNumber{0};
-  entry.iova = grant.iova;
-  entry.length = grant.length;
-  entry.address = grant.address;
-  entry.spans = grant.spans.empty() ? Offset::kNone : shared_.offset_of(grant.spans.data());
-  entry.span_count = static_cast<uint32_t>(grant.spans.size());
-  entry.key.store(key, std::memory_order_release);
+void KeyTable::grant(const Mkey& key) {
+  const ScopedLock lock{lock_};
+  Record& record = *find(key.key);
+  record.key = key;
+  write(record, true);
 }
 
 uint32_t KeyTable::withdraw(uint32_t key) {
-  Mkey& entry = shared_.keys[key_index(key)];
-  const std::lock_guard lock{lock_};
-  if (is_window(entry)) {
-    unbind(entry);
-    entry.kind = KeyKind::kFree;
-  } else if (entry.windows == 0) {
-    entry.key = 0;
-  }
-  return entry.windows;
+  const ScopedLock lock{lock_};
+  Record& record = *find(key);
+  const auto is_bound_to_it = [&](const Record* window) { return window->region == &record && window->is_in_force(); };
+  if (const auto bound = record.had_windows ? std::ranges::count_if(windows_, is_bound_to_it) : 0; bound != 0)
+    return static_cast<uint32_t>(bound);
+  windows_.erase(&record);
+  mark_free(record);
+  return 0;
 }
 
-void KeyTable::release(uint32_t key) {
-  shared_.keys[key_index(key)].address = Clock::now().time_since_epoch().count();
-  shared_.keys[key_index(key)].kind = KeyKind::kFree;
-  type_2_windows_.erase(key_index(key));
-  indexes_.give_back(key_index(key));
+void KeyTable::mark_free(Record& record) {
+  record.key.kind = KeyKind::kFree;
+  record.key.address = Clock::now().time_since_epoch().count();
+  write(record, false);
 }
 
-void KeyTable::unbind(Mkey& window) {
-  if (window.key.exchange(0) != 0) --shared_.keys[window.region].windows;
-}
+void KeyTable::release(uint32_t key) { indexes_.give_back(key_index(key)); }
 
-void KeyTable::unbind_windows_of(QueueNumber qp) {
-  const std::lock_guard lock{lock_};
-  for (const uint32_t index : type_2_windows_) {
-    if (Mkey& window = shared_.keys[index]; window.only_qp == qp) unbind(window);
+void KeyTable::unbind_windows_of(QpId qp) {
+  const ScopedLock lock{lock_};
+  for (Record* window : windows_) {
+    if (window->key.only_qp == qp) write(*window, false);
   }
 }
 
-Status KeyTable::check(const Binding& binding, const QpContext& qp) const {
-  const Mkey& window = shared_.keys[key_index(binding.window)];
-  const bool type_2 = window.kind == KeyKind::kWindow2;
-  if (!is_window(window) || window.issued >> 8 != binding.window >> 8) {
+Status KeyTable::check(const Binding& binding, const QpContext& qp) {
+  const Record* record = find(binding.window);
+  if (record == nullptr || !is_window(record->key) || record->key.key >> 8 != binding.window >> 8)
     return reject(rule::kWindowBind, "key {:#x} is no window's", binding.window);
-  }
+  const Mkey& window = record->key;
+  const bool type_2 = window.kind == KeyKind::kWindow2;
   if (window.kind != binding.kind)
     return reject(rule::kWindowBind, "a type 1 window is bound with ibv_bind_mw, not by a posted request");
   if (window.pd != qp.pd) return reject(rule::kWindowBind, "the window is of another PD than the QP");
-  if (type_2 && window.key != 0) return reject(rule::kWindowBind, "type 2 window {:#x} is still bound", window.issued);
+  if (type_2 && record->is_in_force()) return reject(rule::kWindowBind, "type 2 window {:#x} is still bound", window.key);
   if (type_2 && binding.length == 0) return reject(rule::kWindowBind, "a type 2 window cannot be empty");
   if (!type_2 && (binding.access & IBV_ACCESS_ZERO_BASED) != 0)
     return reject(rule::kWindowBind, "a type 1 window cannot be zero-based");
   if (binding.length == 0) return {};
 
-  const Mkey& region = shared_.keys[key_index(binding.region)];
-  if (binding.region == 0 || region.key != binding.region || region.kind != KeyKind::kRegion) {
+  const Record* found = find(binding.region);
+  if (found == nullptr || !found->is_in_force() || found->key.key != binding.region || found->key.kind != KeyKind::kRegion)
     return reject(rule::kWindowBind, "key {:#x} is no region's", binding.region);
-  }
+  const Mkey& region = found->key;
   if (region.pd != qp.pd) return reject(rule::kWindowBind, "the region is of another PD than the QP");
   if ((region.access & IBV_ACCESS_MW_BIND) == 0)
     return reject(rule::kWindowBind, "the region lacks IBV_ACCESS_MW_BIND");
@@ -113,31 +114,32 @@ Status KeyTable::check(const Binding& binding, const QpContext& qp) const {
 }
 
 Status KeyTable::begin_bind(const Binding& binding, const QpContext& qp) noexcept {
-  const std::lock_guard lock{lock_};
+  const ScopedLock lock{lock_};
   const Status status = check(binding, qp);
-  if (status.ok()) unbind(shared_.keys[key_index(binding.window)]);
+  if (status.ok()) write(*find(binding.window), false);
   return status;
 }
 
 Status KeyTable::finish_bind(const Binding& binding, const QpContext& qp) noexcept {
-  const std::lock_guard lock{lock_};
+  const ScopedLock lock{lock_};
   if (const Status status = check(binding, qp); !status.ok()) return status;
-  Mkey& window = shared_.keys[key_index(binding.window)];
-  unbind(window);
-  window.issued = (window.issued & ~0xffU) | (binding.new_key & 0xff);
-  if (binding.length == 0) return {};
-
-  window.region = key_index(binding.region);
-  Mkey& region = shared_.keys[window.region];
-  ++region.windows;
-  window.access = binding.access & kWindowRights;
-  window.only_qp = window.kind == KeyKind::kWindow2 ? qp.qpn : QueueNumber{0};
-  window.iova = (binding.access & IBV_ACCESS_ZERO_BASED) != 0 ? 0 : binding.iova;
-  window.length = binding.length;
-  window.address = region.address + (binding.iova - region.iova);
-  window.spans = region.spans;
-  window.span_count = region.span_count;
-  window.key.store(window.issued, std::memory_order_release);
+  Record& record = *find(binding.window);
+  Mkey& window = record.key;
+  window.key = (window.key & ~0xffU) | (binding.new_key & 0xff);
+  if (binding.length != 0) {
+    record.region = find(binding.region);
+    record.region->had_windows = true;
+    const Mkey& region = record.region->key;
+    window.access = (binding.access & kWindowRights) | (region.access & IBV_ACCESS_ON_DEMAND);
+    window.only_qp = window.kind == KeyKind::kWindow2 ? qp.id : QpId::kNone;
+    window.iova = (binding.access & IBV_ACCESS_ZERO_BASED) != 0 ? 0 : binding.iova;
+    window.length = binding.length;
+    window.address = address_at(region, binding.iova);
+    window.spans = region.spans;
+    window.span_count = region.span_count;
+    window.needs_cpu_atomics = region.needs_cpu_atomics;
+  }
+  write(record, binding.length != 0);
   return {};
 }
 

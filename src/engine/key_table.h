@@ -1,24 +1,14 @@
 // The owner's side of the key table: issuing keys, and binding windows.
 #pragma once
 
-#include <span>
+#include <unordered_map>
 #include <unordered_set>
 
 #include "base/index_pool.h"
-#include "base/spinlock.h"
 #include "engine/keys.h"
+#include "engine/qp_context.h"
 
 namespace uroce::engine {
-
-struct Grant {
-  KeyKind kind;
-  PdId pd;
-  uint32_t access;
-  uint64_t iova;
-  uint64_t length;
-  uint64_t address;
-  std::span<const mem::Span> spans;  // Inside the segment.
-};
 
 struct Binding {
   uint32_t window;  // Its key before the bind.
@@ -30,34 +20,47 @@ struct Binding {
   KeyKind kind;  // What the call that was used can bind.
 };
 
-// After withdrawing anything, the caller waits out initiators before the entry or its memory is used again.
+// After withdrawing a key, the caller waits for its users before the entry or its memory is used again.
 class KeyTable : Immovable {
  public:
-  explicit KeyTable(SharedMemory& shared);
+  KeyTable(shm::Header& header, shm::Heap& heap);
 
   // These need the control lock.
   uint32_t reserve(KeyKind kind, PdId pd);
-  void grant(uint32_t key, const Grant& grant);
+  void grant(const Mkey& key);
   // Withdraws nothing, and gives the number of windows, if any are bound to the region.
   uint32_t withdraw(uint32_t key);
   void release(uint32_t key);
+  void unbind_windows_of(QpId qp);
 
   // A bind is two steps, since peers may still be using what a type 1 window granted before.
   Status begin_bind(const Binding& binding, const QpContext& qp) noexcept;
   Status finish_bind(const Binding& binding, const QpContext& qp) noexcept;
 
-  // Needs the control lock.
-  void unbind_windows_of(QueueNumber qp);
-
  private:
-  Status check(const Binding& binding, const QpContext& qp) const;
-  void unbind(Mkey& window);
+  struct Record {
+    Mkey key{};
+    shm::Sealed<Mkey>* entry = nullptr;
+    shm::Seal seal{};
+    Record* region = nullptr;  // That a window was last bound to.
+    bool had_windows = false;
 
-  SharedMemory& shared_;
+    // A peer may have invalidated a window.
+    bool is_in_force() const { return seal != shm::Seal::kNone && entry->has(seal); }
+  };
+
+  Record* find(uint32_t key) UROCE_REQUIRES(lock_);
+  void write(Record& record, bool in_force) UROCE_REQUIRES(lock_);
+  void mark_free(Record& record) UROCE_REQUIRES(lock_);
+  Status check(const Binding& binding, const QpContext& qp) UROCE_REQUIRES(lock_);
+
+  shm::TableOwner<shm::Sealed<Mkey>> table_;
   IndexPool indexes_;
-  std::unordered_set<uint32_t> type_2_windows_;  // Their indexes.
   uint64_t salt_;
   Spinlock lock_;
+  std::unordered_map<uint32_t, Record> records_ UROCE_GUARDED_BY(lock_);  // By index. They outlast their keys.
+  std::unordered_set<Record*> windows_ UROCE_GUARDED_BY(lock_);
+  uint32_t generation_ UROCE_GUARDED_BY(lock_) = 0;
 };
 
 }  // namespace uroce::engine

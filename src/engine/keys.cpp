@@ -5,52 +5,78 @@
 #include "engine/names.h"
 
 namespace uroce::engine {
+namespace {
 
-Status key_refusal(const SharedMemory& shared, KeyUse use) noexcept {
-  const Mkey& entry = shared.keys[key_index(use.key)];
+shm::Sealed<Mkey>* entry_of(const Process& process, uint32_t key) {
+  return process.header().keys.find(process.shared(), key_index(key));
+}
+
+}  // namespace
+
+[[gnu::noinline]] bool KeyView::read(const Process& process, uint32_t wanted) noexcept {
+  shm::Sealed<Mkey>* found = entry_of(process, wanted);
+  entry = nullptr;
+  if (found == nullptr || found->read(*this, seal) != shm::Reading::kSound || key != wanted) return false;
+  entry = found;
+  const auto* first = process.shared().at<shm::Sealed<mem::Span>>(spans, span_count * sizeof(shm::Sealed<mem::Span>));
+  region = {{first, first == nullptr ? 0 : span_count},
+            (access & IBV_ACCESS_ON_DEMAND) != 0 ? mem::Paging::kOnDemand : mem::Paging::kPinned};
+  return true;
+}
+
+Status memory_gone(uint32_t key, uint64_t iova) noexcept {
+  return reject(rule::kMemoryGone, "key {:#x} is valid, but nothing usable is mapped at {:#x}", key, iova);
+}
+
+Status local_memory_gone() noexcept { return reject(rule::kMemoryGone, "its lkey is valid, but its memory is no longer mapped"); }
+
+Status key_refusal(const Process& process, KeyUse use) noexcept {
+  using enum shm::Reading;
+  const pid_t pid = process.identity().pid;
   const bool local = use.right == kAccessLocalRead || use.right == IBV_ACCESS_LOCAL_WRITE;
   const char* role = local ? "lkey" : "rkey";
+  Mkey entry{};
+  const shm::Sealed<Mkey>* sealed = entry_of(process, use.key);
+  const shm::Reading reading = sealed == nullptr ? kEmpty : sealed->read(entry);
+  if (reading == kGarbage || (sealed == nullptr && process.shared().mapping_error() != 0)) return process.garbled("a key");
   const bool window = is_window(entry);
-  if (use.key == 0 || entry.key != use.key) {
-    if (use.key == 0 || entry.issued != use.key)
-      return reject(rule::kKeyUnknown, "{} {:#x} names no region or window of process {}", role, use.key, shared.pid);
+  if (use.key == 0 || entry.key != use.key || (reading == kSound && allows(entry, use)))
+    return reject(rule::kKeyUnknown, "{} {:#x} names no region or window of process {}", role, use.key, pid);
+  if (reading == kWithdrawn) {
     if (window) return reject(rule::kKeyUnknown, "{} {:#x} is a window that is not bound", role, use.key);
     const std::chrono::duration<double> ago =
         entry.kind == KeyKind::kFree ? Clock::now() - Instant{Duration{entry.address}} : Duration{};
-    return reject(rule::kKeyUnknown, "{} {:#x} was deregistered {:.3f} s ago by process {}", role, use.key, ago.count(),
-                  shared.pid);
+    return reject(rule::kKeyUnknown, "{} {:#x} was deregistered {:.3f} s ago by process {}", role, use.key, ago.count(), pid);
   }
   if (local && window) return reject(rule::kKeyUnknown, "lkey {:#x} is a window's rkey", use.key);
   if (entry.pd != use.pd)
-    return reject(rule::kKeyDomain, "{} {:#x} is of another PD than QP {:#x} uses", role, use.key, use.qpn.raw());
-  if (entry.only_qp.raw() != 0 && entry.only_qp != use.qpn) {
-    return reject(rule::kKeyDomain, "rkey {:#x} is a window bound to QP {:#x}, not {:#x}", use.key, entry.only_qp.raw(),
-                  use.qpn.raw());
+    return reject(rule::kKeyDomain, "{} {:#x} is of another PD than QP {:#x} uses", role, use.key, qpn_of(use.qp).raw());
+  if (entry.only_qp != QpId::kNone && entry.only_qp != use.qp) {
+    return reject(rule::kKeyDomain, "rkey {:#x} is a window bound to QP {:#x}, not {:#x}", use.key,
+                  qpn_of(entry.only_qp).raw(), qpn_of(use.qp).raw());
   }
   if ((entry.access & use.right) != use.right) {
-    return reject(rule::kKeyRight, "{} {:#x} of process {} lacks IBV_ACCESS_{}", role, use.key, shared.pid,
+    return reject(rule::kKeyRight, "{} {:#x} of process {} lacks IBV_ACCESS_{}", role, use.key, pid,
                   name_of_right(use.right));
   }
   const bool early = use.iova < entry.iova;
   return reject(
       rule::kKeyRange,
       "{} bytes at {:#x} are not inside {} {:#x}, which is {} bytes at {:#x} in process {}; they {} {} bytes {}",
-      use.length, use.iova, role, use.key, entry.length, entry.iova, shared.pid, early ? "begin" : "end",
+      use.length, use.iova, role, use.key, entry.length, entry.iova, pid, early ? "begin" : "end",
       early ? entry.iova - use.iova : use.iova - entry.iova + use.length - entry.length,
       early ? "before it" : "past it");
 }
 
-Status invalidate_window(SharedMemory& shared, uint32_t key, PdId pd, QueueNumber qp) noexcept {
-  Mkey& window = shared.keys[key_index(key)];
-  uint32_t expected = key;
-  if (key == 0 || window.key != key) return reject(rule::kInvalidateKey, "key {:#x} is not valid", key);
+Status invalidate_window(const Process& process, uint32_t key, PdId pd, QpId qp) noexcept {
+  KeyView window{};
+  if (!window.read(process, key)) return reject(rule::kInvalidateKey, "key {:#x} is not valid", key);
   if (window.kind != KeyKind::kWindow2) return reject(rule::kInvalidateKey, "key {:#x} is not a type 2 window's", key);
   if (window.pd != pd || window.only_qp != qp) {
-    return reject(rule::kInvalidateKey, "key {:#x} was bound by QP {:#x}, not {:#x}", key, window.only_qp.raw(),
-                  qp.raw());
+    return reject(rule::kInvalidateKey, "key {:#x} was bound by QP {:#x}, not {:#x}", key, qpn_of(window.only_qp).raw(),
+                  qpn_of(qp).raw());
   }
-  const uint32_t region = window.region;
-  if (window.key.compare_exchange_strong(expected, 0)) --shared.keys[region].windows;
+  window.entry->withdraw(window.seal);
   return {};
 }
 

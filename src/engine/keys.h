@@ -1,9 +1,8 @@
-// Checking a key. Any process may do this, during an EpochGuard; the owner may also under a shard lock.
+// Checking a key. Any process may do this, during an epoch; the owner may also under a shard lock.
 #pragma once
 
 #include "base/status.h"
-#include "engine/layout.h"
-#include "mem/address_space.h"
+#include "engine/process.h"
 
 namespace uroce::engine {
 
@@ -11,13 +10,14 @@ namespace uroce::engine {
 inline constexpr uint32_t kAccessLocalRead = 1U << 30;
 
 // Key layout: 3 bits of generation, 21 of index, and 8 that the program may choose for a window.
+inline constexpr uint32_t kKeyTableSize = 1 << 21;
 constexpr uint32_t key_index(uint32_t key) { return key >> 8 & (kKeyTableSize - 1); }
 
 struct KeyUse {
   uint32_t key;
   uint32_t right;
   PdId pd;
-  QueueNumber qpn;
+  QpId qp;
   uint64_t iova;
   uint64_t length;
 };
@@ -35,23 +35,46 @@ constexpr bool covers(const Mkey& entry, uint64_t iova, uint64_t length) {
   return iova >= entry.iova && length <= entry.length && iova - entry.iova <= entry.length - length;
 }
 
-// Null if the key does not allow this use.
-inline const Mkey* look_up(const SharedMemory& shared, const KeyUse& use) {
-  const Mkey& entry = shared.keys[key_index(use.key)];
-  const bool allowed = entry.key.load(std::memory_order_acquire) == use.key && entry.pd == use.pd &&
-                       (entry.access & use.right) == use.right && covers(entry, use.iova, use.length) &&
-                       (entry.only_qp.raw() == 0 || entry.only_qp == use.qpn) && use.key != 0;
-  return allowed ? &entry : nullptr;
+constexpr bool allows(const Mkey& entry, const KeyUse& use) {
+  return entry.pd == use.pd && (entry.access & use.right) == use.right && covers(entry, use.iova, use.length) &&
+         (entry.only_qp == QpId::kNone || entry.only_qp == use.qp);
 }
 
-// Why look_up gave null.
-[[gnu::cold]] Status key_refusal(const SharedMemory& shared, KeyUse use) noexcept;
+// In the owner's address space.
+constexpr uint64_t address_at(const Mkey& entry, uint64_t iova) { return entry.address + (iova - entry.iova); }
 
-inline mem::Place place_of(SharedMemory& shared, const Mkey& entry, uint64_t iova, uint64_t length) {
-  return {shared.at<mem::Span>(entry.spans), entry.span_count, entry.address + (iova - entry.iova), length};
-}
+// A private copy of a key that is in force.
+struct KeyView : Mkey {
+  // False if it is not.
+  bool read(const Process& process, uint32_t wanted) noexcept;
 
-// Unbinds the type 2 window that `qp` bound. Visits that began earlier may still be using it.
-Status invalidate_window(SharedMemory& shared, uint32_t key, PdId pd, QueueNumber qp) noexcept;
+  shm::Sealed<Mkey>* entry = nullptr;
+  shm::Seal seal{};
+  mem::Region region{};
+};
+
+// The keys that one initiator used last. Using one again costs one load from shared memory.
+class KeyCache {
+ public:
+  // Null if the key does not allow this use. It holds until the next call.
+  KeyView* look_up(const Process& process, const KeyUse& use) noexcept {
+    KeyView& view = views_[key_index(use.key) % views_.size()];
+    if (view.key != use.key || view.entry == nullptr || !view.entry->has(view.seal)) [[unlikely]] {
+      if (!view.read(process, use.key)) return nullptr;
+    }
+    return allows(view, use) ? &view : nullptr;
+  }
+
+ private:
+  std::array<KeyView, 8> views_{};
+};
+
+// Why a key does not allow a use.
+[[gnu::cold]] Status key_refusal(const Process& process, KeyUse use) noexcept;
+[[gnu::cold]] Status memory_gone(uint32_t key, uint64_t iova) noexcept;
+[[gnu::cold]] Status local_memory_gone() noexcept;
+
+// Unbinds the type 2 window that `qp` bound. Epochs that began earlier may still be using it.
+Status invalidate_window(const Process& process, uint32_t key, PdId pd, QpId qp) noexcept;
 
 }  // namespace uroce::engine

@@ -1,28 +1,43 @@
-// The processes that this one sends to.
+// The other processes that this one has met, whichever of them called: greeting them, their notes, and their end.
 #pragma once
 
-#include <array>
+#include <deque>
 #include <functional>
-#include <memory>
+#include <list>
 
 #include "engine/process.h"
-#include "progress/engine_thread.h"
 
 namespace uroce::engine {
 
-// Differs between any two builds whose shared memory might.
-extern const uint64_t kBuildId;
-
 struct Contact {
   Process* process;  // Usable while the caller holds a shard lock or the control lock.
-  bool pending;      // With no node: the process exists, but has yet to answer.
+  bool pending;      // With no process: one exists, and may yet answer.
+  int error = 0;     // With neither: the errno of what we have run out of, if anything.
 };
 
 class Peers : Immovable {
  public:
-  // `on_change` runs on the engine thread after a peer answers, rings or leaves. It must pass through every
-  // shard lock, since a peer that left is freed when it returns.
-  Peers(Process& self, progress::EngineThread& progress, std::function<void()> on_change);
+  struct Delivery {
+    ProcessId sender;
+    Process* process;  // Null if its files have not reached us.
+    shm::Note note;
+    Fd file;
+    std::function<void(const shm::Note&)> answer;  // Sent again until the socket takes it.
+    const Fd& socket;
+  };
+  // These run on the engine thread, without the control lock.
+  struct Handlers {
+    std::function<void(Delivery&)> on_note;
+    std::function<void(ProcessId)> on_departure;
+    std::function<void()> on_change;  // Work that was waiting for a peer may be able to go on.
+  };
+
+  // Each peer is given `files`: the shared memory, the arena if there is one, and our memory file if there is one.
+  Peers(Process& self, std::vector<int> files, Handlers handlers);
+
+  // Answers to this peer id too.
+  void listen(shm::Listener listener);
+  bool is_ours(PeerId peer_id) const { return processes_[index_of(peer_id)].load(std::memory_order_acquire) == &self_; }
 
   // Never blocks.
   Contact reach(PeerId peer_id) noexcept {
@@ -31,36 +46,60 @@ class Peers : Immovable {
       return {process, false};
     return dial(peer_id);
   }
-
-  // For a walk over all slots: dials an empty one only the first time, or when `visited_us` says to look again.
-  // A process that joins a multicast group visits everyone, so no member is missed.
-  Contact reach_if_listed(PeerId peer_id, bool visited_us) noexcept {
-    std::atomic<bool>& vacant = found_vacant_[index_of(peer_id)];
-    if (vacant && !visited_us) return {};
-    const Contact contact = reach(peer_id);
-    vacant = contact.process == nullptr && !contact.pending;
-    return contact;
+  // Null unless we have met it, and it has not left.
+  Process* find(ProcessId id) const noexcept {
+    Process* process = processes_[index_of(peer_id_of(id))].load(std::memory_order_acquire);
+    return process != nullptr && process->id() == id ? process : nullptr;
   }
+  // True only once none of its threads can be running.
+  bool has_died(ProcessId id) noexcept;
+
+  void tell_all(const shm::Note& note);
+
+  // These are for the engine thread. The second needs the control lock.
+  void on_alarm();
+  void free_departed();
 
  private:
   struct Link {
-    PeerId peer_id;
-    Fd socket;
-    std::unique_ptr<Process> process;
+    std::shared_ptr<const Fd> socket;
+    PeerId dialled = PeerId::kNone;  // If we called.
+    Instant asked_at{};
+    ProcessId id = ProcessId::kNone;
+    bool greeted = false;
+    bool looked_in_proc = false;
+    int error = 0;
+    std::deque<shm::Note> unsent{};
   };
 
   Contact dial(PeerId peer_id) noexcept;
+  Contact dial_locked(PeerId peer_id) UROCE_REQUIRES(lock_);
+  Link& add_link(Link link) UROCE_REQUIRES(lock_);
+  void accept_caller(const Fd& listener);
   void on_readable(Link& link);
-  bool accept_greeting(Link& link);
+  bool take_greeting(Link& link);
+  bool take_notes(Link& link);
+  void adopt(Link& link, std::vector<Fd> files, bool files_lost);
+  void install(Link& link, const shm::Identity& identity, Process::Files files);
+  void look_in_proc(Link& link);
+  void send_unsent(Link& link);
+  void drop(Link& link);
+  std::vector<std::shared_ptr<Link>> all_links();
 
-  PeerId own_peer_id_;
-  progress::EngineThread& progress_;
-  std::function<void()> on_change_;
+  Process& self_;
+  std::vector<int> files_;
+  Handlers handlers_;
+  std::list<Fd> listeners_;
   std::array<std::atomic<Process*>, kPeerIdCount> processes_{};
-  std::array<std::atomic<bool>, kPeerIdCount> found_vacant_{};
   Spinlock lock_;
-  std::array<Link*, kPeerIdCount> links_{};  // Each is owned by its socket's handler.
-  std::array<Instant, kPeerIdCount> shunned_until_{};
+  std::vector<std::shared_ptr<Link>> links_ UROCE_GUARDED_BY(lock_);
+  std::array<Link*, kPeerIdCount> dialled_ UROCE_GUARDED_BY(lock_){};
+  std::array<Instant, kPeerIdCount> shunned_until_ UROCE_GUARDED_BY(lock_){};
+  std::array<ProcessId, kPeerIdCount> last_departed_ UROCE_GUARDED_BY(lock_){};
+
+  // The engine thread's.
+  std::unordered_map<ProcessId, std::unique_ptr<Process>> met_;
+  std::vector<std::unique_ptr<Process>> departed_;
 };
 
 }  // namespace uroce::engine

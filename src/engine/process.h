@@ -2,103 +2,108 @@
 // peer.
 #pragma once
 
-#include "engine/layout.h"
+#include <memory>
+
+#include "base/event_counter.h"
+#include "base/id_table.h"
+#include "base/status.h"
+#include "engine/shards.h"
 #include "mem/address_space.h"
 #include "shm/rendezvous.h"
 
 namespace uroce::engine {
 
-// While it lives, this thread's first ring of a peer waits. The peer could otherwise take our core, and its reply
-// would complete before the request that it answers. No card shows that order, and tgt fails on it.
-class DeferredDoorbell : Immovable {
- public:
-  DeferredDoorbell() { current_ = this; }
-  ~DeferredDoorbell() {
-    current_ = nullptr;
-    if (doorbell_ != nullptr) [[unlikely]]
-      shm::ring(*doorbell_);
-  }
+using shm::CqAddress;
+using shm::Inbox;
+using shm::KeyKind;
+using shm::Mkey;
+using shm::Offset;
+using shm::QpConfig;
+using shm::RecvWqe;
+using shm::SharedCq;
+using shm::SharedQp;
 
-  // False if the caller must ring.
-  static bool take(const Fd& doorbell) {
-    if (current_ == nullptr || current_->doorbell_ != nullptr) return false;
-    current_->doorbell_ = &doorbell;
-    return true;
-  }
+// The kinds of object that can have events pending.
+enum class Subject : uint8_t { kQp, kCq, kSrq };
 
- private:
-  [[gnu::tls_model("initial-exec")]] static inline constinit thread_local DeferredDoorbell* current_ = nullptr;
-  const Fd* doorbell_ = nullptr;
+class Initiator;
+
+// What work in any process needs of the process that does it.
+struct OwnSide {
+  ProcessId id;
+  uint64_t pid_namespace;
+  bool send_completes_first;
+  progress::EngineThread& progress;
+  Shards& shards;
+  IdTable<ChannelId, const EventCounter> channels{};
+  std::atomic<size_t> borrowed_channels = 0;
 };
 
 class Process : Immovable {
  public:
-  enum class Whose : uint8_t { kOurs, kPeers };
   struct Files {
-    Fd arena;
+    std::unique_ptr<shm::SharedMemory> shared;
     Fd memory;
+    Fd arena;
   };
 
-  Process(Whose whose, PeerId peer_id, pid_t pid, const Fd& shared, Files files, const Fd& doorbell)
-      : mapping_(Mapping::shared(shared.get(), kSegmentBytes)),
-        doorbell_(doorbell),
-        peer_id_(peer_id),
-        ours_(whose == Whose::kOurs),
-        memory_(pid, std::move(files.arena), std::move(files.memory), this->shared().files) {
-    madvise(mapping_.data(), mapping_.size(), MADV_DONTDUMP);
-  }
+  // `socket` is null for this process.
+  Process(OwnSide& own, const shm::Identity& identity, Files files, std::shared_ptr<const Fd> socket);
+  ~Process();
 
-  SharedMemory& shared() const { return *reinterpret_cast<SharedMemory*>(mapping_.data()); }
+  // Of this process, once its engine thread runs.
+  void complete_identity(pid_t thread, bool wants_wire);
+
+  shm::SharedMemory& shared() const { return *shared_; }
+  shm::Header& header() const { return header_; }
   mem::AddressSpace& memory() { return memory_; }
-  PeerId peer_id() const { return peer_id_; }
-  bool is_ours() const { return ours_; }
-  bool alive() const { return shared().lifeline.alive(); }
+  OwnSide& own_side() const { return own_; }
+  const shm::Identity& identity() const { return identity_; }
+  ProcessId id() const { return identity_.id; }
+  PeerId peer_id() const { return peer_id_of(id()); }
+  bool is_ours() const { return socket_ == nullptr; }
+  bool alive() const { return is_ours() || header_.lifeline.is_held_by(identity_.thread); }
+  bool shares_thread_ids() const { return own_.pid_namespace != 0 && identity_.pid_namespace == own_.pid_namespace; }
+
+  // These need the shard's lock.
+  Initiator& initiator(Shard shard) {
+    Initiator* known = initiators_[index_of(shard)];
+    return known != nullptr ? *known : add_initiator(shard);
+  }
+  Initiator* initiator_if_any(Shard shard) const { return initiators_[index_of(shard)]; }
 
   // Has the owner's engine thread look at an object.
-  [[gnu::noinline]] void signal(Subject subject, uint16_t index) const {
-    shared().pending_events.raise(subject, index);
-    if (!DeferredDoorbell::take(doorbell_)) shm::ring(doorbell_);
-  }
-  void raise_event(QpContext& qp, ibv_event_type event) const {
-    qp.events.fetch_or(1U << event);
-    signal(Subject::kQp, qp.qpn.index());
-  }
+  void signal(QpId qp) const noexcept { signal(Subject::kQp, static_cast<uint32_t>(qp)); }
+  void signal(CqId cq) const noexcept { signal(Subject::kCq, static_cast<uint32_t>(cq)); }
+  void signal(SrqId srq) const noexcept { signal(Subject::kSrq, static_cast<uint32_t>(srq)); }
+  void mark_pending(Subject subject, uint32_t id) const noexcept;
+  void ring_doorbell() const noexcept;
+  bool send(const shm::Note& note) const noexcept { return !is_ours() && shm::send_note(*socket_, note); }
+
+  // Makes the descriptor of one of its completion channels readable. False if we do not hold that yet.
+  bool signal_channel(ChannelId channel) noexcept;
+  void keep_channel(ChannelId channel, Fd descriptor);
+  void drop_channel(ChannelId channel);
+
+  // Notes why something in its shared memory makes no sense.
+  [[gnu::cold]] Status garbled(const char* what) const noexcept;
 
  private:
-  Mapping mapping_;
-  const Fd& doorbell_;
-  PeerId peer_id_;
-  bool ours_;
+  struct InitiatorRoom;
+
+  [[gnu::noinline]] void signal(Subject subject, uint32_t id) const noexcept;
+  [[gnu::cold, gnu::noinline]] Initiator& add_initiator(Shard shard) noexcept;
+
+  OwnSide& own_;
+  shm::Identity identity_;
+  std::unique_ptr<shm::SharedMemory> shared_;
+  shm::Header& header_;
+  std::shared_ptr<const Fd> socket_;
+  std::array<Initiator*, kShards> initiators_{};
+  std::unique_ptr<InitiatorRoom> initiator_room_;  // So that making one on the data path cannot fail.
   mem::AddressSpace memory_;
-};
-
-// Who is at work: a process and the shard whose lock it holds.
-struct Initiator {
-  PeerId peer_id;
-  Shard shard;
-  ReaderEpoch& epoch_at(const Process& process) const {
-    return process.shared().epochs[index_of(peer_id)][static_cast<size_t>(shard)];
-  }
-  uint16_t epoch_index() const {
-    return static_cast<uint16_t>(index_of(peer_id) * kShards + static_cast<size_t>(shard));
-  }
-};
-
-// What an initiator finds valid during a visit stays usable until the visit ends: whoever revokes it waits for that.
-class EpochGuard : Immovable {
- public:
-  EpochGuard(const Process& process, Initiator initiator)
-      : passes_(initiator.epoch_at(process).passes), inside_(passes_.load(std::memory_order_relaxed) + 1) {
-    passes_.exchange(inside_);  // A full fence: either we see the revocation, or the revoker sees us.
-    admitted_ = !process.shared().paused.load();
-  }
-  ~EpochGuard() { passes_.store(inside_ + 1, std::memory_order_release); }
-  bool admitted() const { return admitted_; }
-
- private:
-  std::atomic<uint32_t>& passes_;
-  uint32_t inside_;
-  bool admitted_;
+  Spinlock channels_lock_;
+  std::unordered_map<ChannelId, Fd> channels_ UROCE_GUARDED_BY(channels_lock_);
 };
 
 }  // namespace uroce::engine

@@ -1,168 +1,108 @@
-// The sender's side of a receive queue: claiming an entry and completing it. Takes no lock.
+// The responder's side of a receive queue: claiming a WQE, reading it and completing it. Takes no lock.
 #pragma once
 
-#include <cstring>
 #include <span>
 
 #include "engine/completion_ring.h"
-#include "engine/pockets.h"
+#include "engine/qp_context.h"
+#include "profile/profile.h"
 
 namespace uroce::engine {
-
-// Who holds a receive, so that the owner can take it back from the dead.
-struct alignas(uint64_t) Claim {
-  enum class Phase : uint8_t { kUnused, kPosted, kClaimed };
-  Phase phase;
-  PeerId claimer;
-  uint16_t qp;  // Its index in the queue's process; 0 if that QP cannot flush the receive.
-  uint32_t position;
-};
-
-// The claimer writes the outcome here; the CQ only points to it.
-struct alignas(kCacheLine) RecvWqe {
-  std::atomic<Claim> claim;
-  uint64_t wr_id;
-  std::atomic<Offset> next;
-  uint8_t sge_count;
-  uint8_t status;
-  uint8_t opcode;
-  uint8_t wc_flags;
-  uint32_t byte_len;
-  union {
-    Offset upcoming;  // While it is posted: an entry a few places on, for the claimer to prefetch.
-    uint32_t immediate;
-  };
-  // Stored as one word.
-  struct Ends {
-    uint64_t qpn : 24;
-    uint64_t source_qpn : 24;
-    uint64_t source_lid : 12;
-    uint64_t service_level : 4;
-  } ends;
-  uint16_t srq;  // Its index; 0 for a QP's own queue.
-  // The low 48 bits, good for three days. The poller knows the rest.
-  uint16_t timestamp_high;
-  uint32_t timestamp_low;
-  ibv_sge first_sge;  // Any others follow it.
-
-  ibv_sge* sges() {
-    return reinterpret_cast<ibv_sge*>(reinterpret_cast<std::byte*>(this) + kCacheLine - sizeof(ibv_sge));
-  }
-
-  bool is_pocketed() const { return (wc_flags & Pocket::kFlag) != 0; }
-  Pocket& pocket(SharedMemory& shared) const { return *shared.at<Pocket>(static_cast<Offset>(byte_len)); }
-  void empty_pocket(SharedMemory& shared) {
-#ifdef UROCE_SANITIZE_thread
-    (void)claim.load(std::memory_order_acquire);  // The order after the post runs through the sender, unseen.
-#endif
-    Pocket& full = pocket(shared);
-    std::memcpy(pointer_to(full.address), full.bytes(), full.length);
-    give_up_pocket(shared);
-  }
-  // For a completion that will not be polled first: the program may have freed the buffer already.
-  void empty_pocket_if_mapped(SharedMemory& shared) {
-    if (!is_pocketed()) return;
-    const Pocket& full = pocket(shared);
-    mem::fault_in({full.address, full.address + full.length}, true) ? empty_pocket(shared) : give_up_pocket(shared);
-  }
-  void give_up_pocket(SharedMemory& shared) {
-    Pocket& used = pocket(shared);
-    byte_len = used.length;
-    wc_flags &= ~Pocket::kFlag;
-    used.full.store(false, std::memory_order_release);
-  }
-};
-static_assert(sizeof(RecvWqe) == kCacheLine && std::atomic<Claim>::is_always_lock_free);
 
 constexpr uint64_t list_head(uint32_t position, Offset entry) {
   return uint64_t{position} << 32 | static_cast<uint32_t>(entry);
 }
 
-void check_srq_limit(const Process& process, const Inbox& inbox, uint32_t claimed) noexcept;
+inline ibv_sge* sges_of(RecvWqe& wqe) {
+  return reinterpret_cast<ibv_sge*>(reinterpret_cast<std::byte*>(&wqe) + offsetof(RecvWqe, first_sge));
+}
+constexpr uint64_t wqe_bytes(uint64_t sges) { return offsetof(RecvWqe, first_sge) + std::max<uint64_t>(sges, 1) * sizeof(ibv_sge); }
 
-// The first receive of a list, as one look found it. What is read from it holds only if claim() then succeeds.
-class FirstReceive {
- public:
-  FirstReceive(const Process& process, const Inbox& inbox)
-      : process_(process),
-        inbox_(inbox),
-        list_(*process.shared().at<ReceiveList>(inbox.list)),
-        head_(list_.head.load()),
-        entry_(*process.shared().at<RecvWqe>(static_cast<Offset>(head_))),
-        claim_(entry_.claim.load(std::memory_order_acquire)) {}
+inline void add_to(Checksum& checksum, const ibv_sge& sge) {
+  checksum.add(sge.addr).add(uint64_t{sge.lkey} << 32 | sge.length);
+}
+inline uint32_t checksum_of(const shm::ReceiveCqe& cqe, Offset wqe) {
+  return Checksum{static_cast<uint32_t>(wqe)}.add_all(cqe).narrow();
+}
 
-  RecvWqe& entry() const { return entry_; }
-  bool exists() const { return claim_.position == head_ >> 32 && claim_.phase != Claim::Phase::kUnused; }
-  bool is_out_of_date() const { return list_.head.load() != head_; }
+struct ClaimedReceive {
+  RecvWqe* wqe = nullptr;
+  Offset offset{};
+  uint32_t position = 0;
+  explicit operator bool() const { return wqe != nullptr; }
+};
 
-  // Only if it exists. False if another claimer was first.
-  bool claim(PeerId claimer, uint16_t qp) noexcept {
-    const uint32_t position = claim_.position;
-    const bool won = claim_.phase == Claim::Phase::kPosted &&
-                     entry_.claim.compare_exchange_strong(claim_, {Claim::Phase::kClaimed, claimer, qp, position});
+void check_srq_limit(const Process& process, const InboxView& inbox, uint32_t claimed) noexcept;
+
+// Empty if no receive is posted.
+inline ClaimedReceive claim_receive(const Process& process, const InboxView& inbox, QpId flusher) noexcept {
+  shm::ReceiveList& list = *inbox.receives;
+  for (uint64_t head = list.head.load();;) {
+    const ClaimedReceive first{process.shared().at<RecvWqe>(static_cast<Offset>(head)), static_cast<Offset>(head),
+                               static_cast<uint32_t>(head >> 32)};
+    if (!first) [[unlikely]]
+      return {};
+    shm::Claim claim = first.wqe->claim.load(std::memory_order_acquire);
+    if (claim.position != first.position || claim.claimer == ProcessId::kNone) [[unlikely]] {
+      if (const uint64_t before = std::exchange(head, list.head.load()); before == head) return {};
+      continue;
+    }
+    const Offset next = first.wqe->next.load(std::memory_order_relaxed);
+    const bool won = claim.claimer == shm::Claim::kPosted &&
+                     first.wqe->claim.compare_exchange_strong(claim, {process.own_side().id, first.position});
     // Losers move the head too, in case the winner died before it could.
-    const Offset next = entry_.next.load(std::memory_order_relaxed);
-    list_.head.compare_exchange_strong(head_, list_head(position + 1, next));
-    if (!won) return false;
-    __builtin_prefetch(process_.shared().at<RecvWqe>(next), 1);
-    __builtin_prefetch(process_.shared().at<RecvWqe>(entry_.upcoming), 1);
-    if (list_.limit.load(std::memory_order_relaxed) != 0) [[unlikely]]
-      check_srq_limit(process_, inbox_, position + 1);
-    return true;
+    if (list.head.compare_exchange_strong(head, list_head(first.position + 1, next))) head = list_head(first.position + 1, next);
+    if (!won) [[unlikely]]
+      continue;
+    first.wqe->posted.flusher = flusher;
+    // Where a WQE lies in another chunk these miss, and do no harm.
+    for (const Offset ahead : {next, first.wqe->posted.upcoming}) {
+      const int64_t lines = int64_t{static_cast<uint32_t>(ahead)} - static_cast<uint32_t>(first.offset);
+      __builtin_prefetch(pointer_to(address_of(first.wqe) + lines * kCacheLine), 1);
+    }
+    if (list.limit.load(std::memory_order_relaxed) != 0) [[unlikely]]
+      check_srq_limit(process, inbox, first.position + 1);
+    return first;
   }
+}
+
+// A private copy of a claimed receive's SGEs.
+class ReceiveSges {
+ public:
+  // False if the WQE has been scribbled on.
+  bool read(const Process& process, const ClaimedReceive& receive) noexcept {
+    count_ = receive.wqe->posted.sge_count;
+    if (count_ > 1 && (count_ > kSgeCeiling || process.shared().at<RecvWqe>(receive.offset, wqe_bytes(count_)) == nullptr))
+        [[unlikely]]
+      return false;
+    Checksum checksum{receive.position};
+    for (uint32_t index = 0; index < count_; ++index) {
+      sges_[index] = sges_of(*receive.wqe)[index];
+      add_to(checksum, sges_[index]);
+      room_ += sges_[index].length;
+    }
+    return checksum.narrow() == receive.wqe->checksum;
+  }
+  std::span<const ibv_sge> get() const { return {sges_.data(), count_}; }
+  uint64_t room() const { return room_; }
 
  private:
-  const Process& process_;
-  const Inbox& inbox_;
-  ReceiveList& list_;
-  uint64_t head_;
-  RecvWqe& entry_;
-  Claim claim_;
+  std::array<ibv_sge, kSgeCeiling> sges_;
+  uint32_t count_ = 0;
+  uint64_t room_ = 0;
 };
 
-// Null if no receive is posted.
-inline RecvWqe* claim_receive(const Process& process, const Inbox& inbox, PeerId claimer, uint16_t qp) noexcept {
-  for (;;) {
-    FirstReceive first{process, inbox};
-    if (!first.exists() && !first.is_out_of_date()) return nullptr;
-    if (first.exists() && first.claim(claimer, qp)) return &first.entry();
-  }
+// The caller raises the event. False if the CQ has failed.
+inline bool publish_receive(const Process& process, const CqAddress& address, SharedCq& cq, RecvWqe& wqe, Offset offset,
+                            shm::ReceiveCqe cqe) noexcept {
+  if (address.timestamps) [[unlikely]]
+    cqe.timestamp = device_time();
+  wqe.cqe = cqe;
+  wqe.checksum = checksum_of(cqe, offset);
+  return publish(process, address, cq, offset);
 }
 
-struct ReceiveOutcome {
-  ibv_wc_status status;
-  QueueNumber qpn;
-  ibv_wc_opcode opcode = IBV_WC_RECV;
-  uint32_t byte_len = 0;
-  uint32_t immediate = 0;
-  QueueNumber source_qpn{0};
-  uint8_t wc_flags = 0;
-  uint8_t service_level = 0;
-  uint16_t source_lid = 0;
-  bool solicited = true;
-  const Pocket* pocket = nullptr;
-};
-
-inline void complete_receive(const Process& process, const Inbox& inbox, RecvWqe& entry,
-                             const ReceiveOutcome& outcome) noexcept {
-  CqContext& cq = process.shared().cqs[inbox.cq];
-  entry.status = outcome.status;
-  entry.opcode = outcome.opcode;
-  entry.wc_flags = outcome.wc_flags | (outcome.pocket != nullptr ? Pocket::kFlag : 0);
-  entry.byte_len =
-      outcome.pocket != nullptr ? static_cast<uint32_t>(process.shared().offset_of(outcome.pocket)) : outcome.byte_len;
-  entry.immediate = outcome.immediate;
-  entry.ends = {outcome.qpn.raw(), outcome.source_qpn.raw(), outcome.source_lid, outcome.service_level};
-  entry.srq = inbox.srq;
-  if (cq.timestamps) {
-    const uint64_t now = device_time();
-    entry.timestamp_high = static_cast<uint16_t>(now >> 32);
-    entry.timestamp_low = static_cast<uint32_t>(now);
-  }
-  const bool published =
-      publish(process, cq, static_cast<uint32_t>(process.shared().offset_of(&entry)), outcome.solicited);
-  if (!published && outcome.pocket != nullptr) [[unlikely]]
-    entry.give_up_pocket(process.shared());
-}
+// Completes it with WR_FLUSH_ERR, event and all.
+void flush_receive(Process& process, const InboxView& inbox, const ClaimedReceive& receive, QpId qp) noexcept;
 
 }  // namespace uroce::engine

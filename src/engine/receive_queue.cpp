@@ -1,173 +1,240 @@
 #include "engine/receive_queue.h"
 
-#include <mutex>
-#include <numeric>
+#include <algorithm>
 
 #include "diag/explain.h"
 
 namespace uroce::engine {
 namespace {
 
-// One spare entry ends the chain. With a few, the next to be posted was retired long ago and can be prefetched.
-constexpr uint32_t kSpareEntries = 4;
+using Phase = Receive::Phase;
+
+// One spare WQE ends the chain. With a few, the next to be posted was retired long ago and can be prefetched.
+constexpr uint32_t kSpare = 6;
+
+Receive* after(const Receive* receive) { return static_cast<Receive*>(receive->next); }
+
+// If the next WQE were the next line, the poller's hardware prefetcher would take it from the responder that is about
+// to claim it. So each page's are used in a scattered order. This is its own inverse.
+uint32_t scattered(uint32_t index, uint32_t count) { return (index | 63) < count ? (index & ~63U) | (index * 31 & 63) : index; }
 
 }  // namespace
 
-ReceiveQueue::ReceiveQueue(Process& self, Heap& heap, ReceiveList& list, Order order, uint32_t max_wr, uint32_t max_sge)
+ReceiveQueue::ReceiveQueue(Process& self, shm::Heap& heap, Order order, uint32_t max_wr, uint32_t max_sge)
     : order_(order),
       max_wr_(max_wr),
       max_sge_(max_sge),
-      stride_(round_up(sizeof(RecvWqe) + (std::max(max_sge, 1U) - 1) * sizeof(ibv_sge), kCacheLine)),
+      stride_order_(std::bit_width(shm::lines_for(wqe_bytes(max_sge)) - 1)),
       self_(self),
       heap_(heap),
-      list_(list) {
-  list_.queue = this;
-  const uint32_t entries = max_wr + kSpareEntries;
-  blocks_.push_back({heap_.allocate(uint64_t{entries} * stride_), entries});
+      list_block_(heap.allocate(sizeof(shm::ReceiveList))),
+      list_(*list_block_.as<shm::ReceiveList>()),
+      blocks_(make_block(max_wr + kSpare)) {
   reset();
 }
 
-// In a scattered order, which becomes the chain's. If the next entry were the next line, the poller's hardware
-// prefetcher would take it from the sender that is about to claim it.
+std::unique_ptr<ReceiveQueue::Block> ReceiveQueue::make_block(uint32_t count) {
+  // Raw memory, so that what is never posted is never touched.
+  Receives receives{static_cast<Receive*>(::operator new(sizeof(Receive) * count))};
+  return std::unique_ptr<Block>{new Block{heap_.allocate(uint64_t{count} * kCacheLine << stride_order_), std::move(receives), count}};
+}
+
+Receive& ReceiveQueue::make_receive() noexcept {
+  Block* block = blocks_.get();
+  while (block->made == block->count) block = block->next;
+  const uint64_t line = uint64_t{scattered(block->made, block->count)} << stride_order_;
+  Receive& receive = *new (block->receives.get() + block->made)
+                         Receive{{}, Phase::kFree, 0, block->wqes.offset() + line, block->wqes.as<RecvWqe>() + line, this, {}};
+  ++block->made;
+  ++made_;
+  return receive;
+}
+
 template <class Callback>
-void ReceiveQueue::for_each_entry(Callback visit) {
-  for (const Block& block : blocks_) {
-    uint64_t step = uint64_t{block.entries} * 618 / 1000;
-    while (std::gcd(step, block.entries) != 1) ++step;
-    for (uint64_t i = 0; i < block.entries; ++i)
-      visit(*reinterpret_cast<RecvWqe*>(block.memory.get() + i * step % block.entries * stride_));
+void ReceiveQueue::for_each_receive(Callback visit) {
+  for (Block* block = blocks_.get(); block != nullptr; block = block->next) {
+    for (Receive& receive : std::span{block->receives.get(), block->made}) visit(receive);
   }
 }
 
-void ReceiveQueue::reset() {
-  const std::lock_guard lock{lock_};
-  first_free_ = last_free_ = reinterpret_cast<RecvWqe*>(blocks_.front().memory.get());
-  for_each_entry([&](RecvWqe& entry) {
-    entry.claim.store({}, std::memory_order_relaxed);
-    append_free(entry);
-  });
-  retired_ = position_ = next_due_ = 0;
-  orphans_.clear();
-  skipped_.clear();
-  list_.limit = list_.posted = 0;
-  list_.head = list_head(0, self_.shared().offset_of(first_free_));
+Receive* ReceiveQueue::find_posted(Offset wqe) noexcept {
+  for (Block* block = blocks_.get(); block != nullptr; block = block->next) {
+    const uint32_t place = (static_cast<uint32_t>(wqe) - static_cast<uint32_t>(block->wqes.offset())) >> stride_order_;
+    if (place >= block->count) continue;
+    const uint32_t index = scattered(place, block->count);
+    if (index >= block->made.load(std::memory_order_acquire)) return nullptr;
+    Receive* receive = block->receives.get() + index;
+    const Phase phase = receive->phase.load(std::memory_order_acquire);
+    return receive->offset == wqe && (phase == Phase::kPosted || phase == Phase::kOrphaned) ? receive : nullptr;
+  }
+  return nullptr;
 }
 
-void ReceiveQueue::append_free(RecvWqe& entry) {
-  // When entries retire in turn the link is already right, and not storing it saves taking the line from a sender.
-  if (next_of(*last_free_) != &entry)
-    last_free_->next.store(self_.shared().offset_of(&entry), std::memory_order_relaxed);
-  last_free_ = &entry;
+// Positions go on from where they were, so nothing that is left in a WQE can pass for a new post.
+void ReceiveQueue::reset() {
+  const ScopedLock lock{lock_};
+  for (Block* block = blocks_.get(); block != nullptr; block = block->next) block->made = 0;
+  made_ = 0;
+  first_free_ = last_free_ = &make_receive();
+  while (made_ < kSpare) {
+    last_free_->next = &make_receive();
+    last_free_ = after(last_free_);
+  }
+  retired_ = next_due_ = position_;
+  first_held_ = last_held_ = nullptr;
+  orphans_.clear();
+  skipped_.clear();
+  list_.limit = 0;
+  list_.posted = position_.load();
+  list_.head = list_head(position_, first_free_->offset);
 }
 
 Status ReceiveQueue::post(const ibv_recv_wr& wr) noexcept {
-  if (outstanding() >= max_wr_) [[unlikely]]
+  lock_.assert_held();
+  const uint32_t taken = outstanding();
+  if (taken >= max_wr_) [[unlikely]]
     return reject(rule::kRecvQueueFull, "all {} receives are posted, or completed and not yet polled", max_wr_);
   if (static_cast<uint32_t>(wr.num_sge) > max_sge_) [[unlikely]]
     return reject(rule::kRecvSgeLimit, "wr.num_sge is {}, the queue allows {}", wr.num_sge, max_sge_);
+  if (made_ - taken == kSpare) [[unlikely]] {
+    // The poller appends at the far end, and earlier posts have named the first few as upcoming.
+    Receive* before = after(after(after(first_free_)));
+    Receive& fresh = make_receive();
+    fresh.next = std::exchange(before->next, &fresh);
+  }
 
-  RecvWqe& entry = *std::exchange(first_free_, next_of(*first_free_));
-  entry.wr_id = wr.wr_id;
+  Receive& receive = *std::exchange(first_free_, after(first_free_));
+  const uint32_t position = position_.load(std::memory_order_relaxed);
+  RecvWqe& wqe = *receive.wqe;
+  Checksum checksum{position};
   uint8_t count = 0;
   for (const ibv_sge& sge : std::span{wr.sg_list, static_cast<size_t>(wr.num_sge)}) {
-    if (sge.length != 0) entry.sges()[count++] = sge;
+    if (sge.length != 0) add_to(checksum, sges_of(wqe)[count++] = sge);
   }
-  entry.sge_count = count;
-  RecvWqe* third = next_of(*next_of(*first_free_));
-  entry.upcoming = self_.shared().offset_of(third);
-  list_.posted.store(position_ + 1, std::memory_order_relaxed);
-  entry.claim.store({Claim::Phase::kPosted, PeerId::kNone, 0, position_++}, std::memory_order_release);
-  __builtin_prefetch(third, 1);
-  __builtin_prefetch(next_of(*third), 1);
+  const Receive* third = after(after(first_free_));
+  receive.wr_id = wr.wr_id;
+  receive.position = position;
+  receive.sge_count = count;
+  receive.phase.store(Phase::kPosted, std::memory_order_release);
+  wqe.posted = {wr.wr_id, third->offset, count, QpId::kNone};
+  wqe.checksum = checksum.narrow();
+  wqe.next.store(first_free_->offset, std::memory_order_relaxed);
+  position_.store(position + 1, std::memory_order_relaxed);
+  list_.posted.store(position + 1, std::memory_order_relaxed);
+  wqe.claim.store({shm::Claim::kPosted, position}, std::memory_order_release);
+  __builtin_prefetch(third->wqe, 1);
+  __builtin_prefetch(after(third)->wqe, 1);
   return {};
 }
 
-void ReceiveQueue::take_back(RecvWqe& entry) {
-  append_free(entry);
+void ReceiveQueue::take_back(Receive& receive) {
+  receive.phase.store(Phase::kFree, std::memory_order_relaxed);
+  std::exchange(last_free_, &receive)->next = &receive;
   retired_.store(retired_.load(std::memory_order_relaxed) + 1, std::memory_order_release);
 }
 
 // Posting uses only the other end of the chain, so the lock is needed only against the pollers of an SRQ's other CQs.
-void ReceiveQueue::retire(RecvWqe& entry) noexcept {
+void ReceiveQueue::retire(Receive& receive) noexcept {
   std::unique_lock lock{lock_, std::defer_lock};
   if (order_ == Order::kAsFinished) lock.lock();
-  take_back(entry);
-  ++next_due_;
+  take_back(receive);
 }
 
-[[gnu::noinline]] bool ReceiveQueue::skip_to(uint32_t position) noexcept {
-  const std::lock_guard lock{lock_};
-  while (skipped_.erase(next_due_) != 0) ++next_due_;
-  return position == next_due_;
+[[gnu::noinline]] void ReceiveQueue::hold_back(Receive& receive) noexcept {
+  const auto is_before = [&](const Receive* other) { return static_cast<int32_t>(other->position - receive.position) < 0; };
+  Receive* before = last_held_ != nullptr && is_before(last_held_) ? last_held_ : nullptr;
+  for (Receive* other = before == nullptr ? first_held_ : nullptr; other != nullptr && is_before(other); other = after(other))
+    before = other;
+  receive.next = before != nullptr ? std::exchange(before->next, &receive) : std::exchange(first_held_, &receive);
+  if (receive.next == nullptr) last_held_ = &receive;
 }
 
-void ReceiveQueue::flush(const QpContext& qp) noexcept {
-  flush_orphans(qp);  // Passing through the lock also means that we see every post that missed the QP's failure.
-  while (RecvWqe* entry = claim_receive(self_, qp.inbox, self_.peer_id(), 0)) {
-    complete_receive(self_, qp.inbox, *entry, {IBV_WC_WR_FLUSH_ERR, qp.qpn});
+void ReceiveQueue::report_due(const std::function<void(Receive&)>& report) noexcept {
+  for (; first_held_ != nullptr; ++next_due_) {
+    if (first_held_->position == next_due_) {
+      report(*std::exchange(first_held_, after(first_held_)));
+    } else if (skipped_.erase(next_due_) == 0) {
+      return;
+    }
   }
+  last_held_ = nullptr;
 }
 
-std::vector<RecvWqe*> ReceiveQueue::take_orphans(uint16_t qp) {
-  const std::lock_guard lock{lock_};
-  const auto taken = std::partition(orphans_.begin(), orphans_.end(),
-                                    [&](const RecvWqe* entry) { return entry->claim.load().qp != qp; });
-  std::vector<RecvWqe*> entries{taken, orphans_.end()};
-  orphans_.erase(taken, orphans_.end());
-  return entries;
+void ReceiveQueue::skip_stuck(const std::function<bool(ProcessId)>& is_stuck, const std::function<void(Receive&)>& report) {
+  if (!holds_back()) return;
+  const ScopedLock no_posting{lock_};
+  for_each_receive([&](Receive& receive) {
+    const bool overtaken = static_cast<int32_t>(receive.position - next_due_) >= 0 &&
+                           static_cast<int32_t>(receive.position - last_held_->position) < 0;
+    if (receive.phase == Phase::kPosted && overtaken && is_stuck(receive.wqe->claim.load().claimer))
+      skipped_.insert(receive.position);
+  });
+  report_due(report);
 }
 
-void ReceiveQueue::flush_orphans(const QpContext& qp) noexcept {
-  for (RecvWqe* entry : take_orphans(qp.qpn.index()))
-    complete_receive(self_, qp.inbox, *entry, {IBV_WC_WR_FLUSH_ERR, qp.qpn});
+void ReceiveQueue::flush(const InboxView& inbox, QpId qp) noexcept {
+  flush_orphans(inbox, qp);  // Passing through the lock also means that we see every post that missed the QP's failure.
+  while (const ClaimedReceive receive = claim_receive(self_, inbox, QpId::kNone)) flush_receive(self_, inbox, receive, qp);
 }
 
-void ReceiveQueue::drop_orphans(uint16_t qp) {
-  for (RecvWqe* entry : take_orphans(qp)) retire(*entry);
+std::vector<Receive*> ReceiveQueue::take_orphans(QpId qp) {
+  const ScopedLock lock{lock_};
+  const auto taken = std::ranges::partition(orphans_, [&](const Receive* receive) { return receive->cqe.qp != qp; });
+  std::vector<Receive*> receives{taken.begin(), taken.end()};
+  orphans_.erase(taken.begin(), taken.end());
+  return receives;
+}
+
+void ReceiveQueue::flush_orphans(const InboxView& inbox, QpId qp) noexcept {
+  for (Receive* receive : take_orphans(qp)) flush_receive(self_, inbox, {receive->wqe, receive->offset}, qp);
+}
+
+void ReceiveQueue::drop_orphans(QpId qp) {
+  for (Receive* receive : take_orphans(qp)) retire(*receive);
 }
 
 bool ReceiveQueue::resize(uint32_t max_wr) {
-  uint32_t entries = 0;
-  for (const Block& block : blocks_) entries += block.entries;
-  if (max_wr + kSpareEntries > entries) add_entries(max_wr + kSpareEntries - entries);
-  const std::lock_guard lock{lock_};
+  Block* last = blocks_.get();
+  uint32_t count = last->count;
+  for (; last->more; count += last->count) last = last->more.get();
+  if (max_wr + kSpare > count) last->next = (last->more = make_block(max_wr + kSpare - count)).get();
+  const ScopedLock lock{lock_};
   if (outstanding() > max_wr) return false;
   max_wr_ = max_wr;
   return true;
 }
 
-void ReceiveQueue::add_entries(uint32_t count) {
-  blocks_.push_back({heap_.allocate(uint64_t{count} * stride_), count});
-  const std::lock_guard lock{lock_};
-  for (uint64_t i = 0; i < count; ++i)
-    append_free(*reinterpret_cast<RecvWqe*>(blocks_.back().memory.get() + i * stride_));
-}
-
-void ReceiveQueue::reap(PeerId dead, const std::unordered_set<const RecvWqe*>& completed) {
-  const std::lock_guard lock{lock_};
-  std::unordered_set<const RecvWqe*> settled{orphans_.begin(), orphans_.end()};
-  for (const RecvWqe* entry = first_free_; entry != last_free_; entry = next_of(*entry)) settled.insert(entry);
-  settled.insert(last_free_);
-
-  std::vector<RecvWqe*> lost;
-  for_each_entry([&](RecvWqe& entry) {
-    const Claim claim = entry.claim;
-    if (claim.phase != Claim::Phase::kClaimed || claim.claimer != dead || settled.contains(&entry) ||
-        completed.contains(&entry))
-      return;
-    uint64_t head = list_head(claim.position, self_.shared().offset_of(&entry));
-    list_.head.compare_exchange_strong(head, list_head(claim.position + 1, entry.next));
-    (claim.qp != 0 ? orphans_ : lost).push_back(&entry);
+std::vector<Receive*> ReceiveQueue::claimed_by(const std::function<bool(ProcessId)>& has_died) {
+  std::vector<Receive*> found;
+  for_each_receive([&](Receive& receive) {
+    const ProcessId claimer = receive.phase == Phase::kPosted ? receive.wqe->claim.load().claimer : shm::Claim::kPosted;
+    if (claimer != shm::Claim::kPosted && claimer != ProcessId::kNone && has_died(claimer)) found.push_back(&receive);
   });
-  for (RecvWqe* entry : lost) post_again(*entry);
+  return found;
 }
 
-// A datagram arrives whole or not at all, so its receive must serve another.
-void ReceiveQueue::post_again(RecvWqe& entry) {
-  if (order_ == Order::kAsPosted) skipped_.insert(entry.claim.load().position);
-  take_back(entry);
-  std::vector<ibv_sge> sges{entry.sges(), entry.sges() + entry.sge_count};
-  static_cast<void>(post({entry.wr_id, nullptr, sges.data(), entry.sge_count}));  // It fitted before.
+void ReceiveQueue::reap(Receive& receive, const std::function<bool(ProcessId)>& has_died,
+                        const std::function<bool(QpId)>& can_flush, const std::function<void(Receive&)>& report) {
+  const ScopedLock lock{lock_};
+  const shm::Claim claim = receive.wqe->claim;
+  if (receive.phase != Phase::kPosted || claim.position != receive.position || claim.claimer == shm::Claim::kPosted ||
+      !has_died(claim.claimer))
+    return;
+  uint64_t head = list_head(receive.position, receive.offset);
+  list_.head.compare_exchange_strong(head, list_head(receive.position + 1, receive.wqe->next));
+  if (const QpId flusher = receive.wqe->posted.flusher; can_flush(flusher)) {
+    receive.cqe.qp = flusher;
+    receive.phase = Phase::kOrphaned;
+    orphans_.push_back(&receive);
+    return;
+  }
+  // A datagram arrives whole or not at all, so its receive must serve another.
+  if (order_ == Order::kAsPosted && static_cast<int32_t>(receive.position - next_due_) >= 0) skipped_.insert(receive.position);
+  std::vector<ibv_sge> sges{sges_of(*receive.wqe), sges_of(*receive.wqe) + receive.sge_count};
+  const ibv_recv_wr again{receive.wr_id, nullptr, sges.data(), receive.sge_count};
+  take_back(receive);
+  static_cast<void>(post(again));  // It fitted before.
+  if (holds_back()) report_due(report);
 }
 
 }  // namespace uroce::engine

@@ -1,83 +1,113 @@
 #include "engine/responder.h"
 
-#include "diag/explain.h"
-#include "engine/errands.h"
-#include "engine/failure.h"
+#include "engine/atomics.h"
 #include "engine/loopback.h"
-#include "engine/names.h"
 #include "proto/timers.h"
 
 namespace uroce::engine {
 namespace {
 
+using mem::Direction;
 using mem::LocalBytes;
 
 constexpr Reply kAck{Syndrome::kAck, {}};
 constexpr Reply kNotReady{Syndrome::kNotReady, {}};
 
-bool is_reliable(const QpContext& qp) { return qp.type == IBV_QPT_RC || qp.type == IBV_QPT_XRC_RECV; }
-
-bool stop_receiving(QpContext& qp) {
-  for (ibv_qp_state state = qp.state; can_receive(state);) {
-    if (qp.state.compare_exchange_weak(state, IBV_QPS_ERR)) return true;
-  }
-  return false;
-}
-
 // In its own process, the responder's caller explains. A datagram's sender only warns.
-bool is_told_by_transport(const Process& process, const QpContext& qp) { return process.is_ours() && is_reliable(qp); }
+bool is_told_by_transport(const Process& process, const QpView& qp) { return process.is_ours() && qp.is_reliable(); }
+
+Process& memory_owner(const Target& target) { return target.initiator.process(); }
 
 Reply refuse_at(const Target& target, Syndrome syndrome, Status cause) {
   return refuse_request(target.qp_process, target.qp, syndrome, cause);
 }
 
-Status memory_gone(uint32_t key, uint64_t iova) {
-  return reject(rule::kMemoryGone, "key {:#x} is valid, but nothing usable is mapped at {:#x}", key, iova);
-}
-
 KeyUse remote_use(const Target& target, const Request& request) {
   return {request.rkey,    request.info().remote_right,
-          target.pd,       target.qp.qpn,
+          target.pd,       target.qp.id,
           request.address, uint64_t{request.length} + request.still_to_come};
 }
 
-RecvWqe* claim(const Target& target, Initiator initiator) {
-  if (target.arriving != nullptr) return std::exchange(target.arriving, nullptr);
-  if (target.inbox.list == Offset::kNone) return nullptr;
-  prepare_to_publish(target.process, target.process.shared().cqs[target.inbox.cq]);
-  return claim_receive(target.process, target.inbox, initiator.peer_id,
-                       target.qp.type == IBV_QPT_RC ? target.qp.qpn.index() : 0);
+ClaimedReceive claim(const Target& target) {
+  if (target.arriving) return std::exchange(target.arriving, {});
+  if (target.inbox.receives == nullptr) return {};
+  return claim_receive(memory_owner(target), target.inbox, target.qp.type == IBV_QPT_RC ? target.qp.id : QpId::kNone);
+}
+
+void complete(const Target& target, const ClaimedReceive& receive, const shm::ReceiveCqe& cqe, bool solicited) {
+  target.initiator.ring().settle();
+  if (publish_receive(memory_owner(target), target.inbox.cq, *target.inbox.shared_cq, *receive.wqe, receive.offset, cqe))
+    target.initiator.raise_cq_event(target.inbox, solicited);
 }
 
 // The completion tells the owner, so there is no event.
-[[gnu::cold]] Reply fail_receive(const Target& target, RecvWqe& receive, ibv_wc_status status, Reply reply) {
+[[gnu::cold, gnu::noinline]] Reply fail_receive(const Target& target, const ClaimedReceive& receive, ibv_wc_status status, Reply reply) {
+  const diag::ReasonKept while_the_ring_settles;
   record_failure(target.qp_process, target.qp, reply.cause, is_told_by_transport(target.qp_process, target.qp));
   fail_qp(target.qp_process, target.qp);
-  complete_receive(target.process, target.inbox, receive, {status, target.qp.qpn});
+  complete(target, receive,
+           {.qp = target.qp.id, .xrc_srq = target.inbox.xrc_srq, .status = static_cast<uint8_t>(status), .opcode = IBV_WC_RECV}, true);
   return reply;
 }
 
-void finish_receive(const Target& target, RecvWqe& receive, const Request& request, const Pocket* pocket = nullptr) {
+shm::ReceiveCqe cqe_for(const Target& target, const Request& request) {
   const OpcodeInfo& info = request.info();
-  const unsigned flags =
-      request.wc_flags | (info.immediate ? IBV_WC_WITH_IMM : 0) | (info.invalidates ? IBV_WC_WITH_INV : 0);
-  complete_receive(target.process, target.inbox, receive,
-                   {.status = IBV_WC_SUCCESS,
-                    .qpn = target.qp.qpn,
-                    .opcode = info.operation == Operation::kSend ? IBV_WC_RECV : IBV_WC_RECV_RDMA_WITH_IMM,
-                    .byte_len = request.offset + request.length,
-                    .immediate = info.immediate || info.invalidates ? request.immediate : 0,
-                    .source_qpn = request.source_qpn,
-                    .wc_flags = static_cast<uint8_t>(flags),
-                    .service_level = request.service_level,
-                    .source_lid = request.source_lid,
-                    .solicited = request.solicited,
-                    .pocket = pocket});
+  const unsigned flags = request.wc_flags | (info.immediate ? IBV_WC_WITH_IMM : 0) | (info.invalidates ? IBV_WC_WITH_INV : 0);
+  return {.qp = target.qp.id,
+          .byte_len = request.offset + request.length,
+          .immediate = info.immediate || info.invalidates ? request.immediate : 0,
+          .source_qpn = request.source_qpn.raw(),
+          .source_lid = request.source_lid,
+          .xrc_srq = target.inbox.xrc_srq,
+          .status = IBV_WC_SUCCESS,
+          .opcode = static_cast<uint8_t>(info.operation == Operation::kSend ? IBV_WC_RECV : IBV_WC_RECV_RDMA_WITH_IMM),
+          .wc_flags = static_cast<uint8_t>(flags),
+          .service_level = request.service_level};
 }
 
-// As on hardware, a key is checked only for the bytes that arrive.
-Status scatter(const Target& target, std::span<const ibv_sge> sges, uint32_t skip, uint32_t length, LocalBytes& data) {
-  SharedMemory& shared = target.process.shared();
+// Whether only a system call would reach those bytes from here, and the target could copy them instead.
+bool suits_ring(const Target& target, KeyView& key, uint64_t address, uint32_t length) {
+  const mem::Stretch& stretch = memory_owner(target).memory().stretch_at(key.region, address);
+  return target.may_use_ring && !stretch.is_mapped && address + length <= std::min(stretch.range.end, uint64_t{1} << 48) &&
+         key.region.paging == mem::Paging::kPinned;
+}
+
+RingFields ring_fields(RingEntry::Kind kind, const Target& target, const KeyView& key, uint64_t address, uint32_t length) {
+  return {.address = address, .length = length, .key = key.key, .qp = target.qp.id, .kind = kind};
+}
+
+void complete_by_ring(const Target& target, const ClaimedReceive& receive, const Request& request, RingFields fields) {
+  const shm::ReceiveCqe cqe = cqe_for(target, request);
+  fields.receive = receive.offset;
+  fields.immediate = cqe.immediate;
+  fields.source_qpn = cqe.source_qpn;
+  fields.source_lid = cqe.source_lid;
+  fields.service_level = cqe.service_level;
+  fields.wc_flags = cqe.wc_flags;
+  fields.byte_len = cqe.byte_len;
+  target.initiator.ring().add_receive(fields, target.inbox, request.solicited);
+  target.initiator.raise_cq_event(target.inbox, request.solicited);
+}
+
+template <Direction kDirection>
+Status copy_now(const Target& target, KeyView& key, uint64_t iova, uint32_t length, LocalBytes& data) {
+  target.initiator.ring().settle();
+  if (memory_owner(target).memory().copy<kDirection>(key.region, address_at(key, iova), length, data)) [[likely]]
+    return {};
+  return data.is_gone() ? local_memory_gone() : memory_gone(key.key, iova);
+}
+
+struct Scattered {
+  Status status;
+  bool is_complete = false;  // The receive's completion went into the ring with the data.
+};
+
+// As on hardware, a key is checked only for the bytes that arrive. `whole` is the request, if this is all of it.
+Scattered scatter(const Target& target, const ClaimedReceive& receive, std::span<const ibv_sge> sges, uint32_t skip,
+                  uint32_t length, LocalBytes& data, const Request* whole) {
+  RingWriter& ring = target.initiator.ring();
+  const uint32_t payload = length - (target.qp.type == IBV_QPT_UD ? proto::kNetworkHeaderBytes : 0);
+  bool by_ring = whole != nullptr && sges.size() <= RingWriter::kMostParts && !target.inbox.cq.timestamps;
   for (auto sge = sges.begin(); length > 0; ++sge) {
     if (skip >= sge->length) {
       skip -= sge->length;
@@ -85,211 +115,268 @@ Status scatter(const Target& target, std::span<const ibv_sge> sges, uint32_t ski
     }
     const uint32_t part = std::min(length, sge->length - skip);
     const uint64_t iova = sge->addr + std::exchange(skip, 0);
-    const KeyUse use{sge->lkey, IBV_ACCESS_LOCAL_WRITE, target.inbox.pd, target.qp.qpn, iova, part};
-    const Mkey* key = look_up(shared, use);
+    const KeyUse use{sge->lkey, IBV_ACCESS_LOCAL_WRITE, target.inbox.pd, target.qp.id, iova, part};
+    KeyView* key = target.initiator.use_key(use);
     if (key == nullptr) [[unlikely]]
-      return key_refusal(shared, use);
-    if (key->kind == KeyKind::kNullRegion) [[unlikely]] {
-      data.skip(part);
-    } else if (!target.process.memory().write(place_of(shared, *key, iova, part), data)) [[unlikely]] {
-      return memory_gone(sge->lkey, iova);
-    }
+      return {key_refusal(memory_owner(target), use)};
+    by_ring = by_ring && key->kind != KeyKind::kNullRegion && suits_ring(target, *key, address_at(*key, iova), part) &&
+              (sge != sges.begin() || ring.accepts(length, payload <= RingWriter::kLongestShort));
     length -= part;
+    if (by_ring) {
+      data.copy_out(ring.data_for(part), part);
+      if (data.is_gone()) [[unlikely]]
+        return {local_memory_gone()};
+      const auto kind = length == 0 ? RingEntry::kSend : RingEntry::kPartOfSend;
+      const RingFields fields = ring_fields(kind, target, *key, address_at(*key, iova), part);
+      length == 0 ? complete_by_ring(target, receive, *whole, fields) : ring.add(fields, nullptr);
+    } else if (key->kind == KeyKind::kNullRegion) [[unlikely]] {
+      data.skip(part);
+    } else {
+      prepare_to_publish(memory_owner(target), *target.inbox.shared_cq);
+      if (const Status status = copy_now<Direction::kToOwner>(target, *key, iova, part, data); !status.ok()) [[unlikely]]
+        return {status};
+    }
   }
-  return {};
+  return {{}, by_ring};
 }
 
-// Null for a message that must be scattered, or can be with no system call.
-const Pocket* put_in_pocket(const Target& target, Initiator initiator, const RecvWqe& receive, const Request& request,
-                            LocalBytes& data) {
-  const bool whole = request.offset == 0 && !request.more_follows && !request.info().invalidates;
-  if (request.length > Pocket::kLongestShort || request.length == 0 || !whole || receive.sge_count != 1) return nullptr;
-  const ibv_sge& sge = receive.first_sge;
-  SharedMemory& shared = target.process.shared();
-  const Mkey* key =
-      look_up(shared, {sge.lkey, IBV_ACCESS_LOCAL_WRITE, target.inbox.pd, target.qp.qpn, sge.addr, request.length});
-  Pockets pockets{target.process, initiator};
-  if (key == nullptr || !takes_pockets(*key) || !pockets.make_room(request.length)) return nullptr;
-  Pocket& pocket = pockets.take(sge.lkey, place_of(shared, *key, sge.addr, request.length).address, request.length);
-  data.copy_out(pocket.bytes(), request.length);
-  return &pocket;
+[[gnu::cold, gnu::noinline]] Reply fail_placing(const Target& target, const ClaimedReceive& receive, const LocalBytes& data, Status cause) {
+  // The message was cut short at its source, so the receive is not at fault.
+  if (data.is_gone()) return fail_receive(target, receive, IBV_WC_REM_ABORT_ERR, {Syndrome::kLocalMemoryGone, cause});
+  return fail_receive(target, receive, IBV_WC_LOC_PROT_ERR, {Syndrome::kOperationError, cause});
 }
 
-Reply place_send(const Target& target, Initiator initiator, const Request& request, LocalBytes& data) {
-  RecvWqe* receive = claim(target, initiator);
-  if (receive == nullptr) return kNotReady;
-  const std::span sges{receive->sges(), receive->sge_count};
-  uint64_t room = 0;
-  for (const ibv_sge& sge : sges) room += sge.length;
-  const uint64_t arrived = uint64_t{request.offset} + request.length;
-  if (arrived > room) [[unlikely]] {
-    // On the wire, the packets that fit would have been placed by now.
-    const uint64_t fitting =
-        target.qp.type == IBV_QPT_UD ? 0 : round_down(room - request.offset, proto::mtu_bytes(target.qp.attr.path_mtu));
-    if (const Status placed = scatter(target, sges, request.offset, fitting, data); !placed.ok())
-      return fail_receive(target, *receive, IBV_WC_LOC_PROT_ERR, {Syndrome::kOperationError, placed});
-    const Status cause = reject(rule::kRecvTooShort, "{} bytes arrived at QP {:#x}{}, whose receive {} holds {}",
-                                arrived, target.qp.qpn.raw(),
-                                target.qp.type == IBV_QPT_UD ? ", 40 of them for the GRH" : "", receive->wr_id, room);
-    return fail_receive(target, *receive, IBV_WC_LOC_LEN_ERR, {Syndrome::kInvalidRequest, cause});
-  }
-  const Pocket* pocket = put_in_pocket(target, initiator, *receive, request, data);
-  const Status placed = pocket != nullptr ? Status{} : scatter(target, sges, request.offset, request.length, data);
+[[gnu::cold, gnu::noinline]] Reply refuse_long_send(const Target& target, const ClaimedReceive& receive, const ReceiveSges& sges,
+                                                    const Request& request, LocalBytes& data) {
+  // On the wire, the packets that fit would have been placed by now.
+  const bool is_datagram = target.qp.type == IBV_QPT_UD;
+  const uint64_t fitting = is_datagram ? 0 : round_down(sges.room() - request.offset, proto::mtu_bytes(target.qp.mtu));
+  if (const Status placed = scatter(target, receive, sges.get(), request.offset, fitting, data, nullptr).status; !placed.ok())
+    return fail_placing(target, receive, data, placed);
+  const Status cause = reject(rule::kRecvTooShort, "{} bytes arrived at QP {:#x}{}, whose receive {} holds {}",
+                              uint64_t{request.offset} + request.length, target.qp.qpn().raw(),
+                              is_datagram ? ", 40 of them for the GRH" : "", receive.wqe->posted.wr_id, sges.room());
+  return fail_receive(target, receive, IBV_WC_LOC_LEN_ERR, {Syndrome::kInvalidRequest, cause});
+}
+
+Reply place_send(const Target& target, const Request& request, LocalBytes& data) {
+  const ClaimedReceive receive = claim(target);
+  if (!receive) return kNotReady;
+  ReceiveSges sges;
+  if (!sges.read(memory_owner(target), receive)) [[unlikely]]
+    return fail_placing(target, receive, data, memory_owner(target).garbled("a receive"));
+  if (uint64_t{request.offset} + request.length > sges.room()) [[unlikely]]
+    return refuse_long_send(target, receive, sges, request, data);
+  const bool whole = request.offset == 0 && request.length != 0 && !request.more_follows && !request.info().invalidates;
+  const auto [placed, is_complete] = scatter(target, receive, sges.get(), request.offset, request.length, data, whole ? &request : nullptr);
   if (!placed.ok()) [[unlikely]]
-    return fail_receive(target, *receive, IBV_WC_LOC_PROT_ERR, {Syndrome::kOperationError, placed});
+    return fail_placing(target, receive, data, placed);
+  if (is_complete) {
+    if (target.initiator.ring().is_probing()) [[unlikely]]
+      target.initiator.ring().settle();
+    return kAck;
+  }
   if (request.more_follows) {
     target.arriving = receive;
     return kAck;
   }
   if (request.info().invalidates) [[unlikely]] {
     // Only this connection could use the window, so there is no other initiator to wait for.
-    const Status status = invalidate_window(target.process.shared(), request.immediate, target.pd, target.qp.qpn);
-    if (!status.ok()) return fail_receive(target, *receive, IBV_WC_MW_BIND_ERR, {Syndrome::kAccessError, status});
+    target.initiator.ring().settle();
+    const Status status = invalidate_window(memory_owner(target), request.immediate, target.pd, target.qp.id);
+    if (!status.ok()) return fail_receive(target, receive, IBV_WC_MW_BIND_ERR, {Syndrome::kAccessError, status});
   }
-  finish_receive(target, *receive, request, pocket);
+  complete(target, receive, cqe_for(target, request), request.solicited);
   return kAck;
 }
 
 // An empty request needs no valid key.
-Status transfer(const Target& target, const Request& request, LocalBytes& data) {
-  if (request.length == 0) return {};
-  SharedMemory& shared = target.process.shared();
+template <Direction kDirection>
+Reply transfer(const Target& target, const Request& request, LocalBytes& data) {
+  if (request.length == 0) return kAck;
   const KeyUse use = remote_use(target, request);
-  const Mkey* key = look_up(shared, use);
+  KeyView* key = target.initiator.use_key(use);
   if (key == nullptr) [[unlikely]]
-    return key_refusal(shared, use);
-  const mem::Place place = place_of(shared, *key, request.address, request.length);
-  mem::AddressSpace& memory = target.process.memory();
-  const bool copied =
-      request.info().operation == Operation::kWrite ? memory.write(place, data) : memory.read(place, data);
-  return copied ? Status{} : memory_gone(request.rkey, request.address);
+    return refuse_at(target, Syndrome::kAccessError, key_refusal(memory_owner(target), use));
+  RingWriter& ring = target.initiator.ring();
+  const uint64_t address = address_at(*key, request.address);
+  if (target.waiter != nullptr && suits_ring(target, *key, address, request.length) && ring.accepts(request.length, false)) {
+    if (kDirection == Direction::kToOwner) data.copy_out(ring.data_for(request.length), request.length);
+    if (data.is_gone()) [[unlikely]]
+      return {Syndrome::kLocalMemoryGone, local_memory_gone()};
+    const auto kind = kDirection == Direction::kToOwner ? RingEntry::kWrite : RingEntry::kRead;
+    ring.add(ring_fields(kind, target, *key, address, request.length), target.waiter);
+    ring.name_to_pollers(target.inbox.shared_cq);
+    return {Syndrome::kInRing, {}};
+  }
+  const Status status = copy_now<kDirection>(target, *key, request.address, request.length, data);
+  if (status.ok()) [[likely]]
+    return kAck;
+  return data.is_gone() ? Reply{Syndrome::kLocalMemoryGone, status} : refuse_at(target, Syndrome::kAccessError, status);
 }
 
-Reply place_write_with_immediate(const Target& target, Initiator initiator, const Request& request, LocalBytes& data) {
+// Its data is in place when it returns, even by the ring: the receiver may be watching the memory and not the CQ.
+Reply place_write_with_immediate(const Target& target, const Request& request, LocalBytes& data) {
+  const KeyUse use = remote_use(target, request);
+  KeyView* key = request.length == 0 ? nullptr : target.initiator.use_key(use);
+  const Status refusal = key != nullptr || request.length == 0 ? Status{} : key_refusal(memory_owner(target), use);
   // UC drops a bad request without using up a receive.
-  if (!is_reliable(target.qp) && request.length != 0 &&
-      look_up(target.process.shared(), remote_use(target, request)) == nullptr) {
-    return {Syndrome::kAccessError, key_refusal(target.process.shared(), remote_use(target, request))};
+  if (!refusal.ok() && !target.qp.is_reliable()) return {Syndrome::kAccessError, refusal};
+  const ClaimedReceive receive = claim(target);
+  if (!receive) return kNotReady;
+  Status status = refusal;
+  if (key != nullptr) {
+    RingWriter& ring = target.initiator.ring();
+    const uint64_t address = address_at(*key, request.address);
+    const bool sleeps = target.inbox.shared_cq->arming.load().armed != shm::Arming::kNo;
+    if (!sleeps && !target.inbox.cq.timestamps && suits_ring(target, *key, address, request.length) &&
+        ring.accepts(request.length, false)) {
+      data.copy_out(ring.data_for(request.length), request.length);
+      if (data.is_gone()) return fail_placing(target, receive, data, local_memory_gone());
+      complete_by_ring(target, receive, request, ring_fields(RingEntry::kWriteWithImmediate, target, *key, address, request.length));
+      ring.settle();
+      return kAck;
+    }
+    prepare_to_publish(memory_owner(target), *target.inbox.shared_cq);
+    status = copy_now<Direction::kToOwner>(target, *key, request.address, request.length, data);
   }
-  RecvWqe* receive = claim(target, initiator);
-  if (receive == nullptr) return kNotReady;
-  if (const Status status = transfer(target, request, data); !status.ok()) [[unlikely]]
-    return fail_receive(target, *receive, IBV_WC_LOC_ACCESS_ERR, {Syndrome::kAccessError, status});
-  finish_receive(target, *receive, request);
+  if (!status.ok()) [[unlikely]] {
+    return data.is_gone() ? fail_placing(target, receive, data, status)
+                          : fail_receive(target, receive, IBV_WC_LOC_ACCESS_ERR, {Syndrome::kAccessError, status});
+  }
+  complete(target, receive, cqe_for(target, request), request.solicited);
   return kAck;
 }
 
-Reply ask_owner(const Target& target, Initiator initiator, const Request& request) {
-  Errand& errand = initiator.epoch_at(target.process).errand;
-  if (errand.state != Errand::State::kIdle) return {Syndrome::kOwnerBusy, {}};
-  errand.opcode = request.opcode;
-  errand.qpn = target.qp.qpn;
-  errand.pd = target.pd;
-  errand.rkey = request.rkey;
-  errand.address = request.address;
-  errand.operand = request.operand;
-  errand.swap = request.swap;
-  errand.state = Errand::State::kRequested;
-  target.process.signal(Subject::kEpoch, initiator.epoch_index());
-  return {Syndrome::kOwnerWorking, {}};
-}
-
-Reply run_atomic(const Target& target, Initiator initiator, const Request& request, LocalBytes& data) {
+[[gnu::noinline]] Reply respond_to_atomic(const Target& target, const Request& request, LocalBytes& data) {
   const auto misaligned = [&](uint64_t address) {
     return refuse_at(target, Syndrome::kInvalidRequest,
                      reject(rule::kAtomicAlignment, "address {:#x} is not a multiple of 8", address));
   };
   if (request.address % sizeof(uint64_t) != 0) return misaligned(request.address);
-  SharedMemory& shared = target.process.shared();
-  const Mkey* key = look_up(shared, remote_use(target, request));
-  if (key == nullptr)
-    return refuse_at(target, Syndrome::kAccessError, key_refusal(shared, remote_use(target, request)));
-  const mem::Place place = place_of(shared, *key, request.address, request.length);
-  if (place.address % sizeof(uint64_t) != 0) return misaligned(place.address);
+  const KeyUse use = remote_use(target, request);
+  KeyView* key = target.initiator.use_key(use);
+  if (key == nullptr) return refuse_at(target, Syndrome::kAccessError, key_refusal(memory_owner(target), use));
+  const uint64_t address = address_at(*key, request.address);
+  if (address % sizeof(uint64_t) != 0) return misaligned(address);
 
-  std::byte* word = target.process.memory().mapped(place);
-  if (word == nullptr) {
-    if (!target.process.is_ours()) return ask_owner(target, initiator, request);
-    if (!mem::fault_in({place.address, place.address + place.size}, true)) {
-      return refuse_at(target, Syndrome::kAccessError, memory_gone(request.rkey, request.address));
-    }
-    word = pointer_to(place.address);
+  target.initiator.ring().settle();
+  const Atomic atomic{request.info().operation, request.operand, request.swap};
+  uint64_t found = 0;
+  switch (run_atomic(target.initiator, *key, address, atomic, found)) {
+    case AtomicOutcome::kDone: break;
+    case AtomicOutcome::kMemoryGone: return refuse_at(target, Syndrome::kAccessError, memory_gone(request.rkey, request.address));
+    case AtomicOutcome::kBusy: return {Syndrome::kBusy, {}};
+    case AtomicOutcome::kNeedsOwner: return {ask_owner(target.initiator, use, atomic) ? Syndrome::kProxied : Syndrome::kBusy, {}};
   }
-  const uint64_t found = apply_atomic(word, request.info().operation, request.operand, request.swap);
   if (request.info().fetches()) data.put(found);
-  return kAck;
+  return data.is_gone() ? Reply{Syndrome::kLocalMemoryGone, local_memory_gone()} : kAck;
 }
 
-// Earlier writes are already visible, which leaves the key to check. A length of 0 means the whole region.
-Reply check_flush(const Target& target, const Request& request) {
-  const SharedMemory& shared = target.process.shared();
+// Once earlier writes are in place, that leaves the key to check. A length of 0 means the whole region.
+[[gnu::noinline]] Reply respond_to_flush(const Target& target, const Request& request) {
+  target.initiator.ring().settle();
   KeyUse use = remote_use(target, request);
-  if (use.length == 0) use.iova = shared.keys[key_index(use.key)].iova;
-  return look_up(shared, use) != nullptr ? kAck : refuse_at(target, Syndrome::kAccessError, key_refusal(shared, use));
+  if (KeyView region{}; use.length == 0 && region.read(memory_owner(target), use.key)) use.iova = region.iova;
+  return target.initiator.use_key(use) != nullptr ? kAck : refuse_at(target, Syndrome::kAccessError, key_refusal(memory_owner(target), use));
 }
 
-PortCounters& counters_of(const Process& process, const QpContext& qp) {
-  return process.shared().ports[qp.route.from.device][qp.route.from.port];
-}
-
-Reply carry_out_request(const Target& target, Initiator initiator, const Request& request, LocalBytes& data) {
+Reply carry_out_request(const Target& target, const Request& request, LocalBytes& data) {
   const OpcodeInfo& info = request.info();
-  if ((target.qp.attr.qp_access_flags & info.remote_right) != info.remote_right) [[unlikely]] {
-    return refuse_at(
-        target, Syndrome::kInvalidRequest,
-        reject(rule::kQpRight, "QP {:#x} lacks IBV_ACCESS_{}", target.qp.qpn.raw(), name_of_right(info.remote_right)));
+  const QpView& qp = target.qp;
+  if (info.needs_read_depth() && request.reads_in_flight > qp.read_depth) [[unlikely]] {
+    return refuse_at(target, Syndrome::kInvalidRequest,
+                     reject(rule::kReadDepth, "{} READs and atomics are in flight, and max_dest_rd_atomic of QP {:#x} is {}",
+                            request.reads_in_flight, qp.qpn().raw(), qp.read_depth));
+  }
+  if ((qp.access & info.remote_right) != info.remote_right) [[unlikely]] {
+    return refuse_at(target, Syndrome::kInvalidRequest,
+                     reject(rule::kQpRight, "QP {:#x} lacks IBV_ACCESS_{}", qp.qpn().raw(), name_of_right(info.remote_right)));
   }
   switch (info.operation) {
-    case Operation::kSend: return place_send(target, initiator, request, data);
+    case Operation::kSend: return place_send(target, request, data);
     case Operation::kWrite:
-      if (info.immediate) return place_write_with_immediate(target, initiator, request, data);
-      [[fallthrough]];
-    case Operation::kRead: {
-      const Status status = transfer(target, request, data);
-      return status.ok() ? kAck : refuse_at(target, Syndrome::kAccessError, status);
-    }
-    case Operation::kFlush: return check_flush(target, request);
-    default: return run_atomic(target, initiator, request, data);
+      return info.immediate ? place_write_with_immediate(target, request, data) : transfer<Direction::kToOwner>(target, request, data);
+    case Operation::kRead: return transfer<Direction::kFromOwner>(target, request, data);
+    case Operation::kFlush: return respond_to_flush(target, request);
+    default: return respond_to_atomic(target, request, data);
   }
+}
+
+// A connected QP has one requester, so this needs no atomic addition.
+void count_inflow(const QpView& qp, const Request& request) {
+  const auto add = [](std::atomic<uint64_t>& counter, uint64_t amount) {
+    counter.store(counter.load(std::memory_order_relaxed) + amount, std::memory_order_relaxed);
+  };
+  shm::Inflow& inflow = qp.shared->inflow;
+  const OpcodeInfo& info = request.info();
+  const uint32_t messages = !request.more_follows && request.still_to_come == 0 ? 1 : 0;
+  add(inflow.messages, messages);
+  add(inflow.segments, info.carries_data() ? proto::packets_for(request.length, qp.mtu) : messages);
+  if (info.carries_data() || info.fetches()) add(info.fetches() ? inflow.bytes_served : inflow.bytes, request.length);
+}
+
+shm::PortCounters& counters_of(const Process& process, Endpoint port) {
+  return process.header().ports[port.device % kMaxDevices][port.port];
 }
 
 }  // namespace
 
-Reply respond(const Target& target, Initiator initiator, const Request& request, LocalBytes& data) noexcept {
-  const Reply reply = carry_out_request(target, initiator, request, data);
-  if (reply.syndrome == Syndrome::kAck || reply.syndrome == Syndrome::kOwnerWorking) [[likely]]
-    target.qp.inflow.count_alone(request.info(), request.length,
-                                 proto::packets_for(request.length, target.qp.attr.path_mtu),
-                                 !request.more_follows && request.still_to_come == 0);
+Reply respond(const Target& target, const Request& request, LocalBytes& data) noexcept {
+  const Reply reply = carry_out_request(target, request, data);
+  if (is_accepted(reply.syndrome)) [[likely]]
+    count_inflow(target.qp, request);
   return reply;
 }
 
-Reply refuse_request(const Process& process, QpContext& qp, Syndrome syndrome, Status cause) noexcept {
-  if (!is_reliable(qp)) return {syndrome, cause};
-  record_failure(process, qp, cause, is_told_by_transport(process, qp));
-  if (stop_receiving(qp))
-    process.raise_event(qp, syndrome == Syndrome::kAccessError ? IBV_EVENT_QP_ACCESS_ERR : IBV_EVENT_QP_REQ_ERR);
+[[gnu::noinline]] void fail_for_request(const Process& process, QpRef qp, Syndrome syndrome, Status cause, bool explained) noexcept {
+  record_failure(process, qp, cause, explained);
+  if (stop_receiving(qp.shared))
+    raise_event(process, qp.shared, qp.id, syndrome == Syndrome::kAccessError ? IBV_EVENT_QP_ACCESS_ERR : IBV_EVENT_QP_REQ_ERR);
+}
+
+[[gnu::noinline]] Reply refuse_request(const Process& process, const QpView& qp, Syndrome syndrome, Status cause) noexcept {
+  if (qp.is_reliable()) fail_for_request(process, qp, syndrome, cause, is_told_by_transport(process, qp));
   return {syndrome, cause};
 }
 
-bool fail_qp(const Process& process, QpContext& qp) noexcept {
-  const bool stopped = stop_receiving(qp);
-  if (stopped) process.signal(Subject::kQp, qp.qpn.index());
-  return stopped;
+Status refuse_pkey(const Process& process, Endpoint port, QueueNumber qpn, Pkey expected, Pkey sent) noexcept {
+  ++counters_of(process, port).bad_pkeys;
+  return reject(rule::kPkeyMismatch, "P_Key {:#x} does not match {:#x} of QP {:#x}", sent.raw(), expected.raw(), qpn.raw());
 }
 
-Status refuse_pkey(const Process& process, const QpContext& qp, Pkey sent) noexcept {
-  ++counters_of(process, qp).bad_pkeys;
-  return reject(rule::kPkeyMismatch, "P_Key {:#x} does not match {:#x} of QP {:#x}", sent.raw(), qp.pkey.raw(),
-                qp.qpn.raw());
+Arrival check_arrival(const Process& process, QpView& qp, QpId id, ibv_qp_type type, std::optional<Endpoint> port, Pkey pkey) noexcept {
+  const auto dropped = [](Status cause) { return Arrival{Arrival::Kind::kDropped, cause}; };
+  const uint32_t qpn = qpn_of(id).raw();
+  // The state comes first: whoever makes a QP ready to receive publishes its configuration before that.
+  ibv_qp_state state = qp.shared != nullptr && qp.id == id ? qp.shared->state.load() : IBV_QPS_RESET;
+  for (int looks = 0; qp.id != id || !qp.is_current(); ++looks) {
+    const shm::Reading reading = looks < 2 ? qp.read(process, id) : shm::Reading::kChanging;
+    if (reading == shm::Reading::kChanging) return {Arrival::Kind::kDelayed, {}};
+    if (reading == shm::Reading::kEmpty) return dropped(reject(rule::kPeerAbsent, "there is no QP {:#x}", qpn));
+    if (reading != shm::Reading::kSound) return dropped(process.garbled("a QP"));
+    state = qp.shared->state;
+  }
+  if (!can_receive(state)) [[unlikely]] {
+    return dropped(qp.shared->state.is_garbage() ? process.garbled("a QP's state")
+                                                 : reject(rule::kPeerState, "QP {:#x} is in {}", qpn, name_of(state)));
+  }
+  if (qp.type != type) [[unlikely]]
+    return dropped(reject(rule::kPeerAbsent, "QP {:#x} is {}, not {}", qpn, name_of(qp.type), name_of(type)));
+  if (qp.unplugged) [[unlikely]]
+    return dropped(reject(rule::kPortDown, "the port of QP {:#x} is down", qpn));
+  if (port && qp.port != *port) [[unlikely]]
+    return dropped(reject(rule::kPeerAddress, "QP {:#x} is on another port than the destination GID", qpn));
+  if (!qp.pkey.admits(pkey)) [[unlikely]]
+    return dropped(refuse_pkey(process, qp.port, qp.qpn(), qp.pkey, pkey));
+  return {Arrival::Kind::kArrives, {}};
 }
 
-Status place_datagram(Process& process, QpContext& qp, Initiator initiator, const Datagram& datagram,
-                      const proto::NetworkHeader& header, LocalBytes& data) noexcept {
-  if (qp.attr.qkey != datagram.qkey) {
-    ++counters_of(process, qp).bad_qkeys;
-    return reject(rule::kQkeyMismatch, "Q_Key {:#x} is not {:#x} of QP {:#x}", datagram.qkey, qp.attr.qkey,
-                  qp.qpn.raw());
+Status place_datagram(Initiator& initiator, const QpView& qp, const Datagram& datagram, const proto::NetworkHeader& header,
+                      LocalBytes& data) noexcept {
+  if (qp.qkey != datagram.qkey) {
+    ++counters_of(initiator.process(), qp.port).bad_qkeys;
+    return reject(rule::kQkeyMismatch, "Q_Key {:#x} is not {:#x} of QP {:#x}", datagram.qkey, qp.qkey, qp.qpn().raw());
   }
   // On RoCE, ConnectX reports the kind of network header in wc.sl, and UCX depends on it.
   const uint8_t header_kind = header.is_grh ? 0 : (header.travels_in_ipv4() ? 2 : 1);
@@ -300,21 +387,19 @@ Status place_datagram(Process& process, QpContext& qp, Initiator initiator, cons
                   .length = proto::kNetworkHeaderBytes + datagram.length,
                   .immediate = datagram.immediate,
                   .source_qpn = datagram.source};
-  if (qp.route.infiniband) {
+  if (qp.infiniband) {
     request.wc_flags = datagram.without_grh ? 0 : IBV_WC_GRH;
     request.service_level = datagram.service_level;
     request.source_lid = lid_of(loopback_port_with(header.source).value_or(kNetdevPort));
   }
-  RecvWqe* arriving = nullptr;
-  const Reply reply = place_send({process, qp, process, qp.inbox, qp.pd, arriving}, initiator, request, data);
+  ClaimedReceive arriving;
+  const Reply reply = place_send({initiator.process(), qp, initiator, qp.own_inbox, qp.pd, arriving, true}, request, data);
   if (reply.syndrome == Syndrome::kAck) {
-    ++qp.inflow.messages;
-    ++qp.inflow.segments;
-    qp.inflow.bytes += datagram.length;
+    ++qp.shared->inflow.messages;
+    ++qp.shared->inflow.segments;
+    qp.shared->inflow.bytes += datagram.length;
   }
-  return reply.syndrome == Syndrome::kNotReady
-             ? reject(rule::kNoReceive, "QP {:#x} has no receive posted", qp.qpn.raw())
-             : reply.cause;
+  return reply.syndrome == Syndrome::kNotReady ? reject(rule::kNoReceive, "QP {:#x} has no receive posted", qp.qpn().raw()) : reply.cause;
 }
 
 }  // namespace uroce::engine

@@ -1,11 +1,12 @@
-// Accepts a request at its target QP and places its data: rights, receive, key, bounds, completion.
-// Both transports call it, during an EpochGuard to the target: one with whole messages, the other with each packet.
+// Accepts a request at its target QP and places its data: rights, depth, receive, key, bounds, completion.
+// Every transport calls it, during an epoch in the target: one with whole messages, the other with each packet.
 #pragma once
 
-#include "base/status.h"
 #include "diag/explain.h"
-#include "engine/keys.h"
+#include "engine/failure.h"
+#include "engine/initiator.h"
 #include "engine/names.h"
+#include "engine/opcodes.h"
 #include "engine/receive_list.h"
 #include "mem/local_bytes.h"
 
@@ -23,6 +24,7 @@ struct Request {
   uint64_t operand;
   uint64_t swap;
   QueueNumber source_qpn;
+  uint32_t reads_in_flight = 1;  // READs and atomics that were sent before any of them was answered, with this one.
 
   // A packet is `length` bytes of its message, from `offset`. `address` is where those bytes go.
   uint32_t offset = 0;
@@ -35,13 +37,16 @@ struct Request {
 
 enum class Syndrome : uint8_t {
   kAck,
+  kInRing,    // Accepted. The target's RingWaiter hears when the copy has been made.
+  kProxied,   // Accepted. The initiator's ProxiedAtomic holds the result once it is done.
   kNotReady,  // No receive is posted.
   kInvalidRequest,
   kAccessError,
   kOperationError,
-  kOwnerBusy,     // Ask again shortly. Nothing has happened.
-  kOwnerWorking,  // The initiator's Errand holds the result once it is done.
+  kBusy,             // Ask again shortly. Nothing has happened.
+  kLocalMemoryGone,  // The requester's own.
 };
+constexpr bool is_accepted(Syndrome syndrome) { return syndrome <= Syndrome::kProxied; }
 
 struct Reply {
   Syndrome syndrome;
@@ -51,21 +56,22 @@ struct Reply {
 // With XRC, the memory and the receives may be in another process than the QP.
 struct Target {
   const Process& qp_process;
-  QpContext& qp;
-  Process& process;
-  const Inbox& inbox;
+  const QpView& qp;
+  Initiator& initiator;  // In the process that has the memory.
+  const InboxView& inbox;
   PdId pd;
-  RecvWqe*& arriving;  // The receive that a SEND's earlier packets went to.
+  ClaimedReceive& arriving;  // The receive that a SEND's earlier packets went to.
+  bool may_use_ring = false;
+  RingWaiter* waiter = nullptr;  // For a WRITE or READ that does.
 };
 
 // `data` is the payload, or the place for what a READ or an atomic fetches.
-Reply respond(const Target& target, Initiator initiator, const Request& request, mem::LocalBytes& data) noexcept;
+Reply respond(const Target& target, const Request& request, mem::LocalBytes& data) noexcept;
 
 // For what a transport finds wrong. Fails a reliable QP, as hardware would.
-[[gnu::cold]] Reply refuse_request(const Process& process, QpContext& qp, Syndrome syndrome, Status cause) noexcept;
-
-// Any process may do this. The owner then flushes the queues. False if the QP had stopped receiving already.
-bool fail_qp(const Process& process, QpContext& qp) noexcept;
+[[gnu::cold]] Reply refuse_request(const Process& process, const QpView& qp, Syndrome syndrome, Status cause) noexcept;
+// `explained` if the caller explains it in the QP's own process.
+[[gnu::cold]] void fail_for_request(const Process& process, QpRef qp, Syndrome syndrome, Status cause, bool explained) noexcept;
 
 // Places a UD message, which `data` holds after its network header. A failure is for the caller to warn of.
 struct Datagram {
@@ -79,36 +85,28 @@ struct Datagram {
   bool without_grh = false;
   uint8_t service_level = 0;
 };
-Status place_datagram(Process& process, QpContext& qp, Initiator initiator, const Datagram& datagram,
-                      const proto::NetworkHeader& header, mem::LocalBytes& data) noexcept;
+Status place_datagram(Initiator& initiator, const QpView& qp, const Datagram& datagram, const proto::NetworkHeader& header,
+                      mem::LocalBytes& data) noexcept;
 
 // Raises COMM_EST at a QP's first packet.
-inline void note_first_packet(const Process& process, QpContext& qp) noexcept {
-  if (qp.established.load(std::memory_order_relaxed)) [[likely]]
+inline void note_first_packet(const Process& process, QpRef qp) noexcept {
+  if (qp.shared.established.load(std::memory_order_relaxed) != 0) [[likely]]
     return;
-  qp.established = true;
-  if (qp.state == IBV_QPS_RTR) process.raise_event(qp, IBV_EVENT_COMM_EST);
+  qp.shared.established = 1;
+  if (qp.shared.state == IBV_QPS_RTR) raise_event(process, qp.shared, qp.id, IBV_EVENT_COMM_EST);
 }
 
-// Counts the violation at the QP's port.
-[[gnu::cold]] Status refuse_pkey(const Process& process, const QpContext& qp, Pkey sent) noexcept;
+// Counts the violation at the port.
+[[gnu::cold]] Status refuse_pkey(const Process& process, Endpoint port, QueueNumber qpn, Pkey expected, Pkey sent) noexcept;
 
-// Why a packet would not get as far as the responder. `type` is that of the QP that its sender can talk to.
-inline Status check_arrival(const Process& process, QueueNumber qpn, ibv_qp_type type, Endpoint port,
-                            Pkey pkey) noexcept {
-  const QpContext& qp = process.shared().qps[qpn.index()];
-  const ibv_qp_state state = qp.state.load(std::memory_order_acquire);
-  if (qp.qpn != qpn) [[unlikely]]
-    return reject(rule::kPeerAbsent, "there is no QP {:#x}", qpn.raw());
-  if (!can_receive(state)) [[unlikely]]
-    return reject(rule::kPeerState, "QP {:#x} is in {}", qpn.raw(), name_of(state));
-  if (qp.type != type) [[unlikely]]
-    return reject(rule::kPeerAbsent, "QP {:#x} is {}, not {}", qpn.raw(), name_of(qp.type), name_of(type));
-  if (qp.unplugged.load(std::memory_order_relaxed)) [[unlikely]]
-    return reject(rule::kPortDown, "the port of QP {:#x} is down", qpn.raw());
-  if (qp.route.from != port) [[unlikely]]
-    return reject(rule::kPeerAddress, "QP {:#x} is on another port than the destination GID", qpn.raw());
-  return qp.pkey.admits(pkey) ? Status{} : refuse_pkey(process, qp, pkey);
-}
+// Whether a packet would get as far as the responder.
+struct Arrival {
+  enum class Kind : uint8_t { kArrives, kDropped, kDelayed };
+  Kind kind;
+  Status cause;
+};
+// During an epoch. Brings `qp` up to date. `type` is that of the QP that the packet's sender can talk to. With
+// no port, it may be on any.
+Arrival check_arrival(const Process& process, QpView& qp, QpId id, ibv_qp_type type, std::optional<Endpoint> port, Pkey pkey) noexcept;
 
 }  // namespace uroce::engine

@@ -4,9 +4,9 @@
 #include <bit>
 
 #include "diag/counters.h"
-#include "engine/completion_ring.h"
-#include "engine/heap.h"
+#include "engine/completion_queue.h"
 #include "engine/key_table.h"
+#include "engine/opcodes.h"
 #include "proto/timers.h"
 
 namespace uroce::engine {
@@ -17,7 +17,7 @@ class SendQueue;
 inline constexpr uint8_t kRefusedByPeer = 0x80;
 
 // Its SGEs, or its inline data, follow it. In a UD QP's queue, its Datagram precedes it.
-struct SendWqe {
+struct SendWqe : Cqe {
   struct Remote {
     uint64_t address;
     uint64_t operand;  // Compared, added or written.
@@ -31,13 +31,11 @@ struct SendWqe {
     uint32_t qkey;
   };
 
-  uint64_t wr_id;
   SendQueue* queue;
   union {
     const void* posted_from;  // Until it is finished.
     uint64_t timestamp;
   };
-  uint32_t position;
   uint32_t length;
   uint32_t immediate;  // Or the key to invalidate.
   uint8_t opcode;
@@ -60,21 +58,9 @@ struct SendWqe {
 // Needs its QP's shard lock, but for release_through.
 class SendQueue : Immovable {
  public:
-  SendQueue(Process& self, Heap& heap, QueueNumber qpn, CqContext& cq, const ibv_qp_cap& cap, diag::Counters& counters)
-      : depth_(cap.max_send_wr),
-        mask_(std::bit_ceil(depth_) - 1),
-        lead_(self.shared().qps[qpn.index()].type == IBV_QPT_UD ? sizeof(SendWqe::Datagram) : 0),
-        stride_(round_up(
-            lead_ + sizeof(SendWqe) + std::max<size_t>(cap.max_send_sge * sizeof(ibv_sge), cap.max_inline_data),
-            kCacheLine)),
-        qpn_(qpn),
-        memory_(heap.allocate(uint64_t{mask_ + 1} * stride_)),
-        self_(self),
-        cq_(cq),
-        counters_(counters),
-        mtu_(self.shared().qps[qpn.index()].attr.path_mtu) {}
+  SendQueue(Process& self, const QpContext& qp, CompletionQueue& cq, const ibv_qp_cap& cap, diag::Counters& counters);
 
-  QueueNumber qpn() const { return qpn_; }
+  const QpContext& qp() const { return qp_; }
   uint32_t depth() const { return depth_; }
   uint32_t occupied() const { return posted_ - released_.load(std::memory_order_acquire); }
   uint32_t unfinished() const { return seen_ - finished_; }
@@ -82,6 +68,8 @@ class SendQueue : Immovable {
 
   // Full, with no completion to come that would free a slot.
   bool is_jammed() const { return finished_ - released_.load(std::memory_order_relaxed) == depth_ && unpolled() == 0; }
+  // The program may be asleep until a request completes.
+  bool is_awaited() const { return cq_.is_armed(); }
   diag::Counters& counters() { return counters_; }
 
   // The caller fills in entries past the end, then commits them.
@@ -99,18 +87,6 @@ class SendQueue : Immovable {
       count(entry.info(), entry.length);
     finish(entry, status, entry.has(IBV_SEND_SIGNALED));
   }
-  // For a request that was carried out before it had an entry. Nothing may be unfinished.
-  void add_finished(uint64_t wr_id, uint8_t opcode, uint8_t flags, uint32_t length, const void* posted_from) noexcept {
-    SendWqe& entry = past_end(0);
-    entry.wr_id = wr_id;
-    entry.posted_from = posted_from;
-    entry.length = length;
-    entry.opcode = opcode;
-    entry.flags = flags;
-    commit(1);
-    count(kOpcodes[opcode], length);
-    finish(entry, IBV_WC_SUCCESS, (flags & IBV_SEND_SIGNALED) != 0);
-  }
 
   // By the poller. As on ConnectX, nothing else frees a slot.
   void release_through(uint32_t position) {
@@ -122,6 +98,8 @@ class SendQueue : Immovable {
   void reset() { released_ = polled_ = posted_ = seen_ = finished_ = signalled_ = 0; }
 
  private:
+  struct alignas(kCacheLine) Line {};
+
   void count(const OpcodeInfo& info, uint32_t length) {
     using enum diag::Counter;
     if (info.is_local()) [[unlikely]]
@@ -129,7 +107,7 @@ class SendQueue : Immovable {
     counters_.add(kMessagesSent);
     if (info.carries_data()) [[likely]] {
       counters_.add(kBytesSent, length);
-      if (length > proto::mtu_bytes(IBV_MTU_256)) counters_.add(kFurtherSegments, proto::packets_for(length, mtu_) - 1);
+      if (length > proto::mtu_bytes(IBV_MTU_256)) counters_.add(kFurtherSegments, proto::packets_for(length, qp_.attr.path_mtu) - 1);
     } else if (info.fetches()) {
       counters_.add(kBytesFetched, length);
     }
@@ -139,16 +117,19 @@ class SendQueue : Immovable {
     const uint32_t position = finished_++;
     if (status == IBV_WC_SUCCESS && !signalled) {
       if (is_jammed()) [[unlikely]]
-        self_.signal(Subject::kQp, qpn_.index());
+        self_.signal(qp_.id);
       return;
     }
     entry.queue = this;
     entry.position = position;
     entry.status = status;
-    if (cq_.timestamps) entry.timestamp = device_time();
     ++signalled_;
-    publish(self_, cq_, static_cast<uint32_t>(self_.shared().offset_of(&entry)) | kSendMark, status != IBV_WC_SUCCESS);
+    if (status == IBV_WC_WR_FLUSH_ERR) [[unlikely]]
+      explain_flush();
+    cq_.add_send(entry);
   }
+
+  [[gnu::cold, gnu::noinline]] void explain_flush() const noexcept;
 
   SendWqe& at(uint32_t position) { return *reinterpret_cast<SendWqe*>(first_ + size_t{position & mask_} * stride_); }
 
@@ -156,19 +137,18 @@ class SendQueue : Immovable {
   uint32_t mask_;
   uint32_t lead_;
   uint32_t stride_;
-  QueueNumber qpn_;
   uint32_t posted_ = 0;
   uint32_t seen_ = 0;
   uint32_t finished_ = 0;
   uint32_t signalled_ = 0;
   std::atomic<uint32_t> released_ = 0;
   std::atomic<uint32_t> polled_ = 0;
-  Heap::Block memory_;
-  std::byte* first_ = memory_.get() + lead_;
+  std::unique_ptr<Line[]> memory_;  // NOLINT(modernize-avoid-c-arrays)
+  std::byte* first_;
   Process& self_;
-  CqContext& cq_;
+  const QpContext& qp_;
+  CompletionQueue& cq_;
   diag::Counters& counters_;
-  const ibv_mtu& mtu_;
 };
 
 }  // namespace uroce::engine

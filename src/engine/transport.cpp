@@ -12,14 +12,14 @@ std::optional<LocalOperation::Result> LocalOperation::attempt(Engine& engine, co
     return Result{status.ok() ? IBV_WC_SUCCESS : IBV_WC_MW_BIND_ERR, status};
   };
   const bool binding = entry.info().operation == Operation::kBind;
-  if (!revoked_) {
+  if (!grace_) {
     const Status status = binding ? engine.keys().begin_bind(entry.binding, qp)
-                                  : invalidate_window(engine.shared(), entry.immediate, qp.pd, qp.qpn);
+                                  : invalidate_window(engine.self(), entry.immediate, qp.pd, qp.id);
     if (!status.ok()) return result_of(status);
-    revoked_ = engine.initiators().snapshot();
+    grace_ = engine.begin_grace(Scope::of_key(binding ? entry.binding.window : entry.immediate));
   }
-  if (!revoked_->all_left()) return std::nullopt;
-  revoked_.reset();
+  if (!grace_->has_ended(entry.info().name)) return std::nullopt;
+  grace_.reset();
   return result_of(binding ? engine.keys().finish_bind(entry.binding, qp) : Status{});
 }
 
@@ -38,7 +38,7 @@ void fail_send(const Process& self, QpContext& qp, const SendWqe& entry, ibv_wc_
     return;
   }
   // An unreliable QP goes on receiving.
-  for (ibv_qp_state state = qp.state; can_receive(state) && !qp.state.compare_exchange_weak(state, IBV_QPS_SQE);) {
+  for (ibv_qp_state state = qp.state; can_receive(state) && !qp.state.change(state, IBV_QPS_SQE); state = qp.state) {
   }
 }
 
@@ -49,8 +49,12 @@ void warn_of_endless_wait(const QpContext& qp, const SendWqe& entry) noexcept {
        "{} {} on QP {:#x} is waiting", entry.info().name, entry.wr_id, qp.qpn.raw());
 }
 
+Status out_of_rnr_retries(const QpContext& qp) noexcept {
+  return reject(rule::kNoReceive, "QP {:#x} had no receive posted, and rnr_retry is {}", qp.attr.dest_qp_num, qp.attr.rnr_retry);
+}
+
 void report_if_drained(const Process& self, QpContext& qp) noexcept {
-  if (qp.state == IBV_QPS_SQD && qp.attr.en_sqd_async_notify != 0) self.raise_event(qp, IBV_EVENT_SQ_DRAINED);
+  if (qp.state == IBV_QPS_SQD && qp.attr.en_sqd_async_notify != 0) raise_event(self, qp.shared, qp.id, IBV_EVENT_SQ_DRAINED);
 }
 
 }  // namespace uroce::engine

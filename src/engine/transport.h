@@ -4,6 +4,7 @@
 #include <optional>
 
 #include "engine/engine.h"
+#include "engine/retry.h"
 #include "engine/send_queue.h"
 #include "proto/packet.h"
 
@@ -45,19 +46,19 @@ class LocalOperation {
   };
   // Empty while it has to wait.
   std::optional<Result> attempt(Engine& engine, const QpContext& qp, const SendWqe& entry);
-  void abandon() { revoked_.reset(); }
+  void abandon() { grace_.reset(); }
 
  private:
-  std::optional<Initiators::Snapshot> revoked_;
+  std::optional<Grace> grace_;
 };
 
 // Explains the failure, if that is still to do, and changes the QP's state. The caller completes the entry.
 [[gnu::cold]] void fail_send(const Process& self, QpContext& qp, const SendWqe& entry, ibv_wc_status status,
                              Status cause) noexcept;
 
-// After this long, a wait that has no limit is worth a word.
-inline constexpr std::chrono::seconds kLongWait{1};
 [[gnu::cold]] void warn_of_endless_wait(const QpContext& qp, const SendWqe& entry) noexcept;
+
+[[gnu::cold]] Status out_of_rnr_retries(const QpContext& qp) noexcept;
 
 // Call when nothing is under way any more.
 void report_if_drained(const Process& self, QpContext& qp) noexcept;

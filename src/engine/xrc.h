@@ -1,39 +1,43 @@
 // Finds the SRQ that an XRC request names, which may be in another process than the receive QP.
 #pragma once
 
-#include <optional>
-
-#include "engine/engine.h"
+#include "engine/peers.h"
 #include "engine/responder.h"
 
 namespace uroce::engine {
 
 class XrcTarget : Immovable {
  public:
-  // During an EpochGuard to `qp_process`.
-  XrcTarget(Engine& engine, Initiator initiator, Process& qp_process, QpContext& qp, QueueNumber srq) {
-    const Contact contact = engine.peers().reach(srq.peer_id());
+  // During an epoch of `at_qp`, which is in the QP's process.
+  XrcTarget(Peers& peers, Initiator& at_qp, const QpView& qp, QueueNumber srq) {
+    const Contact contact = peers.reach(srq.peer_id());
     if (contact.process == nullptr && contact.pending) return;
-    if (contact.process != nullptr && contact.process != &qp_process &&
-        !visit_.emplace(*contact.process, initiator).admitted())
-      return;
-    if (contact.process == nullptr || contact.process->shared().srqs[srq.index()].xrcd != qp.xrcd) {
-      refusal =
-          refuse_request(qp_process, qp, Syndrome::kInvalidRequest,
-                         reject(rule::kXrcSrq, "the domain of QP {:#x} has no SRQ {:#x}", qp.qpn.raw(), srq.raw()));
+    Initiator* at_srq = contact.process == nullptr ? nullptr : &contact.process->initiator(at_qp.shard());
+    if (at_srq != nullptr && at_srq != &at_qp && !epoch_.enter(*at_srq, QpId::kNone)) return;
+    shm::XrcSrq found{};
+    if (at_srq != nullptr) {
+      at_srq->epoch().xrc_srq = srq.index();
+      const auto* entry = contact.process->header().xrc_srqs.find(contact.process->shared(), srq.index());
+      if (entry != nullptr && entry->read(found) == shm::Reading::kGarbage) {
+        refusal = refuse_request(at_qp.process(), qp, Syndrome::kOperationError, contact.process->garbled("an SRQ"));
+        return;
+      }
+    }
+    if (at_srq == nullptr || found.xrcd != qp.xrcd || found.number != srq || !inbox.resolve(*contact.process, found.inbox)) {
+      refusal = refuse_request(at_qp.process(), qp, Syndrome::kInvalidRequest,
+                               reject(rule::kXrcSrq, "the domain of QP {:#x} has no SRQ {:#x}", qp.qpn().raw(), srq.raw()));
       return;
     }
-    process = contact.process;
-    inbox = &process->shared().srqs[srq.index()].inbox;
+    initiator = at_srq;
   }
 
-  // If they are null, `refusal` is the answer.
-  Process* process = nullptr;
-  const Inbox* inbox = nullptr;
-  Reply refusal{Syndrome::kOwnerBusy, {}};
+  // If it is null, `refusal` is the answer.
+  Initiator* initiator = nullptr;
+  InboxView inbox{};
+  Reply refusal{Syndrome::kBusy, {}};
 
  private:
-  std::optional<EpochGuard> visit_;
+  EpochGuard epoch_;
 };
 
 }  // namespace uroce::engine

@@ -57,7 +57,22 @@ void Links::listen_at(const proto::Gid& address) {
   const proto::Gid carrier = engine::carrier_of(address);
   if (std::ranges::find(inboxes_, carrier, &Inbox::address) != inboxes_.end()) return;
   if (!lease_) engine_.progress().watch(lease_.emplace().connection(), [this] { borrow_again(); });
-  add({lease_->borrow({carrier, interface_.index, static_cast<uint32_t>(engine_.self().peer_id())}), carrier, {}});
+  for (const PeerId peer_id : engine_.peer_ids()) borrow(carrier, peer_id);
+}
+
+void Links::borrow(const proto::Gid& carrier, PeerId peer_id) {
+  add({lease_->borrow({carrier, interface_.index, static_cast<uint32_t>(peer_id)}), carrier, {}});
+}
+
+void Links::add_peer_id(PeerId peer_id) {
+  std::vector<proto::Gid> carriers;
+  for (const Inbox& inbox : inboxes_) {
+    if (!inbox.group && std::ranges::find(carriers, inbox.address) == carriers.end()) carriers.push_back(inbox.address);
+  }
+  for (const proto::Gid& carrier : carriers) borrow(carrier, peer_id);
+  std::vector<PeerId> peer_ids = engine_.peer_ids();
+  peer_ids.push_back(peer_id);
+  if (raw_) raw_->keep_only(peer_ids);
 }
 
 // The holder has died, and the kernel has reshuffled its sockets. What is lost meanwhile is sent again.
@@ -89,7 +104,7 @@ void Links::open_socket_for(const engine::Route& route, PeerId target) {
 
 void Links::open_raw_link() {
   if (raw_) return;
-  RawLink link{interface_.index, engine_.self().peer_id(), settings_.vlan != 0};
+  RawLink link{interface_.index, engine_.peer_ids(), settings_.vlan != 0};
   watch(link.socket(), nullptr);
   const std::lock_guard lock{lock_};
   raw_ = std::move(link);
@@ -127,9 +142,9 @@ std::byte* Links::begin(const engine::Route& route, const proto::Packet& packet,
   return proto::encode(packet, payload_bytes, begun_.data());
 }
 
-void Links::send_from(const engine::QpContext* qp) noexcept {
+void Links::send(const engine::QpContext* sender) noexcept {
   if (fault::hooks_enabled()) [[unlikely]]
-    return send_with_faults(qp);
+    return send_with_faults(sender);
   transmit(*begun_route_, begun_for_, begun_, false);
 }
 
@@ -158,11 +173,7 @@ void Links::transmit(const Held& held) noexcept {
 void Links::send_with_faults(const engine::QpContext* qp) noexcept {
   constexpr std::chrono::milliseconds kLongestWaitToBeOvertaken{1};
   const engine::Route& route = *begun_route_;
-  const auto& qps = engine_.shared().qps;
-  // A connected QP sends along the route in its own context.
-  if (const uint64_t index = (address_of(&route) - address_of(qps.data())) / sizeof qps[0]; index < qps.size())
-    qp = &qps[index];
-  if (engine_.shared().ports[route.from.device][route.from.port].unplugged) return;
+  if (engine_.is_unplugged(route.from)) return;
   const auto packet = proto::parse(begun_.first(begun_.size() - proto::kIcrcBytes));
   if (!fault::injector().has_packet_faults() || !packet || (qp == nullptr && begun_for_ != proto::kQp1))
     return transmit(route, begun_for_, begun_, false);

@@ -25,6 +25,8 @@ class Links final : public link::PacketSink, Immovable {
 
   void listen_at(const proto::Gid& address);
   void open_raw_link();
+  // Takes the packets for this peer id's QPs too.
+  void add_peer_id(PeerId peer_id);
   void join(const proto::Gid& group, const proto::Gid& source);
   void leave(const proto::Gid& group);
   unsigned interface_index() const { return interface_.index; }
@@ -33,9 +35,7 @@ class Links final : public link::PacketSink, Immovable {
   const Fd& readiness() const { return poller_; }
 
   std::byte* begin(const engine::Route& route, const proto::Packet& packet, size_t payload_bytes) noexcept override;
-  void send() noexcept override { send_from(nullptr); }
-  // For a route that is not the QP's own.
-  void send_from(const engine::QpContext* qp) noexcept;
+  void send(const engine::QpContext* sender) noexcept override;
   void flush() noexcept {
     if (!held_.empty()) [[unlikely]]
       send_held(Clock::now());
@@ -77,6 +77,7 @@ class Links final : public link::PacketSink, Immovable {
   [[gnu::cold, gnu::noinline]] void send_with_faults(const engine::QpContext* qp) noexcept;
   void transmit(const Held& held) noexcept;
   void add(Inbox inbox);
+  void borrow(const proto::Gid& carrier, PeerId peer_id);
   void watch(const Fd& socket, const Inbox* inbox);
   void borrow_again();
 

@@ -4,7 +4,7 @@
 #include <map>
 #include <unordered_map>
 
-#include "engine/layout.h"
+#include "engine/qp_context.h"
 #include "inspect/fault/injector.h"
 #include "proto/packet.h"
 

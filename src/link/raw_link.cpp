@@ -13,40 +13,43 @@ namespace {
 
 constexpr size_t kFramesPerTurn = 64;
 
+}  // namespace
+
 // The kernel has taken any tag out by now. Untagged IP is for the UDP sockets.
-void keep_only_ours(const Fd& socket, PeerId peer_id) {
+void RawLink::keep_only(std::span<const PeerId> peer_ids) const {
   constexpr uint32_t kTopByteOfQpn = ETH_HLEN + 5;
   // clang-format off
-  auto code = std::to_array<sock_filter>({
+  std::vector<sock_filter> code({
       BPF_STMT(BPF_LD | BPF_H | BPF_ABS, 12),
       BPF_STMT(BPF_LDX | BPF_IMM, 40),
-      BPF_JUMP(BPF_JMP | BPF_JEQ, proto::kRoceV1Ethertype, 6, 0),
+      BPF_JUMP(BPF_JMP | BPF_JEQ, proto::kRoceV1Ethertype, 7, 0),
       BPF_STMT(BPF_LDX | BPF_IMM, 48),
       BPF_JUMP(BPF_JMP | BPF_JEQ, ETH_P_IPV6, 2, 0),
       BPF_STMT(BPF_LDX | BPF_IMM, 28),
-      BPF_JUMP(BPF_JMP | BPF_JEQ, ETH_P_IP, 0, 6),
+      BPF_JUMP(BPF_JMP | BPF_JEQ, ETH_P_IP, 0, 2),
       BPF_STMT(BPF_LD | BPF_B | BPF_ABS, static_cast<uint32_t>(SKF_AD_OFF + SKF_AD_VLAN_TAG_PRESENT)),
-      BPF_JUMP(BPF_JMP | BPF_JEQ, 0, 4, 0),
-      BPF_STMT(BPF_LD | BPF_B | BPF_IND, kTopByteOfQpn),
-      BPF_JUMP(BPF_JMP | BPF_JEQ, static_cast<uint32_t>(peer_id), 1, 0),
-      BPF_JUMP(BPF_JMP | BPF_JEQ, static_cast<uint32_t>(kMulticastQpn.peer_id()), 0, 1),
-      BPF_STMT(BPF_RET, UINT32_MAX),
+      BPF_JUMP(BPF_JMP | BPF_JEQ, 0, 0, 1),
       BPF_STMT(BPF_RET, 0),
+      BPF_STMT(BPF_LD | BPF_B | BPF_IND, kTopByteOfQpn),
   });
   // clang-format on
-  const sock_fprog program{code.size(), code.data()};
-  checked(setsockopt(socket.get(), SOL_SOCKET, SO_ATTACH_FILTER, &program, sizeof program),
-          "attaching a packet filter");
+  const auto keep = [&](PeerId peer_id) {
+    code.push_back(BPF_JUMP(BPF_JMP | BPF_JEQ, static_cast<uint32_t>(peer_id), 0, 1));
+    code.push_back(BPF_STMT(BPF_RET, UINT32_MAX));
+  };
+  std::ranges::for_each(peer_ids, keep);
+  keep(kMulticastQpn.peer_id());
+  code.push_back(BPF_STMT(BPF_RET, 0));
+  const sock_fprog program{static_cast<uint16_t>(code.size()), code.data()};
+  checked(setsockopt(socket_.get(), SOL_SOCKET, SO_ATTACH_FILTER, &program, sizeof program), "attaching a packet filter");
 }
 
-}  // namespace
-
-RawLink::RawLink(unsigned interface, PeerId peer_id, bool with_vlan)
+RawLink::RawLink(unsigned interface, std::span<const PeerId> peer_ids, bool with_vlan)
     : socket_(::socket(AF_PACKET, SOCK_RAW | SOCK_CLOEXEC | SOCK_NONBLOCK, 0)), interface_(interface) {
   if (!socket_)
     refuse(rule::kWireRawFrames, "RoCE v1 and VLAN GIDs need a packet socket: {}",
            std::generic_category().message(errno));
-  keep_only_ours(socket_, peer_id);
+  keep_only(peer_ids);
   set_option(socket_, SOL_PACKET, PACKET_AUXDATA);
   set_option(socket_, SOL_PACKET, PACKET_IGNORE_OUTGOING);
   set_option(socket_, SOL_SOCKET, SO_RCVBUF, kSocketBufferBytes);

@@ -10,7 +10,9 @@ namespace uroce::link {
 class RawLink {
  public:
   // Takes only frames for this process's QPs and for groups. Refuses with an explanation.
-  RawLink(unsigned interface, PeerId peer_id, bool with_vlan);
+  RawLink(unsigned interface, std::span<const PeerId> peer_ids, bool with_vlan);
+  // Takes the frames for these peer ids' QPs, and for multicast groups.
+  void keep_only(std::span<const PeerId> peer_ids) const;
 
   const Fd& socket() const { return socket_; }
   void send(const proto::LinkHeader& link, const proto::Envelope& envelope, std::span<std::byte> packet) const noexcept;

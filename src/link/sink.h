@@ -1,7 +1,7 @@
 // Where protocol code puts its packets. It has no socket, clock, lock or thread of its own.
 #pragma once
 
-#include "engine/layout.h"
+#include "engine/qp_context.h"
 #include "proto/packet.h"
 
 namespace uroce::link {
@@ -10,11 +10,12 @@ class PacketSink {
  public:
   // Returns where the payload goes. A packet that is begun and not sent is forgotten.
   virtual std::byte* begin(const engine::Route& route, const proto::Packet& packet, size_t payload_bytes) noexcept = 0;
-  virtual void send() noexcept = 0;
+  // `sender` is null for a packet that no QP of the program sends.
+  virtual void send(const engine::QpContext* sender) noexcept = 0;
 
-  void send_headers(const engine::Route& route, const proto::Packet& packet) noexcept {
-    begin(route, packet, 0);
-    send();
+  void send_headers(const engine::QpContext& qp, const proto::Packet& packet) noexcept {
+    begin(qp.route, packet, 0);
+    send(&qp);
   }
 
  protected:

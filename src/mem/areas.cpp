@@ -4,9 +4,12 @@
 #include <sys/ioctl.h>
 #include <sys/sysmacros.h>
 
+#include <algorithm>
 #include <cinttypes>
 #include <cstdio>
 #include <string_view>
+
+#include "mem/copy.h"
 
 namespace uroce::mem {
 namespace {
@@ -29,16 +32,38 @@ bool is_special(std::string_view name) {
   return name.starts_with('[') && name != "[heap]" && !name.starts_with("[anon");
 }
 
+// The kernel numbers these apart from memfds, on the same device.
+bool is_sysv_segment(std::string_view name) { return name.starts_with("/SYSV"); }
+
+constinit std::atomic<bool> kernel_lacks_query = false;
+
+// Reading the text up to an address takes time for each area below it. A few pages are quicker asked after singly,
+// and if they are private and allow the access, no more need be known of them.
+std::optional<Area> as_private_pages(Range range, bool writable) {
+  constexpr size_t kMostPages = 64;
+  constexpr uint64_t kFileOrShared = uint64_t{1} << 61;
+  const uint64_t first = range.begin / page_size();
+  const uint64_t count = round_up(range.end, page_size()) / page_size() - first;
+  if (count > kMostPages || !fault_in(range, writable)) return std::nullopt;
+  std::array<uint64_t, kMostPages> entries{};
+  const Fd page_table = open_uncancelled("/proc/thread-self/pagemap", O_RDONLY);
+  const auto bytes = static_cast<ssize_t>(count * sizeof(uint64_t));
+  if (pread(page_table.get(), entries.data(), bytes, static_cast<off_t>(first * sizeof(uint64_t))) != bytes ||
+      std::ranges::any_of(entries, [](uint64_t entry) { return (entry & kFileOrShared) != 0; }))
+    return std::nullopt;
+  return Area{.range = range, .protection = protection_of(true, writable, false), .special = true};
+}
+
 }  // namespace
 
 AreaReader::AreaReader(Method method) noexcept
-    : maps_(static_cast<int>(syscall(SYS_openat, AT_FDCWD, "/proc/thread-self/maps", O_RDONLY | O_CLOEXEC))),
-      method_(method) {}
+    : maps_(open_uncancelled("/proc/thread-self/maps", O_RDONLY)), method_(method) {}
 
 std::optional<Area> AreaReader::at_or_after(uint64_t address) noexcept {
   if (method_ == Method::kQuery) {
     const auto area = query(address);
     if (area || errno == ENOENT) return area;
+    if (errno == ENOTTY) kernel_lacks_query = true;
     method_ = Method::kText;
   }
   while (!last_line_ || last_line_->range.end <= address) {
@@ -55,17 +80,18 @@ std::optional<Area> AreaReader::query(uint64_t address) noexcept {
   query.address = address;
   if (ioctl(maps_.get(), kMapQuery, &query) != 0) return std::nullopt;
   std::array<char, 128> name{};
-  if (query.inode == 0) {  // Only then is the name of interest, and certain to be short.
-    query.name = address_of(name.data());
-    query.name_size = name.size();
-    if (ioctl(maps_.get(), kMapQuery, &query) != 0) return std::nullopt;
+  if (query.inode == 0 || (query.area_flags & kShared) != 0) {
+    MapQuery named = query;
+    named.name = address_of(name.data());
+    named.name_size = name.size();
+    ioctl(maps_.get(), kMapQuery, &named);  // A name that is too long is none of those that we look for.
   }
   const auto has = [&](uint64_t flag) { return (query.area_flags & flag) != 0; };
   return Area{{query.begin, query.end},
               protection_of(has(kReadable), has(kWritable), has(kExecutable)),
               has(kShared),
               is_special(name.data()),
-              {makedev(query.major, query.minor), query.inode},
+              {makedev(query.major, query.minor), is_sysv_segment(name.data()) ? 0 : query.inode},
               query.file_offset};
 }
 
@@ -94,8 +120,14 @@ std::optional<Area> AreaReader::read_line() noexcept {
   area.protection = protection_of(mode[0] == 'r', mode[1] == 'w', mode[2] == 'x');
   area.shared = mode[3] == 's';
   area.special = is_special(line.data() + name_at);
+  if (is_sysv_segment(line.data() + name_at)) area.file.inode = 0;
   area.file.device = makedev(major, minor);
   return area;
+}
+
+Areas areas_to_pin(Range range, bool writable) {
+  const auto area = kernel_lacks_query ? as_private_pages(range, writable) : std::nullopt;
+  return area ? Areas{*area} : areas_touching(range);
 }
 
 Areas areas_touching(Range range) {

@@ -25,7 +25,7 @@ inline constexpr Range kEverywhere{0, UINT64_MAX};
 
 struct FileId {
   dev_t device;
-  ino_t inode;  // 0 for anonymous memory.
+  ino_t inode;  // 0 for anonymous memory and SysV segments.
   bool operator==(const FileId&) const = default;
 };
 
@@ -59,7 +59,7 @@ class AreaReader {
   // The first area that ends past `address`. Addresses must not decrease from call to call.
   std::optional<Area> at_or_after(uint64_t address) noexcept;
 
-  // Visits the part of each area that lies in `wanted`. The initiator may change that part.
+  // Visits the part of each area that lies in `wanted`. `visit` may change that part.
   template <class Callback>
   void for_each(Range wanted, Callback visit) {
     while (!wanted.empty()) {
@@ -85,5 +85,7 @@ class AreaReader {
 // Each one whole, in order. Throws if the map cannot be read.
 using Areas = std::vector<Area>;
 Areas areas_touching(Range range);
+// The same, but quick on every kernel: private pages may come as one special area.
+Areas areas_to_pin(Range range, bool writable);
 
 }  // namespace uroce::mem

@@ -9,28 +9,25 @@ namespace uroce::mem {
 
 class FileViews : Immovable {
  public:
-  FileViews(pid_t owner, const FileTable& table) : owner_(owner), table_(table) {}
+  // `owner` is any of its threads.
+  explicit FileViews(pid_t owner) : owner_(owner) {}
 
-  // Of a file that a valid key names. Null if it cannot be opened; the copied tier reaches the same pages.
-  std::byte* find(uint64_t serial) noexcept {
-    const View& view = views_[serial % kListedFiles];
-    return view.serial.load(std::memory_order_acquire) == serial ? view.mapping.data() : map(serial);
-  }
-  // So that we do not keep their pages in use.
-  void drop_withdrawn() noexcept;
+  void set_owner(pid_t owner) { owner_ = owner; }
+
+  // Of a file that a valid key names. Null if it cannot be opened; the kernel reaches the same pages.
+  std::byte* find(const ListedFile& file) noexcept;
+  // So that we do not keep its pages in use. The owner has waited for everyone who could be using them.
+  void drop(uint32_t serial) noexcept;
 
  private:
   struct View {
-    std::atomic<uint64_t> serial;
+    uint32_t serial;
     Mapping mapping;
   };
 
-  std::byte* map(uint64_t serial) noexcept;
-
   pid_t owner_;
-  const FileTable& table_;
   Spinlock lock_;
-  std::array<View, kListedFiles> views_{};
+  std::array<View, kListedFiles> views_ UROCE_GUARDED_BY(lock_){};
 };
 
 }  // namespace uroce::mem

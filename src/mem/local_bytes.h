@@ -1,10 +1,11 @@
 #pragma once
 
 #include <algorithm>
-#include <atomic>
 #include <cstddef>
 #include <cstdint>
 #include <cstring>
+
+#include "mem/copy.h"
 
 namespace uroce::mem {
 
@@ -17,7 +18,9 @@ struct Piece {
 // The local side of a message, consumed from the front.
 class LocalBytes {
  public:
-  explicit LocalBytes(const Piece* pieces) : next_(pieces) {}
+  // Registered memory may have been protected or unmapped since. Our own cannot have been.
+  enum class Kind : uint8_t { kOurs, kRegistered };
+  explicit LocalBytes(const Piece* pieces, Kind kind = Kind::kOurs) : next_(pieces), kind_(kind) {}
 
   // Up to `wanted` bytes. The caller knows how many there are in all.
   Piece take(size_t wanted) {
@@ -33,41 +36,37 @@ class LocalBytes {
     while (size > 0) size -= take(size).size;
   }
 
+  // These two are for a buffer of ours. See is_gone().
   void copy_out(std::byte* to, size_t size) {
     for (Piece piece{}; size > 0; to += piece.size, size -= piece.size) {
       piece = take(size);
-      piece.data != nullptr ? std::memcpy(to, piece.data, piece.size) : std::memset(to, 0, piece.size);
+      piece.data != nullptr ? copy(to, piece.data, piece.size) : void(std::memset(to, 0, piece.size));
     }
   }
-
   void copy_in(const std::byte* from, size_t size) {
     for (Piece piece{}; size > 0; from += piece.size, size -= piece.size) {
       piece = take(size);
-      if (piece.data != nullptr) std::memcpy(piece.data, from, piece.size);
+      if (piece.data != nullptr) copy(piece.data, from, piece.size);
     }
   }
-
   void put(uint64_t value) { copy_in(reinterpret_cast<const std::byte*>(&value), sizeof value); }
 
+  // Whether a copy has failed because this side's memory is no longer mapped.
+  bool is_gone() const { return gone_; }
+  void note_gone() { gone_ = true; }
+
  private:
+  void copy(std::byte* to, const std::byte* from, size_t size) {
+    if (kind_ == Kind::kOurs) return copy_tail_last(to, from, size);
+    if (copy_pinned(to, from, size) != Copied::kAll) [[unlikely]]
+      gone_ = true;
+  }
+
   const Piece* next_;
   std::byte* data_ = nullptr;
   size_t size_ = 0;
+  Kind kind_;
+  bool gone_ = false;
 };
-
-inline constexpr size_t kTailBytes = 8;
-
-// Programs poll the last byte or word of a WRITE, so it is stored last, once, and whole.
-inline void copy_tail_last(std::byte* to, const std::byte* from, size_t size) {
-  const auto finish = [&]<size_t kTail>() {
-    if (size > kTail) std::memmove(to, from, size - kTail);
-    std::atomic_thread_fence(std::memory_order_release);
-    std::memmove(to + size - kTail, from + size - kTail, kTail);
-  };
-  if (size >= kTailBytes) return finish.operator()<kTailBytes>();
-  if (size >= 4) return finish.operator()<4>();
-  if (size >= 2) return finish.operator()<2>();
-  finish.operator()<1>();
-}
 
 }  // namespace uroce::mem

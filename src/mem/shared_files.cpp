@@ -6,12 +6,13 @@
 #include <sys/stat.h>
 #include <sys/vfs.h>
 
+#include <algorithm>
 #include <filesystem>
 
 namespace uroce::mem {
 namespace {
 
-// Listing a file costs every peer a mapping. A program that registers for each request stays on the copied tier.
+// Listing a file costs every peer a mapping. A program that registers for each request is left to the kernel.
 constexpr std::chrono::milliseconds kShortLife{10};
 
 Fd open_if_same(const std::filesystem::path& path, FileId wanted) {
@@ -24,11 +25,11 @@ Fd open_if_same(const std::filesystem::path& path, FileId wanted) {
 
 // Following the link needs a privilege. Without it, the file must still have its name, or be open.
 Fd open_again(const Area& area) {
-  const std::string link = fmt::format("/proc/self/map_files/{:x}-{:x}", area.range.begin, area.range.end);
+  const std::string link = fmt::format("/proc/{}/map_files/{:x}-{:x}", gettid(), area.range.begin, area.range.end);
   std::error_code ignored;
   if (Fd file = open_if_same(link, area.file)) return file;
   if (Fd file = open_if_same(std::filesystem::read_symlink(link, ignored), area.file)) return file;
-  for (const auto& descriptor : std::filesystem::directory_iterator{"/proc/self/fd", ignored}) {
+  for (const auto& descriptor : std::filesystem::directory_iterator{"/proc/thread-self/fd", ignored}) {
     if (Fd file = open_if_same(descriptor, area.file)) return file;
   }
   return {};
@@ -47,14 +48,13 @@ uint64_t size_in_memory(const Fd& file) {
 
 std::vector<Span> SharedFiles::share(Range region, const Areas& areas) {
   std::vector<Span> spans;
-  if (!enabled_) return spans;
   for (const Area& area : areas) {
-    if (!area.shared || (area.protection & PROT_WRITE) == 0 || (arena_ != nullptr && arena_->holds(area))) continue;
+    if (!area.shared || (area.protection & PROT_WRITE) == 0 || area.file.inode == 0) continue;
     const Area part = area.within(region);
     const auto index = entry_for(area, part.offsets());
     if (!index) continue;
-    const ListedFile& file = table_[*index];
-    spans.push_back({part.range, part.file_offset - file.offsets.begin - part.range.begin, file.serial});
+    const ListedFile& file = holds_[*index].file;
+    spans.push_back({part.range, part.file_offset - file.offsets.begin - part.range.begin, file});
     ++holds_[*index].users;
   }
   return spans;
@@ -62,8 +62,8 @@ std::vector<Span> SharedFiles::share(Range region, const Areas& areas) {
 
 std::optional<size_t> SharedFiles::entry_for(const Area& area, Range offsets) {
   std::optional<size_t> vacant;
-  for (size_t index = 0; index < table_.size(); ++index) {
-    const ListedFile& file = table_[index];
+  for (size_t index = 0; index < holds_.size(); ++index) {
+    const ListedFile& file = holds_[index].file;
     if (file.serial == 0) vacant = index;
     if (file.serial != 0 && file.id == area.file && offsets.within(file.offsets) == offsets) return index;
   }
@@ -78,12 +78,9 @@ std::optional<size_t> SharedFiles::entry_for(const Area& area, Range offsets) {
     shun(area.file);
     return std::nullopt;
   }
-  ListedFile& file = table_[*vacant];
-  file.descriptor = path.get();
-  file.id = area.file;
-  file.offsets = listed;
-  file.serial = ++listings_ * kListedFiles + *vacant;
-  holds_[*vacant] = {std::move(path), 0, Clock::now()};
+  listings_ = listings_ % (UINT32_MAX / kListedFiles - 1) + 1;
+  const ListedFile file{static_cast<uint32_t>(listings_ * kListedFiles + *vacant), path.get(), area.file, listed};
+  holds_[*vacant] = {std::move(path), file, 0, Clock::now()};
   return vacant;
 }
 
@@ -91,12 +88,11 @@ void SharedFiles::shun(FileId file) { shunned_.emplace_back(file, Clock::now() +
 
 void SharedFiles::release(const std::vector<Span>& spans) {
   for (const Span& span : spans) {
-    const size_t index = span.file % kListedFiles;
+    const size_t index = span.file.serial % kListedFiles;
     if (--holds_[index].users != 0) continue;
-    if (Clock::now() < holds_[index].since + kShortLife) shun(table_[index].id);
-    table_[index].serial = 0;
+    if (Clock::now() < holds_[index].since + kShortLife) shun(span.file.id);
     holds_[index] = {};
-    on_withdrawal_();
+    on_withdrawal_(span.file.serial);
   }
 }
 

@@ -5,15 +5,14 @@
 #include <vector>
 
 #include "base/clock.h"
-#include "mem/move/arena.h"
+#include "mem/span.h"
 
 namespace uroce::mem {
 
 class SharedFiles : Immovable {
  public:
-  // `on_withdrawal` is for telling those who have mapped a file.
-  SharedFiles(FileTable& table, bool enabled, const Arena* arena, std::function<void()> on_withdrawal)
-      : table_(table), enabled_(enabled), arena_(arena), on_withdrawal_(std::move(on_withdrawal)) {}
+  // `on_withdrawal` is for telling those who have mapped the file with that serial.
+  explicit SharedFiles(std::function<void(uint32_t)> on_withdrawal) : on_withdrawal_(std::move(on_withdrawal)) {}
 
   std::vector<Span> share(Range region, const Areas& areas);
   // No peer may be using them.
@@ -22,6 +21,7 @@ class SharedFiles : Immovable {
  private:
   struct Hold {
     Fd path;  // O_PATH, since closing any other descriptor would drop the program's locks on the file.
+    ListedFile file{};  // All zeros while the entry is free.
     size_t users = 0;
     Instant since;
   };
@@ -30,12 +30,9 @@ class SharedFiles : Immovable {
   std::optional<size_t> entry_for(const Area& area, Range offsets);
   void shun(FileId file);
 
-  FileTable& table_;
-  bool enabled_;
-  const Arena* arena_;
-  std::function<void()> on_withdrawal_;
+  std::function<void(uint32_t)> on_withdrawal_;
   std::array<Hold, kListedFiles> holds_;
-  uint64_t listings_ = 0;
+  uint32_t listings_ = 0;
   std::vector<std::pair<FileId, Instant>> shunned_;  // Not worth another try before then.
 };
 

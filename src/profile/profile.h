@@ -18,8 +18,6 @@ inline constexpr uint32_t kInlineCeiling = 4096;
 inline constexpr uint32_t kDepthCeiling = 1 << 20;
 inline constexpr uint32_t kCqeCeiling = 1 << 24;
 inline constexpr uint32_t kMessageCeiling = 1U << 31;
-inline constexpr uint32_t kMulticastGroupCeiling = 256;
-inline constexpr uint32_t kMulticastAttachCeiling = 256;
 
 inline constexpr uint32_t kSgeBytes = 16;
 

@@ -5,7 +5,7 @@
 #include <sys/resource.h>
 #include <sys/timerfd.h>
 
-#include <thread>
+#include <algorithm>
 
 // ThreadSanitizer's, in a program that is built with it.
 extern "C" {
@@ -16,6 +16,8 @@ extern "C" {
 namespace uroce::progress {
 
 namespace {
+
+using namespace std::chrono_literals;
 
 // From Linux 6.12, a thread with a short time slice displaces a spinning one as soon as it wakes. Needs no privilege.
 void ask_for_short_turns() {
@@ -44,7 +46,12 @@ void hide_from_thread_sanitizer() {
   AnnotateIgnoreWritesBegin(__FILE__, __LINE__);
 }
 
+// Not on the heap, whose pages may be moved while the thread waits for it.
+constinit std::mutex awake;
+
 }  // namespace
+
+std::mutex& awake_mutex() { return awake; }
 
 void set_timer(const Fd& timer, Instant deadline) noexcept {
   const auto since_boot = std::max(deadline.time_since_epoch(), Duration{1});  // Zero would disarm it.
@@ -53,90 +60,188 @@ void set_timer(const Fd& timer, Instant deadline) noexcept {
   timerfd_settime(timer.get(), TFD_TIMER_ABSTIME, &when, nullptr);
 }
 
-EngineThread::EngineThread(std::mutex& control)
+EngineThread::EngineThread(ControlMutex& control)
     : control_(control),
       poller_(checked(epoll_create1(EPOLL_CLOEXEC), "epoll_create1")),
-      alarm_(checked(timerfd_create(CLOCK_MONOTONIC, TFD_CLOEXEC | TFD_NONBLOCK), "timerfd_create")) {}
+      alarm_(checked(timerfd_create(CLOCK_MONOTONIC, TFD_CLOEXEC | TFD_NONBLOCK), "timerfd_create")) {
+  watch(alarm_, [this] { on_alarm(); }, Needs::kNothing);
+}
 
-void EngineThread::start(Handler on_start, Handler on_alarm) {
-  on_start_ = std::move(on_start);
-  watch(alarm_, [this, on_alarm = std::move(on_alarm)] {
-    {
-      const std::lock_guard lock{lock_};
-      uint64_t expirations = 0;
-      if (read(alarm_.get(), &expirations, sizeof expirations) < 0) return;  // Set anew since it woke us.
-      alarm_at_ = kNever;
-    }
-    on_alarm();
-  });
-  // Waiting until it is under way lets the caller's next step move pages, which its start-up might write to.
-  std::atomic<bool> started = false;
-  const SignalsBlocked inherited_by_the_thread;
-  std::thread{[this, &started] {
+void EngineThread::start(Handlers handlers) {
+  handlers_ = std::move(handlers);
+  const auto body = [](void* self) -> void* {
+    auto& thread = *static_cast<EngineThread*>(self);
     pthread_setname_np(pthread_self(), "uroce");
     ask_for_short_turns();
     hide_from_thread_sanitizer();
-    on_start_();
-    started = true;
-    run();
-  }}.detach();
-  while (!started) sched_yield();
+    thread.handlers_.on_start();
+    thread.thread_pointer_ = this_thread();
+    thread.run();
+    return nullptr;
+  };
+  // Under mlockall, all of a stack is resident.
+  constexpr size_t kStackBytes = 1 << 20;
+  pthread_attr_t attributes;
+  pthread_attr_init(&attributes);
+  pthread_attr_setstacksize(&attributes, kStackBytes);
+  pthread_t thread{};
+  const SignalsBlocked inherited_by_the_thread;
+  int error = pthread_create(&thread, &attributes, body, this);
+  // The program's thread-local data goes there too, and may not fit.
+  if (error == EINVAL) error = pthread_create(&thread, nullptr, body, this);
+  pthread_attr_destroy(&attributes);
+  if (error != 0) throw std::system_error(error, std::generic_category(), "starting a thread");
+  thread_ = thread;
+  // Waiting until it is under way lets the caller's next step move pages, which its start-up might write to.
+  for (Backoff backoff; thread_pointer_ == nullptr;) backoff.pause();
 }
 
-void EngineThread::watch(const Fd& fd, Handler on_readable) {
-  const std::lock_guard lock{lock_};
-  handlers_[fd.get()] = std::move(on_readable);
+void EngineThread::stop() {
+  if (!thread_) return;
+  stopping_ = true;
+  set_alarm(Instant{});
+  pthread_join(*std::exchange(thread_, std::nullopt), nullptr);
+  thread_pointer_ = nullptr;
+}
+
+void EngineThread::end_with_last_thread() noexcept {
+  ends_with_last_thread_ = true;
+  wake_by(Clock::now());
+}
+
+void EngineThread::watch(const Fd& fd, Handler on_readable, Needs needs) {
+  auto watched = std::make_shared<const Watched>(Watched{std::move(on_readable), needs});
+  const ScopedLock lock{lock_};
+  watched_[fd.get()] = std::move(watched);
   epoll_event event{EPOLLIN, {.fd = fd.get()}};
-  checked(epoll_ctl(poller_.get(), EPOLL_CTL_ADD, fd.get(), &event), "epoll_ctl");
+  if (epoll_ctl(poller_.get(), EPOLL_CTL_ADD, fd.get(), &event) == 0) return;
+  const int error = errno;
+  watched_.erase(fd.get());
+  throw std::system_error(error, std::generic_category(), "epoll_ctl");
 }
 
 void EngineThread::forget(const Fd& fd) {
-  const std::lock_guard lock{lock_};
+  std::erase(put_off_, fd.get());
+  std::erase(failed_, fd.get());
+  const ScopedLock lock{lock_};
   epoll_ctl(poller_.get(), EPOLL_CTL_DEL, fd.get(), nullptr);
-  handlers_.erase(fd.get());
+  watched_.erase(fd.get());
 }
 
-void EngineThread::mute(const Fd& fd, bool muted) noexcept {
-  epoll_event event{muted ? 0U : EPOLLIN, {.fd = fd.get()}};
-  epoll_ctl(poller_.get(), EPOLL_CTL_MOD, fd.get(), &event);
+void EngineThread::mute(const Fd& fd, bool muted) noexcept { set_muted(fd.get(), muted); }
+
+// A hang-up is reported whatever was asked for, but only once.
+void EngineThread::set_muted(int fd, bool muted) noexcept {
+  epoll_event event{muted ? EPOLLONESHOT : EPOLLIN, {.fd = fd}};
+  epoll_ctl(poller_.get(), EPOLL_CTL_MOD, fd, &event);
 }
 
 void EngineThread::set_alarm(Instant deadline) noexcept {
-  const std::lock_guard lock{lock_};
+  if (lock_.is_mine()) [[unlikely]] {  // In a signal handler. The holder is about to set it, or to let go.
+    set_timer(alarm_, Instant{});
+    return;
+  }
+  const ScopedLock lock{lock_};
   if (deadline >= alarm_at_.load()) return;
   alarm_at_ = deadline;
   set_timer(alarm_, deadline);
 }
 
+void EngineThread::on_alarm() {
+  {
+    const ScopedLock lock{lock_};
+    uint64_t expirations = 0;
+    if (read(alarm_.get(), &expirations, sizeof expirations) < 0) return;  // Set anew since it woke us.
+    alarm_at_ = kNever;
+  }
+  for (const int fd : std::exchange(failed_, {})) set_muted(fd, false);
+  if (ends_with_last_thread_) {
+    if (count_live_threads() == 1) stopping_ = true;
+    wake_by(Clock::now() + 50ms);
+  }
+  control_wanted_ = true;
+  handlers_.on_alarm();
+}
+
+std::shared_ptr<const EngineThread::Watched> EngineThread::find(int fd) {
+  const ScopedLock lock{lock_};
+  const auto found = watched_.find(fd);
+  return found == watched_.end() ? nullptr : found->second;
+}
+
+void EngineThread::call(int fd, const Watched& watched) {
+  try {
+    watched.handler();
+  } catch (const std::exception&) {
+    // Out of memory or descriptors. The event is still pending, so try again once there may be some.
+    if (fd != alarm_.get()) {
+      set_muted(fd, true);
+      failed_.push_back(fd);
+    }
+    wake_by(Clock::now() + 10ms);
+  }
+}
+
+void EngineThread::dispatch(int fd) {
+  const auto watched = find(fd);
+  if (watched == nullptr) return;
+  if (watched->needs == Needs::kNothing) return call(fd, *watched);
+  if (put_off_.empty() && control_.try_lock_for(0us)) {
+    const std::lock_guard lock{control_, std::adopt_lock};
+    return call(fd, *watched);
+  }
+  set_muted(fd, true);
+  if (std::ranges::find(put_off_, fd) == put_off_.end()) put_off_.push_back(fd);
+}
+
+void EngineThread::run_put_off() {
+  if ((put_off_.empty() && !control_wanted_) || !control_.try_lock_for(spinning_ ? 0us : 200us)) return;
+  const std::lock_guard lock{control_, std::adopt_lock};
+  if (std::exchange(control_wanted_, false)) call(alarm_.get(), {handlers_.on_control_alarm, Needs::kControl});
+  while (!put_off_.empty()) {
+    const int fd = put_off_.front();
+    put_off_.pop_front();
+    set_muted(fd, false);
+    if (const auto watched = find(fd)) call(fd, *watched);
+  }
+}
+
 // Staying awake pays only on a core that nobody else wants, and being preempted shows that somebody does.
 void EngineThread::sleep_if_crowded() {
-  constexpr std::chrono::milliseconds kCrowdedFor{20};
   rusage usage{};
   getrusage(RUSAGE_THREAD, &usage);
   if (std::exchange(preemptions_, usage.ru_nivcsw) == usage.ru_nivcsw) return;
   awake_until_ = {};
-  crowded_until_ = Clock::now() + kCrowdedFor;
+  crowded_until_ = Clock::now() + 20ms;
+}
+
+// Other engine threads preempt this one for microseconds. A long absence means that a program wants the core.
+void EngineThread::spin() {
+  const Instant now = Clock::now();
+  if (last_spin_ != Instant{} && now - last_spin_ > 1ms) crowded_until_ = now + 20ms;
+  spinning_ = handlers_.on_spin();
+  last_spin_ = spinning_ ? now : Instant{};
+}
+
+int EngineThread::timeout_ms() const {
+  return spinning_ || control_wanted_ || !put_off_.empty() || Clock::now() < awake_until_ ? 0 : -1;
 }
 
 void EngineThread::run() {
   const int poller = poller_.get();
-  std::mutex& control = control_;
-  for (;;) {
+  while (!stopping_) {
     // One event at a time: a handler may close a descriptor that a longer list still names.
     epoll_event event{};
-    const int ready = epoll_wait(poller, &event, 1, Clock::now() < awake_until_ ? 0 : -1);
+    const int ready = epoll_wait(poller, &event, 1, timeout_ms());
     if (ready < 0 && errno != EINTR) return;  // The program closed our descriptors. Peers now see this process as dead.
-    if (ready == 0) sleep_if_crowded();
-    if (ready <= 0) continue;
-    const std::lock_guard awake{control};
+    const std::lock_guard lock{awake};
     try {
-      std::unique_lock lock{lock_};
-      const Handler handler = handlers_.at(event.data.fd);
-      lock.unlock();
-      handler();
-    } catch (const std::exception&) {
-      // Out of memory or descriptors. The event is still pending, so try again once there may be some.
-      std::this_thread::sleep_for(std::chrono::milliseconds{1});
+      if (ready > 0) dispatch(event.data.fd);
+      if (ready == 0 && !spinning_ && Clock::now() < awake_until_) sleep_if_crowded();
+      run_put_off();
+      if (spinning_) spin();
+    } catch (const std::bad_alloc&) {
+      wake_by(Clock::now() + 10ms);
     }
   }
 }

@@ -1,11 +1,10 @@
 #pragma once
 
 #include <linux/futex.h>
-#include <sys/syscall.h>
-#include <unistd.h>
 
 #include <atomic>
-#include <cstddef>
+
+#include "base/system.h"
 
 namespace uroce::shm {
 
@@ -13,18 +12,23 @@ namespace uroce::shm {
 // A mapping outlives its owner, so peers read this before each request, with no system call.
 class Lifeline {
  public:
-  // Called by a thread that lives as long as the process and locks no robust mutex.
-  void hold() {
-    head_ = {{&entry_}, static_cast<long>(offsetof(Lifeline, word_) - offsetof(Lifeline, entry_)), nullptr};
-    entry_.next = &head_.list;
+  // What the kernel follows to find the word. It holds pointers, so it stays in private memory.
+  struct Holder {
+    robust_list_head head;
+    robust_list entry;
+  };
+
+  // By a thread that lasts as long as the device is open, and locks no robust mutex.
+  void hold(Holder& holder) {
+    holder.head = {{&holder.entry}, static_cast<long>(address_of(&word_) - address_of(&holder.entry)), nullptr};
+    holder.entry.next = &holder.head.list;
     word_ = static_cast<uint32_t>(gettid());
-    syscall(SYS_set_robust_list, &head_, sizeof head_);
+    syscall(SYS_set_robust_list, &holder.head, sizeof holder.head);
   }
-  bool alive() const { return (word_.load(std::memory_order_relaxed) & FUTEX_OWNER_DIED) == 0; }
+  // A word that has been scribbled on would never be marked, so that counts as death too.
+  bool is_held_by(pid_t thread) const { return word_.load(std::memory_order_relaxed) == static_cast<uint32_t>(thread); }
 
  private:
-  robust_list_head head_;
-  robust_list entry_;
   std::atomic<uint32_t> word_;
 };
 

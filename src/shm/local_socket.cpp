@@ -44,6 +44,8 @@ class Address {
 
 int new_socket() { return socket(AF_UNIX, SOCK_SEQPACKET | SOCK_NONBLOCK | SOCK_CLOEXEC, 0); }
 
+Fd new_datagram_socket() { return Fd{checked(socket(AF_UNIX, SOCK_DGRAM | SOCK_CLOEXEC, 0), "socket")}; }
+
 ucred credentials_of(const Fd& socket) {
   ucred credentials{0, static_cast<uid_t>(-1), static_cast<gid_t>(-1)};
   socklen_t size = sizeof credentials;
@@ -89,6 +91,18 @@ Fd accept_own_user(const Fd& listener) {
   return is_same_user(socket) ? std::move(socket) : Fd{};
 }
 
+Fd hold_name(std::string_view name) {
+  Fd socket = new_datagram_socket();
+  const Address address{name};
+  checked(bind(socket.get(), address.get(), address.size()), "bind");
+  return socket;
+}
+
+bool is_name_held(std::string_view name) {
+  const Address address{name};
+  return connect(new_datagram_socket().get(), address.get(), address.size()) == 0;
+}
+
 bool is_same_user(const Fd& socket) {
   const uid_t user = credentials_of(socket).uid;
   return user == geteuid() || user == first_user();
@@ -106,10 +120,11 @@ bool send_message(const Fd& socket, std::span<const std::byte> bytes, std::span<
   return syscall(SYS_sendmsg, socket.get(), &message.header, MSG_NOSIGNAL) == std::ssize(bytes);
 }
 
-std::optional<std::vector<Fd>> receive_message(const Fd& socket, std::span<std::byte> bytes) {
+Received receive(const Fd& socket, std::span<std::byte> bytes) {
+  using enum Received::Outcome;
   Message message{bytes.data(), bytes.size()};
   const ssize_t size = recvmsg(socket.get(), &message.header, MSG_CMSG_CLOEXEC);
-  if (size <= 0) return std::nullopt;
+  if (size <= 0) return {size < 0 && errno == EAGAIN ? kNothingYet : kHungUp};
   std::vector<Fd> files;
   if (const cmsghdr* control = CMSG_FIRSTHDR(&message.header); control != nullptr && control->cmsg_type == SCM_RIGHTS) {
     for (size_t offset = 0; CMSG_LEN(offset) < control->cmsg_len; offset += sizeof(int)) {
@@ -118,8 +133,14 @@ std::optional<std::vector<Fd>> receive_message(const Fd& socket, std::span<std::
       files.emplace_back(file);
     }
   }
-  if (size != std::ssize(bytes) || (message.header.msg_flags & (MSG_TRUNC | MSG_CTRUNC)) != 0) return std::nullopt;
-  return files;
+  if (size != std::ssize(bytes) || (message.header.msg_flags & MSG_TRUNC) != 0) return {kHungUp};
+  return {kMessage, std::move(files), (message.header.msg_flags & MSG_CTRUNC) != 0};
+}
+
+std::optional<std::vector<Fd>> receive_message(const Fd& socket, std::span<std::byte> bytes) {
+  Received received = receive(socket, bytes);
+  if (received.outcome != Received::Outcome::kMessage || received.files_lost) return std::nullopt;
+  return std::move(received.files);
 }
 
 bool becomes_readable(const Fd& socket, int milliseconds) { return has_event(socket, POLLIN, milliseconds); }

@@ -22,11 +22,22 @@ Fd dial(std::string_view name) noexcept;
 // Empty if the caller is another user.
 Fd accept_own_user(const Fd& listener);
 
+// A name that only says something by being there. Asking after it needs nothing of its holder.
+Fd hold_name(std::string_view name);
+bool is_name_held(std::string_view name);
+
 bool is_same_user(const Fd& socket);
 // 0 for a process in a PID namespace that we cannot see into.
 pid_t pid_at(const Fd& socket);
 
 bool send_message(const Fd& socket, std::span<const std::byte> bytes, std::span<const int> files = {}) noexcept;
+struct Received {
+  enum class Outcome : uint8_t { kMessage, kNothingYet, kHungUp };  // A message of another size counts as hanging up.
+  Outcome outcome;
+  std::vector<Fd> files;
+  bool files_lost = false;  // For want of descriptors.
+};
+Received receive(const Fd& socket, std::span<std::byte> bytes);
 // Gives the files that came with it. Empty if the other side hung up, or sent a message of another size.
 std::optional<std::vector<Fd>> receive_message(const Fd& socket, std::span<std::byte> bytes);
 

@@ -1,6 +1,6 @@
 #include "shm/rendezvous.h"
 
-#include <sys/socket.h>
+#include <fmt/format.h>
 
 #include <string>
 
@@ -9,14 +9,15 @@ namespace {
 
 // This layout never changes, so that any two builds can tell that they differ.
 struct GreetingBytes {
-  uint64_t build;
-  uint64_t peer_id;
+  uint64_t version;
+  uint64_t process;
 };
+
+std::string multicast_name(PeerId peer_id) { return fmt::format("multicast/{}", index_of(peer_id)); }
 
 }  // namespace
 
 Listener claim_peer_id() {
-  adopt_user();
   const uint64_t start = random_bits() % kPeerIdCount;  // So that a dead process's QP numbers rarely return soon.
   for (size_t tried = 0; tried < kPeerIdCount - 1; ++tried) {
     const size_t peer_id = 1 + (start + tried) % (kPeerIdCount - 1);
@@ -25,32 +26,26 @@ Listener claim_peer_id() {
   throw std::system_error(EBUSY, std::generic_category(), "255 processes of this user already have the device open");
 }
 
-Fd dial(PeerId peer_id) { return dial(std::to_string(index_of(peer_id))); }
+Fd dial(PeerId peer_id) noexcept { return dial(std::to_string(index_of(peer_id))); }
 
-bool send_greeting(const Fd& socket, uint64_t build, PeerId peer_id, std::span<const int> files) {
-  const GreetingBytes greeting{build, index_of(peer_id)};
+bool send_greeting(const Fd& socket, ProcessId process, std::span<const int> files) noexcept {
+  const GreetingBytes greeting{kLayoutVersion, static_cast<uint32_t>(process)};
   return send_message(socket, bytes_of(greeting), files);
 }
 
 std::optional<Greeting> receive_greeting(const Fd& socket) {
   GreetingBytes greeting{};
-  auto files = receive_message(socket, bytes_of(greeting));
-  if (!files) return std::nullopt;
-  return Greeting{greeting.build, static_cast<PeerId>(greeting.peer_id), std::move(*files), pid_at(socket)};
+  Received received = receive(socket, bytes_of(greeting));
+  if (received.outcome != Received::Outcome::kMessage) return std::nullopt;
+  return Greeting{greeting.version, static_cast<ProcessId>(greeting.process), std::move(received.files),
+                  received.files_lost};
 }
 
-void ring(const Fd& socket) noexcept {
-  constexpr char kByte = 0;  // If the socket is full, a ring is pending anyway.
-  send_message(socket, bytes_of(kByte));
+bool send_note(const Fd& socket, const Note& note, std::span<const int> files) noexcept {
+  return send_message(socket, bytes_of(note), files);
 }
 
-bool absorb_rings(const Fd& socket) {
-  char byte = 0;
-  ssize_t size = 0;
-  do {
-    size = recv(socket.get(), &byte, 1, 0);
-  } while (size > 0);
-  return size < 0 && errno == EAGAIN;
-}
+Fd listen_for_multicast(PeerId peer_id) { return hold_name(multicast_name(peer_id)); }
+bool takes_part_in_multicast(PeerId peer_id) { return is_name_held(multicast_name(peer_id)); }
 
 }  // namespace uroce::shm

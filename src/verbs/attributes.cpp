@@ -90,7 +90,7 @@ ibv_device_attr_ex describe_device(const Device& device) {
   return attr;
 }
 
-ibv_port_attr describe_port(const Device& device, uint8_t port, const engine::PortCounters& counters) {
+ibv_port_attr describe_port(const Device& device, uint8_t port, const shm::PortCounters& counters) {
   constexpr uint32_t kWorkingFlags = IBV_PORT_SL_MAP_SUP | IBV_PORT_SYS_IMAGE_GUID_SUP | IBV_PORT_EXTENDED_SPEEDS_SUP |
                                      IBV_PORT_CM_SUP | IBV_PORT_IP_BASED_GIDS;
   constexpr uint32_t kFastestInAByte = 128;

@@ -1,13 +1,14 @@
 // What the query verbs report.
 #pragma once
 
-#include "engine/layout.h"
+#include "engine/opcodes.h"
+#include "shm/layout.h"
 #include "verbs/device.h"
 
 namespace uroce::verbs {
 
 ibv_device_attr_ex describe_device(const Device& device);
-ibv_port_attr describe_port(const Device& device, uint8_t port, const engine::PortCounters& counters);
+ibv_port_attr describe_port(const Device& device, uint8_t port, const shm::PortCounters& counters);
 
 struct LinkRate {
   unsigned lanes;

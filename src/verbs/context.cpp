@@ -25,6 +25,7 @@ Context::Context(Device& device, Fd command, const verbs_context& operations)
   sz = sizeof(verbs_context);
   context.device = &device;
   context.cmd_fd = command_.get();
+  OwnDescriptors::let_children_inherit(context.cmd_fd);
   context.num_comp_vectors = static_cast<int>(profile().num_comp_vectors);
   context.abi_compat = __VERBS_ABI_IS_EXTENDED;  // NOLINT(performance-no-int-to-ptr)
   adopt();
@@ -83,6 +84,7 @@ void Context::close() {
   if (runtime_->audit() != nullptr) objects().report_leaks(is_ours, "the device is being closed");
   objects().destroy_all(is_ours);
   contexts().remove_if(same_file);
+  if (std::ranges::all_of(contexts(), [](const Context& other) { return other.runtime_->inherited(); })) release_runtime();
 }
 
 void check_flags(uint64_t flags, uint64_t known, const char* field) {

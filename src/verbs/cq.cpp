@@ -16,6 +16,16 @@ uint64_t offered_wc_flags(const Profile& profile) {
 
 }  // namespace
 
+std::optional<ibv_cq*> CompChannel::pop() noexcept {
+  std::optional<ibv_cq*> found;
+  events_.take_event([&](engine::CompletionQueue& queue) {
+    Cq& cq = *static_cast<Cq*>(queue.handler());
+    cq.count_event();
+    found = cq.as_public();
+  });
+  return found;
+}
+
 Cq::Cq(Context& context, const ibv_cq_init_attr_ex& attr, const ibv_cq_ex& operations)
     : Object(context),
       ibv_cq_ex(operations),
@@ -26,8 +36,8 @@ Cq::Cq(Context& context, const ibv_cq_init_attr_ex& attr, const ibv_cq_ex& opera
                          : &context.objects().find<Pd>(attr.parent_domain, context)),
       quota_(context.device().usage().cqs, context.profile().max_cq, "max_cq"),
       queue_(context.engine(), cq_capacity(context.profile(), static_cast<int32_t>(attr.cqe)),
-             (attr.wc_flags & kTimestamps) != 0),
-      shard_(runtime_.next_shard()) {
+             (attr.wc_flags & kTimestamps) != 0, channel_ ? &channel_->events() : nullptr, this),
+      shard_(context.engine().shards()) {
   check_flags(attr.comp_mask, IBV_CQ_INIT_ATTR_MASK_FLAGS | IBV_CQ_INIT_ATTR_MASK_PD, "comp_mask");
   check_supported(attr.wc_flags, offered_wc_flags(context.profile()), "wc_flags");
   if ((attr.comp_mask & IBV_CQ_INIT_ATTR_MASK_FLAGS) != 0)
@@ -40,22 +50,17 @@ Cq::Cq(Context& context, const ibv_cq_init_attr_ex& attr, const ibv_cq_ex& opera
   channel = attr.channel;
   cq_context = attr.cq_context;
   handle = id();
-  cqe = static_cast<int>(queue_.context().capacity);
-  queue_.context().handler = this;
-  queue_.context().listener = this;
+  cqe = static_cast<int>(queue_.capacity());
   if (channel_) ++channel_->refcnt;
-  runtime_.completion_queues.insert(&queue_);
   if (inspect::Audit* audit = runtime_.audit()) audit->add_cq(as_public(), attr.cqe);
 }
 
 Cq::~Cq() {
-  runtime_.completion_queues.erase(&queue_);
   if (channel_) --channel_->refcnt;
 }
 
 void Cq::retire() {
-  queue_.context().handler = nullptr;
-  if (channel_) channel_->events().withdraw(completion_debt_);
+  queue_.retire();
   owner().events().withdraw(async_debt_);
 }
 
@@ -63,7 +68,7 @@ void Cq::resize(int entries) {
   check_offered(owner().profile(), OptionalVerb::kResizeCq);
   if (!queue_.resize(cq_capacity(owner().profile(), entries)))
     refuse(rule::kCqSize, "it holds more than {} completions", entries);
-  cqe = static_cast<int>(queue_.context().capacity);
+  cqe = static_cast<int>(queue_.capacity());
 }
 
 void Cq::moderate(const ibv_modify_cq_attr& attr) {
@@ -77,20 +82,16 @@ void Cq::moderate(const ibv_modify_cq_attr& attr) {
   if (count > profile.max_cq_count)
     refuse(rule::kBadArgument, "cq_count is {}, max_cq_count is {}", count, profile.max_cq_count);
   moderation_period_ = std::chrono::microseconds{period};
-  queue_.context().moderation = period == 0 ? 0 : count;
-}
-
-void Cq::raise_events() noexcept {
-  for (uint32_t left = queue_.context().events.exchange(0); left > 0 && channel_; --left)
-    channel_->events().push(as_public(), completion_debt_);
+  queue_.shared().moderation = period == 0 ? 0 : count;
 }
 
 void Cq::handle_events() {
-  raise_events();
   release_held_back_event();
-  look_after_pockets();
-  if (!queue_.context().overflowed || overflow_reported_) return;
-  const Status cause = reject(rule::kCqOverflow, "all {} entries were waiting to be polled", cqe);
+  queue_.look_after_events(false);
+  const uint32_t failure = queue_.shared().failure;
+  if (failure == 0 || has_failed_) return;
+  const Status cause = failure == engine::SharedCq::kOverflowed ? reject(rule::kCqOverflow, "all {} entries were waiting to be polled", cqe)
+                                                                : runtime_.engine().self().garbled("a CQ");
   explain(diag::Origin::created_at(created_at()), cause,
           "IBV_EVENT_CQ_ERR: a completion was lost, and the CQ's QPs have failed");
   fail(cause);
@@ -98,50 +99,33 @@ void Cq::handle_events() {
 
 void Cq::release_held_back_event() {
   const Instant now = Clock::now();
-  if (queue_.context().held_back == 0) {
+  if (queue_.shared().held_back == 0) {
     event_due_ = kNever;
   } else if (event_due_ == kNever) {
     event_due_ = now + moderation_period_;
-    runtime_.remind(queue_.index(), event_due_);
+    runtime_.engine().remind(queue_.address().id, event_due_);
   } else if (event_due_ <= now) {
     event_due_ = kNever;
-    engine::notify(runtime_.engine().self(), queue_.context());
+    queue_.raise_event();
   }
-}
-
-void Cq::look_after_pockets() {
-  using enum engine::CqContext::LongPockets;
-  constexpr std::chrono::milliseconds kLookEvery{10};
-  auto& pockets = queue_.context().long_pockets;
-  auto seen = pockets.load();
-  if (seen == kNone) return;
-  if (const Instant now = Clock::now(); now >= next_look_at_) {
-    if (seen == kSome || !pockets.compare_exchange_strong(seen, kNone)) {
-      pockets = kNoneSinceLastLook;
-      next_look_at_ = now + kLookEvery;
-      runtime_.remind(queue_.index(), next_look_at_);
-    }
-  }
-  queue_.empty_pockets();
 }
 
 bool Cq::overflow_now(Status cause) {
-  if (queue_.context().overflowed.exchange(true)) return false;
+  if (queue_.shared().failure.exchange(engine::SharedCq::kOverflowed) != 0) return false;
   fail(cause);
   return true;
 }
 
 void Cq::fail(Status cause) {
-  overflow_reported_ = true;
+  has_failed_ = true;
   owner().events().push({{.cq = as_public()}, IBV_EVENT_CQ_ERR}, async_debt_);
   owner().objects().for_each<Qp>([&](Qp& qp) { qp.fail_if_using(*this, cause); });
 }
 
-void Cq::recover(std::unordered_set<const engine::RecvWqe*>& completed) {
-  queue_.collect_receives(completed);
-  queue_.empty_pockets();
-  if (!queue_.looks_empty()) engine::notify(runtime_.engine().self(), queue_.context());
-  handle_events();
+void Cq::recover() {
+  queue_.with_receives([](const auto&) {});
+  queue_.look_after_events(true);
+  if (!queue_.looks_empty()) queue_.raise_event();
 }
 
 }  // namespace uroce::verbs

@@ -11,16 +11,22 @@ class CompChannel final : public Object, public ibv_comp_channel {
  public:
   using Public = ibv_comp_channel;
   static constexpr std::string_view kName = "completion channel";
-  explicit CompChannel(Context& context) : Object(context), ibv_comp_channel{&context.context, -1, 0} {
-    fd = events_.descriptor();
+  explicit CompChannel(Context& context) : Object(context), ibv_comp_channel{&context.context, -1, 0}, runtime_(context.runtime()), events_(context.engine()) {
+    fd = descriptor();
   }
-  EventQueue<ibv_cq*>& events() { return events_; }
+  engine::CompletionChannel& events() { return events_; }
+  bool inherited() const { return runtime_.inherited(); }
+
+  int descriptor() const { return events_.counter().descriptor(); }
+  // After a successful read of the descriptor. Empty if the event was withdrawn in between.
+  [[gnu::noinline]] std::optional<ibv_cq*> pop() noexcept;
 
  private:
-  EventQueue<ibv_cq*> events_;
+  Runtime& runtime_;
+  engine::CompletionChannel events_;
 };
 
-class Cq final : public Object, public ibv_cq_ex, public engine::EventHandler, engine::CompletionListener {
+class Cq final : public Object, public ibv_cq_ex, public engine::EventHandler {
  public:
   using Public = ibv_cq;
   static constexpr std::string_view kName = "CQ";
@@ -31,32 +37,33 @@ class Cq final : public Object, public ibv_cq_ex, public engine::EventHandler, e
   static Cq& of(ibv_cq* pointer) { return *static_cast<Cq*>(reinterpret_cast<ibv_cq_ex*>(pointer)); }
 
   engine::CompletionQueue& queue() { return queue_; }
-  engine::Shard shard() const { return shard_; }
+  engine::Shard shard() const { return shard_.shard(); }
   bool inherited() const { return runtime_.inherited(); }
 
   int poll(std::span<ibv_wc> completions, uint64_t* timestamp = nullptr) noexcept {
     idling_.before_poll();
-    runtime_.backlog().drive();
+    runtime_.engine().shards().drive();
+    queue_.serve_rings();
     roce::Wire& wire = runtime_.wire();
     const bool wired = wire.active();
     if (wired && queue_.looks_empty()) wire.drive();
     const int count = queue_.looks_empty() ? 0 : queue_.take(completions, timestamp);
     if (wired) wire.note_poll(count != 0);
-    if (idling_.after_poll(count != 0, wired)) queue_.context().spinning.store(true, std::memory_order_relaxed);
+    idling_.after_poll(count != 0, wired);
     return count;
   }
 
-  // The program is about to sleep, so it will not be reading the sockets.
+  // The program is about to sleep, so it will neither be reading the sockets nor looking after its requests.
   void arm(bool solicited_only) noexcept {
     queue_.arm(solicited_only);
     idling_.note_pause();
+    runtime_.engine().shards().hurry();
     runtime_.wire().take_over();
   }
 
   // It has what the program is spinning for.
   bool is_about_to_be_polled() const {
-    return idling_.is_busy_polled() && queue_.context().spinning.load(std::memory_order_relaxed) &&
-           !queue_.looks_empty();
+    return idling_.is_spinning() && !queue_.looks_empty();
   }
   void note_poller_gone() { idling_.note_pause(); }
 
@@ -70,7 +77,9 @@ class Cq final : public Object, public ibv_cq_ex, public engine::EventHandler, e
 
   void resize(int entries);
   void moderate(const ibv_modify_cq_attr& attr);
-  void recover(std::unordered_set<const engine::RecvWqe*>& completed);
+  // After a producer has died.
+  void recover();
+  void count_event() { completion_debt_.add(); }
 
   // By a fault. False if it has overflowed already.
   bool overflow_now(Status cause);
@@ -81,9 +90,7 @@ class Cq final : public Object, public ibv_cq_ex, public engine::EventHandler, e
   }
 
  private:
-  void raise_events() noexcept override;
   void release_held_back_event();
-  void look_after_pockets();
   void fail(Status cause);
 
   Runtime& runtime_;
@@ -92,14 +99,13 @@ class Cq final : public Object, public ibv_cq_ex, public engine::EventHandler, e
   Quota quota_;
   engine::CompletionQueue queue_;
   Idling idling_;
-  engine::Shard shard_;
+  engine::Shards::Lease shard_;
   Cursor cursor_;
   EventDebt completion_debt_{comp_events_completed};
   EventDebt async_debt_{async_events_completed};
   Duration moderation_period_{};
   Instant event_due_ = kNever;
-  Instant next_look_at_{};
-  bool overflow_reported_ = false;
+  bool has_failed_ = false;
 };
 
 }  // namespace uroce::verbs

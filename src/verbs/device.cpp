@@ -52,6 +52,7 @@ Status Device::check_working() const {
 void Device::start_afresh() {
   usage_ = {};
   unplugged_.reset();
+  times_unplugged_ = {};
   failed_ = false;
 }
 

@@ -45,7 +45,11 @@ class Device : public ibv_device, Immovable {
   std::vector<ibv_event_type> refresh_netdev() { return netdev_ ? netdev_->refresh() : std::vector<ibv_event_type>{}; }
 
   // By faults.
-  void unplug(uint8_t port, bool unplugged) { unplugged_[port] = unplugged; }
+  void unplug(uint8_t port, bool unplugged) {
+    unplugged_[port] = unplugged;
+    times_unplugged_.at(port) += unplugged ? 1 : 0;
+  }
+  uint32_t times_unplugged(uint8_t port) const { return times_unplugged_.at(port); }
   bool is_unplugged(uint8_t port) const { return unplugged_[port]; }
   void fail() { failed_ = true; }
   bool has_failed() const { return failed_; }
@@ -83,6 +87,7 @@ class Device : public ibv_device, Immovable {
   uint8_t index_;
   Usage usage_{};
   std::bitset<256> unplugged_;
+  std::array<uint32_t, 256> times_unplugged_{};
   std::atomic<bool> failed_ = false;
   std::optional<NetdevPort> netdev_;
 };

@@ -21,7 +21,7 @@ DeviceMemory::DeviceMemory(Context& context, const ibv_alloc_dm_attr& attr, cons
       ibv_dm{&context.context, operations.memcpy_to_dm, operations.memcpy_from_dm, IBV_DM_MASK_HANDLE, id()},
       quota_(context.device().usage().device_memory, context.profile().max_dm_size, "max_dm_size",
              checked_length(context.profile(), attr)),
-      memory_(Mapping::anonymous(attr.length)) {}
+      memory_(attr.length) {}
 
 std::span<std::byte> DeviceMemory::bytes(uint64_t offset, size_t length) const {
   if (offset > memory_.size() || length > memory_.size() - offset) {

@@ -1,5 +1,6 @@
 #pragma once
 
+#include "mem/shareable_buffer.h"
 #include "verbs/context.h"
 
 namespace uroce::verbs {
@@ -16,7 +17,7 @@ class DeviceMemory final : public Object, public ibv_dm {
 
  private:
   Quota quota_;
-  Mapping memory_;
+  mem::ShareableBuffer memory_;
 };
 
 }  // namespace uroce::verbs

@@ -8,7 +8,7 @@
 namespace uroce::verbs {
 
 ThreadDomain::ThreadDomain(Context& context, const ibv_td_init_attr& attr)
-    : Object(context), ibv_td{&context.context}, shard_(context.runtime().next_shard()) {
+    : Object(context), ibv_td{&context.context}, shard_(context.engine().shards()) {
   check_offered(context.profile(), OptionalVerb::kAllocTd);
   check_flags(attr.comp_mask, 0, "comp_mask");
 }

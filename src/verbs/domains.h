@@ -11,10 +11,10 @@ class ThreadDomain final : public Object, public ibv_td {
   using Public = ibv_td;
   static constexpr std::string_view kName = "thread domain";
   ThreadDomain(Context& context, const ibv_td_init_attr& attr);
-  engine::Shard shard() const { return shard_; }
+  engine::Shard shard() const { return shard_.shard(); }
 
  private:
-  engine::Shard shard_;
+  engine::Shards::Lease shard_;
 };
 
 class Pd final : public Object, public ibv_pd {

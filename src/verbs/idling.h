@@ -18,16 +18,14 @@ class Idling {
       yield();
   }
 
-  // True at the poll that shows the program to be spinning.
-  bool after_poll(bool found, bool made_system_call) noexcept {
-    const uint32_t before = empty_polls_.load(std::memory_order_relaxed);
-    const uint32_t now = found ? 0 : before + (made_system_call ? kPollsPerSystemCall : 1);
-    empty_polls_.store(now, std::memory_order_relaxed);
-    return before < kSpinning && now >= kSpinning;
+  void after_poll(bool found, bool made_system_call) noexcept {
+    const uint32_t empty_polls = found ? 0 : empty_polls_.load(std::memory_order_relaxed) + (made_system_call ? kPollsPerSystemCall : 1);
+    empty_polls_.store(empty_polls, std::memory_order_relaxed);
+    if (found || empty_polls >= kSpinning) waiting_.store(!found, std::memory_order_relaxed);
   }
 
-  // Whether the program has been seen polling in a tight loop, since its last known pause.
-  bool is_busy_polled() const { return busy_polled_.load(std::memory_order_relaxed); }
+  // Whether the program has been seen polling in a tight loop since its last known pause, and is finding nothing.
+  bool is_spinning() const { return busy_polled_.load(std::memory_order_relaxed) && waiting_.load(std::memory_order_relaxed); }
   void note_pause() noexcept { busy_polled_.store(false, std::memory_order_relaxed); }
 
  private:
@@ -54,6 +52,7 @@ class Idling {
   std::atomic<uint32_t> patience_ = kPatienceAlone;
   std::atomic<Instant> resumed_{};
   std::atomic<bool> busy_polled_ = false;
+  std::atomic<bool> waiting_ = false;
 };
 
 }  // namespace uroce::verbs

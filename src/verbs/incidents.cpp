@@ -18,17 +18,16 @@ bool touches(const Incident& incident, const Device& device) {
 
 bool touches(const Incident& incident, const Qp& qp) {
   const uint32_t order = incident.trigger ? incident.trigger->qp_order : incident.spec->qp_order;
-  return touches(incident, qp.owner().device()) && (order == 0 || order == qp.shared().order) &&
+  return touches(incident, qp.owner().device()) && (order == 0 || order == qp.qp_context().order) &&
          (incident.spec->qpn == 0 || incident.spec->qpn == qp.qp_base.qp_num);
 }
 
 void set_port(Runtime& runtime, Device& device, uint8_t port, bool up) {
   const bool was_up = device.is_up(port);
   device.unplug(port, !up);
-  runtime.engine().shared().ports[device.index()][port].unplugged = !up;
-  if (!up) ++runtime.engine().shared().ports[device.index()][port].times_down;
+  runtime.engine().set_unplugged({device.index(), port}, !up);
   runtime.qp_counters().for_each_qp([&](engine::QpContext& qp) {
-    if (qp.route.from == Endpoint{device.index(), port}) qp.unplugged = !up;
+    if (qp.route.from == Endpoint{device.index(), port} && qp.unplugged.exchange(!up) == up) qp.publish();
   });
   if (device.is_up(port) != was_up)
     Context::raise_port_event(device, port, up ? IBV_EVENT_PORT_ACTIVE : IBV_EVENT_PORT_ERR);
@@ -41,8 +40,8 @@ void fail_device(Runtime& runtime, Device& device, const Status cause) {
   runtime.qp_counters().for_each_qp([&](engine::QpContext& qp) {
     if (qp.route.from.device != device.index() || qp.state == IBV_QPS_RESET) return;
     engine::record_failure(runtime.engine().self(), qp, cause, true);
-    qp.state = IBV_QPS_ERR;
-    runtime.engine().self().signal(engine::Subject::kQp, qp.qpn.index());
+    qp.state.store(IBV_QPS_ERR);
+    runtime.engine().self().signal(qp.id);
   });
   if (runtime.on_device_failure) runtime.on_device_failure(device);
 }
@@ -55,7 +54,7 @@ bool apply(Runtime& runtime, const Incident& incident) {
   if (spec.kind == fault::Kind::kCqOverflow) {
     runtime.objects().for_each<Qp>([&](Qp& qp) {
       if (touches(incident, qp) && qp.send_cq().overflow_now(cause()))
-        victims.push_back(fmt::format("the send CQ of QP #{}", qp.shared().order));
+        victims.push_back(fmt::format("the send CQ of QP #{}", qp.qp_context().order));
     });
   } else if (spec.kind == fault::Kind::kSrqError) {
     runtime.objects().for_each<Srq>([&](Srq& srq) {

@@ -2,13 +2,14 @@
 
 #include "engine/failure.h"
 #include "engine/names.h"
-#include "proto/timers.h"
+#include "engine/retry.h"
 
 namespace uroce::verbs {
 namespace {
 
-// What a loss costs on the wire.
-constexpr std::chrono::milliseconds kResendDelay{4};
+using Action = engine::RetryPolicy::Action;
+
+constexpr Duration kForEver = std::chrono::years{10};
 
 void replace_with(ibv_wc_status status, engine::SendWqe& entry) {
   entry.opcode = engine::kWrDecided;
@@ -27,7 +28,7 @@ void Interceptor::decide(engine::SendWqe& entry, ibv_wc_status status, const fau
   replace_with(status, entry);
   if (is_reliable() && status >= IBV_WC_REM_INV_REQ_ERR && status <= IBV_WC_REM_OP_ERR)
     entry.flags |= engine::kRefusedByPeer;
-  if (status == IBV_WC_FATAL_ERR) context_.engine().self().raise_event(qp_, IBV_EVENT_QP_FATAL);
+  if (status == IBV_WC_FATAL_ERR) engine::raise_event(context_.engine().self(), qp_.shared, qp_.id, IBV_EVENT_QP_FATAL);
 }
 
 // The responder's timer is not known here, so ours stands in.
@@ -41,10 +42,17 @@ Duration Interceptor::force_not_ready(engine::SendWqe& entry, const fault::Occas
   }
   const Duration pause = proto::rnr_delay(qp_.attr.min_rnr_timer);
   const int64_t waits = std::max<int64_t>((fault->time.value_or(pause) + pause - Duration{1}) / pause, 1);
-  const bool gives_up = qp_.attr.rnr_retry != proto::kRetryForever && waits > qp_.attr.rnr_retry;
-  if (gives_up) decide(entry, IBV_WC_RNR_RETRY_EXC_ERR, *fault);
-  queue_.counters().add(diag::Counter::kNotReady, gives_up ? qp_.attr.rnr_retry + 1 : waits);
-  return pause * (gives_up ? qp_.attr.rnr_retry : waits);
+  engine::RetryPolicy retries{qp_.attr, {}};
+  for (int64_t wait = 0; wait < waits && !retries.waits_for_ever_for_receive(); ++wait) {
+    const Instant now = Instant{} + pause * wait;
+    retries.on_timer(now);
+    if (retries.on_not_ready(now, qp_.attr.min_rnr_timer) != Action::kGiveUp) continue;
+    decide(entry, IBV_WC_RNR_RETRY_EXC_ERR, *fault);
+    queue_.counters().add(diag::Counter::kNotReady, wait + 1);
+    return pause * wait;
+  }
+  queue_.counters().add(diag::Counter::kNotReady, waits);
+  return pause * waits;
 }
 
 // For a QP that was connected before the fault came, or whose GID never takes the wire. A message is one packet.
@@ -54,6 +62,8 @@ Duration Interceptor::lose_in_shared_memory(engine::SendWqe& entry, fault::Occas
                                             route.is_local() && !route.needs_raw_frames());
   if (takes_wire || entry.info().is_local()) return {};
   fault::Injector& faults = fault::injector();
+  engine::RetryPolicy retries{qp_.attr, context_.engine().options().early_resend};
+  Instant now{};  // As it would be on the wire, counted from the post.
   for (;; ++occasion.attempt) {
     const fault::Spec* loss = faults.hit(fault::Kind::kDrop, occasion);
     if (loss == nullptr) loss = faults.hit(fault::Kind::kCorrupt, occasion);
@@ -62,15 +72,17 @@ Duration Interceptor::lose_in_shared_memory(engine::SendWqe& entry, fault::Occas
       decide(entry, IBV_WC_SUCCESS, *loss);
       return {};
     }
-    // The wire resends several times within each timeout, so only a lasting loss uses up the retries.
-    if (occasion.attempt == 64 || (loss->rate == 1 && occasion.attempt == qp_.attr.retry_cnt && loss->nth == 0)) {
+    retries.on_sent(now);
+    now = retries.deadline();
+    if (now == kNever) return kForEver;
+    if (retries.on_timer(now) == Action::kGiveUp) {
       decide(entry, IBV_WC_RETRY_EXC_ERR, *loss);
-      return proto::ack_timeout(qp_.attr.timeout) * (qp_.attr.retry_cnt + 1);
+      return now.time_since_epoch();
     }
     queue_.counters().add(diag::Counter::kResent);
   }
   const fault::Spec* delay = faults.hit(fault::Kind::kDelay, occasion);
-  return kResendDelay * occasion.attempt + (delay != nullptr ? delay->time.value_or(Duration{}) : Duration{});
+  return now.time_since_epoch() + (delay != nullptr ? delay->time.value_or(Duration{}) : Duration{});
 }
 
 Duration Interceptor::apply_faults(engine::SendWqe& entry) {
@@ -109,7 +121,7 @@ void Interceptor::release(Instant now) {
     if (audit != nullptr && !flushing && !audit->before_sending(qp_, entry, held_.front().digest))
       replace_with(IBV_WC_LOC_PROT_ERR, entry);
   }
-  if (!held_.empty()) context_.engine().handle_events_by(held_.front().due, engine::Subject::kQp, qp_.qpn.index());
+  if (!held_.empty()) context_.engine().handle_events_by(held_.front().due, qp_.id);
 }
 
 }  // namespace uroce::verbs

@@ -2,7 +2,7 @@
 
 #include <sys/stat.h>
 
-#include "verbs/cq.h"
+#include "mem/copy.h"
 
 namespace uroce::verbs {
 namespace {
@@ -42,21 +42,24 @@ void check_extent(const Profile& profile, uint64_t address, uint64_t length, uin
 mem::Range range_of(const Mr::HostMemory& memory) { return {memory.address, memory.address + memory.length}; }
 
 // Reads the map rather than touching the pages, which would make them resident.
-mem::Areas checked_areas(mem::Range range, bool writable) {
-  mem::Areas areas = mem::areas_touching(range);
+mem::Areas checked_areas(const Context& context, mem::Range range, bool writable) {
+  mem::Areas areas = context.engine().pages().arena() != nullptr ? mem::areas_touching(range) : mem::areas_to_pin(range, writable);
   uint64_t covered = range.begin;
   for (const mem::Area& area : areas) {
     if (area.range.begin > covered || (area.protection & PROT_READ) == 0) break;
     if (writable && (area.protection & PROT_WRITE) == 0)
       refuse(rule::kRegionUnmapped, "the memory at {:#x} is read-only", covered);
     covered = area.range.end;
+    if (const uint64_t end = std::min(covered, range.end); area.file.inode != 0 && !mem::fault_in({end - 1, end}, false))
+      refuse(rule::kRegionUnmapped, "the memory at {:#x} lies past the end of its file, or is a device's", end - 1);
   }
   if (covered < range.end) refuse(rule::kRegionUnmapped, "no readable memory is mapped at {:#x}", covered);
   return areas;
 }
 
 // Gives the areas that a card would pin.
-mem::Areas check(const Profile& profile, const Mr::HostMemory& memory) {
+mem::Areas check(const Context& context, const Mr::HostMemory& memory) {
+  const Profile& profile = context.profile();
   check_access(memory.access);
   const bool whole_address_space =
       is_on_demand(memory) && memory.address == 0 && memory.iova == 0 && memory.length == SIZE_MAX;
@@ -65,33 +68,13 @@ mem::Areas check(const Profile& profile, const Mr::HostMemory& memory) {
     refuse(rule::kOnDemandUnsupported, "this device has no {}on-demand paging", whole_address_space ? "implicit " : "");
   if (whole_address_space) return {};
   check_extent(profile, memory.address, memory.length, memory.iova);
-  return is_on_demand(memory) ? mem::Areas{} : checked_areas(range_of(memory), needs_write(memory.access));
+  return is_on_demand(memory) ? mem::Areas{} : checked_areas(context, range_of(memory), needs_write(memory.access));
 }
 
 }  // namespace
 
-Mr::Pin::Pin(engine::Engine& engine, mem::Range range, const mem::Areas& areas) : engine_(engine) {
-  try {
-    moved_ = engine.pages().share(range, areas);
-    in_files_ = engine.files().share(range, areas);
-    if (published().empty()) return;
-    copy_ = engine.heap().allocate(published().size_bytes());
-  } catch (...) {
-    release();
-    throw;
-  }
-  std::merge(moved_.begin(), moved_.end(), in_files_.begin(), in_files_.end(),
-             reinterpret_cast<mem::Span*>(copy_.get()),
-             [](const mem::Span& a, const mem::Span& b) { return a.range.begin < b.range.begin; });
-}
-
-void Mr::Pin::release() {
-  engine_.files().release(in_files_);
-  engine_.pages().release(moved_);
-}
-
 Mr::Locked::Locked(Runtime& runtime, const HostMemory& memory)
-    : total_(runtime.pinned_bytes),
+    : total_(runtime.inventory().pinned_bytes),
       bytes_(is_on_demand(memory)
                  ? 0
                  : round_up(memory.address + memory.length, page_size()) - round_down(memory.address, page_size())) {
@@ -102,13 +85,6 @@ Mr::Locked::Locked(Runtime& runtime, const HostMemory& memory)
   total_ += bytes_;
 }
 
-uint64_t Mr::shared_bytes() const {
-  uint64_t bytes = 0;
-  for (const mem::Span& span : pin_ ? pin_->published() : std::span<const mem::Span>{})
-    bytes += span.range.end - span.range.begin;
-  return std::min<uint64_t>(bytes, length);
-}
-
 Mr::Mr(Context& context, ibv_pd* domain, engine::KeyKind kind)
     : Object(context),
       ibv_mr{&context.context, domain, nullptr, 0, id(), 0, 0},
@@ -117,12 +93,13 @@ Mr::Mr(Context& context, ibv_pd* domain, engine::KeyKind kind)
       kind_(kind),
       key_(context.engine().keys().reserve(kind, pd_->protection())) {
   lkey = rkey = key_;
+  mem::install_fault_handler();
 }
 
 Mr::~Mr() { owner().engine().keys().release(key_); }
 
 Mr::Mr(Context& context, ibv_pd* domain, const HostMemory& memory) : Mr(context, domain, engine::KeyKind::kRegion) {
-  const mem::Areas areas = check(context.profile(), memory);
+  const mem::Areas areas = check(context, memory);
   locked_ = std::make_unique<Locked>(context.runtime(), memory);
   plain_ = true;
   addr = pointer_to(memory.address);
@@ -173,26 +150,32 @@ Mr::Mr(Context& context, ibv_pd* domain, Null) : Mr(context, domain, engine::Key
 
 void Mr::grant(const HostMemory& memory, std::unique_ptr<Pin> pin) {
   const uint64_t iova = (memory.access & IBV_ACCESS_ZERO_BASED) != 0 ? 0 : memory.iova;
-  owner().engine().keys().grant(
-      key_, {kind_, pd_->protection(), memory.access | engine::kAccessLocalRead, iova, memory.length, memory.address,
-             pin ? pin->published() : std::span<const mem::Span>{}});
+  const bool is_global = owner().profile().atomic_cap() == AtomicCap::kGlobal;
+  owner().engine().keys().grant({.key = key_,
+                                 .pd = pd_->protection(),
+                                 .access = memory.access | engine::kAccessLocalRead,
+                                 .iova = iova,
+                                 .length = memory.length,
+                                 .address = memory.address,
+                                 .spans = pin ? pin->spans() : shm::Offset::kNone,
+                                 .span_count = pin ? pin->span_count() : 0,
+                                 .kind = kind_,
+                                 .needs_cpu_atomics = is_global || is_on_demand(memory) || (pin && pin->is_shared())});
   length = memory.length;
   memory_ = memory;
   pin_ = std::move(pin);
 }
 
-void Mr::withdraw() {
+void Mr::withdraw(std::string_view call) {
   if (const uint32_t windows = owner().engine().keys().withdraw(key_); windows != 0)
     refuse(rule::kObjectInUse, "{} windows are bound to this region", windows);
-  owner().engine().quiesce();
-  if (!owner().engine().shared().keys[engine::key_index(key_)].pocketed.exchange(false)) return;
-  for (engine::CompletionQueue* queue : owner().runtime().completion_queues) queue->empty_pockets();
+  owner().engine().synchronize(engine::Scope::of_key(key_), call);
 }
 
 void Mr::retire() {
   if (inspect::Audit* audit = owner().runtime().audit(); audit != nullptr && !owner().is_closed())
     audit->on_deregistration(key_);
-  withdraw();
+  withdraw("ibv_dereg_mr");
 }
 
 void Mr::reregister(int flags, ibv_pd* domain, const HostMemory& wanted) {
@@ -203,11 +186,11 @@ void Mr::reregister(int flags, ibv_pd* domain, const HostMemory& wanted) {
   memory.access = (flags & IBV_REREG_MR_CHANGE_ACCESS) != 0 ? wanted.access : memory_.access;
   const bool moves = (flags & IBV_REREG_MR_CHANGE_PD) != 0;
   Use new_pd{moves ? &owner().objects().find<Pd>(domain, owner()) : pd_.get()};
-  const mem::Areas areas = check(owner().profile(), memory);
+  const mem::Areas areas = check(owner(), memory);
   auto locked =
       (flags & IBV_REREG_MR_CHANGE_TRANSLATION) != 0 ? std::make_unique<Locked>(owner().runtime(), memory) : nullptr;
   auto pin = std::make_unique<Pin>(owner().engine(), range_of(memory), areas);
-  withdraw();
+  withdraw("ibv_rereg_mr");
   if (locked) locked_ = std::move(locked);
   pd_ = std::move(new_pd);
   if (moves) pd = domain;
@@ -222,16 +205,16 @@ void advise(Context& context, const Pd& pd, ibv_advise_mr_advice advice, uint32_
     refuse(rule::kUnsupported, "the advice is {}", static_cast<unsigned>(advice));
   check_flags(flags, IBV_ADVISE_MR_FLAG_FLUSH, "flags");
   const bool writing = advice == IBV_ADVISE_MR_ADVICE_PREFETCH_WRITE;
-  engine::SharedMemory& shared = context.engine().shared();
+  engine::KeyCache keys;
   for (const ibv_sge& sge : sges) {
     const uint32_t rights = engine::kAccessLocalRead | IBV_ACCESS_ON_DEMAND | (writing ? IBV_ACCESS_LOCAL_WRITE : 0);
     const engine::Mkey* key =
-        engine::look_up(shared, {sge.lkey, rights, pd.protection(), QueueNumber{0}, sge.addr, sge.length});
+        keys.look_up(context.engine().self(), {sge.lkey, rights, pd.protection(), QpId::kNone, sge.addr, sge.length});
     if (key == nullptr)
       refuse(rule::kAdviceRange, "lkey {:#x} does not cover {} bytes at {:#x} with those rights", sge.lkey, sge.length,
              sge.addr);
     if (advice == IBV_ADVISE_MR_ADVICE_PREFETCH_NO_FAULT) continue;
-    const uint64_t address = engine::place_of(shared, *key, sge.addr, sge.length).address;
+    const uint64_t address = engine::address_at(*key, sge.addr);
     // Without the flag it is a hint, and a hint cannot fail.
     if (!mem::fault_in({address, address + sge.length}, writing) && flags != 0)
       refuse(rule::kAdviceRange, "{:#x} is not mapped", sge.addr);

@@ -3,6 +3,7 @@
 
 #include "verbs/device_memory.h"
 #include "verbs/domains.h"
+#include "verbs/pin.h"
 
 namespace uroce::verbs {
 
@@ -39,32 +40,13 @@ class Mr final : public Object, public ibv_mr {
   ~Mr() override;
 
   PdId protection() const { return pd_->protection(); }
-  uint64_t shared_bytes() const;
+  uint64_t shared_bytes() const { return pin_ ? std::min<uint64_t>(pin_->mappable_bytes(), length) : 0; }
 
   void retire() override;
   // Keeps the keys. If it is refused, nothing has changed.
   void reregister(int flags, ibv_pd* domain, const HostMemory& wanted);
 
  private:
-  // The region's hold on its shared pages, with their list where peers can read it.
-  class Pin : uroce::Immovable {
-   public:
-    Pin(engine::Engine& engine, mem::Range range, const mem::Areas& areas);
-    Pin(engine::Engine& engine, mem::Range range) : Pin(engine, range, mem::areas_touching(range)) {}
-    ~Pin() { release(); }
-    std::span<const mem::Span> published() const {
-      return {reinterpret_cast<const mem::Span*>(copy_.get()), moved_.size() + in_files_.size()};
-    }
-
-   private:
-    void release();
-
-    engine::Engine& engine_;
-    std::vector<mem::Span> moved_;
-    std::vector<mem::Span> in_files_;
-    engine::Heap::Block copy_;
-  };
-
   // What a card would pin, held against --memlock.
   class Locked : uroce::Immovable {
    public:
@@ -78,7 +60,7 @@ class Mr final : public Object, public ibv_mr {
 
   Mr(Context& context, ibv_pd* domain, engine::KeyKind kind);
   void grant(const HostMemory& memory, std::unique_ptr<Pin> pin);
-  void withdraw();
+  void withdraw(std::string_view call);
 
   Use<Pd> pd_;
   Quota quota_;

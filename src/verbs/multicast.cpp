@@ -3,84 +3,74 @@
 #include <set>
 
 #include "engine/loopback.h"
+#include "engine/multicast.h"
 #include "verbs/context.h"
 
 namespace uroce::verbs {
 namespace {
 
-size_t first_missing(const std::set<size_t>& taken) {
-  size_t index = 0;
-  while (taken.contains(index)) ++index;
-  return index;
-}
-
-void check_room(size_t used, const char* name, uint32_t limit, size_t ceiling) {
+void check_room(size_t used, const char* name, uint32_t limit) {
   if (used >= limit) refuse(rule::kMulticastLimit, "{} is {}", name, limit);
-  if (used >= ceiling) refuse(rule::kMulticastLimit, "{} is {}, but uroce's own ceiling is {}", name, limit, ceiling);
 }
 
 }  // namespace
 
-void MulticastGroups::attach(const Context& context, QueueNumber qp, const proto::Gid& gid) {
+void MulticastGroups::attach(const Context& context, QpId qp, const proto::Gid& gid) {
   const Profile& profile = context.profile();
   if (profile.max_mcast_grp == 0) refuse(rule::kUnsupported, "max_mcast_grp is 0 on this device");
   if (!gid.is_multicast()) refuse(rule::kMulticastGroup, "{} is not a multicast GID", gid.text());
+  engine_.take_part_in_multicast();
 
-  const uint8_t device = context.device().index();
-  std::set<size_t> all_groups;
-  std::set<size_t> device_groups;
-  std::set<size_t> members;
-  std::optional<size_t> group;
+  std::set<std::array<uint8_t, 16>> groups;
+  size_t members = 0;
   size_t attached = 0;
   for (const Attachment& other : attachments_) {
-    all_groups.insert(other.group);
-    if (other.device != device) continue;
-    device_groups.insert(other.group);
+    if (device_of(other.qp) != device_of(qp)) continue;
+    if (other.qp == qp && other.gid == gid) return;  // Attaching twice delivers once.
+    groups.insert(other.gid.bytes);
+    members += other.gid == gid ? 1 : 0;
     ++attached;
-    if (other.gid != gid) continue;
-    if (other.qp == qp) return;  // Attaching twice delivers once.
-    group = other.group;
-    members.insert(other.member);
   }
-  if (!group) check_room(device_groups.size(), "max_mcast_grp", profile.max_mcast_grp, kMulticastGroupCeiling);
-  check_room(members.size(), "max_mcast_qp_attach", profile.max_mcast_qp_attach, kMulticastAttachCeiling);
-  check_room(attached, "max_total_mcast_qp_attach", profile.max_total_mcast_qp_attach, SIZE_MAX);
+  if (members == 0) check_room(groups.size(), "max_mcast_grp", profile.max_mcast_grp);
+  check_room(members, "max_mcast_qp_attach", profile.max_mcast_qp_attach);
+  check_room(attached, "max_total_mcast_qp_attach", profile.max_total_mcast_qp_attach);
 
-  if (device == engine::kNetdevPort.device) wire_.join(gid, context.device().ip_addresses(engine::kNetdevPort.port));
-  const Attachment& added = attachments_.emplace_back(
-      Attachment{qp, gid, context.file(), device, group.value_or(first_missing(all_groups)), first_missing(members)});
-  engine::SharedMemory& shared = engine_.shared();
-  engine::MulticastGroup& entry = shared.groups.at(added.group);
-  if (!group) entry.gid = gid;
-  entry.members.at(added.member) = qp;
-  shared.groups_in_use = std::max<uint32_t>(shared.groups_in_use, added.group + 1);
+  if (free_members_.empty()) free_members_.push_back(attachments_.size());
+  shm::MulticastMember& member = engine_.multicast_member(free_members_.back());
+  if (device_of(qp) == engine::kNetdevPort.device) wire_.join(gid, context.device().ip_addresses(engine::kNetdevPort.port));
+  attachments_.push_back({qp, gid, context.file(), free_members_.back()});
+  free_members_.pop_back();
+  member.group_hash = engine::group_hash(gid);
+  member.attachment.write({gid.bytes, qp});
+  engine_.header().multicast_members = attachments_.size() + free_members_.size();
 }
 
-void MulticastGroups::remove(const Attachment& attachment) {
-  auto& members = engine_.shared().groups.at(attachment.group).members;
-  members.at(attachment.member) = QueueNumber{0};
-  const bool empty = std::ranges::all_of(members, [](QueueNumber member) { return member.raw() == 0; });
-  if (empty && attachment.device == engine::kNetdevPort.device) wire_.leave(attachment.gid);
-  engine_.quiesce();
+void MulticastGroups::remove(Attachment attachment) {
+  engine_.multicast_member(attachment.member).attachment.clear();
+  free_members_.push_back(attachment.member);
+  std::erase_if(attachments_, [&](const Attachment& other) { return other.member == attachment.member; });
+  const auto is_on_netdev = [&](const Attachment& other) {
+    return other.gid == attachment.gid && device_of(other.qp) == engine::kNetdevPort.device;
+  };
+  if (is_on_netdev(attachment) && std::ranges::none_of(attachments_, is_on_netdev)) wire_.leave(attachment.gid);
 }
 
-void MulticastGroups::detach(QueueNumber qp, const proto::Gid& gid) {
+void MulticastGroups::detach(QpId qp, const proto::Gid& gid) {
   const auto found =
       std::ranges::find_if(attachments_, [&](const Attachment& other) { return other.qp == qp && other.gid == gid; });
   if (found == attachments_.end())
-    refuse(rule::kMulticastGroup, "QP {:#x} is not attached to {}", qp.raw(), gid.text());
+    refuse(rule::kMulticastGroup, "QP {:#x} is not attached to {}", qpn_of(qp).raw(), gid.text());
   remove(*found);
-  attachments_.erase(found);
+  engine_.synchronize(engine::Scope::of_qp(qp), "ibv_detach_mcast");
 }
 
 void MulticastGroups::detach_all(mem::FileId file) {
-  std::erase_if(attachments_, [&](const Attachment& attachment) {
+  for (const Attachment& attachment : std::vector{attachments_}) {
     if (attachment.file == file) remove(attachment);
-    return attachment.file == file;
-  });
+  }
 }
 
-bool MulticastGroups::is_attached(QueueNumber qp) const {
+bool MulticastGroups::is_attached(QpId qp) const {
   return std::ranges::find(attachments_, qp, &Attachment::qp) != attachments_.end();
 }
 

@@ -13,26 +13,26 @@ class MulticastGroups : Immovable {
  public:
   MulticastGroups(engine::Engine& engine, roce::Wire& wire) : engine_(engine), wire_(wire) {}
 
-  void attach(const Context& context, QueueNumber qp, const proto::Gid& gid);
-  void detach(QueueNumber qp, const proto::Gid& gid);
+  // These two may let go of the control lock.
+  void attach(const Context& context, QpId qp, const proto::Gid& gid);
+  void detach(QpId qp, const proto::Gid& gid);
   void detach_all(mem::FileId file);
-  bool is_attached(QueueNumber qp) const;
+  bool is_attached(QpId qp) const;
 
  private:
   struct Attachment {
-    QueueNumber qp;
+    QpId qp;
     proto::Gid gid;
     mem::FileId file;
-    uint8_t device;
-    size_t group;
-    size_t member;
+    uint32_t member;  // Its place in the shared table.
   };
 
-  void remove(const Attachment& attachment);
+  void remove(Attachment attachment);
 
   engine::Engine& engine_;
   roce::Wire& wire_;
   std::vector<Attachment> attachments_;
+  std::vector<uint32_t> free_members_;
 };
 
 }  // namespace uroce::verbs

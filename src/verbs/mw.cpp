@@ -16,7 +16,7 @@ Mw::Mw(Context& context, ibv_pd* domain, ibv_mw_type window_type)
 void Mw::retire() {
   engine::Engine& engine = owner().engine();
   engine.keys().withdraw(first_key_);
-  engine.quiesce();
+  engine.synchronize(engine::Scope::of_key(first_key_), "ibv_dealloc_mw");
   engine.keys().release(first_key_);
 }
 

@@ -35,8 +35,8 @@ std::vector<ibv_event_type> NetdevPort::refresh() {
     }
   }
   const auto before = table_;
-  for (auto& peer_id : table_) {
-    if (peer_id && std::ranges::find(wanted, *peer_id) == wanted.end()) peer_id.reset();
+  for (auto& entry : table_) {
+    if (entry && std::ranges::find(wanted, *entry) == wanted.end()) entry.reset();
   }
   for (const GidEntry& entry : wanted) place(entry);
 

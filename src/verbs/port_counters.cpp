@@ -21,8 +21,8 @@ std::map<std::string, uint64_t> own_port_counters(Runtime* runtime, Endpoint por
   if (runtime != nullptr) {
     traffic.add(runtime->qp_counters().by_port()[{port.device, port.port}]);
     if (port == engine::kNetdevPort) wire.add(runtime->wire().counters());
-    times_down = runtime->engine().shared().ports.at(port.device)[port.port].times_down;
-    bad_pkeys = runtime->engine().shared().ports.at(port.device)[port.port].bad_pkeys;
+    times_down = port.device < devices().size() ? devices()[port.device].times_unplugged(port.port) : 0;
+    bad_pkeys = runtime->engine().header().ports.at(port.device)[port.port].bad_pkeys;
   }
   return {{"port_xmit_data", (traffic.of(kBytesSent) + traffic.of(kBytesServed)) / 4},
           {"port_rcv_data", (traffic.of(kBytesReceived) + traffic.of(kBytesFetched)) / 4},
@@ -50,7 +50,7 @@ Words port_counter_names() {
 
 std::map<std::string, uint64_t> port_counters(Endpoint port) {
   std::map<std::string, uint64_t> totals = own_port_counters(nullptr, port);
-  const ControlReleased for_our_own_answer;
+  const ControlReleased for_our_own_answer{control_mutex()};
   for (const auto& [pid, text] : admin::ask_all(fmt::format("port {} {}", port.device, port.port))) {
     const Json counters = Json::parse(text.value_or(""), nullptr, false);
     for (auto& [name, total] : totals) total += counters.is_object() ? counters.value(name, uint64_t{0}) : 0;

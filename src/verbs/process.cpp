@@ -8,6 +8,7 @@
 
 #include "diag/report_memory.h"
 #include "inspect/fault/injector.h"
+#include "mem/shareable_buffer.h"
 #include "verbs/qp.h"
 
 namespace uroce::verbs {
@@ -20,77 +21,107 @@ struct Configuration {
 
 // Nothing here is ever destroyed: the program's threads and ours may still be running during exit.
 // The mutex must not be on the heap, whose pages may be moved while the engine thread waits for it.
-constinit std::mutex control;
+constinit ControlMutex control;
 constinit std::atomic<Configuration*> configuration = nullptr;
+constinit std::atomic<Inventory*> current_inventory = nullptr;
 constinit std::atomic<Runtime*> current = nullptr;
-constinit std::array<int, 2> fork_pipe{-1, -1};
+constinit std::atomic<uint32_t> runtime_uses = 0;
+constinit std::atomic<bool> main_thread_has_left = false;
+constinit pthread_key_t main_thread_key{};
 
+struct ForkState {
+  bool is_locked;
+  std::array<int, 2> pipe;
+};
+constinit thread_local ForkState forking{};
+
+// The lock spares the child a half-made change. Its holder may be waiting for a lock that another of the program's
+// fork handlers has taken, so we do not wait for long.
 void before_fork() {
-  control.lock();
-  Runtime* runtime = current;
-  if (runtime != nullptr) runtime->engine().lock_shards();
-  fault::injector().lock();
-  if (runtime == nullptr) return;
-  if (!runtime->engine().pages().any_shared() || pipe2(fork_pipe.data(), O_CLOEXEC) != 0) fork_pipe = {-1, -1};
+  forking = {configuration != nullptr && !control.is_mine() && control.try_lock_for(std::chrono::milliseconds{200}), {-1, -1}};
+  const RuntimeUse use;
+  if (Runtime* running = current; running != nullptr && running->engine().pages().any_shared() && pipe2(forking.pipe.data(), O_CLOEXEC) != 0)
+    forking.pipe = {-1, -1};
 }
 
-// The parent waits until the child has its copy of the shared pages, or the child would see later stores.
+// The parent waits until the child has its copy of any moved pages, or the child would see later stores.
 void after_fork_in_parent() {
   const int saved_errno = errno;
-  fault::injector().unlock();
-  if (Runtime* runtime = current) {
-    const Fd done{fork_pipe[0]};
-    if (done) syscall(SYS_close, fork_pipe[1]);
+  if (const Fd done{forking.pipe[0]}; done) {
+    syscall(SYS_close, forking.pipe[1]);
     char byte = 0;
-    while (done && syscall(SYS_read, done.get(), &byte, 1) < 0 && errno == EINTR) {
+    while (syscall(SYS_read, done.get(), &byte, 1) < 0 && errno == EINTR) {
     }
-    runtime->engine().unlock_shards();
   }
-  control.unlock();
+  if (forking.is_locked) control.unlock();
   errno = saved_errno;
 }
 
+// Other threads may have held any lock, so nothing of the parent's is destroyed: it is only let go of.
 void after_fork_in_child() {
-  OwnDescriptors::clear();
-  fault::injector().restart();
-  fault::injector().unlock();
-  if (Runtime* runtime = current.exchange(nullptr)) {
-    const Fd unused{fork_pipe[0]};
-    const Fd done{fork_pipe[1]};
-    runtime->disinherit();
+  const int saved_errno = errno;
+  forget_thread_id();
+  pthread_setspecific(main_thread_key, &main_thread_key);
+  main_thread_has_left = false;
+  runtime_uses = 0;
+  if (Runtime* parents = current.exchange(nullptr)) {
+    parents->disinherit();
+    parents->engine().pages().make_all_private();
+  }
+  for (const int end : forking.pipe) const Fd closed{end};
+  if (configuration != nullptr) {
+    mem::ShareableBuffer::make_all_private();
+    mem::set_own_memory_file(-1);
+    OwnDescriptors::close_parents();
+    std::construct_at(&progress::awake_mutex());
+    current_inventory = nullptr;
+    fault::injector().restart();
     for (Device& device : configuration.load()->devices) device.start_afresh();
   }
-  control.unlock();
+  if (forking.is_locked || !control.is_mine()) std::construct_at(&control);
+  errno = saved_errno;
+}
+
+// From then on, the process ends with its last thread, and the engine thread must not count.
+void on_main_thread_exit(void* /*mark*/) {
+  main_thread_has_left = true;
+  const RuntimeUse use;
+  if (Runtime* running = current) running->engine().progress().end_with_last_thread();
+}
+
+// Before the program registers its own fork handlers, so that those can call verbs.
+[[gnu::constructor]] void join_process() {
+  pthread_atfork(before_fork, after_fork_in_parent, after_fork_in_child);
+  if (pthread_key_create(&main_thread_key, on_main_thread_exit) == 0) pthread_setspecific(main_thread_key, &main_thread_key);
 }
 
 // At exit this very thread may be holding the lock, in a signal handler.
 template <class Work>
 void if_lock_comes(Work work) {
-  Runtime* runtime = current;
-  if (runtime == nullptr || runtime->engine().shared().pid != getpid()) return;
-  for (const Instant deadline = Clock::now() + std::chrono::milliseconds{100}; !control.try_lock(); sched_yield()) {
-    if (Clock::now() > deadline) return;
-  }
+  if (current_inventory == nullptr || control.is_mine() || !control.try_lock_for(std::chrono::milliseconds{100})) return;
   const std::lock_guard lock{control, std::adopt_lock};
-  work(*runtime);
+  work(*current_inventory);
 }
 
 // A peer that lost our last ACK sends its request again, and fails if nobody is left to answer.
-void linger() {
-  if (fault::hooks_enabled())
-    if_lock_comes([](Runtime& running) { running.objects().for_each<Qp>([](Qp& qp) { qp.catch_up(); }); });
-  Runtime* runtime = current;
-  if (runtime == nullptr || !runtime->wire().active()) return;
-  std::this_thread::sleep_for(runtime->wire().time_to_linger());
+void linger(Runtime& running) {
+  if (running.wire().active()) std::this_thread::sleep_for(running.wire().time_to_linger());
+}
+
+void before_exit() {
+  if (fault::hooks_enabled()) if_lock_comes([](Inventory& made) { made.objects.for_each<Qp>([](Qp& qp) { qp.catch_up(); }); });
+  const RuntimeUse use;
+  if (Runtime* running = current) linger(*running);
 }
 
 // Later than atexit handlers, so that the program's static objects have had their turn to clean up.
 [[gnu::destructor]] void take_stock() {
   if (configuration == nullptr || (!fault::hooks_enabled() && diag::report_memory() == nullptr)) return;
-  if_lock_comes([](Runtime& runtime) {
-    runtime.qp_counters().read_all();
-    if (runtime.audit() != nullptr)
-      runtime.objects().report_leaks([](const Object&) { return true; }, "the program is exiting");
+  if_lock_comes([](Inventory& made) {
+    if (made.wire_counters == nullptr) return;  // No device was ever opened.
+    made.qp_counters.read_all();
+    if (configuration.load()->settings.strict)
+      made.objects.report_leaks([](const Object&) { return true; }, "the program is exiting");
     for (const auto& [text, fired] : fault::injector().times_fired()) {
       if (fired == 0 && diag::report_memory() == nullptr) diag::warn_of_idle_fault(text);
     }
@@ -121,8 +152,7 @@ Configuration& configured() {
     for (size_t index = 0; index < fresh->settings.device_names.size(); ++index)
       fresh->devices.emplace_back(index, fresh->settings);
     join_launcher(fresh->settings);
-    std::atexit(linger);
-    pthread_atfork(before_fork, after_fork_in_parent, after_fork_in_child);
+    std::atexit(before_exit);
     configuration = fresh.release();
     return *configuration;
   } catch (const SettingError& error) {
@@ -142,14 +172,30 @@ ControlLock::~ControlLock() {
   pthread_setcancelstate(cancel_state_, nullptr);
 }
 
-ControlReleased::ControlReleased() { control.unlock(); }
-ControlReleased::~ControlReleased() { control.lock(); }
+ControlMutex& control_mutex() { return control; }
+
+RuntimeUse::RuntimeUse() noexcept { ++runtime_uses; }
+RuntimeUse::~RuntimeUse() { --runtime_uses; }
 
 std::deque<Device>& devices() { return configured().devices; }
 
+Inventory& inventory() {
+  if (current_inventory == nullptr) current_inventory = new Inventory;
+  return *current_inventory;
+}
+
 Runtime& runtime() {
-  if (current == nullptr) current = new Runtime{control, configured().settings};
+  if (current != nullptr) return *current;
+  current = new Runtime{control, configured().settings, inventory()};
+  if (main_thread_has_left) current.load()->engine().progress().end_with_last_thread();
   return *current;
+}
+
+void release_runtime() {
+  if (current == nullptr || current.load()->is_needed()) return;
+  linger(*current);
+  const std::unique_ptr<Runtime> released{current.exchange(nullptr)};
+  for (Backoff backoff; runtime_uses != 0;) backoff.pause();
 }
 
 int error_of(const Rule& rule) noexcept {
@@ -161,8 +207,16 @@ int error_of(const Rule& rule) noexcept {
 bool is_configured() noexcept { return configuration != nullptr; }
 
 void before_abrupt_exit() noexcept {
-  if (Runtime* running = current) running->wire().send_last_acks();
-  if (diag::report_memory() != nullptr) if_lock_comes([](Runtime& running) { running.qp_counters().read_all(); });
+  const RuntimeUse use;
+  Runtime* running = current;
+  if (running == nullptr || running->engine().self().identity().pid != getpid()) return;
+  running->wire().send_last_acks();
+  if (diag::report_memory() != nullptr) if_lock_comes([](Inventory& made) { made.qp_counters.read_all(); });
+}
+
+inspect::Quarantine* quarantine() noexcept {
+  Inventory* made = current_inventory;
+  return made != nullptr && configuration.load()->settings.strict ? &made->quarantine : nullptr;
 }
 
 Runtime* current_runtime() noexcept { return current; }

@@ -31,8 +31,7 @@ uint64_t offered_send_ops(const Profile& profile, ibv_qp_type type) {
   return flags;
 }
 
-engine::Shard shard_for(ibv_qp_type type, const Pd& pd, const Cq& send_cq) {
-  if (type == IBV_QPT_UD) return roce::kWireShard;
+engine::Shard shard_for(const Pd& pd, const Cq& send_cq) {
   return pd.thread_domain() != nullptr ? pd.thread_domain()->shard() : send_cq.shard();
 }
 
@@ -66,10 +65,9 @@ Qp::Qp(Context& context, ibv_qp_init_attr_ex& attr, const ExtendedQp& operations
       cap_(qp_capacity(context.profile(), attr)),
       signal_all_(attr.sq_sig_all != 0),
       refuses_receives_in_error_(!context.profile().ignores(rule::kRecvInError)),
-
       entry_(context, attr.qp_type),
-      shared_(entry_.shared()),
-      sender_(context, entry_, *send_cq_.get(), shard_for(attr.qp_type, *pd_.get(), *send_cq_.get()),
+      qp_(entry_.context()),
+      sender_(context, entry_, *send_cq_.get(), shard_for(*pd_.get(), *send_cq_.get()),
               with_capacity(attr, cap_.usable)) {
   if (srq_ && srq_->is_xrc()) refuse(rule::kBadArgument, "an XRC SRQ cannot be attached to a QP");
   if ((attr.comp_mask & IBV_QP_INIT_ATTR_SEND_OPS_FLAGS) != 0) {
@@ -78,36 +76,41 @@ Qp::Qp(Context& context, ibv_qp_init_attr_ex& attr, const ExtendedQp& operations
     batch_ = std::make_unique<Batch>(attr.send_ops_flags);
   }
   engine::Engine& engine = context.engine();
-  shared_.pd = pd_->protection();
+  qp_.pd = pd_->protection();
   if (srq_) {
-    shared_.inbox = srq_->inbox();
+    qp_.inbox = srq_->inbox();
+    qp_.receives = &srq_->queue();
   } else if (recv_cq_) {
-    receives_.emplace(engine.self(), engine.heap(), shared_.receives, engine::ReceiveQueue::Order::kAsPosted,
-                      cap_.usable.max_recv_wr, cap_.usable.max_recv_sge);
-    shared_.inbox = {engine.shared().offset_of(&shared_.receives), shared_.pd, 0, 0};
+    qp_.receives = &receives_.emplace(engine.self(), engine.heap(), engine::ReceiveQueue::Order::kAsPosted,
+                                      cap_.usable.max_recv_wr, cap_.usable.max_recv_sge);
+    qp_.inbox = {receives_->list_offset(), qp_.pd};
   }
-  if (recv_cq_) shared_.inbox.cq = recv_cq_->queue().index();
+  if (recv_cq_) {
+    qp_.recv_cq = &recv_cq_->queue();
+    qp_.inbox.cq = qp_.recv_cq->address();
+  }
+  inbox_.resolve(engine.self(), qp_.inbox);
   entry_.publish(*this);
 
   if (cap_.reported.max_inline_data < attr.cap.max_inline_data) {
     explain(reject(rule::kInlineNotGranted, "cap.max_inline_data was {}, and {} was written back",
                    attr.cap.max_inline_data, cap_.reported.max_inline_data),
-            "QP {:#x} was granted less than was asked", entry_.number().raw());
+            "QP {:#x} was granted less than was asked", qp_.qpn.raw());
   }
   const ibv_qp_cap asked = std::exchange(attr.cap, cap_.reported);
   qp_base.pd = attr.pd;
   qp_base.send_cq = attr.send_cq;
   qp_base.recv_cq = attr.recv_cq;
   qp_base.srq = attr.srq;
-  qp_base.qp_num = entry_.number().raw();
-  if (inspect::Audit* audit = runtime_.audit()) audit->add_qp(&qp_base, asked);
+  qp_base.qp_num = qp_.qpn.raw();
+  if (inspect::Audit* audit = runtime_.audit()) audit->add_qp(&qp_base, qp_, asked);
 }
 
 Status Qp::post_receives(ibv_recv_wr*& wr) noexcept {
   if (!receives_) [[unlikely]]
     return reject(rule::kRecvQueueAbsent, "QP {:#x} has no receive queue of its own", qp_base.qp_num);
   std::unique_lock lock{receives_->lock()};
-  const ibv_qp_state state = shared_.state.load(std::memory_order_relaxed);
+  const ibv_qp_state state = qp_.state;
   if (state == IBV_QPS_RESET) [[unlikely]]
     return reject(rule::kRecvState, "QP {:#x} is in RESET", qp_base.qp_num);
   if (state == IBV_QPS_ERR && refuses_receives_in_error_) [[unlikely]]
@@ -121,34 +124,34 @@ Status Qp::post_receives(ibv_recv_wr*& wr) noexcept {
 
 void Qp::modify(const ibv_qp_attr& attr, int mask) {
   catch_up();
-  const QpChange change{owner(), shared_, attr, mask};
+  const QpChange change{owner(), qp_, attr, mask};
   {
-    const std::lock_guard lock{sender_.lock()};
+    const ScopedLock lock{sender_.lock()};
     engine::Transport& transport = sender_.transport();
     if (change.from() == IBV_QPS_SQD && change.to() != IBV_QPS_ERR && change.to() != IBV_QPS_RESET &&
         transport.under_way()) {
       refuse(rule::kQpTransition, "QP {:#x} has not finished draining", qp_base.qp_num);
     }
-    change.apply();
+    change.apply(qp_);
     if (change.has(IBV_QP_SQ_PSN)) transport.start_at(Psn{attr.sq_psn});
-    if (change.from() == IBV_QPS_RTS && change.to() == IBV_QPS_SQD && shared_.attr.en_sqd_async_notify != 0 &&
+    if (change.from() == IBV_QPS_RTS && change.to() == IBV_QPS_SQD && qp_.attr.en_sqd_async_notify != 0 &&
         !transport.under_way()) {
       raise(1U << IBV_EVENT_SQ_DRAINED);
     }
     transport.run();
   }
   qp_base.state = change.to();
-  if (change.to() == IBV_QPS_ERR || change.to() == IBV_QPS_RESET) owner().engine().quiesce();
+  if (change.to() == IBV_QPS_ERR || change.to() == IBV_QPS_RESET) owner().engine().synchronize(engine::Scope::of_qp(qp_.id), "ibv_modify_qp");
   if (change.to() == IBV_QPS_ERR) handle_events();
   if (change.to() == IBV_QPS_RESET) discard_work();
   if (change.to() != IBV_QPS_RTR) return;
-  if (shared_.route.on_wire) sender_.use_wire(runtime_.wire());
-  shared_.on_wire = shared_.type == IBV_QPT_UD && runtime_.wire().enabled();
+  if (qp_.route.on_wire) sender_.use_wire(runtime_.wire());
+  qp_.shared.on_wire = qp_.type == IBV_QPT_UD && runtime_.wire().enabled() ? 1 : 0;
 }
 
 void Qp::query(ibv_qp_attr& attr, ibv_qp_init_attr& init_attr) {
-  const std::lock_guard lock{sender_.lock()};
-  attr = current_attributes(shared_);
+  const ScopedLock lock{sender_.lock()};
+  attr = current_attributes(qp_);
   attr.cap = cap_.reported;
   // A NIC that does not write its rounding back still shows it here.
   attr.cap.max_send_wr = cap_.usable.max_send_wr;
@@ -161,18 +164,17 @@ void Qp::query(ibv_qp_attr& attr, ibv_qp_init_attr& init_attr) {
 }
 
 void Qp::attach(const proto::Gid& group) {
-  if (shared_.type != IBV_QPT_UD)
-    refuse(rule::kMulticastGroup, "QP {:#x} is {}", qp_base.qp_num, engine::name_of(shared_.type));
-  runtime_.groups().attach(owner(), entry_.number(), group);
-  // Senders look for members only in processes that they know of.
-  runtime_.await_contact(kAllPeerIds);
+  if (qp_.type != IBV_QPT_UD)
+    refuse(rule::kMulticastGroup, "QP {:#x} is {}", qp_base.qp_num, engine::name_of(qp_.type));
+  runtime_.groups().attach(owner(), qp_.id, group);
 }
 
 void Qp::retire() {
-  if (runtime_.groups().is_attached(entry_.number()))
+  if (runtime_.groups().is_attached(qp_.id))
     refuse(rule::kObjectInUse, "QP {:#x} is attached to a multicast group", qp_base.qp_num);
   catch_up();
-  entry_.stop();
+  qp_.state.store(IBV_QPS_RESET);
+  owner().engine().synchronize(engine::Scope::of_qp(qp_.id), "ibv_destroy_qp");
   discard_work();
   entry_.withdraw();
   withdraw_events();
@@ -180,84 +182,108 @@ void Qp::retire() {
 
 // Nothing completes: as on ConnectX, even completions that were waiting to be polled are removed.
 void Qp::discard_work() {
-  const QueueNumber qpn = entry_.number();
   if (srq_) owner().engine().reap_dead_peers();  // The SRQ outlives this QP, and would lose what they claimed for it.
   sender_.use_shared_memory();
-  const std::lock_guard lock{sender_.lock()};
+  const ScopedLock lock{sender_.lock()};
   sender_.transport().stop();
   sender_.transport().start_at(Psn{0});
-  send_cq_->queue().purge(engine::Subject::kQp, qpn);
-  if (recv_cq_) recv_cq_->queue().purge(engine::Subject::kQp, qpn);
+  send_cq_->queue().purge(qp_.id);
+  if (recv_cq_) recv_cq_->queue().purge(qp_.id);
   sender_.forget_requests();
   if (inspect::Audit* audit = runtime_.audit()) audit->reset(&qp_base);
-  owner().engine().shared().failures[qpn.index()].state = engine::Failure::State::kNone;
   if (receives_) receives_->reset();
-  if (srq_) srq_->queue().drop_orphans(qpn.index());
-  if (sender_.has_bound_windows()) owner().engine().keys().unbind_windows_of(qpn);
-  clear_attributes(shared_);
+  if (srq_) srq_->queue().drop_orphans(qp_.id);
+  if (sender_.has_bound_windows()) owner().engine().keys().unbind_windows_of(qp_.id);
+  clear_attributes(qp_);
   last_receive_reported_ = false;
+  before_last_receive_.reset();
 }
 
 void Qp::flush() {
-  const std::lock_guard lock{sender_.lock()};
-  if (shared_.state != IBV_QPS_ERR) return;
+  const ScopedLock lock{sender_.lock()};
+  if (qp_.state != IBV_QPS_ERR) return;
   sender_.run(Clock::now());
-  if (receives_) receives_->flush(shared_);
-  if (srq_) srq_->queue().flush_orphans(shared_);
+  if (receives_) receives_->flush(inbox_, qp_.id);
+  if (srq_) srq_->queue().flush_orphans(inbox_, qp_.id);
 }
 
 void Qp::follow_addresses() {
-  if (!shared_.on_wire && !shared_.wire_requested) return;
+  if (qp_.type != IBV_QPT_UD || !engine::can_receive(qp_.state) || (qp_.shared.on_wire == 0 && qp_.shared.wire_requested == 0)) return;
   try {
-    runtime_.wire().listen_for_datagrams(owner().device().ip_addresses(shared_.attr.port_num));
+    runtime_.wire().listen_for_datagrams(owner().device().ip_addresses(qp_.attr.port_num));
   } catch (const Refusal& refusal) {
     explain(Status{&refusal.rule()}, "QP {:#x} will miss datagrams", qp_base.qp_num);
   }
-  shared_.on_wire = true;
+  qp_.shared.on_wire = 1;
 }
 
 void Qp::catch_up() {
   if (runtime_.audit() == nullptr) return;
-  const std::lock_guard lock{sender_.lock()};
+  const ScopedLock lock{sender_.lock()};
   sender_.run(Clock::now() + kStrictDelay);
 }
 
 // A program may fill its queue so and be done with it, so a jam has to last.
 void Qp::look_after_sends() {
-  const std::lock_guard lock{sender_.lock()};
+  const ScopedLock lock{sender_.lock()};
   const Instant now = Clock::now();
   if (fault::hooks_enabled()) sender_.run(now);
-  if (shared_.state != IBV_QPS_RTS || sender_.queue().depth() == 0 || !sender_.queue().is_jammed())
+  if (qp_.state != IBV_QPS_RTS || sender_.queue().depth() == 0 || !sender_.queue().is_jammed())
     return complain_of_jam_at_.reset();
   if (!complain_of_jam_at_) complain_of_jam_at_ = now + 2 * engine::kLongWait;
   if (*complain_of_jam_at_ == kNever) return;
   if (now < *complain_of_jam_at_)
-    return owner().engine().handle_events_by(*complain_of_jam_at_, engine::Subject::kQp, shared_.qpn.index());
+    return owner().engine().handle_events_by(*complain_of_jam_at_, qp_.id);
   complain_of_jam_at_ = kNever;
   warn(diag::Origin::posted_from(sender_.queue().past_end(UINT32_MAX).posted_from),
        reject(rule::kSendQueueJammed, "all {} of its slots hold unsignalled requests", sender_.queue().depth()),
        "QP {:#x} can send no more, and no completion will come", qp_base.qp_num);
 }
 
-void Qp::handle_events() {
-  if (!shared_.on_wire) follow_addresses();
-  look_after_sends();
-  const uint32_t events = shared_.events.exchange(0);
-  engine::explain_failure(owner().engine().shared(), shared_.qpn.index(), symptom_of(events));
-  raise(events);
-  if (shared_.state != IBV_QPS_ERR) return;
+// Receives complete in the order of their posting, but one sender that is stopped must not hold up the others.
+void Qp::look_after_receives() {
+  if (qp_.type != IBV_QPT_UD || !receives_) return;
+  engine::Engine& engine = owner().engine();
+  const auto is_stopped = [&](ProcessId claimer) {
+    const engine::Process* process = engine.peers().find(claimer);
+    return process == nullptr || !process->shares_thread_ids() || state_of_thread(process->identity().thread) >= ThreadState::kStopped;
+  };
+  bool holds_back = false;
+  recv_cq_->queue().serve_rings();
+  recv_cq_->queue().with_receives([&](const auto& report) {
+    receives_->skip_stuck(is_stopped, report);
+    holds_back = receives_->holds_back();
+  });
+  if (holds_back) engine.handle_events_by(Clock::now() + engine::kPatienceWithProducer, qp_.id);
+}
+
+// The event promises that no more of the SRQ's receives will complete here.
+void Qp::report_last_receive() {
+  engine::Engine& engine = owner().engine();
+  if (!before_last_receive_) before_last_receive_ = engine.begin_grace(engine::Scope::of_qp(qp_.id));
+  if (!before_last_receive_->has_ended("IBV_EVENT_QP_LAST_WQE_REACHED"))
+    return engine.handle_events_by(Clock::now() + engine::kStandInDelay, qp_.id);
+  last_receive_reported_ = true;
+  engine.reap_dead_peers();
   flush();
-  if (srq_ && !std::exchange(last_receive_reported_, true)) {
-    // The event promises that no more of the SRQ's receives will complete here.
-    owner().engine().quiesce();
-    owner().engine().reap_dead_peers();
-    raise(1U << IBV_EVENT_QP_LAST_WQE_REACHED);
-  }
+  raise(1U << IBV_EVENT_QP_LAST_WQE_REACHED);
+}
+
+void Qp::handle_events() {
+  if (qp_.shared.on_wire == 0) follow_addresses();
+  look_after_sends();
+  look_after_receives();
+  const uint32_t events = qp_.shared.events.exchange(0);
+  engine::explain_failure(owner().engine().self(), qp_, symptom_of(events));
+  raise(events);
+  if (qp_.state != IBV_QPS_ERR) return;
+  flush();
+  if (srq_ && !last_receive_reported_) report_last_receive();
 }
 
 void Qp::fail(Status cause) {
-  engine::record_failure(owner().engine().self(), shared_, cause, true);
-  if (engine::fail_qp(owner().engine().self(), shared_)) raise(1U << IBV_EVENT_QP_FATAL);
+  engine::record_failure(owner().engine().self(), qp_, cause, true);
+  if (engine::fail_qp(owner().engine().self(), qp_)) raise(1U << IBV_EVENT_QP_FATAL);
 }
 
 void Qp::fail_if_using(const Cq& cq, Status cause) {
@@ -266,14 +292,6 @@ void Qp::fail_if_using(const Cq& cq, Status cause) {
 
 void Qp::fail_if_using(const Srq& srq, Status cause) {
   if (srq_.get() == &srq) fail(cause);
-}
-
-void Qp::recover(PeerId dead, const std::unordered_set<const engine::RecvWqe*>& completed) {
-  if (receives_) {
-    const std::lock_guard no_polling{recv_cq_->queue().lock()};
-    receives_->reap(dead, completed);
-  }
-  handle_events();
 }
 
 }  // namespace uroce::verbs

@@ -18,10 +18,10 @@ class Qp final : public QpHandle, public engine::EventHandler {
   static Qp& of(ibv_qp* pointer) { return *static_cast<Qp*>(reinterpret_cast<ibv_qp_ex*>(pointer)); }
 
   bool inherited() const { return runtime_.inherited(); }
-  const engine::QpContext& shared() const { return shared_; }
+  const engine::QpContext& qp_context() const { return qp_; }
   Cq& send_cq() const { return *send_cq_.get(); }
   Cq* recv_cq() const { return recv_cq_.get(); }
-  const engine::ReceiveQueue* receives() const { return receives_ ? &*receives_ : nullptr; }
+  engine::ReceiveQueue* receives() { return receives_ ? &*receives_ : nullptr; }
   Sender& sender() { return sender_; }
   Batch* batch() { return batch_.get(); }  // Null unless the QP was made with send_ops_flags.
   Status post_receives(ibv_recv_wr*& wr) noexcept;
@@ -29,7 +29,7 @@ class Qp final : public QpHandle, public engine::EventHandler {
   void modify(const ibv_qp_attr& attr, int mask) override;
   void query(ibv_qp_attr& attr, ibv_qp_init_attr& init_attr) override;
   void attach(const proto::Gid& group);
-  void detach(const proto::Gid& group) { runtime_.groups().detach(entry_.number(), group); }
+  void detach(const proto::Gid& group) { runtime_.groups().detach(qp_.id, group); }
   void retire() override;
 
   // Has a UD QP that is on the wire listen at each address that its port has now.
@@ -38,13 +38,14 @@ class Qp final : public QpHandle, public engine::EventHandler {
   void fail_if_using(const Srq& srq, Status cause);
   // Carries out what only --strict has held back, since a card would have by now.
   void catch_up();
-  void recover(PeerId dead, const std::unordered_set<const engine::RecvWqe*>& completed);
 
  private:
   void handle_events() override;
   void flush();
   void fail(Status cause);
   void look_after_sends();
+  void look_after_receives();
+  void report_last_receive();
   void discard_work();
 
   Runtime& runtime_;
@@ -56,10 +57,12 @@ class Qp final : public QpHandle, public engine::EventHandler {
   bool signal_all_;
   bool refuses_receives_in_error_;
   bool last_receive_reported_ = false;
+  std::optional<engine::Grace> before_last_receive_;
   std::optional<Instant> complain_of_jam_at_;
 
   QpEntry entry_;
-  engine::QpContext& shared_;
+  engine::QpContext& qp_;
+  engine::InboxView inbox_{};
   Sender sender_;
   std::optional<engine::ReceiveQueue> receives_;
   std::unique_ptr<Batch> batch_;

@@ -103,15 +103,14 @@ Pkey pkey_for_qp(const Device& device, uint8_t port, uint32_t index) {
 
 }  // namespace
 
-QpChange::QpChange(Context& context, engine::QpContext& qp, const ibv_qp_attr& attr, int mask)
-    : qp_(qp),
-      attr_(attr),
+QpChange::QpChange(Context& context, const engine::QpContext& qp, const ibv_qp_attr& attr, int mask)
+    : attr_(attr),
       mask_(without_ignored(mask, qp.type)),
       from_(qp.state),
       to_(has(IBV_QP_STATE) ? attr.qp_state : from_),
       route_(qp.route),
       pkey_(qp.pkey) {
-  check_mask();
+  check_mask(qp);
   const Device& device = context.device();
   if (const Status status = to_ == IBV_QPS_RESET || to_ == IBV_QPS_ERR ? Status{} : device.check_working();
       !status.ok())
@@ -140,19 +139,19 @@ QpChange::QpChange(Context& context, engine::QpContext& qp, const ibv_qp_attr& a
   unplugged_ = device.is_unplugged(port);
 }
 
-void QpChange::check_mask() const {
+void QpChange::check_mask(const engine::QpContext& qp) const {
   if ((mask_ & IBV_QP_RATE_LIMIT) != 0) refuse(rule::kUnsupported, "there is no packet pacing");
   bool exists = to_ == IBV_QPS_RESET || (to_ == IBV_QPS_ERR && from_ != IBV_QPS_RESET);
   int required = 0;
   int allowed = IBV_QP_STATE;
   for (const Row& row : kTransitions) {
-    if (row.from != from_ || row.to != to_ || (row.types & type_bit(qp_.type)) == 0) continue;
+    if (row.from != from_ || row.to != to_ || (row.types & type_bit(qp.type)) == 0) continue;
     exists = true;
     required |= row.required;
     allowed |= row.required | row.optional;
   }
   const auto step = [&] {
-    return fmt::format("{} QP {:#x} from {} to {}", name_of(qp_.type), qp_.qpn.raw(), name_of(from_), name_of(to_));
+    return fmt::format("{} QP {:#x} from {} to {}", name_of(qp.type), qp.qpn.raw(), name_of(from_), name_of(to_));
   };
   if (!exists) refuse(rule::kQpTransition, "there is no taking {}", step());
   if ((required & ~mask_) != 0)
@@ -187,15 +186,15 @@ void QpChange::check_values(const Profile& profile) const {
 }
 
 // Timers, counts and PSNs are cut to the width of their fields, as ConnectX does.
-void QpChange::copy_attributes() const {
-  ibv_qp_attr& now = qp_.attr;
+void QpChange::copy_attributes(engine::QpContext& qp) const {
+  ibv_qp_attr& now = qp.attr;
   if (has(IBV_QP_ACCESS_FLAGS)) now.qp_access_flags = attr_.qp_access_flags;
   if (has(IBV_QP_PKEY_INDEX)) now.pkey_index = attr_.pkey_index;
   if (has(IBV_QP_PORT)) now.port_num = attr_.port_num;
   if (has(IBV_QP_QKEY)) now.qkey = attr_.qkey;
   if (has(IBV_QP_AV)) now.ah_attr = attr_.ah_attr;
   if (has(IBV_QP_PATH_MTU)) now.path_mtu = std::min(attr_.path_mtu, port_mtu_);
-  if (has(IBV_QP_PORT) && qp_.type == IBV_QPT_UD) now.path_mtu = port_mtu_;
+  if (has(IBV_QP_PORT) && qp.type == IBV_QPT_UD) now.path_mtu = port_mtu_;
   if (has(IBV_QP_TIMEOUT)) now.timeout = attr_.timeout & 0x1f;
   if (has(IBV_QP_RETRY_CNT)) now.retry_cnt = attr_.retry_cnt & 7;
   if (has(IBV_QP_RNR_RETRY)) now.rnr_retry = attr_.rnr_retry & 7;
@@ -204,40 +203,38 @@ void QpChange::copy_attributes() const {
   if (has(IBV_QP_MAX_DEST_RD_ATOMIC)) now.max_dest_rd_atomic = attr_.max_dest_rd_atomic;
   if (has(IBV_QP_DEST_QPN)) now.dest_qp_num = attr_.dest_qp_num;
   if (has(IBV_QP_SQ_PSN)) now.sq_psn = Psn{attr_.sq_psn}.raw();
-  if (has(IBV_QP_RQ_PSN)) qp_.expected_psn = Psn{attr_.rq_psn};
+  if (has(IBV_QP_RQ_PSN)) qp.shared.expected_psn = Psn{attr_.rq_psn};
   if (to_ == IBV_QPS_SQD && from_ == IBV_QPS_RTS)
     now.en_sqd_async_notify = has(IBV_QP_EN_SQD_ASYNC_NOTIFY) ? attr_.en_sqd_async_notify : 0;
-  if (has(IBV_QP_AV) || has(IBV_QP_PORT)) qp_.route = route_;
-  if (has(IBV_QP_PORT)) qp_.unplugged = unplugged_;
-  if (has(IBV_QP_PKEY_INDEX) || has(IBV_QP_PORT)) qp_.pkey = pkey_;
+  if (has(IBV_QP_AV) || has(IBV_QP_PORT)) qp.route = route_;
+  if (has(IBV_QP_PORT)) qp.unplugged = unplugged_;
+  if (has(IBV_QP_PKEY_INDEX) || has(IBV_QP_PORT)) qp.pkey = pkey_;
 }
 
-void QpChange::apply() const {
-  copy_attributes();
-  qp_.revised = Clock::now();
-  if (to_ == IBV_QPS_RESET || to_ == IBV_QPS_ERR) {
-    qp_.state = to_;
-    return;
-  }
+// Peers that see the new state must find the attributes that go with it.
+void QpChange::apply(engine::QpContext& qp) const {
+  if (to_ == IBV_QPS_RESET || to_ == IBV_QPS_ERR) return qp.state.store(to_);
+  copy_attributes(qp);
+  qp.publish();
   // If a peer has just failed the QP, it stays failed, as if that had happened a moment later.
-  ibv_qp_state expected = from_;
-  qp_.state.compare_exchange_strong(expected, to_);
+  qp.state.change(from_, to_);
 }
 
 ibv_qp_attr current_attributes(const engine::QpContext& qp) {
   ibv_qp_attr attr = qp.attr;
   attr.qp_state = attr.cur_qp_state = qp.state;
-  attr.rq_psn = qp.expected_psn.raw();
+  attr.rq_psn = qp.shared.expected_psn.load().raw();
   return attr;
 }
 
 void clear_attributes(engine::QpContext& qp) {
   qp.attr = {};
-  qp.on_wire = qp.wire_requested = false;
+  qp.shared.on_wire = qp.shared.wire_requested = qp.shared.established = 0;
   qp.route = {.from = {qp.route.from.device, 0}};
   qp.unplugged = qp.receive_failed = false;
-  qp.expected_psn = Psn{0};
-  qp.established = false;
+  qp.shared.expected_psn = Psn{0};
+  qp.shared.failure = shm::Failure::State::kNone;
+  qp.publish();
 }
 
 }  // namespace uroce::verbs

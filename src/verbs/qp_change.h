@@ -1,7 +1,7 @@
 // The QP state machine: which transitions exist, which attributes each takes, and their ranges.
 #pragma once
 
-#include "engine/layout.h"
+#include "engine/qp_context.h"
 #include "verbs/context.h"
 
 namespace uroce::verbs {
@@ -10,20 +10,19 @@ namespace uroce::verbs {
 // It may let go of the control lock meanwhile.
 class QpChange {
  public:
-  QpChange(Context& context, engine::QpContext& qp, const ibv_qp_attr& attr, int mask);
+  QpChange(Context& context, const engine::QpContext& qp, const ibv_qp_attr& attr, int mask);
 
   ibv_qp_state from() const { return from_; }
   ibv_qp_state to() const { return to_; }
   bool has(ibv_qp_attr_mask attribute) const { return (mask_ & attribute) != 0; }
 
-  void apply() const;
+  void apply(engine::QpContext& qp) const;
 
  private:
-  void check_mask() const;
+  void check_mask(const engine::QpContext& qp) const;
   void check_values(const Profile& profile) const;
-  void copy_attributes() const;
+  void copy_attributes(engine::QpContext& qp) const;
 
-  engine::QpContext& qp_;
   const ibv_qp_attr& attr_;
   int mask_;
   ibv_qp_state from_;

@@ -24,7 +24,10 @@ class QpHandle : public Object, public ExtendedQp {
 
   // `events` has a bit for each ibv_event_type.
   void raise(uint32_t events) {
-    for (; events != 0; events &= events - 1) {
+    // Peers write them, and the program would take any other kind's element for something else.
+    constexpr uint32_t kOfQps = 1 << IBV_EVENT_QP_FATAL | 1 << IBV_EVENT_QP_REQ_ERR | 1 << IBV_EVENT_QP_ACCESS_ERR |
+                                1 << IBV_EVENT_COMM_EST | 1 << IBV_EVENT_SQ_DRAINED | 1 << IBV_EVENT_QP_LAST_WQE_REACHED;
+    for (events &= kOfQps; events != 0; events &= events - 1) {
       owner().events().push({{.qp = &qp_base}, static_cast<ibv_event_type>(std::countr_zero(events))}, debt_);
     }
   }

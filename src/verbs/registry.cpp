@@ -11,7 +11,7 @@ namespace uroce::verbs {
 void await_acknowledgements(const std::function<int32_t()>& owed, std::string_view name) {
   using namespace std::chrono_literals;
   if (owed() <= 0) return;
-  const ControlReleased others_may_call_verbs;
+  const ControlReleased others_may_call_verbs{control_mutex()};
   for (Instant complain_at = Clock::now() + 1s; owed() > 0; std::this_thread::sleep_for(100us)) {
     if (Clock::now() < complain_at) continue;
     complain_at = kNever;
@@ -44,7 +44,7 @@ void Registry::dispose(Entry entry) {
   audit->remove(entry.pointer);
   void* memory = dynamic_cast<void*>(entry.object.get());
   std::destroy_at(entry.object.release());
-  audit->quarantine().bury(entry.pointer, memory);
+  inventory().quarantine.bury(entry.pointer, memory);
 }
 
 void Registry::report_leaks(const std::function<bool(const Object&)>& chosen, std::string_view occasion) const {

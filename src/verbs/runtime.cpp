@@ -1,7 +1,5 @@
 #include "verbs/runtime.h"
 
-#include <thread>
-
 #include "diag/report_memory.h"
 #include "engine/loopback.h"
 #include "inspect/fault/injector.h"
@@ -15,70 +13,57 @@
 namespace uroce::verbs {
 namespace {
 
-using namespace std::chrono_literals;
+engine::Engine::Options engine_options(const Settings& settings) {
+  return {settings.memory, std::chrono::microseconds{settings.profile.early_resend_us},
+          settings.profile.send_completes_first, settings.profile.datagram_read_ahead};
+}
+
+// The first opening of a device also counts the process in the report.
+diag::Counters& wire_counters_of(Inventory& inventory) {
+  if (inventory.wire_counters == nullptr) {
+    inventory.wire_counters = &inventory.qp_counters.take_counters();
+    if (diag::report_memory() != nullptr) ++diag::report_memory()->processes;
+  }
+  return *inventory.wire_counters;
+}
 
 }  // namespace
 
-Runtime::Runtime(std::mutex& control, const Settings& settings)
+Runtime::Runtime(ControlMutex& control, const Settings& settings, Inventory& inventory)
     : settings_(settings),
-      engine_(std::make_unique<engine::Engine>(
-          control, settings.memory,
-          engine::Engine::Handlers{[this] { on_peer_change(); }, [this](PeerId dead) { clean_up_after(dead); }})),
-      backlog_(*engine_),
-      wire_(std::make_unique<roce::Wire>(*engine_, settings, qp_counters_.take_counters())),
-      audit_(settings.strict ? std::make_unique<inspect::Audit>(engine_->shared()) : nullptr),
-      admin_socket_(
-          std::make_unique<admin::AdminSocket>(engine_->self().peer_id(), engine_->progress(),
-                                               [this](std::string_view question) { return answer(*this, question); })),
-      groups_(*engine_, *wire_) {
-  if (wire_->reaches_other_hosts()) {
+      inventory_(inventory),
+      engine_(control, engine_options(settings), handlers()),
+      wire_(engine_, settings, wire_counters_of(inventory)),
+      audit_(settings.strict ? std::make_unique<inspect::Audit>(engine_.self()) : nullptr),
+      admin_socket_(engine_.self().peer_id(), engine_.progress(),
+                    [this](std::string_view question) { return answer(*this, question); }),
+      groups_(engine_, wire_) {
+  if (wire_.reaches_other_hosts()) {
     interface_changes_ = link::watch_interfaces();
-    engine_->progress().watch(interface_changes_, [this] { on_interface_change(); });
+    engine_.progress().watch(interface_changes_, [this] { on_interface_change(); });
     devices().front().refresh_netdev();
   }
-  engine_->start([this] { on_alarm(); });
-  fault::injector().start_clock();
-  if (diag::report_memory() != nullptr) ++diag::report_memory()->processes;
-  if (diag::report_memory() != nullptr || fault::hooks_enabled()) engine_->progress().wake_by(Clock::now());
-}
-
-void Runtime::disinherit() noexcept {
-  inherited_ = true;
-  engine_->pages().make_all_private();
-  interface_changes_ = {};
-  admin_socket_.reset();
-  wire_.reset();
-  engine_.reset();
-}
-
-void Runtime::await_contact(std::span<const PeerId> peer_ids) {
-  const auto is_pending = [&](PeerId peer_id) {
-    const engine::Contact contact = engine_->peers().reach(peer_id);
-    return contact.process == nullptr && contact.pending;
-  };
-  std::vector<PeerId> waiting{peer_ids.begin(), peer_ids.end()};
-  for (const Instant deadline = Clock::now() + 1s; Clock::now() < deadline;) {
-    std::erase_if(waiting, std::not_fn(is_pending));
-    if (waiting.empty()) return;
-    const ControlReleased for_the_progress_thread;
-    std::this_thread::sleep_for(50us);
+  for (const Device& device : devices()) {
+    for (uint32_t port = 1; port <= device.profile().phys_port_cnt; ++port)
+      engine_.set_unplugged({device.index(), static_cast<uint8_t>(port)}, device.is_unplugged(port));
   }
+  engine_.start(wire_.is_always_taken());
+  fault::injector().start_clock();
+  if (diag::report_memory() != nullptr || fault::hooks_enabled()) engine_.progress().wake_by(Clock::now());
 }
 
-void Runtime::remind(uint16_t cq, Instant when) {
-  reminders_.emplace(when, cq);
-  engine_->progress().wake_by(when);
+engine::Engine::Handlers Runtime::handlers() {
+  return {.on_alarm = [this] { wire_.on_alarm(); },
+          .on_peer_change = [this] { wire_.on_peer_change(); },
+          .on_control_alarm = [this] { on_control_alarm(); },
+          .on_death_inside = [this] { recover_from_death(); },
+          .on_new_peer_id = [this](PeerId peer_id) { wire_.add_peer_id(peer_id); }};
 }
 
 void Runtime::plan(engine::Route& route, QueueNumber peer) {
   if (route.by_lid && !route.is_local()) return;  // A LID reaches no other host.
-  if (route.is_local()) await_contact(std::array{peer.peer_id()});
-  wire_->plan(route, peer.peer_id());
-}
-
-void Runtime::on_peer_change() {
-  wire_->on_peer_change();
-  backlog_.retry_all();
+  if (route.is_local()) engine_.await_contact(peer.peer_id());
+  wire_.plan(route, peer.peer_id());
 }
 
 void Runtime::on_interface_change() {
@@ -86,40 +71,45 @@ void Runtime::on_interface_change() {
   Device& device = devices().front();
   for (const ibv_event_type event : device.refresh_netdev())
     Context::raise_port_event(device, engine::kNetdevPort.port, event);
-  objects_.for_each<Qp>([](Qp& qp) { qp.follow_addresses(); });
+  objects().for_each<Qp>([](Qp& qp) { qp.follow_addresses(); });
 }
 
-void Runtime::on_alarm() {
+void Runtime::on_control_alarm() {
   if (fault::hooks_enabled()) run_incidents(*this);
-  engine_->handle_pending_events();
+  wire_.start_if_requested();
+  if (diag::report_memory() == nullptr) return;
   // So that the report has what a process received, also if it is killed.
-  if (diag::report_memory() != nullptr) {
-    if (Clock::now() >= read_counters_at_) {
-      qp_counters_.read_all();
-      read_counters_at_ = Clock::now() + 100ms;
-    }
-    engine_->progress().wake_by(read_counters_at_);
+  if (Clock::now() >= read_counters_at_) {
+    qp_counters().read_all();
+    read_counters_at_ = Clock::now() + std::chrono::milliseconds{100};
   }
-  wire_->on_alarm();
-  backlog_.retry_held();
-  while (!reminders_.empty()) {
-    const auto [when, cq] = *reminders_.begin();
-    if (when > Clock::now()) return engine_->progress().wake_by(when);
-    reminders_.erase(reminders_.begin());
-    if (engine::EventHandler* handler = engine_->shared().cqs[cq].handler) handler->handle_events();
-  }
+  engine_.progress().wake_by(read_counters_at_);
 }
 
-// The dead process may have claimed a receive and not completed it, or changed something and not said so.
-void Runtime::clean_up_after(PeerId dead) {
-  std::unordered_set<const engine::RecvWqe*> completed;
-  objects_.for_each<Cq>([&](Cq& cq) { cq.recover(completed); });
-  for (engine::ReaderEpoch& epoch : engine_->shared().epochs[index_of(dead)]) epoch.oldest_pocket = epoch.next_pocket;
-  objects_.for_each<Srq>([&](Srq& srq) {
-    srq.queue().reap(dead, completed);
-    srq.handle_events();
+// The dead process may have claimed a receive and not completed it, or changed something and not said so. Its claims
+// are listed first, so that all it did complete has been taken in by the time they are taken back.
+void Runtime::recover_from_death() {
+  const auto has_died = [this](ProcessId process) { return engine_.peers().has_died(process); };
+  const auto can_flush = [this](QpId id) {
+    const engine::QpContext* qp = engine_.qps().find(id);
+    return qp != nullptr && qp->state != IBV_QPS_RESET;
+  };
+  std::vector<std::pair<engine::Receive*, Cq*>> claimed;
+  const auto list_claims = [&](engine::ReceiveQueue& queue, Cq* cq) {
+    for (engine::Receive* receive : queue.claimed_by(has_died)) claimed.emplace_back(receive, cq);
+  };
+  objects().for_each<Srq>([&](Srq& srq) { list_claims(srq.queue(), nullptr); });
+  objects().for_each<Qp>([&](Qp& qp) {
+    if (qp.receives() != nullptr) list_claims(*qp.receives(), qp.recv_cq());
   });
-  objects_.for_each<Qp>([&](Qp& qp) { qp.recover(dead, completed); });
+  engine_.rings().drain(engine::Scope::of_everything());
+  objects().for_each<Cq>([](Cq& cq) { cq.recover(); });
+  for (const auto& [receive, cq] : claimed) {
+    const auto reap = [&, &taken = *receive](const auto& report) { taken.queue->reap(taken, has_died, can_flush, report); };
+    cq != nullptr ? cq->queue().with_receives(reap) : reap([](engine::Receive&) {});
+  }
+  engine_.header().pending_events.raise_all();
+  engine_.self().ring_doorbell();
 }
 
 }  // namespace uroce::verbs

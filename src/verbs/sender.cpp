@@ -18,14 +18,19 @@ uint8_t heeded_flags(const Profile& profile, const ibv_qp_init_attr_ex& attr) {
   return static_cast<uint8_t>(ignored ? ~unsigned{IBV_SEND_INLINE} : UINT8_MAX);
 }
 
+engine::Initiator& own_initiator(engine::Engine& engine, engine::Shard shard) {
+  const ScopedLock lock{engine.lock_of(shard)};
+  return engine.self().initiator(shard);
+}
+
 }  // namespace
 
-Sender::Sender(Context& context, const QpEntry& entry, Cq& cq, engine::Shard shard, const ibv_qp_init_attr_ex& attr)
+Sender::Sender(Context& context, QpEntry& entry, Cq& cq, engine::Shard shard, const ibv_qp_init_attr_ex& attr)
     : context_(context),
       engine_(context.engine()),
       shard_(shard),
       lock_(&engine_.lock_of(shard)),
-      qp_(entry.shared()),
+      qp_(entry.context()),
       profile_(context.profile()),
       cap_(attr.cap),
       offered_opcodes_(offered_opcodes(profile_, attr.qp_type)),
@@ -35,31 +40,30 @@ Sender::Sender(Context& context, const QpEntry& entry, Cq& cq, engine::Shard sha
       heeded_flags_(heeded_flags(profile_, attr)),
       forced_flags_(attr.sq_sig_all != 0 ? IBV_SEND_SIGNALED : 0),
       quirks_(profile_),
-      queue_(context.engine().self(), context.engine().heap(), entry.number(), cq.queue().context(), cap_,
-             entry.counters()),
-      direct_(context.engine(), context.runtime().backlog(), context.runtime().wire(), qp_, queue_, shard) {}
+      queue_(engine_.self(), qp_, cq.queue(), cap_, entry.counters()),
+      local_(engine_, context.runtime().wire(), qp_, queue_, own_initiator(engine_, shard)) {}
 
 void Sender::use_wire(roce::Wire& wire) {
   transport_ = &on_wire_.emplace(wire, qp_, &queue_);
-  lock_ = &engine_.lock_of(roce::kWireShard);
+  lock_ = &engine_.lock_of(engine::kWireShard);
 }
 
 void Sender::use_shared_memory() {
-  transport_ = &direct_;
+  transport_ = &local_;
   lock_ = &engine_.lock_of(shard_);
   on_wire_.reset();
 }
 
 void Sender::commit(uint32_t count) {
   if (fault::hooks_enabled()) [[unlikely]] {
-    commit_watched(count);
+    commit_with_hooks(count);
   } else {
     queue_.commit(count);
   }
   transport_->run();
 }
 
-void Sender::commit_watched(uint32_t count) {
+void Sender::commit_with_hooks(uint32_t count) {
   if (!interceptor_) interceptor_ = std::make_unique<Interceptor>(context_, qp_, queue_);
   interceptor_->admit(count);
 }
@@ -75,45 +79,9 @@ void Sender::forget_requests() {
 }
 
 [[gnu::flatten]] Status Sender::post(ibv_send_wr*& wr, Via via, const void* posted_from) noexcept {
-  const std::lock_guard lock{*lock_};
-  return wr != nullptr && post_fast(*wr, posted_from) ? Status{} : enqueue(wr, via, posted_from);
-}
-
-bool Sender::post_fast(const ibv_send_wr& wr, const void* posted_from) {
-  if (wr.next != nullptr || wr.num_sge != 1 || queue_.unfinished() != 0 || is_full(0) ||
-      qp_.state.load(std::memory_order_relaxed) != IBV_QPS_RTS || fault::hooks_enabled()) [[unlikely]]
-    return false;
-  switch (wr.opcode) {
-    case IBV_WR_RDMA_WRITE: return post_fast_as<IBV_WR_RDMA_WRITE>(wr, posted_from);
-    case IBV_WR_RDMA_WRITE_WITH_IMM: return post_fast_as<IBV_WR_RDMA_WRITE_WITH_IMM>(wr, posted_from);
-    case IBV_WR_SEND: return post_fast_as<IBV_WR_SEND>(wr, posted_from);
-    case IBV_WR_SEND_WITH_IMM: return post_fast_as<IBV_WR_SEND_WITH_IMM>(wr, posted_from);
-    case IBV_WR_RDMA_READ: return post_fast_as<IBV_WR_RDMA_READ>(wr, posted_from);
-    default: return false;
-  }
-}
-
-template <ibv_wr_opcode kOpcode>
-bool Sender::post_fast_as(const ibv_send_wr& wr, const void* posted_from) {
-  constexpr const engine::OpcodeInfo& kInfo = engine::kOpcodes[kOpcode];
-  const auto flags = static_cast<uint8_t>((wr.send_flags & heeded_flags_) | forced_flags_);
-  const uint32_t length = wr.sg_list->length;
-  const uint32_t longest = (flags & IBV_SEND_INLINE) == 0
-                               ? largest_message_
-                               : (kInfo.fetches() ? 0 : std::min(cap_.max_inline_data, largest_message_));
-  if (length == 0 || length > longest || cap_.max_send_sge == 0 || (offered_opcodes_ >> kOpcode & 1) == 0) [[unlikely]]
-    return false;
-  std::optional<engine::DeferredDoorbell> after_our_completion;
-  if (kInfo.operation == Operation::kSend || kInfo.immediate) after_our_completion.emplace();
-  if (!direct_.express().carry<kOpcode>(wr, flags)) [[unlikely]]
-    return false;
-  queue_.add_finished(wr.wr_id, kOpcode, flags, length, posted_from);
-  return true;
-}
-
-[[gnu::noinline]] Status Sender::enqueue(ibv_send_wr*& wr, Via via, const void* posted_from) noexcept {
+  const ScopedLock lock{*lock_};
   posted_from_ = posted_from;
-  if (const ibv_qp_state state = qp_.state.load(std::memory_order_relaxed); (refused_states_ >> state & 1) != 0)
+  if (const ibv_qp_state state = qp_.state; (refused_states_ >> state & 1) != 0)
       [[unlikely]]
     return refuse_state(state);
   Status status;

@@ -13,7 +13,7 @@ class Sender : Immovable {
   // Some requests can be made through only one of these.
   enum class Via : uint8_t { kPostSend, kBindMw, kBuilder };
 
-  Sender(Context& context, const QpEntry& entry, Cq& cq, engine::Shard shard, const ibv_qp_init_attr_ex& attr);
+  Sender(Context& context, QpEntry& entry, Cq& cq, engine::Shard shard, const ibv_qp_init_attr_ex& attr);
 
   // Leaves `wr` at the request that is refused. Those before it stay posted, unless they came from a builder.
   Status post(ibv_send_wr*& wr, Via via, const void* posted_from) noexcept;
@@ -41,13 +41,8 @@ class Sender : Immovable {
   };
 
   bool is_full(uint32_t ahead) const { return queue_.occupied() + ahead >= queue_.depth(); }
-  // False, with nothing done, for a request that has to be enqueued.
-  bool post_fast(const ibv_send_wr& wr, const void* posted_from);
-  template <ibv_wr_opcode kOpcode>
-  [[gnu::flatten, gnu::noinline]] bool post_fast_as(const ibv_send_wr& wr, const void* posted_from);
-  Status enqueue(ibv_send_wr*& wr, Via via, const void* posted_from) noexcept;
   void commit(uint32_t count);
-  [[gnu::cold, gnu::noinline]] void commit_watched(uint32_t count);
+  [[gnu::cold, gnu::noinline]] void commit_with_hooks(uint32_t count);
   Status accept(const ibv_send_wr& wr, Via via, uint32_t ahead);
   Status take(const ibv_send_wr& wr, Via via, uint32_t ahead);
   Status take_data(const ibv_send_wr& wr, engine::SendWqe& entry) const;
@@ -78,9 +73,9 @@ class Sender : Immovable {
   const void* posted_from_ = nullptr;
   engine::SendQueue queue_;
   std::unique_ptr<Interceptor> interceptor_;
-  local::Requester direct_;
+  local::Requester local_;
   std::optional<roce::Wire::Attachment> on_wire_;
-  engine::Transport* transport_ = &direct_;
+  engine::Transport* transport_ = &local_;
 };
 
 }  // namespace uroce::verbs

@@ -20,9 +20,8 @@ Srq::Srq(Context& context, ibv_srq_init_attr_ex& attr)
       runtime_(context.runtime()),
       quota_(context.device().usage().srqs, context.profile().max_srq, "max_srq"),
       pd_(&context.objects().find<Pd>(checked_pd(attr), context)),
-      index_(context.engine(), engine::Subject::kSrq),
-      shared_(*std::construct_at(&context.engine().shared().srqs[index_.get()])),
-      queue_(context.engine().self(), context.engine().heap(), shared_.receives,
+      id_(context.engine().srqs(), this),
+      queue_(context.engine().self(), context.engine().heap(),
              engine::ReceiveQueue::Order::kAsFinished, srq_depth(context.profile(), attr.attr.max_wr),
              srq_sges(context.profile(), attr.attr.max_sge)) {
   const auto given = [&](uint32_t field) { return (attr.comp_mask & field) != 0; };
@@ -37,15 +36,16 @@ Srq::Srq(Context& context, ibv_srq_init_attr_ex& attr)
   if (runtime_.audit() != nullptr && !is_xrc()) runtime_.audit()->add_srq(this, pd_->protection(), attr.attr);
   attr.attr.max_sge = queue_.max_sge();
   if (context.profile().reports_rounded_depths) attr.attr.max_wr = queue_.max_wr();
-  shared_.inbox = {context.engine().shared().offset_of(&shared_.receives), pd_->protection(),
-                   cq_ ? cq_->queue().index() : uint16_t{}, index_.get()};
-  shared_.handler = this;
-  if (xrcd_) shared_.xrcd = xrcd_->domain();
+  inbox_ = {queue_.list_offset(), pd_->protection(), id_.get()};
+  if (!is_xrc()) return;
+  inbox_.cq = cq_->queue().address();
+  inbox_.xrc_srq = xrc_entry_.emplace(context.engine(), queue_).number().index();
+  xrc_entry_->publish(xrcd_->domain(), inbox_);
 }
 
 QueueNumber Srq::number() const {
   if (!is_xrc()) refuse(rule::kUnsupported, "only an XRC SRQ has a number");
-  return index_.number();
+  return xrc_entry_->number();
 }
 
 void Srq::modify(const ibv_srq_attr& attr, int mask) {
@@ -53,12 +53,12 @@ void Srq::modify(const ibv_srq_attr& attr, int mask) {
   if ((mask & IBV_SRQ_MAX_WR) != 0 && (owner().profile().device_cap_flags & IBV_DEVICE_SRQ_RESIZE) == 0)
     refuse(rule::kSrqLimit, "max_wr cannot change: device_cap_flags lacks IBV_DEVICE_SRQ_RESIZE");
   const uint32_t max_wr = (mask & IBV_SRQ_MAX_WR) != 0 ? srq_depth(owner().profile(), attr.max_wr) : queue_.max_wr();
-  const uint32_t limit = (mask & IBV_SRQ_LIMIT) != 0 ? attr.srq_limit : shared_.receives.limit.load();
+  const uint32_t limit = (mask & IBV_SRQ_LIMIT) != 0 ? attr.srq_limit : queue_.list().limit.load();
   if (limit > max_wr) refuse(rule::kSrqLimit, "srq_limit is {}, max_wr is {}", limit, max_wr);
   if (!queue_.resize(max_wr)) refuse(rule::kSrqLimit, "more than {} receives are posted", max_wr);
   if ((mask & IBV_SRQ_LIMIT) == 0) return;
   if (owner().profile().srq_limit_event) {
-    shared_.receives.limit = limit;
+    queue_.list().limit = limit;
   } else if (limit != 0) {
     explain(reject(rule::kSrqLimitEvent, "this NIC never raises IBV_EVENT_SRQ_LIMIT_REACHED"),
             "srq_limit {} has no effect", limit);
@@ -66,15 +66,15 @@ void Srq::modify(const ibv_srq_attr& attr, int mask) {
 }
 
 void Srq::handle_events() {
-  if (shared_.limit_reached.exchange(false)) owner().events().push({{.srq = this}, IBV_EVENT_SRQ_LIMIT_REACHED}, debt_);
+  if (queue_.list().limit_reached.exchange(0) != 0) owner().events().push({{.srq = this}, IBV_EVENT_SRQ_LIMIT_REACHED}, debt_);
 }
 
 void Srq::retire() {
-  shared_.handler = nullptr;
+  id_.stop_events();
   if (is_xrc()) {
-    shared_.xrcd = XrcdId::kNone;
-    owner().engine().quiesce();
-    cq_->queue().purge(engine::Subject::kSrq, index_.number());
+    xrc_entry_->withdraw();
+    owner().engine().synchronize(engine::Scope::of_xrc_srq(inbox_.xrc_srq), "ibv_destroy_srq");
+    cq_->queue().purge(queue_);
   }
   owner().events().withdraw(debt_);
 }

@@ -21,17 +21,17 @@ class Srq final : public Object, public ibv_srq, public engine::EventHandler {
   Srq(Context& context, ibv_srq_init_attr_ex& attr);
 
   engine::ReceiveQueue& queue() { return queue_; }
-  const engine::Inbox& inbox() const { return shared_.inbox; }
+  const engine::Inbox& inbox() const { return inbox_; }
   bool is_xrc() const { return static_cast<bool>(xrcd_); }
   QueueNumber number() const;
   bool inherited() const { return runtime_.inherited(); }
 
   Status post(ibv_recv_wr*& wr) noexcept {
-    const std::lock_guard lock{queue_.lock()};
+    const ScopedLock lock{queue_.lock()};
     return post_receives(queue_, wr);
   }
   void modify(const ibv_srq_attr& attr, int mask);
-  ibv_srq_attr query() const { return {queue_.max_wr(), queue_.max_sge(), shared_.receives.limit}; }
+  ibv_srq_attr query() const { return {queue_.max_wr(), queue_.max_sge(), queue_.list().limit}; }
 
   // By a fault.
   void fail() { owner().events().push({{.srq = this}, IBV_EVENT_SRQ_ERR}, debt_); }
@@ -45,9 +45,10 @@ class Srq final : public Object, public ibv_srq, public engine::EventHandler {
   Use<Pd> pd_;
   Use<Xrcd> xrcd_;
   Use<Cq> cq_;
-  engine::Engine::TableIndex index_;
-  engine::SrqContext& shared_;
+  engine::Engine::Entry<SrqId> id_;
   engine::ReceiveQueue queue_;
+  engine::Inbox inbox_{};
+  std::optional<engine::Engine::XrcEntry> xrc_entry_;
   EventDebt debt_{events_completed};
 };
 

@@ -17,9 +17,16 @@ class XrcReceiveQp final : public QpHandle {
   void retire() override;
 
  private:
-  engine::QpContext* locate() const;
-  engine::QpContext& shared() const;
-  void tell_home() const;
+  // Its home's record, as it is now. It holds until the control lock is let go of.
+  struct Found {
+    const engine::Process& home;
+    shm::Sealed<engine::QpAttributes>& attributes;
+    std::unique_ptr<engine::QpContext> qp;
+  };
+  std::optional<Found> locate() const;
+  Found find() const;
+  void tell(const engine::Process& home) const;
+  QpId qp_id() const { return uroce::qp_id(owner().device().index(), number_); }
 
   Use<Xrcd> xrcd_;
   QueueNumber number_{0};

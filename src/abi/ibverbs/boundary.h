@@ -59,7 +59,7 @@ auto pointer_or_null(const char* call, Work work) noexcept {
 
 template <class T>
 T& find(const typename T::Public* pointer) {
-  return verbs::runtime().objects().find<T>(pointer);
+  return verbs::inventory().objects.find<T>(pointer);
 }
 
 // An imported PD has a context of its own.
@@ -68,21 +68,21 @@ verbs::Context& context_of(const ibv_pd* pd);
 template <class T, class... Args>
 auto* create(const char* call, ibv_context* context, Args&&... args) noexcept {
   return pointer_or_null(call,
-                         [&] { return verbs::runtime().objects().create<T>(verbs::Context::find(context), args...); });
+                         [&] { return verbs::inventory().objects.create<T>(verbs::Context::find(context), args...); });
 }
 
 template <class T, class... Args>
 auto* create_on_pd(const char* call, ibv_pd* pd, Args&&... args) noexcept {
-  return pointer_or_null(call, [&] { return verbs::runtime().objects().create<T>(context_of(pd), pd, args...); });
+  return pointer_or_null(call, [&] { return verbs::inventory().objects.create<T>(context_of(pd), pd, args...); });
 }
 
 template <class T>
 int destroy(const char* call, const typename T::Public* pointer) noexcept {
-  return zero_or_errno(call, [&] { verbs::runtime().objects().destroy<T>(pointer); });
+  return zero_or_errno(call, [&] { verbs::inventory().objects.destroy<T>(pointer); });
 }
 
 inline void unimport(const char* call, const void* pointer) noexcept {
-  zero_or_errno(call, [&] { verbs::runtime().objects().forget_alias(pointer); });
+  zero_or_errno(call, [&] { verbs::inventory().objects.forget_alias(pointer); });
 }
 
 [[gnu::cold]] Status inherited() noexcept;

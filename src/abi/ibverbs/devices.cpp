@@ -21,7 +21,7 @@ int query_port(ibv_context* context, uint8_t port, ibv_port_attr* attr, size_t s
   return zero_or_errno("ibv_query_port", [&] {
     const Context& open = Context::find(context);
     copy_out(attr, size,
-             verbs::describe_port(open.device(), port, open.engine().shared().ports[open.device().index()][port]));
+             verbs::describe_port(open.device(), port, open.engine().header().ports[open.device().index()][port]));
   });
 }
 

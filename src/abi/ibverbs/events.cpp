@@ -7,8 +7,8 @@ using namespace uroce;
 
 namespace {
 
-template <class Event>
-int next_event(const char* call, verbs::EventQueue<Event>& queue, Event& event) {
+template <class Queue, class Event>
+int next_event(const char* call, Queue& queue, Event& event) {
   if (fault::hooks_enabled() && abi::injected_error(call) != 0) return -1;
   for (uint64_t count = 0; read(queue.descriptor(), &count, sizeof count) == sizeof count;) {
     if (const auto next = queue.pop()) {
@@ -24,7 +24,8 @@ void acknowledge(uint32_t& completed, unsigned count) { std::atomic_ref{complete
 }  // namespace
 
 UROCE_EXPORT int ibv_get_cq_event(ibv_comp_channel* channel, ibv_cq** cq, void** cq_context) {
-  if (next_event(__func__, static_cast<verbs::CompChannel*>(channel)->events(), *cq) != 0) return -1;
+  auto& events = *static_cast<verbs::CompChannel*>(channel);
+  if (events.inherited() ? abi::failed(__func__, abi::inherited()) != 0 : next_event(__func__, events, *cq) != 0) return -1;
   *cq_context = (*cq)->cq_context;
   return 0;
 }

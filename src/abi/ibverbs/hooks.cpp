@@ -1,8 +1,7 @@
 #include "abi/ibverbs/hooks.h"
 
-#include <fcntl.h>
-
 #include "abi/ibverbs/boundary.h"
+#include "mem/fault_guard.h"
 
 using namespace uroce;
 
@@ -14,6 +13,7 @@ UROCE_EXPORT bool uroce_find_path(const char* path, bool follow, verbs::SysfsEnt
 }
 
 UROCE_EXPORT void uroce_before_discard(void* address, size_t size) noexcept {
+  const verbs::RuntimeUse use;
   verbs::Runtime* runtime = verbs::current_runtime();
   const mem::Arena* arena = runtime == nullptr ? nullptr : runtime->engine().pages().arena();
   const uint64_t begin = address_of(address);
@@ -22,10 +22,15 @@ UROCE_EXPORT void uroce_before_discard(void* address, size_t size) noexcept {
 
 UROCE_EXPORT void uroce_before_exit() noexcept { verbs::before_abrupt_exit(); }
 
+UROCE_EXPORT bool uroce_exchange_fault_action(int signal, const struct sigaction* action, struct sigaction* old) noexcept {
+  return mem::exchange_fault_action(signal, action, old);
+}
+
+UROCE_EXPORT void uroce_before_signal_mask_use() noexcept { mem::restore_signal_mask(); }
+
 UROCE_EXPORT int uroce_first_own_descriptor(unsigned first, unsigned last) noexcept {
   while (const auto fd = OwnDescriptors::first_within(first, last)) {
-    // All of ours are close-on-exec. Any other has been put in its place by dup2.
-    if (fcntl(static_cast<int>(*fd), F_GETFD) == FD_CLOEXEC) return static_cast<int>(*fd);
+    if (OwnDescriptors::is_still_ours(static_cast<int>(*fd))) return static_cast<int>(*fd);
     first = *fd + 1;
   }
   return -1;

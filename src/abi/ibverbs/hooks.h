@@ -1,6 +1,7 @@
 // What the interposer asks of libibverbs.so.1, which holds all state. The two always come from one build.
 #pragma once
 
+#include <csignal>
 #include <cstddef>
 
 #include "verbs/sysfs.h"
@@ -14,6 +15,11 @@ bool uroce_find_path(const char* path, bool follow, uroce::verbs::SysfsEntry* en
 void uroce_before_discard(void* address, size_t size) noexcept;
 
 void uroce_before_exit() noexcept;
+
+// As sigaction, for the signals of a fault once our handler is in front of the program's. False for any other.
+bool uroce_exchange_fault_action(int signal, const struct sigaction* action, struct sigaction* old) noexcept;
+// Call before this thread's signal mask is read or changed.
+void uroce_before_signal_mask_use() noexcept;
 
 // The first of uroce's own descriptors in this range, or -1.
 int uroce_first_own_descriptor(unsigned first, unsigned last) noexcept;

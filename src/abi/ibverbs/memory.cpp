@@ -14,7 +14,7 @@ using verbs::Mr;
 
 // Newer than Debian 12's header.
 struct ibv_buf {
-  Mapping memory;
+  mem::ShareableBuffer memory;
 };
 struct ibv_mr_init_attr {
   enum Field : uint8_t { kIova = 1, kAddress = 2, kFd = 4, kFdOffset = 8, kBuffer = 32 };
@@ -155,12 +155,15 @@ UROCE_EXPORT void ibv_unimport_dm(ibv_dm* dm) { unimport(__func__, dm); }
 UROCE_EXPORT void* ibv_alloc_buf(ibv_pd* pd, size_t size, ibv_buf** buf) {
   return pointer_or_null(__func__, [&]() -> void* {
     context_of(pd);
-    *buf = new ibv_buf{Mapping::anonymous(size)};
+    *buf = new ibv_buf{mem::ShareableBuffer{size}};
     return (*buf)->memory.data();
   });
 }
 
-UROCE_EXPORT void ibv_free_buf(ibv_buf* buf) { delete buf; }
+UROCE_EXPORT void ibv_free_buf(ibv_buf* buf) {
+  const verbs::ControlLock lock;
+  delete buf;
+}
 
 UROCE_EXPORT ibv_mr* ibv_reg_buf_mr(ibv_pd* pd, ibv_buf* /*buf*/, void* addr, size_t length, int access) {
   return register_memory(__func__, pd, addr, length, address_of(addr), access);

@@ -16,8 +16,9 @@ inspect::Audit* running_audit() {
 void apply_receive_faults(verbs::Cq& cq, ibv_wc& wc) {
   engine::Engine& engine = cq.owner().engine();
   const QueueNumber qpn{wc.qp_num};
-  engine::QpContext& qp = engine.shared().qps[qpn.index()];
-  if (wc.status != IBV_WC_SUCCESS || (wc.opcode & IBV_WC_RECV) == 0 || qp.qpn != qpn) return;
+  engine::QpContext* const found = engine.qps().find(qp_id(cq.owner().device().index(), qpn));
+  if (wc.status != IBV_WC_SUCCESS || (wc.opcode & IBV_WC_RECV) == 0 || found == nullptr) return;
+  engine::QpContext& qp = *found;
   if (qp.receive_failed) {
     wc.status = IBV_WC_WR_FLUSH_ERR;
   } else if (const fault::Spec* fault = fault::injector().hit(
@@ -38,14 +39,14 @@ int injected_error(const char* call) noexcept {
 }
 
 int objection_to(const char* call, const void* object, std::string_view name, ibv_context* working_on) noexcept {
-  Status status = running_audit() != nullptr ? running_audit()->quarantine().check_alive(object, name) : Status{};
+  Status status = verbs::quarantine() != nullptr ? verbs::quarantine()->check_alive(object, name) : Status{};
   if (status.ok() && working_on != nullptr) status = verbs::Context::of(working_on).device().check_working();
   return status.ok() ? injected_error(call) : failed(call, status);
 }
 
 int objection_to_handles(const ibv_qp* qp, const ibv_send_wr* wr) noexcept {
-  for (; running_audit() != nullptr && qp->qp_type == IBV_QPT_UD && wr != nullptr; wr = wr->next) {
-    if (const Status status = running_audit()->quarantine().check_alive(wr->wr.ud.ah, verbs::Ah::kName); !status.ok())
+  for (; verbs::quarantine() != nullptr && qp->qp_type == IBV_QPT_UD && wr != nullptr; wr = wr->next) {
+    if (const Status status = verbs::quarantine()->check_alive(wr->wr.ud.ah, verbs::Ah::kName); !status.ok())
       return failed("ibv_post_send", status);
   }
   return 0;
@@ -69,7 +70,7 @@ void note_completions(verbs::Cq& cq, std::span<ibv_wc> completions) noexcept {
     apply_receive_faults(cq, wc);
     if (running_audit() == nullptr) continue;
     const std::lock_guard lock{running_audit()->polling()};
-    running_audit()->on_completion(wc);
+    running_audit()->on_completion(cq.owner().device().index(), wc);
   }
 }
 

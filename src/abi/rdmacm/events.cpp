@@ -32,8 +32,12 @@ void attach_to_group(cm::Event& event) {
 void meet_receivers(const cm::Event& event) {
   if (event.id->qp_type != IBV_QPT_UD || event.param.ud.qp_num == 0) return;
   const QueueNumber qpn{event.param.ud.qp_num};
-  const std::array one{qpn.peer_id()};
-  verbs::runtime().await_contact(qpn == kMulticastQpn ? std::span<const PeerId>{kAllPeerIds} : one);
+  engine::Engine& engine = verbs::runtime().engine();
+  try {
+    qpn == kMulticastQpn ? engine.take_part_in_multicast() : engine.await_contact(qpn.peer_id());
+  } catch (const std::system_error&) {
+    // The event must not be lost for that. The first datagram tries again, and explains.
+  }
 }
 
 // Leaves `taken` null if there is nothing for the program after all.

@@ -52,8 +52,6 @@ class CmPorts : Immovable {
   PeerId listener_for(const proto::CmMessage& request) const;
   // Slow: for an explanation.
   bool does_another_user_listen(uint16_t space, uint16_t port, const proto::Gid& destination) const;
-  // In the child of a fork: the claims stay the parent's alone.
-  void disinherit() { file_ = {}; }
 
  private:
   struct Range {

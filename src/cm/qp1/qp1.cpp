@@ -31,7 +31,7 @@ Qp1::Qp1(engine::Engine& engine, roce::Wire& wire, const CmPorts& ports, Handler
 void Qp1::open_raw_link() {
   if (raw_) return;
   const WireSettings& settings = wire_.settings();
-  raw_.emplace(if_nametoindex(settings.netdev.c_str()), proto::kQp1.peer_id(), settings.vlan != 0);
+  raw_.emplace(if_nametoindex(settings.netdev.c_str()), std::array{proto::kQp1.peer_id()}, settings.vlan != 0);
   engine_.progress().watch(raw_->socket(), [this, &link = *raw_] {
     link.receive([this](link::Arrival& arrival) {
       const auto packet = proto::parse(arrival.packet.first(std::min(arrival.packet.size(), proto::kMadPacketBytes)));

@@ -69,6 +69,7 @@ void Injector::start_clock() {
 }
 
 void Injector::restart() {
+  std::construct_at(&mutex_);  // Another of the parent's threads may have held it.
   started_ = false;
   for (Armed& armed : faults_) armed = {armed.spec, armed.salt, armed.report_memory_index, kNever, 0, 0, armed.cleared};
 }

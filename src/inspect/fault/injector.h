@@ -61,9 +61,7 @@ class Injector : Immovable {
   bool has_packet_faults() const { return has_packet_faults_.load(std::memory_order_relaxed); }
   std::vector<std::pair<std::string, uint64_t>> times_fired() const;
 
-  // For pthread_atfork. The child counts afresh.
-  void lock() { mutex_.lock(); }
-  void unlock() { mutex_.unlock(); }
+  // In the child of a fork, which counts afresh.
   void restart();
 
  private:

@@ -51,11 +51,10 @@ void Audit::add_srq(const ibv_srq* srq, PdId pd, const ibv_srq_attr& asked) {
   queue.asked = {0, asked.max_wr, 0, asked.max_sge, 0};
 }
 
-void Audit::add_qp(const ibv_qp* qp, const ibv_qp_cap& asked) {
+void Audit::add_qp(const ibv_qp* qp, const engine::QpContext& context, const ibv_qp_cap& asked) {
   const std::lock_guard lock{mutex_};
-  const PdId pd = shared_.qps[QueueNumber{qp->qp_num}.index()].pd;
   const void* receives_at = qp->srq != nullptr ? static_cast<const void*>(qp->srq) : qp;
-  by_qpn_[qp->qp_num] = &(queues_[qp] = {pd, qp->qp_num, asked, qp->send_cq, qp->recv_cq, receives_at});
+  qps_[context.id] = &(queues_[qp] = {context.pd, &context, asked, qp->send_cq, qp->recv_cq, receives_at});
 }
 
 void Audit::clear(Queue& queue) {
@@ -79,9 +78,9 @@ void Audit::reset(const ibv_qp* qp) {
 void Audit::remove(const void* object) {
   const std::lock_guard lock{mutex_};
   cqs_.erase(static_cast<const ibv_cq*>(object));
-  if (auto process = queues_.extract(object)) {
-    clear(process.mapped());
-    by_qpn_.erase(process.mapped().qpn);
+  if (auto queue = queues_.extract(object)) {
+    clear(queue.mapped());
+    if (queue.mapped().qp != nullptr) qps_.erase(queue.mapped().qp->id);
   }
 }
 
@@ -95,13 +94,26 @@ void Audit::owe(const ibv_cq* cq, int64_t completions) {
           "the CQ overflows unless it is polled in time");
 }
 
-// Empty if the key does not cover it, or it is not mapped.
+// Empty if no region with that key covers it.
+std::optional<mem::Range> Audit::range_of(PdId pd, const ibv_sge& sge, bool only_if_pinned) const {
+  engine::KeyView key{};
+  if (!key.read(self_, sge.lkey) || key.kind != engine::KeyKind::kRegion || (only_if_pinned && !is_pinned_region(key)) ||
+      !engine::allows(key, {sge.lkey, engine::kAccessLocalRead, pd, QpId::kNone, sge.addr, sge.length}))
+    return std::nullopt;
+  return mem::Range{engine::address_at(key, sge.addr), engine::address_at(key, sge.addr) + sge.length};
+}
+
+// Empty unless we may read them.
 std::span<std::byte> Audit::bytes_of(PdId pd, const ibv_sge& sge) const {
-  const engine::Mkey* key =
-      engine::look_up(shared_, {sge.lkey, engine::kAccessLocalRead, pd, QueueNumber{0}, sge.addr, sge.length});
-  if (key == nullptr || key->kind != engine::KeyKind::kRegion) return {};
-  const uint64_t address = key->address + (sge.addr - key->iova);
-  return {pointer_to(address), mem::fault_in({address, address + sge.length}, false) ? sge.length : 0};
+  const auto range = range_of(pd, sge, false);
+  return range && mem::fault_in(*range, false) ? std::span{pointer_to(range->begin), range->size()} : std::span<std::byte>{};
+}
+
+// Memory that is only protected is still the device's to use. A bad key fails the request in the usual way.
+bool Audit::is_unmapped(PdId pd, const ibv_sge& sge) const {
+  const auto range = range_of(pd, sge, true);
+  const uint64_t first_page = range ? round_down(range->begin, page_size()) : 0;
+  return range && syscall(SYS_msync, first_page, range->end - first_page, MS_ASYNC) != 0;
 }
 
 std::optional<uint64_t> Audit::digest_of(PdId pd, std::span<const ibv_sge> sges) const {
@@ -116,7 +128,7 @@ std::optional<uint64_t> Audit::digest_of(PdId pd, std::span<const ibv_sge> sges)
 
 uint64_t Audit::on_send(const engine::QpContext& qp, engine::SendWqe& entry, uint32_t occupied) {
   const std::lock_guard lock{mutex_};
-  Queue& queue = *by_qpn_.at(qp.qpn.raw());
+  Queue& queue = *qps_.at(qp.id);
   const std::span sges = local_sges(entry);
   check_asked(occupied, "the number of outstanding sends", queue.asked.max_send_wr, "cap.max_send_wr");
   check_asked(sges.size(), "num_sge", queue.asked.max_send_sge, "cap.max_send_sge");
@@ -134,11 +146,7 @@ bool Audit::before_sending(const engine::QpContext& qp, engine::SendWqe& entry, 
   const std::lock_guard lock{mutex_};
   const std::span sges = local_sges(entry);
   for (const ibv_sge& sge : sges) {
-    const engine::Mkey& key = shared_.keys[engine::key_index(sge.lkey)];
-    // A bad key fails the request in the usual way.
-    if (key.key != sge.lkey || !is_pinned_region(key) || key.pd != qp.pd || !covers(key, sge.addr, sge.length) ||
-        !bytes_of(qp.pd, sge).empty())
-      continue;
+    if (!is_unmapped(qp.pd, sge)) continue;
     explain(Origin::posted_from(entry.posted_from),
             reject(rule::kMemoryInUse, "its memory at {:#x} has been unmapped", sge.addr),
             "request {} on QP {:#x} completes with LOC_PROT_ERR", entry.wr_id, qp.qpn.raw());
@@ -146,7 +154,7 @@ bool Audit::before_sending(const engine::QpContext& qp, engine::SendWqe& entry, 
   }
   if (digest != 0 && digest_of(qp.pd, sges).value_or(digest) != digest) {
     report_change(entry.wr_id, qp.qpn.raw(), sges.front(), entry.posted_from);
-    for (Send& send : by_qpn_.at(qp.qpn.raw())->sends) send.digest = send.digest == digest ? 0 : send.digest;
+    for (Send& send : qps_.at(qp.id)->sends) send.digest = send.digest == digest ? 0 : send.digest;
   }
   return true;
 }
@@ -176,10 +184,10 @@ void Audit::on_receive(const void* queue_key, const ibv_recv_wr& wr, const void*
     }
   }
   check_asked(receive.sges.size(), "num_sge", queue.asked.max_recv_sge,
-              queue.qpn != 0 ? "cap.max_recv_sge" : "max_sge");
+              queue.qp != nullptr ? "cap.max_recv_sge" : "max_sge");
   queue.receives.emplace(wr.wr_id, std::move(receive));
   check_asked(queue.receives.size(), "the number of outstanding receives", queue.asked.max_recv_wr,
-              queue.qpn != 0 ? "cap.max_recv_wr" : "max_wr");
+              queue.qp != nullptr ? "cap.max_recv_wr" : "max_wr");
   owe(queue.recv_cq, 1);
 }
 
@@ -189,7 +197,7 @@ void Audit::finish_send(Queue& queue, const ibv_wc& wc) {
   // A message from the peer may be its answer, which proves that the data has left.
   if (wc.status == IBV_WC_SUCCESS && send.digest != 0 && send.answers_before == queue.answers &&
       digest_of(queue.pd, send.sges).value_or(send.digest) != send.digest)
-    report_change(send.wr_id, queue.qpn, send.sges.front(), send.posted_from);
+    report_change(send.wr_id, wc.qp_num, send.sges.front(), send.posted_from);
   queue.sends.pop_front();
   owe(queue.send_cq, -1);
 }
@@ -202,25 +210,27 @@ void Audit::finish_receive(Queue& queue, const Queue& qp, const ibv_wc& wc) {
   if (wc.status == IBV_WC_SUCCESS && wc.opcode == IBV_WC_RECV && !receive.sges.empty()) {
     const ibv_sge& first = receive.sges.front();
     const std::span bytes = bytes_of(queue.pd, first);
-    const engine::QpContext& context = shared_.qps[QueueNumber{qp.qpn}.index()];
-    if (bytes.empty() && shared_.keys[engine::key_index(first.lkey)].kind == engine::KeyKind::kRegion) {
+    const engine::QpContext& context = *qp.qp;
+    if (is_unmapped(queue.pd, first)) {
       explain(Origin::posted_from(receive.posted_from),
               reject(rule::kMemoryInUse, "its memory at {:#x} has been unmapped", first.addr),
-              "receive {} on QP {:#x} got a message that nobody can read", wc.wr_id, qp.qpn);
+              "receive {} on QP {:#x} got a message that nobody can read", wc.wr_id, wc.qp_num);
     } else if (context.type == IBV_QPT_UD) {
       constexpr uint8_t kOverIpv4 = 2;
       const bool ipv4 = !context.route.infiniband && wc.sl == kOverIpv4;
       const size_t undefined = (wc.wc_flags & IBV_WC_GRH) == 0 ? proto::kNetworkHeaderBytes : (ipv4 ? 20 : 0);
-      std::ranges::fill(bytes.first(std::min(undefined, bytes.size())), std::byte{kJunk});
+      std::array<std::byte, proto::kNetworkHeaderBytes> junk{};
+      junk.fill(std::byte{kJunk});
+      if (undefined != 0 && !bytes.empty()) mem::copy_pinned(bytes.data(), junk.data(), std::min(undefined, bytes.size()));
     }
   }
   queue.receives.erase(found);
   owe(queue.recv_cq, -1);
 }
 
-void Audit::on_completion(ibv_wc& wc) {
+void Audit::on_completion(uint8_t device, ibv_wc& wc) {
   const std::lock_guard lock{mutex_};
-  if (const auto found = by_qpn_.find(wc.qp_num); found != by_qpn_.end()) {
+  if (const auto found = qps_.find(qp_id(device, QueueNumber{wc.qp_num})); found != qps_.end()) {
     Queue& qp = *found->second;
     if ((wc.opcode & IBV_WC_RECV) == 0) {
       finish_send(qp, wc);
@@ -234,10 +244,10 @@ void Audit::on_completion(ibv_wc& wc) {
 
 bool Audit::can_receive(const void* key, const Queue& queue) const {
   const auto is_live = [&](const Queue& qp) {
-    return engine::can_receive(shared_.qps[QueueNumber{qp.qpn}.index()].state);
+    return engine::can_receive(qp.qp->state);
   };
-  if (queue.qpn != 0) return is_live(queue);
-  return std::ranges::any_of(by_qpn_,
+  if (queue.qp != nullptr) return is_live(queue);
+  return std::ranges::any_of(qps_,
                              [&](const auto& qp) { return qp.second->receives_at == key && is_live(*qp.second); });
 }
 
@@ -248,7 +258,7 @@ void Audit::on_deregistration(uint32_t lkey) {
   };
   const auto report = [&](const char* kind, uint64_t wr_id, const Queue& queue) {
     explain(reject(rule::kMemoryInUse, "{} {} on {} uses lkey {:#x}, and its completion has not been polled", kind,
-                   wr_id, queue.qpn != 0 ? fmt::format("QP {:#x}", queue.qpn) : "an SRQ", lkey),
+                   wr_id, queue.qp != nullptr ? fmt::format("QP {:#x}", queue.qp->qpn.raw()) : "an SRQ", lkey),
             "a region was deregistered while in use");
   };
   for (const auto& [key, queue] : queues_) {

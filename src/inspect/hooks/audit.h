@@ -8,18 +8,17 @@
 #include <unordered_map>
 
 #include "engine/send_queue.h"
-#include "inspect/hooks/quarantine.h"
 
 namespace uroce::inspect {
 
 class Audit : Immovable {
  public:
-  explicit Audit(engine::SharedMemory& shared) : shared_(shared) {}
+  explicit Audit(const engine::Process& self) : self_(self) {}
 
   // With the sizes that the program asked for.
   void add_cq(const ibv_cq* cq, uint32_t entries);
   void add_srq(const ibv_srq* srq, PdId pd, const ibv_srq_attr& asked);
-  void add_qp(const ibv_qp* qp, const ibv_qp_cap& asked);
+  void add_qp(const ibv_qp* qp, const engine::QpContext& context, const ibv_qp_cap& asked);
   // Its requests are gone, with no completions.
   void reset(const ibv_qp* qp);
   void remove(const void* object);
@@ -32,10 +31,8 @@ class Audit : Immovable {
   std::mutex& polling() { return polling_; }
   // `queue` is the ibv_qp or the ibv_srq.
   void on_receive(const void* queue, const ibv_recv_wr& wr, const void* posted_from);
-  void on_completion(ibv_wc& wc);
+  void on_completion(uint8_t device, ibv_wc& wc);
   void on_deregistration(uint32_t lkey);
-
-  Quarantine& quarantine() { return quarantine_; }
 
  private:
   struct Send {
@@ -52,7 +49,7 @@ class Audit : Immovable {
   };
   struct Queue {
     PdId pd;
-    uint32_t qpn;  // 0 for an SRQ.
+    const engine::QpContext* qp;  // Null for an SRQ.
     ibv_qp_cap asked;
     const ibv_cq* send_cq;
     const ibv_cq* recv_cq;
@@ -70,7 +67,9 @@ class Audit : Immovable {
     uint64_t wr_id;
   };
 
+  std::optional<mem::Range> range_of(PdId pd, const ibv_sge& sge, bool only_if_pinned) const;
   std::span<std::byte> bytes_of(PdId pd, const ibv_sge& sge) const;
+  bool is_unmapped(PdId pd, const ibv_sge& sge) const;
   std::optional<uint64_t> digest_of(PdId pd, std::span<const ibv_sge> sges) const;
   void owe(const ibv_cq* cq, int64_t completions);
   void finish_send(Queue& queue, const ibv_wc& wc);
@@ -78,14 +77,13 @@ class Audit : Immovable {
   void clear(Queue& queue);
   bool can_receive(const void* key, const Queue& queue) const;
 
-  engine::SharedMemory& shared_;
+  const engine::Process& self_;
   std::mutex polling_;
   std::mutex mutex_;
   std::unordered_map<const void*, Queue> queues_;
-  std::unordered_map<uint32_t, Queue*> by_qpn_;
+  std::unordered_map<QpId, Queue*> qps_;
   std::unordered_map<const ibv_cq*, CqUse> cqs_;
   std::map<uint64_t, Buffer> buffers_;  // Of outstanding receives, by address. No two overlap.
-  Quarantine quarantine_;
 };
 
 }  // namespace uroce::inspect

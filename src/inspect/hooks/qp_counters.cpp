@@ -17,35 +17,35 @@ diag::Counters& QpCounters::open(engine::QpContext& qp) {
   return counters;
 }
 
-void QpCounters::read(Meter& meter) {
-  const engine::QpContext& qp = *meter.qp;
+void QpCounters::read(OpenQp& open_qp) {
+  const engine::QpContext& qp = *open_qp.qp;
   using enum diag::Counter;
-  if (qp.route.from.port != 0) meter.port = {qp.route.from.device, qp.route.from.port};  // A reset forgets it.
-  meter.counters->set(kMessagesReceived, qp.inflow.messages);
-  meter.counters->set(kBytesReceived, qp.inflow.bytes);
-  meter.counters->set(kBytesServed, qp.inflow.bytes_served);
-  meter.counters->set(kSegmentsReceived, qp.inflow.segments);
+  if (qp.route.from.port != 0) open_qp.port = {qp.route.from.device, qp.route.from.port};  // A reset forgets it.
+  open_qp.counters->set(kMessagesReceived, qp.shared.inflow.messages);
+  open_qp.counters->set(kBytesReceived, qp.shared.inflow.bytes);
+  open_qp.counters->set(kBytesServed, qp.shared.inflow.bytes_served);
+  open_qp.counters->set(kSegmentsReceived, qp.shared.inflow.segments);
 }
 
 void QpCounters::read_all() {
-  for (auto& [order, meter] : open_) read(meter);
+  for (auto& [order, open_qp] : open_) read(open_qp);
 }
 
 void QpCounters::close(engine::QpContext& qp) {
-  Meter meter = open_.extract(qp.order).mapped();
-  read(meter);
-  const auto [total, first] = closed_.try_emplace(meter.port, meter.counters);
+  OpenQp open_qp = open_.extract(qp.order).mapped();
+  read(open_qp);
+  const auto [total, first] = closed_.try_emplace(open_qp.port, open_qp.counters);
   if (first) return;
-  total->second->add(*meter.counters);
-  meter.counters->clear();
-  spare_.push_back(meter.counters);
+  total->second->add(*open_qp.counters);
+  open_qp.counters->clear();
+  spare_.push_back(open_qp.counters);
 }
 
 std::map<QpCounters::PortKey, diag::Counters> QpCounters::by_port() {
   read_all();
   std::map<PortKey, diag::Counters> totals;
   for (const auto& [port, counters] : closed_) totals[port].add(*counters);
-  for (const auto& [order, meter] : open_) totals[meter.port].add(*meter.counters);
+  for (const auto& [order, open_qp] : open_) totals[open_qp.port].add(*open_qp.counters);
   return totals;
 }
 

@@ -1,11 +1,11 @@
-// Counts each QP's traffic, in the command's ledger if there is one. Needs the control lock.
+// Counts each QP's traffic, in the command's report memory if there is one. Needs the control lock.
 #pragma once
 
 #include <deque>
 #include <map>
 
 #include "diag/counters.h"
-#include "engine/layout.h"
+#include "engine/qp_context.h"
 
 namespace uroce::inspect {
 
@@ -17,13 +17,14 @@ class QpCounters : Immovable {
   // Gives the QP its order. Its own process counts what it sends there, as it happens.
   diag::Counters& open(engine::QpContext& qp);
   void close(engine::QpContext& qp);
+  bool has_open_qps() const { return !open_.empty(); }
   // Peers count what they deliver in the QP's context. This copies that.
   void read_all();
   const diag::Counters& of(const engine::QpContext& qp) const { return *open_.at(qp.order).counters; }
   // In the order of their creation.
   template <class Callback>
   void for_each_qp(Callback visit) const {
-    for (const auto& [order, meter] : open_) visit(*meter.qp);
+    for (const auto& [order, open_qp] : open_) visit(*open_qp.qp);
   }
 
   // Of the QPs that there are and that there were, by device and port.
@@ -31,17 +32,17 @@ class QpCounters : Immovable {
   std::map<PortKey, diag::Counters> by_port();
 
  private:
-  struct Meter {
+  struct OpenQp {
     engine::QpContext* qp;
     diag::Counters* counters;
     PortKey port;
   };
-  static void read(Meter& meter);
+  static void read(OpenQp& open_qp);
 
   std::deque<diag::Counters> own_;
   std::vector<diag::Counters*> spare_;
   uint32_t last_order_ = 0;
-  std::map<uint32_t, Meter> open_;
+  std::map<uint32_t, OpenQp> open_;
   std::map<PortKey, diag::Counters*> closed_;
 };
 

@@ -1,6 +1,7 @@
 #include "mem/move/arena.h"
 
 #include <fcntl.h>
+#include <sys/resource.h>
 #include <sys/stat.h>
 
 #include <algorithm>
@@ -42,8 +43,8 @@ bool transfer(long call, int file, Range range, uint64_t offset) {
 Arena::Arena()
     : file_(make_sparse_file("uroce-pages", kLayers * kLayerBytes)),
       reopened_(
-          checked(open(("/proc/self/fd/" + std::to_string(file_.get())).c_str(), O_RDWR | O_CLOEXEC), "/proc/self/fd")),
-      page_table_(checked(open("/proc/self/pagemap", O_RDONLY | O_CLOEXEC), "/proc/self/pagemap")) {
+          checked(open(("/proc/thread-self/fd/" + std::to_string(file_.get())).c_str(), O_RDWR | O_CLOEXEC), "/proc/self/fd")),
+      page_table_(checked(open("/proc/thread-self/pagemap", O_RDONLY | O_CLOEXEC), "/proc/self/pagemap")) {
   struct stat status {};
   checked(fstat(file_.get(), &status), "fstat");
   id_ = {status.st_dev, status.st_ino};
@@ -70,6 +71,9 @@ uint64_t Arena::move_in(Span span, Writers writers) {
 
 // Holes stay holes.
 bool Arena::store(Range pages, uint64_t layer_base) const {
+  // Past the limit, writing would kill the program with SIGXFSZ.
+  rlimit limit{};
+  if (getrlimit(RLIMIT_FSIZE, &limit) != 0 || limit.rlim_cur < layer_base + pages.end) return false;
   const size_t page = page_size();
   const size_t count = pages.size() / page;
   std::array<uint64_t, kStepPages> entries;

@@ -1,9 +1,9 @@
 #include "mem/move/shared_pages.h"
 
-#include <sys/stat.h>
-
 #include <algorithm>
 #include <cstring>
+
+#include "base/threads.h"
 
 namespace uroce::mem {
 namespace {
@@ -15,15 +15,12 @@ constexpr size_t kMostExtents = 4096;
 constexpr size_t kSweptPerCall = 16;
 
 // A move was wasted if its region did not outlive it this many times over. After a first allowance, wasted moves
-// get one part in kPayback of the time, so a program that registers for each request stays on the copied tier.
+// get one part in kPayback of the time, so a program that registers for each request is left to the kernel.
 constexpr int kPayback = 100;
 constexpr Duration kWasteAllowance = 5ms;
 
-// The link count of this directory is two more than the threads; one thread is ours.
-bool is_single_threaded() {
-  struct stat tasks {};
-  return stat("/proc/self/task", &tasks) == 0 && tasks.st_nlink <= 4;
-}
+// One thread is ours.
+bool is_single_threaded() { return count_live_threads() <= 2; }
 
 bool is_plain_memory(const Area& area) {
   return area.file.inode == 0 && !area.shared && !area.special && area.protection == (PROT_READ | PROT_WRITE);
@@ -47,12 +44,12 @@ bool is_lone_malloc_page(Range pages) {
 
 }  // namespace
 
-SharedPages::SharedPages(Policy policy, Exclusively exclusively, IsWindow is_window)
-    : exclusively_(std::move(exclusively)), is_window_(std::move(is_window)) {
+SharedPages::SharedPages(Policy policy, Exclusively exclusively, IsView is_view)
+    : exclusively_(std::move(exclusively)), is_view_(std::move(is_view)) {
   try {
     if (policy != Policy::kNever) arena_.emplace();
   } catch (const std::system_error&) {
-    // Without an arena every page is on the copied tier, which is only slower.
+    // Without an arena every page is left to the kernel, which is only slower.
   }
 }
 
@@ -151,7 +148,11 @@ bool SharedPages::move_out(const Extent& extent) const {
   }
 
   bool gone = ours.empty();
-  if (!gone && is_single_threaded()) {
+  // A fiber's stack may be among them, and would be lost between the two steps of the move.
+  const auto holds_our_stack = [frame = address_of(__builtin_frame_address(0))](const Area& area) {
+    return area.range.contains(frame);
+  };
+  if (!gone && is_single_threaded() && std::ranges::none_of(ours, holds_our_stack)) {
     exclusively_([&] { gone = std::ranges::all_of(ours, [&](const Area& area) { return arena_->move_out(area); }); });
   }
   if (gone) arena_->erase(offsets.begin, offsets.size());
@@ -188,7 +189,7 @@ SharedPages::Extents::iterator SharedPages::first_ending_after(uint64_t offset) 
 void SharedPages::make_all_private() const noexcept {
   if (!any_shared()) return;
   AreaReader{}.for_each(kEverywhere, [&](const Area& area) {
-    if (is_moved(area)) arena_->copy_out(area);
+    if (arena_->holds(area)) arena_->copy_out(area);  // A child has none of our views.
   });
 }
 

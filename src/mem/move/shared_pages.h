@@ -17,10 +17,10 @@ class SharedPages : Immovable {
   // Runs its argument while no peer touches this process's memory, or not at all if one will not let go.
   using Exclusively = std::function<void(const std::function<void()>&)>;
 
-  // Whether an address is in a window, which maps the arena too but is not the program's memory.
-  using IsWindow = std::function<bool(uint64_t)>;
+  // Whether an address is in one of our views of the arena, which is not the program's memory.
+  using IsView = std::function<bool(uint64_t)>;
 
-  SharedPages(Policy policy, Exclusively exclusively, IsWindow is_window);
+  SharedPages(Policy policy, Exclusively exclusively, IsView is_view);
 
   const Arena* arena() const { return arena_ ? &*arena_ : nullptr; }
   bool any_shared() const { return !extents_.empty(); }
@@ -42,7 +42,7 @@ class SharedPages : Immovable {
   };
   using Extents = std::map<uint64_t, Extent>;
 
-  bool is_moved(const Area& area) const { return arena_->holds(area) && !is_window_(area.range.begin); }
+  bool is_moved(const Area& area) const { return arena_->holds(area) && !is_view_(area.range.begin); }
   bool move_what_can(Range pages, const Areas& areas);
   void move_in(Range pages, Arena::Writers writers);
   bool move_out(const Extent& extent) const;
@@ -50,7 +50,7 @@ class SharedPages : Immovable {
   Extents::iterator first_ending_after(uint64_t offset);
 
   Exclusively exclusively_;
-  IsWindow is_window_;
+  IsView is_view_;
   std::optional<Arena> arena_;
   Extents extents_;
   std::vector<uint64_t> unused_;  // Extents that no region needs but that could not move back yet.

@@ -5,155 +5,165 @@
 #include "transport/local/arrival.h"
 
 namespace uroce::local {
+namespace {
 
-using engine::Process;
-using engine::QpContext;
 using engine::SendWqe;
 using engine::Syndrome;
 using mem::LocalBytes;
 
-Step Connection::attempt(SendWqe& entry) noexcept {
+uint32_t bytes_on_wire(const SendWqe& wqe) { return wqe.info().operation == engine::Operation::kFlush ? 0 : wqe.length; }
+
+}  // namespace
+
+Step Connection::attempt(SendWqe& wqe, engine::EpochGuard& epoch) noexcept {
   engine::Pieces pieces;
-  const Status local = engine::gather(engine_.shared(), qp_, entry, pieces.data());
+  const Status local = engine::gather(own_, qp_, wqe, pieces.data());
   if (!local.ok()) [[unlikely]] {
     // A NIC looks at the place for a response only when that arrives, so the responder's verdict comes first.
-    if (!entry.info().fetches()) return Step::failure(IBV_WC_LOC_PROT_ERR, local);
-    pieces[0] = {nullptr, entry.length};
+    if (!wqe.info().fetches()) return Step::failure(IBV_WC_LOC_PROT_ERR, local);
+    pieces[0] = {nullptr, wqe.length};
   }
-  LocalBytes data{pieces.data()};
-
-  Step step{};
-  if (errand_) [[unlikely]] {
-    step = collect_errand(entry, data);
-  } else if (!qp_.route.is_local() || qp_.unplugged.load(std::memory_order_relaxed)) [[unlikely]] {
-    step = lost(qp_.unplugged ? own_port_is_down() : leads_nowhere(qp_.route));
-  } else if (const engine::Contact contact = engine_.peers().reach(peer_qpn().peer_id()); contact.process != nullptr)
-      [[likely]] {
-    step = deliver(*contact.process, entry, data);
-  } else {
-    step = contact.pending ? Step::delayed() : lost(no_process(peer_qpn(), next_psn != Psn{qp_.attr.sq_psn}));
-  }
-  if (step.kind != Step::Kind::kFinished || step.status != IBV_WC_SUCCESS) [[unlikely]]
+  LocalBytes data = engine::bytes_of(wqe, pieces.data());
+  const Step step = proxied_ ? collect_atomic(wqe, data) : deliver(wqe, data, epoch);
+  if (step.kind > Step::Kind::kInRing || step.status != IBV_WC_SUCCESS) [[unlikely]]
     return step;
-  next_psn = next_psn + proto::packets_for(entry.info().operation == engine::Operation::kFlush ? 0 : entry.length,
-                                           qp_.attr.path_mtu);
-  return local.ok() ? step : Step::failure(IBV_WC_LOC_PROT_ERR, local);
+  next_psn = next_psn + proto::packets_for(bytes_on_wire(wqe), qp_.attr.path_mtu);
+  return local.ok() || step.kind == Step::Kind::kInRing ? step : Step::failure(IBV_WC_LOC_PROT_ERR, local);
 }
 
-Step Connection::deliver(Process& process, SendWqe& entry, LocalBytes& data) {
-  const engine::EpochGuard visit{process, initiator_};
-  if (!visit.admitted()) [[unlikely]]
+Step Connection::place_fetched(SendWqe& wqe, const std::byte* fetched) noexcept {
+  engine::Pieces pieces;
+  if (const Status local = engine::gather(own_, qp_, wqe, pieces.data()); !local.ok()) return Step::failure(IBV_WC_LOC_PROT_ERR, local);
+  LocalBytes data = engine::bytes_of(wqe, pieces.data());
+  data.copy_in(fetched, wqe.length);
+  return data.is_gone() ? Step::failure(IBV_WC_LOC_PROT_ERR, engine::local_memory_gone()) : Step::success();
+}
+
+// What depends only on the two QPs is checked once for each change of either.
+Step Connection::deliver(SendWqe& wqe, LocalBytes& data, engine::EpochGuard& epoch) {
+  const engine::Process* process = peers_.find(peers_process_);
+  if (process == nullptr || !process->alive() || found_at_revision_ != qp_.revision.load(std::memory_order_relaxed)) [[unlikely]] {
+    if (const auto step = find_peer()) return *step;
+  }
+  if (!epoch.enter(*at_peer_, peer_id(), wqe.info().remote_right != 0 ? std::optional{wqe.remote.rkey} : std::nullopt)) [[unlikely]]
     return Step::delayed();
-  QpContext& peer = process.shared().qps[peer_qpn().index()];
-  const Instant revised = peer.revised;
-  const bool xrc = qp_.type == IBV_QPT_XRC_SEND;
-  if (const Status status =
-          engine::check_arrival(process, peer_qpn(), xrc ? IBV_QPT_XRC_RECV : qp_.type, qp_.route.to, qp_.pkey);
-      !status.ok())
-    return lost(status);
-  if (const Status status = check_reverse_path(peer); !status.ok()) [[unlikely]]
-    return lost(status);
-  // A UC responder takes its PSN from the first packet of each message.
-  if (reliable() && peer.expected_psn != next_psn) [[unlikely]] {
+  if (!is_as_last_checked()) [[unlikely]] {
+    if (const auto step = check_peer()) return *step;
+  }
+  if (qp_.type == IBV_QPT_XRC_SEND) [[unlikely]]
+    return deliver_to_srq(wqe, data);
+  return submit({at_peer_->process(), peer_, *at_peer_, peer_.own_inbox, peer_.pd, arriving_, true, &waiter_}, wqe, data);
+}
+
+// A UC responder takes its PSN from the first packet of each message.
+bool Connection::is_as_last_checked() const {
+  return checked_ && engine::can_receive(peer_.shared->state) && peer_.is_current() &&
+         (peer_.shared->expected_psn.load(std::memory_order_relaxed) == next_psn || !reliable());
+}
+
+std::optional<Step> Connection::find_peer() {
+  const uint32_t revision = qp_.revision;
+  if (!qp_.route.is_local() || qp_.unplugged) return lost(qp_.unplugged ? own_port_is_down() : leads_nowhere(qp_.route));
+  const engine::Contact contact = peers_.reach(peer_qpn().peer_id());
+  if (contact.process == nullptr)
+    return contact.pending ? Step::delayed() : lost(no_process(peer_qpn(), contact, next_psn != Psn{qp_.attr.sq_psn}));
+  peers_process_ = contact.process->id();
+  at_peer_ = &contact.process->initiator(own_.shard());
+  found_at_revision_ = revision;
+  checked_ = false;
+  peer_ = {};
+  return std::nullopt;
+}
+
+std::optional<Step> Connection::check_peer() {
+  checked_ = false;
+  const engine::Process& process = at_peer_->process();
+  const auto [arrival, cause] = engine::check_arrival(process, peer_, peer_id(), qp_.type == IBV_QPT_XRC_SEND ? IBV_QPT_XRC_RECV : qp_.type,
+                                                      qp_.route.to, qp_.pkey);
+  if (arrival != engine::Arrival::Kind::kArrives) return arrival == engine::Arrival::Kind::kDelayed ? Step::delayed() : lost(cause);
+  if (const Status status = check_reverse_path(); !status.ok()) return lost(status);
+  if (const Psn expected = peer_.shared->expected_psn; reliable() && expected != next_psn) {
     return lost(reject(rule::kPsnMismatch, "this request has PSN {:#x}, QP {:#x} expects {:#x}", next_psn.raw(),
-                       peer.qpn.raw(), peer.expected_psn.raw()));
+                       peer_qpn().raw(), expected.raw()));
   }
-  engine::note_first_packet(process, peer);
-  if (!express_.settle(process, peer)) [[unlikely]]
-    return Step::delayed();
-  express_.open(peer, revised);
-  return xrc ? deliver_to_srq(process, peer, entry, data)
-             : submit({process, peer, process, peer.inbox, peer.pd, arriving_}, entry, data);
+  engine::note_first_packet(process, peer_);
+  checked_ = true;
+  return std::nullopt;
 }
 
-Status Connection::check_reverse_path(const QpContext& peer) const {
-  if (peer.route.to != qp_.route.from) {
-    return reject(rule::kPeerAddress, "QP {:#x} is connected to GID {}, not to {}", peer.qpn.raw(),
-                  peer.route.header.destination.text(), qp_.route.header.source.text());
+Status Connection::check_reverse_path() const {
+  if (peer_.dest_port != qp_.route.from) {
+    return reject(rule::kPeerAddress, "QP {:#x} is connected to GID {}, not to {}", peer_qpn().raw(),
+                  proto::Gid{peer_.dest_gid}.text(), qp_.route.header.source.text());
   }
-  if (reliable() && QueueNumber{peer.attr.dest_qp_num} != qp_.qpn) {
-    return reject(rule::kPeerAddress, "QP {:#x} sends its answers to QP {:#x}", peer.qpn.raw(), peer.attr.dest_qp_num);
-  }
+  if (reliable() && peer_.dest_qpn != qp_.qpn)
+    return reject(rule::kPeerAddress, "QP {:#x} sends its answers to QP {:#x}", peer_qpn().raw(), peer_.dest_qpn.raw());
   return {};
 }
 
-[[gnu::noinline]] Step Connection::deliver_to_srq(Process& process, QpContext& peer, SendWqe& entry, LocalBytes& data) {
-  const engine::XrcTarget srq{engine_, initiator_, process, peer, entry.remote.srq};
-  return srq.process == nullptr
-             ? refused(srq.refusal)
-             : submit({process, peer, *srq.process, *srq.inbox, srq.inbox->pd, arriving_}, entry, data);
+// Each request may go to another process, so none is left in a ring.
+Step Connection::deliver_to_srq(SendWqe& wqe, LocalBytes& data) {
+  const engine::XrcTarget srq{peers_, *at_peer_, peer_, wqe.remote.srq};
+  if (srq.initiator == nullptr) return refused(srq.refusal);
+  return submit({at_peer_->process(), peer_, *srq.initiator, srq.inbox, srq.inbox.pd, arriving_}, wqe, data);
 }
 
-Status Connection::check_read_depth(const QpContext& peer, const SendWqe& entry) {
-  if (entry.has(IBV_SEND_FENCE)) reads_in_flight_ = 0;
-  reads_in_flight_ = std::min<uint32_t>(reads_in_flight_ + 1, qp_.attr.max_rd_atomic);
-  if (std::max(reads_in_flight_, 1U) <= peer.attr.max_dest_rd_atomic) return {};
-  return reject(rule::kReadDepth, "{} READs and atomics are in flight, and max_dest_rd_atomic of QP {:#x} is {}",
-                reads_in_flight_, peer.qpn.raw(), peer.attr.max_dest_rd_atomic);
+Step Connection::refuse_mtu(const SendWqe& wqe) const {
+  const Status cause = reject(rule::kPathMtu, "{} bytes travel in packets of {} here and of {} at QP {:#x}", wqe.length,
+                              proto::mtu_bytes(qp_.attr.path_mtu), proto::mtu_bytes(peer_.mtu), peer_qpn().raw());
+  if (wqe.info().fetches()) return Step::failure(IBV_WC_BAD_RESP_ERR, cause);
+  return refused(engine::refuse_request(at_peer_->process(), peer_, Syndrome::kInvalidRequest, cause));
 }
 
-Step Connection::submit(const engine::Target& target, SendWqe& entry, LocalBytes& data) {
-  QpContext& peer = target.qp;
-  const engine::OpcodeInfo& info = entry.info();
-  const uint32_t bytes = info.operation == engine::Operation::kFlush ? 0 : entry.length;
+Step Connection::submit(const engine::Target& target, SendWqe& wqe, LocalBytes& data) {
   const ibv_mtu mtu = qp_.attr.path_mtu;
-  if (mtu != peer.attr.path_mtu && bytes > proto::mtu_bytes(std::min(mtu, peer.attr.path_mtu))) [[unlikely]] {
-    const Status cause = reject(rule::kPathMtu, "{} bytes travel in packets of {} here and of {} at QP {:#x}", bytes,
-                                proto::mtu_bytes(mtu), proto::mtu_bytes(peer.attr.path_mtu), peer.qpn.raw());
-    if (info.fetches()) return Step::failure(IBV_WC_BAD_RESP_ERR, cause);
-    return refused(engine::refuse_request(target.qp_process, peer, Syndrome::kInvalidRequest, cause));
-  }
-  if (info.needs_read_depth()) {
-    if (const Status status = check_read_depth(peer, entry); !status.ok()) [[unlikely]]
-      return refused(engine::refuse_request(target.qp_process, peer, Syndrome::kInvalidRequest, status));
-  }
+  if (mtu != peer_.mtu && bytes_on_wire(wqe) > proto::mtu_bytes(std::min(mtu, peer_.mtu))) [[unlikely]]
+    return refuse_mtu(wqe);
+  if (wqe.has(IBV_SEND_FENCE)) reads_in_flight_ = 0;
+  if (wqe.info().needs_read_depth()) reads_in_flight_ = std::min<uint32_t>(reads_in_flight_ + 1, std::max<uint8_t>(qp_.attr.max_rd_atomic, 1));
 
-  const engine::Request request{entry.opcode,
-                                entry.has(IBV_SEND_SOLICITED),
-                                0,
-                                0,
-                                entry.length,
-                                entry.immediate,
-                                entry.remote.rkey,
-                                entry.remote.address,
-                                entry.remote.operand,
-                                entry.remote.swap,
-                                qp_.qpn};
-  const engine::Reply reply = engine::respond(target, initiator_, request, data);
-  if (reply.syndrome == Syndrome::kAck || reply.syndrome == Syndrome::kOwnerWorking) [[likely]] {
-    peer.expected_psn = next_psn + proto::packets_for(bytes, mtu);
-    if (reply.syndrome == Syndrome::kAck) [[likely]]
-      return Step::success();
-    errand_.begin(target.process, initiator_);
-    return Step::delayed();
+  const engine::Request request{.opcode = wqe.opcode,
+                                .solicited = wqe.has(IBV_SEND_SOLICITED),
+                                .length = wqe.length,
+                                .immediate = wqe.immediate,
+                                .rkey = wqe.remote.rkey,
+                                .address = wqe.remote.address,
+                                .operand = wqe.remote.operand,
+                                .swap = wqe.remote.swap,
+                                .source_qpn = qp_.qpn,
+                                .reads_in_flight = reads_in_flight_};
+  const engine::Reply reply = engine::respond(target, request, data);
+  if (!engine::is_accepted(reply.syndrome)) [[unlikely]] {
+    // A process that dies during a copy takes its memory along, but refuses nothing.
+    return target.qp_process.alive() ? refused(reply) : lost(no_process(peer_qpn(), {}, true));
   }
-  // A process that dies during a copy takes its memory along, but refuses nothing.
-  if (!target.qp_process.alive()) return lost(no_process(peer_qpn(), true));
-  peers_rnr_timer_ = peer.attr.min_rnr_timer;
-  return refused(reply);
+  peer_.shared->expected_psn.store(next_psn + proto::packets_for(bytes_on_wire(wqe), mtu), std::memory_order_relaxed);
+  if (reply.syndrome != Syndrome::kProxied) [[likely]]
+    return reply.syndrome == Syndrome::kAck ? Step::success() : Step::in_ring();
+  proxied_.begin(target.initiator);
+  return Step::delayed();
 }
 
-Step Connection::collect_errand(const SendWqe& entry, LocalBytes& data) {
-  using enum engine::PendingErrand::Outcome;
+Step Connection::collect_atomic(const SendWqe& wqe, LocalBytes& data) {
+  using enum engine::PendingAtomic::Outcome;
   uint64_t found = 0;
-  const auto outcome = errand_.collect(engine_.peers(), found);
+  const auto outcome = proxied_.collect(found);
   if (outcome == kWaiting) return Step::delayed();
-  if (outcome == kRefused)
-    return Step::failure(IBV_WC_REM_ACCESS_ERR, engine::errand_refusal(entry.remote.address, entry.remote.rkey));
-  if (outcome == kOwnerGone) return lost(no_process(peer_qpn(), true));
-  if (entry.info().fetches()) data.put(found);
-  return Step::success();
+  if (outcome == kRefused) return Step::failure(IBV_WC_REM_ACCESS_ERR, engine::proxied_atomic_refusal(wqe.remote.address, wqe.remote.rkey));
+  if (outcome == kOwnerGone) return lost(no_process(peer_qpn(), {}, true));
+  if (wqe.info().fetches()) data.put(found);
+  return data.is_gone() ? Step::failure(IBV_WC_LOC_PROT_ERR, engine::local_memory_gone()) : Step::success();
 }
 
 void Connection::fail_peer(ibv_wc_status status) noexcept {
-  engine::Process* process = qp_.route.is_local() ? engine_.peers().reach(peer_qpn().peer_id()).process : nullptr;
+  engine::Process* process = qp_.route.is_local() ? peers_.reach(peer_qpn().peer_id()).process : nullptr;
   if (process == nullptr) return;
-  const engine::EpochGuard visit{*process, initiator_};
-  QpContext& peer = process->shared().qps[peer_qpn().index()];
-  if (peer.qpn != peer_qpn() || QueueNumber{peer.attr.dest_qp_num} != qp_.qpn) return;
-  static_cast<void>(engine::refuse_request(
-      *process, peer, status == IBV_WC_REM_ACCESS_ERR ? Syndrome::kAccessError : Syndrome::kInvalidRequest,
-      reject(rule::kFaultInjected, "the fault was injected at QP {:#x}", qp_.qpn.raw())));
+  engine::EpochGuard epoch;
+  static_cast<void>(epoch.enter(process->initiator(own_.shard()), peer_id()));  // This touches no page that could move.
+  engine::QpView peer{};
+  if (peer.read(*process, peer_id()) != shm::Reading::kSound || peer.dest_qpn != qp_.qpn) return;
+  static_cast<void>(engine::refuse_request(*process, peer, status == IBV_WC_REM_ACCESS_ERR ? Syndrome::kAccessError : Syndrome::kInvalidRequest,
+                                           reject(rule::kFaultInjected, "the fault was injected at QP {:#x}", qp_.qpn.raw())));
 }
 
 Step Connection::lost(Status cause) const {
@@ -163,9 +173,9 @@ Step Connection::lost(Status cause) const {
 }
 
 Step Connection::refused(engine::Reply reply) const {
+  if (reply.syndrome == Syndrome::kLocalMemoryGone) return Step::failure(IBV_WC_LOC_PROT_ERR, reply.cause);
   if (!reliable())
-    return lost(reply.cause.ok() ? reject(rule::kNoReceive, "QP {:#x} has no receive posted", peer_qpn().raw())
-                                 : reply.cause);
+    return lost(reply.cause.ok() ? reject(rule::kNoReceive, "QP {:#x} has no receive posted", peer_qpn().raw()) : reply.cause);
   switch (reply.syndrome) {
     case Syndrome::kNotReady: return Step::not_ready();
     case Syndrome::kInvalidRequest: return Step::failure(IBV_WC_REM_INV_REQ_ERR, reply.cause);

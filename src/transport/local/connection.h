@@ -1,57 +1,66 @@
 // Carries an RC, UC or XRC request to its target, and fails it wherever the wire would.
 #pragma once
 
+#include "engine/atomics.h"
 #include "engine/engine.h"
-#include "engine/errands.h"
 #include "engine/gather.h"
 #include "engine/responder.h"
-#include "transport/local/express.h"
 #include "transport/local/step.h"
 
 namespace uroce::local {
 
 class Connection {
  public:
-  Connection(engine::Engine& engine, engine::QpContext& qp, engine::Initiator initiator)
-      : engine_(engine), qp_(qp), initiator_(initiator), express_(engine, qp, initiator, next_psn) {}
+  // `waiter` hears of the requests that end in the ring.
+  Connection(engine::Engine& engine, engine::QpContext& qp, engine::Initiator& own, engine::RingWaiter& waiter)
+      : peers_(engine.peers()), qp_(qp), own_(own), waiter_(waiter), proxied_(engine.peers()) {}
 
-  Step attempt(engine::SendWqe& entry) noexcept;
+  // The caller ends the epoch once it has completed the request.
+  Step attempt(engine::SendWqe& wqe, engine::EpochGuard& epoch) noexcept;
+  // For a READ that was served from the ring.
+  Step place_fetched(engine::SendWqe& wqe, const std::byte* fetched) noexcept;
+  // Of the last attempt that reached a process.
+  engine::RingWriter& ring() const { return at_peer_->ring(); }
 
   // Requests that are posted together would be in flight together.
-  void begin_burst() {
-    reads_in_flight_ = 0;
-    express_.close();
-  }
-  Express& express() { return express_; }
+  void begin_burst() { reads_in_flight_ = 0; }
   // Gives up the request that is under way.
-  void abandon() noexcept { errand_.abandon(); }
+  void abandon() noexcept { proxied_.abandon(); }
 
   // As if it had refused a request with this status.
   [[gnu::cold]] void fail_peer(ibv_wc_status status) noexcept;
 
   Psn next_psn{0};
-  uint8_t peers_rnr_timer() const { return peers_rnr_timer_; }
+  uint8_t peers_rnr_timer() const { return peer_.min_rnr_timer; }
 
  private:
-  Step deliver(engine::Process& process, engine::SendWqe& entry, mem::LocalBytes& data);
-  Step deliver_to_srq(engine::Process& process, engine::QpContext& peer, engine::SendWqe& entry, mem::LocalBytes& data);
-  Step submit(const engine::Target& target, engine::SendWqe& entry, mem::LocalBytes& data);
-  Status check_reverse_path(const engine::QpContext& peer) const;
-  Status check_read_depth(const engine::QpContext& peer, const engine::SendWqe& entry);
-  Step collect_errand(const engine::SendWqe& entry, mem::LocalBytes& data);
-  Step lost(Status cause) const;
-  Step refused(engine::Reply reply) const;
+  Step deliver(engine::SendWqe& wqe, mem::LocalBytes& data, engine::EpochGuard& epoch);
+  bool is_as_last_checked() const;
+  [[gnu::noinline]] std::optional<Step> find_peer();
+  [[gnu::noinline]] std::optional<Step> check_peer();
+  Status check_reverse_path() const;
+  [[gnu::noinline]] Step deliver_to_srq(engine::SendWqe& wqe, mem::LocalBytes& data);
+  Step submit(const engine::Target& target, engine::SendWqe& wqe, mem::LocalBytes& data);
+  [[gnu::cold, gnu::noinline]] Step refuse_mtu(const engine::SendWqe& wqe) const;
+  [[gnu::noinline]] Step collect_atomic(const engine::SendWqe& wqe, mem::LocalBytes& data);
+  [[gnu::noinline]] Step lost(Status cause) const;
+  [[gnu::noinline]] Step refused(engine::Reply reply) const;
   QueueNumber peer_qpn() const { return QueueNumber{qp_.attr.dest_qp_num}; }
+  QpId peer_id() const { return qp_id(qp_.route.to.device, peer_qpn()); }
   bool reliable() const { return qp_.type != IBV_QPT_UC; }
 
-  engine::Engine& engine_;
+  engine::Peers& peers_;
   engine::QpContext& qp_;
-  engine::Initiator initiator_;
-  Express express_;
-  uint8_t peers_rnr_timer_ = 0;
+  engine::Initiator& own_;
+  engine::RingWaiter& waiter_;
+  ProcessId peers_process_ = ProcessId::kNone;
+  engine::Initiator* at_peer_ = nullptr;  // It and peer_ hold only while that process is found.
+  uint32_t found_at_revision_ = 0;        // Of our QP.
   uint32_t reads_in_flight_ = 0;
-  engine::PendingErrand errand_;
-  engine::RecvWqe* arriving_ = nullptr;  // Always null, since messages arrive whole.
+  bool checked_ = false;
+  engine::QpView peer_{};
+  engine::ClaimedReceive arriving_;  // Always empty, since messages arrive whole.
+  engine::PendingAtomic proxied_;
 };
 
 }  // namespace uroce::local

@@ -1,47 +1,43 @@
 #include "transport/local/datagrams.h"
 
+#include "engine/multicast.h"
 #include "proto/packet.h"
 #include "proto/timers.h"
 #include "transport/local/arrival.h"
 
 namespace uroce::local {
 
-[[gnu::noinline]] Step Datagrams::attempt(engine::SendWqe& entry, Psn& psn) noexcept {
-  if (const uint32_t mtu = proto::mtu_bytes(qp_.attr.path_mtu); entry.length > mtu) [[unlikely]]
-    return Step::failure(IBV_WC_LOC_LEN_ERR,
-                         reject(rule::kDatagramLength, "the message is {} bytes, the MTU is {}", entry.length, mtu));
+[[gnu::flatten, gnu::noinline]] Step Datagrams::attempt(engine::SendWqe& wqe, Psn& psn, engine::EpochGuard& epoch) noexcept {
+  if (const uint32_t mtu = proto::mtu_bytes(qp_.attr.path_mtu); wqe.length > mtu) [[unlikely]]
+    return Step::failure(IBV_WC_LOC_LEN_ERR, reject(rule::kDatagramLength, "the message is {} bytes, the MTU is {}", wqe.length, mtu));
   engine::Pieces pieces;
   if (!read_ahead_.empty()) [[unlikely]] {
-    pieces[1] = {read_ahead_.front().data(), entry.length};
-  } else if (const Status status = engine::gather(engine_.shared(), qp_, entry, &pieces[1]); !status.ok())
-      [[unlikely]] {
+    pieces[1] = {read_ahead_.front().data(), wqe.length};
+  } else if (const Status status = engine::gather(own_, qp_, wqe, &pieces[1]); !status.ok()) [[unlikely]] {
     return Step::failure(IBV_WC_LOC_PROT_ERR, status);
   }
   if (qp_.unplugged.load(std::memory_order_relaxed)) [[unlikely]] {
-    note_loss(own_port_is_down());
     if (!read_ahead_.empty()) read_ahead_.pop_front();
-    return Step::success();
+    return lost(own_port_is_down());
   }
 
-  const auto& [route, qpn, qkey] = entry.datagram();
-  const uint8_t opcode = engine::datagram_opcode(entry);
-  auto header_bytes = proto::encode(route.header, proto::packet_bytes(proto::kPackets[opcode], entry.length));
+  const auto& [route, qpn, qkey] = wqe.datagram();
+  auto header_bytes = proto::encode(route.header, proto::packet_bytes(proto::kPackets[engine::datagram_opcode(wqe)], wqe.length));
   pieces[0] = {header_bytes.data(), header_bytes.size()};
 
   const bool to_group = qpn == kMulticastQpn && route.header.destination.is_multicast();
-  const engine::Contact contact =
-      route.is_local() && !to_group ? engine_.peers().reach(qpn.peer_id()) : engine::Contact{};
+  const engine::Contact contact = route.is_local() && !to_group ? engine_.peers().reach(qpn.peer_id()) : engine::Contact{};
   if (contact.process == nullptr && contact.pending) return Step::delayed();
   using enum engine::DatagramWire::Choice;
-  const auto choice = wire_.choose(entry.datagram(), contact.process);
+  const auto choice = wire_.choose(wqe.datagram(), contact.process);
   if (choice == kNotYet) return Step::delayed();
   // A group's members on this host are reached directly, and the rest by the wire.
-  const Step step = to_group ? send_to_group(entry, pieces)
-                             : (choice == kWire ? Step::success() : send_to_one(entry, contact, pieces));
-  if (step.kind != Step::Kind::kFinished) return step;
+  const Step step = to_group ? send_to_group(wqe, pieces) : (choice == kWire ? Step::success() : send_to_one(wqe, contact, pieces, epoch));
+  if (step.kind != Step::Kind::kFinished || step.status != IBV_WC_SUCCESS) return step;
   if (choice == kWire) {
-    mem::LocalBytes data{&pieces[1]};
-    wire_.send(qp_, entry, psn, data);
+    mem::LocalBytes data = engine::bytes_of(wqe, &pieces[1]);
+    wire_.send(qp_, wqe, psn, data);
+    if (data.is_gone()) return Step::failure(IBV_WC_LOC_PROT_ERR, engine::local_memory_gone());
   }
   psn = psn + 1;
   if (!read_ahead_.empty()) [[unlikely]]
@@ -52,71 +48,82 @@ namespace uroce::local {
 // Stops at a request that will fail in its turn.
 [[gnu::noinline]] void Datagrams::read_ahead(engine::SendQueue& queue) noexcept {
   while (read_ahead_.size() < queue.unfinished()) {
-    engine::SendWqe& entry = queue.behind_front(read_ahead_.size());
+    engine::SendWqe& wqe = queue.behind_front(read_ahead_.size());
     engine::Pieces pieces;
-    if (entry.info().is_local() || entry.length > proto::mtu_bytes(qp_.attr.path_mtu) ||
-        !engine::gather(engine_.shared(), qp_, entry, pieces.data()).ok())
+    if (wqe.info().is_local() || wqe.length > proto::mtu_bytes(qp_.attr.path_mtu) || !engine::gather(own_, qp_, wqe, pieces.data()).ok())
       return;
-    mem::LocalBytes{pieces.data()}.copy_out(read_ahead_.emplace_back(entry.length).data(), entry.length);
+    mem::LocalBytes data = engine::bytes_of(wqe, pieces.data());
+    data.copy_out(read_ahead_.emplace_back(wqe.length).data(), wqe.length);
+    if (data.is_gone()) return read_ahead_.pop_back();
   }
 }
 
-Step Datagrams::send_to_one(const engine::SendWqe& entry, engine::Contact contact, const engine::Pieces& pieces) {
-  const auto& [route, qpn, qkey] = entry.datagram();
-  if (contact.process == nullptr) {
-    note_loss(route.is_local() ? no_process(qpn) : leads_nowhere(route));
-    return Step::success();
-  }
-  const engine::EpochGuard visit{*contact.process, initiator_};
-  if (!visit.admitted()) return Step::delayed();
-  note_loss(deliver(*contact.process, qpn, route.to, entry, pieces));
-  return Step::success();
+Step Datagrams::send_to_one(const engine::SendWqe& wqe, engine::Contact contact, const engine::Pieces& pieces, engine::EpochGuard& epoch) {
+  const auto& [route, qpn, qkey] = wqe.datagram();
+  if (contact.process == nullptr) return lost(route.is_local() ? no_process(qpn, contact) : leads_nowhere(route));
+  engine::Initiator& initiator = contact.process->initiator(own_.shard());
+  const QpId target = qp_id(route.to.device, qpn);
+  return epoch.enter(initiator, target) ? deliver(initiator, target, route.to, wqe, pieces) : Step::delayed();
 }
 
-Step Datagrams::send_to_group(const engine::SendWqe& entry, const engine::Pieces& pieces) {
-  for (; next_peer_id_ < kPeerIdCount; ++next_peer_id_) {
-    const auto peer_id = static_cast<PeerId>(next_peer_id_);
-    const engine::Contact contact = engine_.peers().reach_if_listed(peer_id, engine_.initiators().has_visited(peer_id));
-    if (contact.process == nullptr) {
-      if (contact.pending) return Step::delayed();
-      continue;
-    }
-    engine::SharedMemory& shared = contact.process->shared();
-    const engine::EpochGuard visit{*contact.process, initiator_};
-    if (!visit.admitted()) return Step::delayed();
-    for (const engine::MulticastGroup& group : std::span{shared.groups}.first(shared.groups_in_use)) {
-      if (group.gid != entry.datagram().route.header.destination) continue;
-      for (const QueueNumber member : group.members) {
-        if (member.raw() == 0 || group.gid != entry.datagram().route.header.destination) continue;  // It may be reused.
-        note_loss(deliver(*contact.process, member, shared.qps[member.index()].route.from, entry, pieces));
-      }
+[[gnu::noinline]] Step Datagrams::send_to_group(const engine::SendWqe& wqe, const engine::Pieces& pieces) {
+  for (; next_peer_id_ < kPeerIdCount; ++next_peer_id_, members_reached_ = 0) {
+    std::atomic<uint64_t>& takers = engine_.header().multicast_peers[next_peer_id_ / 64];
+    const uint64_t bit = uint64_t{1} << next_peer_id_ % 64;
+    if ((takers & bit) == 0) continue;
+    const auto reach = [&] { return engine_.peers().reach(static_cast<PeerId>(next_peer_id_)); };
+    const engine::Contact contact = reach();
+    if (contact.process != nullptr) {
+      if (const Step step = send_to_members(*contact.process, wqe, pieces); step.kind != Step::Kind::kFinished || step.status != IBV_WC_SUCCESS)
+        return step;
+    } else if (contact.pending) {
+      return Step::delayed();
+    } else if (contact.error == 0) {
+      takers &= ~bit;
+      if (const engine::Contact successor = reach(); successor.pending || successor.process != nullptr) takers |= bit;
     }
   }
   next_peer_id_ = 1;
   return Step::success();
 }
 
-Status Datagrams::deliver(engine::Process& process, QueueNumber qpn, Endpoint port, const engine::SendWqe& entry,
-                          const engine::Pieces& pieces) {
-  if (const Status status = engine::check_arrival(process, qpn, IBV_QPT_UD, port, qp_.pkey); !status.ok())
-    return status;
-  const engine::Datagram datagram{engine::qkey_to_send(qp_, entry),
-                                  qp_.qpn,
-                                  entry.opcode,
-                                  entry.has(IBV_SEND_SOLICITED),
-                                  entry.immediate,
-                                  entry.length,
-                                  entry.datagram().route.by_lid,
-                                  entry.datagram().route.service_level};
-  mem::LocalBytes data{pieces.data()};
-  const Status status = engine::place_datagram(process, process.shared().qps[qpn.index()], initiator_, datagram,
-                                               entry.datagram().route.header, data);
-  return status.ok() || process.alive() ? status : no_process(qpn, true);
+Step Datagrams::send_to_members(engine::Process& process, const engine::SendWqe& wqe, const engine::Pieces& pieces) {
+  const proto::Gid& group = wqe.datagram().route.header.destination;
+  engine::Initiator& initiator = process.initiator(own_.shard());
+  Step step = Step::success();
+  size_t members = 0;
+  engine::for_each_attachment(process, &group, [&](const engine::Attachment& member) {
+    if (member.group != group || step.kind != Step::Kind::kFinished || step.status != IBV_WC_SUCCESS || members++ < members_reached_) return;
+    engine::EpochGuard epoch;
+    if (!epoch.enter(initiator, member.qp)) {
+      step = Step::delayed();
+    } else if (member.is_current()) {
+      step = deliver(initiator, member.qp, std::nullopt, wqe, pieces);
+    }
+    if (step.kind == Step::Kind::kFinished) ++members_reached_;
+  });
+  return step;
 }
 
-void Datagrams::note_loss(Status cause) const {
-  if (!cause.ok()) [[unlikely]]
-    warn(cause, "a datagram from QP {:#x} was not delivered", qp_.qpn.raw());
+Step Datagrams::deliver(engine::Initiator& initiator, QpId qp, std::optional<Endpoint> port, const engine::SendWqe& wqe, const engine::Pieces& pieces) {
+  const engine::Process& process = initiator.process();
+  if (std::exchange(last_process_, process.id()) != process.id()) last_qp_ = {};
+  const auto [arrival, cause] = engine::check_arrival(process, last_qp_, qp, IBV_QPT_UD, port, qp_.pkey);
+  if (arrival != engine::Arrival::Kind::kArrives) return arrival == engine::Arrival::Kind::kDelayed ? Step::delayed() : lost(cause);
+  const engine::Route& route = wqe.datagram().route;
+  const engine::Datagram datagram{engine::qkey_to_send(qp_, wqe), qp_.qpn,    wqe.opcode,   wqe.has(IBV_SEND_SOLICITED),
+                                  wqe.immediate,                  wqe.length, route.by_lid, route.service_level};
+  mem::LocalBytes data = engine::bytes_of(wqe, pieces.data());
+  const Status status = engine::place_datagram(initiator, last_qp_, datagram, route.header, data);
+  if (status.ok()) [[likely]]
+    return Step::success();
+  if (data.is_gone()) return Step::failure(IBV_WC_LOC_PROT_ERR, status);
+  return lost(process.alive() ? status : no_process(qpn_of(qp), {}, true));
+}
+
+[[gnu::cold, gnu::noinline]] Step Datagrams::lost(Status cause) const {
+  warn(cause, "a datagram from QP {:#x} was not delivered", qp_.qpn.raw());
+  return Step::success();
 }
 
 }  // namespace uroce::local

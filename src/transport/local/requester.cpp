@@ -1,80 +1,124 @@
 #include "transport/local/requester.h"
 
-#include "proto/timers.h"
-
 namespace uroce::local {
-namespace {
 
-// How soon the engine thread retries for a program that is not polling. Sooner would take a core from one that is.
-constexpr std::chrono::microseconds kStandInDelay{1000};
+using engine::kStandInDelay;
+using Action = engine::RetryPolicy::Action;
 
-}  // namespace
-
-Requester::Requester(engine::Engine& engine, Backlog& backlog, engine::DatagramWire& wire, engine::QpContext& qp,
-                     engine::SendQueue& queue, engine::Shard shard)
+Requester::Requester(engine::Engine& engine, engine::DatagramWire& wire, engine::QpContext& qp, engine::SendQueue& queue, engine::Initiator& own)
     : engine_(engine),
-      backlog_(backlog),
       qp_(qp),
       queue_(queue),
-      shard_(shard),
-      connection_(engine, qp, {engine.self().peer_id(), shard}),
-      datagrams_(engine, qp, {engine.self().peer_id(), shard}, wire) {}
+      shard_(own.shard()),
+      connection_(engine, qp, own, *this),
+      datagrams_(qp.type == IBV_QPT_UD ? std::make_unique<Datagrams>(engine, qp, own, wire) : nullptr) {}
 
 [[gnu::flatten]] void Requester::run() noexcept {
   connection_.begin_burst();
-  while (queue_.unfinished() != 0) {
-    const ibv_qp_state state = qp_.state.load(std::memory_order_relaxed);
-    if (state != IBV_QPS_RTS) [[unlikely]] {
-      if (state == IBV_QPS_ERR || state == IBV_QPS_SQE) {
-        stop();
-        queue_.finish_front(IBV_WC_WR_FLUSH_ERR);
-        continue;
-      }
-      if (state != IBV_QPS_SQD || !hold_) return stop();  // Draining finishes what has begun, and no more.
+  while (qp_.state.is(IBV_QPS_RTS) ? queue_.unfinished() > in_ring_ : may_go_on()) {
+    engine::SendWqe& wqe = queue_.behind_front(in_ring_);
+    if (in_ring_ != 0 && (wqe.has(IBV_SEND_FENCE) || wqe.info().is_local()) && !settle_before(wqe)) [[unlikely]]
+      continue;
+    const bool follows_others = in_ring_ != 0;
+    engine::EpochGuard epoch;
+    Step step = attempt(wqe, epoch);
+    if (step.kind == Step::Kind::kInRing) {
+      ++in_ring_;
+      ring_ = &connection_.ring();
+      if (hold_) [[unlikely]]
+        end_hold();
+      if (ring_->is_probing()) [[unlikely]]
+        ring_->settle();
+      continue;
     }
-    engine::SendWqe& entry = queue_.front();
-    const engine::DeferredDoorbell after_our_completion;
-    Step step = attempt(entry);
+    if (follows_others && !settle_before(wqe)) [[unlikely]]
+      continue;
     if (step.kind != Step::Kind::kFinished) [[unlikely]] {
       step = wait(step);
       if (step.kind != Step::Kind::kFinished) return;
     }
-    if (step.status != IBV_WC_SUCCESS) [[unlikely]]
-      engine::fail_send(engine_.self(), qp_, entry, static_cast<ibv_wc_status>(step.status), step.cause);
-    if (hold_) [[unlikely]]
-      end_hold();
-    queue_.finish_front(static_cast<ibv_wc_status>(step.status));
+    finish_front(step);
   }
+  if (is_in_backlog()) [[unlikely]]
+    engine_.shards().remove(shard_, *this);
+  if (in_ring_ != 0 && queue_.is_awaited()) [[unlikely]]
+    ring_->settle();
 }
 
-Step Requester::attempt(engine::SendWqe& entry) {
-  if (hold_ && hold_->timeout_at) [[unlikely]] {
-    // The wire resends only when its timer runs out, and so do we.
-    if (Clock::now() < *hold_->timeout_at) return Step::unanswered({});
-    if (hold_->retries_left == 0) {
-      return Step::failure(IBV_WC_RETRY_EXC_ERR,
-                           reject(*hold_->silence.broken, "{} tries got no answer: {}", qp_.attr.retry_cnt + 1,
-                                  std::string_view{hold_->silence_reason}));
-    }
-    --hold_->retries_left;
-    queue_.counters().add(diag::Counter::kResent);
-    hold_->timeout_at.reset();
-  }
-  if (entry.info().is_local()) [[unlikely]]
-    return run_locally(entry);
-  return qp_.type == IBV_QPT_UD ? datagrams_.attempt(entry, connection_.next_psn) : connection_.attempt(entry);
+// Outside RTS. Draining finishes what has begun, and no more.
+[[gnu::noinline]] bool Requester::may_go_on() {
+  const ibv_qp_state state = qp_.state;
+  if (state == IBV_QPS_RTS) return queue_.unfinished() > in_ring_;
+  if (state == IBV_QPS_SQD && hold_) return true;
+  stop();
+  while (qp_.state >= IBV_QPS_SQE && queue_.unfinished() != 0) queue_.finish_front(IBV_WC_WR_FLUSH_ERR);
+  return false;
 }
 
-[[gnu::noinline]] Step Requester::run_locally(const engine::SendWqe& entry) {
-  const auto result = hold().local.attempt(engine_, qp_, entry);
+// False if one of the requests before it has failed, or must be tried again.
+[[gnu::noinline]] bool Requester::settle_before(const engine::SendWqe& wqe) {
+  if (in_ring_ != 0) {
+    const diag::ReasonKept meanwhile;
+    ring_->settle();
+  }
+  return &queue_.front() == &wqe && qp_.state < IBV_QPS_SQE;
+}
+
+void Requester::finish_front(Step step) {
+  if (step.status != IBV_WC_SUCCESS) [[unlikely]]
+    engine::fail_send(engine_.self(), qp_, queue_.front(), static_cast<ibv_wc_status>(step.status), step.cause);
+  if (hold_) [[unlikely]]
+    end_hold();
+  queue_.finish_front(static_cast<ibv_wc_status>(step.status));
+}
+
+[[gnu::flatten, gnu::noinline]] void Requester::on_copy_ended(Outcome outcome, Status cause, const std::byte* fetched) noexcept {
+  --in_ring_;
+  engine::SendWqe& wqe = queue_.front();
+  if (outcome == Outcome::kLost) [[unlikely]]
+    return engine_.shards().retry_soon(shard_, *this, Clock::now());
+  if (qp_.state >= IBV_QPS_SQE && qp_.shared.failure != shm::Failure::State::kNone) [[unlikely]]
+    return queue_.finish_front(IBV_WC_WR_FLUSH_ERR);
+  if (outcome == Outcome::kRefused && qp_.type != IBV_QPT_UC) [[unlikely]] {
+    finish_front(Step::failure(IBV_WC_REM_ACCESS_ERR, cause));
+  } else {
+    finish_front(wqe.info().fetches() ? connection_.place_fetched(wqe, fetched) : Step::success());
+  }
+  if (in_ring_ == 0) engine::report_if_drained(engine_.self(), qp_);
+}
+
+Step Requester::attempt(engine::SendWqe& wqe, engine::EpochGuard& epoch) {
+  if (hold_) [[unlikely]] {
+    if (const auto step = check_timers()) return *step;
+  }
+  if (wqe.info().is_local()) [[unlikely]]
+    return run_locally(wqe);
+  return datagrams_ ? datagrams_->attempt(wqe, connection_.next_psn, epoch) : connection_.attempt(wqe, epoch);
+}
+
+// The wire resends an unanswered request only when a timer runs out, and so do we.
+[[gnu::noinline]] std::optional<Step> Requester::check_timers() {
+  if (!hold_->is_unanswered) return std::nullopt;
+  const Action action = hold_->retries.on_timer(Clock::now());
+  if (action == Action::kWait) return Step::unanswered({});
+  if (action == Action::kGiveUp) {
+    return Step::failure(IBV_WC_RETRY_EXC_ERR, reject(*hold_->silence.broken, "{} tries got no answer: {}",
+                                                      hold_->retries.timeouts(), std::string_view{hold_->silence_reason}));
+  }
+  queue_.counters().add(diag::Counter::kResent);
+  hold_->is_unanswered = false;
+  return std::nullopt;
+}
+
+[[gnu::noinline]] Step Requester::run_locally(const engine::SendWqe& wqe) {
+  const auto result = hold().local.attempt(engine_, qp_, wqe);
   if (!result) return Step::delayed();
-  if (entry.opcode == engine::kWrDecided && (entry.flags & engine::kRefusedByPeer) != 0)
-    connection_.fail_peer(result->status);
+  if (wqe.opcode == engine::kWrDecided && (wqe.flags & engine::kRefusedByPeer) != 0) connection_.fail_peer(result->status);
   return result->status == IBV_WC_SUCCESS ? Step::success() : Step::failure(result->status, result->cause);
 }
 
 Requester::Hold& Requester::hold() {
-  if (!hold_) hold_ = Hold{.retries_left = qp_.attr.retry_cnt};
+  if (!hold_) hold_.emplace(Hold{{qp_.attr, engine_.options().early_resend}});
   return *hold_;
 }
 
@@ -84,60 +128,44 @@ Requester::Hold& Requester::hold() {
   Hold& held = hold();
   if (step.kind == Step::Kind::kNotReady) return wait_for_receive(now);
   if (step.kind == Step::Kind::kDelayed) {
-    if (qp_.type == IBV_QPT_UD && qp_.state == IBV_QPS_RTS) datagrams_.read_ahead(queue_);
-    backlog_.retry_soon(shard_, ticket_, now + kStandInDelay);
+    if (datagrams_ && qp_.state == IBV_QPS_RTS && engine_.options().datagram_read_ahead) datagrams_->read_ahead(queue_);
+    engine_.shards().retry_soon(shard_, *this, now + kStandInDelay);
     return step;
   }
   if (!step.cause.ok()) {
     held.silence = step.cause;
     held.silence_reason = diag::noted_reason();
   }
-  return wait_for_timeout(now);
+  held.is_unanswered = true;
+  held.retries.on_sent(now);
+  engine_.shards().retry_at(shard_, *this, held.retries.deadline());
+  return step;
 }
 
-// We retry as often as we can; the RNR timer only decides when the tries are used up.
+// Looking for a receive costs nobody anything, so we also do that during the pause that the responder asks for.
 Step Requester::wait_for_receive(Instant now) {
-  const uint8_t retries = qp_.attr.rnr_retry;
-  auto& deadline = hold().rnr_deadline;
-  if (!deadline) {
-    deadline =
-        retries == proto::kRetryForever ? kNever : now + proto::rnr_delay(connection_.peers_rnr_timer()) * retries;
-    hold().complain_at = retries == proto::kRetryForever ? now + engine::kLongWait : kNever;
-    queue_.counters().add(diag::Counter::kNotReady);
-  }
-  if (now >= hold().complain_at) {
-    hold().complain_at = kNever;
-    engine::warn_of_endless_wait(qp_, queue_.front());
-  }
-  if (now >= *deadline) {
-    return Step::failure(
-        IBV_WC_RNR_RETRY_EXC_ERR,
-        reject(rule::kNoReceive, "QP {:#x} had no receive posted, and rnr_retry is {}", qp_.attr.dest_qp_num, retries));
-  }
-  backlog_.retry_soon(shard_, ticket_, std::min(*deadline, now + kStandInDelay));
+  engine::RetryPolicy& retries = hold_->retries;
+  if (!std::exchange(hold_->was_not_ready, true)) queue_.counters().add(diag::Counter::kNotReady);
+  if (retries.is_paused()) retries.on_timer(now);
+  if (retries.on_not_ready(now, connection_.peers_rnr_timer()) == Action::kGiveUp)
+    return Step::failure(IBV_WC_RNR_RETRY_EXC_ERR, engine::out_of_rnr_retries(qp_));
+  if (retries.should_complain(now)) engine::warn_of_endless_wait(qp_, queue_.front());
+  const Instant stand_in = now + kStandInDelay;
+  engine_.shards().retry_soon(shard_, *this, retries.waits_for_ever_for_receive() ? stand_in : std::min(retries.deadline(), stand_in));
   return Step::not_ready();
-}
-
-Step Requester::wait_for_timeout(Instant now) {
-  auto& timeout_at = hold().timeout_at;
-  if (!timeout_at) timeout_at = qp_.attr.timeout == 0 ? kNever : now + proto::ack_timeout(qp_.attr.timeout);
-  backlog_.retry_at(shard_, ticket_, *timeout_at);
-  return Step::unanswered({});
 }
 
 [[gnu::noinline]] void Requester::end_hold() {
   hold_.reset();
-  backlog_.remove(shard_, ticket_);
+  engine_.shards().remove(shard_, *this);
   engine::report_if_drained(engine_.self(), qp_);
 }
 
 [[gnu::noinline]] void Requester::stop() noexcept {
-  datagrams_.abandon();
-  express().close();
-  express().forget_pocket();
-  if (!hold_) return;
+  if (in_ring_ != 0) ring_->settle();
+  if (datagrams_) datagrams_->abandon();
   connection_.abandon();
-  end_hold();
+  hold_ ? end_hold() : engine_.shards().remove(shard_, *this);
 }
 
 }  // namespace uroce::local

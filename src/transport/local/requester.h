@@ -1,58 +1,58 @@
-// Works through a send queue in order: retries and their limits, window operations, errors and flushes.
+// Works through a send queue in order: retries, window operations, errors and flushes.
 #pragma once
 
 #include <optional>
 #include <string>
 
-#include "transport/local/backlog.h"
 #include "transport/local/connection.h"
 #include "transport/local/datagrams.h"
 
 namespace uroce::local {
 
-class Requester final : public engine::Transport, Immovable {
+class Requester final : public engine::Transport, public engine::Task, engine::RingWaiter {
  public:
-  Requester(engine::Engine& engine, Backlog& backlog, engine::DatagramWire& wire, engine::QpContext& qp,
-            engine::SendQueue& queue, engine::Shard shard);
+  // `own` is the initiator in this process of the QP's shard.
+  Requester(engine::Engine& engine, engine::DatagramWire& wire, engine::QpContext& qp, engine::SendQueue& queue, engine::Initiator& own);
 
   void run() noexcept override;
   void stop() noexcept override;
-  bool under_way() const override { return hold_.has_value(); }
+  bool under_way() const override { return hold_.has_value() || in_ring_ != 0; }
   Psn next_psn() const override { return connection_.next_psn; }
   void start_at(Psn psn) override { connection_.next_psn = psn; }
-  // Each run() closes it, since the QP may have changed.
-  Express& express() { return connection_.express(); }
 
  private:
   // Exists while the first request has been tried and is not finished.
   struct Hold {
-    std::optional<Instant> rnr_deadline;
-    std::optional<Instant> timeout_at;
-    Instant complain_at = kNever;
-    uint8_t retries_left;
-    Status silence;
-    std::string silence_reason;
-    engine::LocalOperation local;
+    engine::RetryPolicy retries;
+    bool is_unanswered = false;
+    bool was_not_ready = false;
+    Status silence{};
+    std::string silence_reason{};
+    engine::LocalOperation local{};
   };
 
-  Step attempt(engine::SendWqe& entry);
-  Step run_locally(const engine::SendWqe& entry);
+  bool may_go_on();
+  Step attempt(engine::SendWqe& wqe, engine::EpochGuard& epoch);
+  std::optional<Step> check_timers();
+  Step run_locally(const engine::SendWqe& wqe);
   Step wait(Step step);
   Step wait_for_receive(Instant now);
-  Step wait_for_timeout(Instant now);
+  void finish_front(Step step);
   Hold& hold();
-
   void end_hold();
 
+  void on_copy_ended(Outcome outcome, Status cause, const std::byte* fetched) noexcept override;
+  bool settle_before(const engine::SendWqe& wqe);
+
   engine::Engine& engine_;
-  Backlog& backlog_;
   engine::QpContext& qp_;
   engine::SendQueue& queue_;
   engine::Shard shard_;
+  uint32_t in_ring_ = 0;  // The requests at the front whose copies the target has yet to make.
+  engine::RingWriter* ring_ = nullptr;
   Connection connection_;
-  Datagrams datagrams_;
   std::optional<Hold> hold_;
-  Backlog::Ticket ticket_{this};
+  std::unique_ptr<Datagrams> datagrams_;  // Of a UD QP.
 };
 
 }  // namespace uroce::local

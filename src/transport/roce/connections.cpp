@@ -1,6 +1,7 @@
 #include "transport/roce/connections.h"
 
 #include "engine/loopback.h"
+#include "engine/multicast.h"
 #include "inspect/fault/injector.h"
 
 namespace uroce::roce {
@@ -31,20 +32,20 @@ Endpoint port_at(const proto::Gid& address) {
 
 }  // namespace
 
-Connections::Connections(engine::Engine& engine, engine::Initiator initiator, link::Links& links,
+Connections::Connections(engine::Engine& engine, Duration linger, link::Links& links,
                          link::Counters& counters, const link::Capture* capture)
-    : engine_(engine), initiator_(initiator), links_(links), counters_(counters), capture_(capture) {}
+    : engine_(engine), linger_(linger), links_(links), counters_(counters), capture_(capture) {}
 
 Connections::Connection& Connections::open(engine::QpContext& qp, engine::SendQueue* queue) {
-  const auto [entry, added] = connections_.try_emplace(qp.qpn.index(), engine_, qp, initiator_, links_);
+  const auto [entry, added] = connections_.try_emplace(qp.id, engine_, qp, links_);
   if (added && queue != nullptr) entry->second.requester.emplace(engine_, qp, *queue, links_);
   if (added) ++connections_to_[index_of(entry->second.peer)];
-  tombstones_.erase(qp.qpn.raw());
+  tombstones_.erase(qp.id);
   return entry->second;
 }
 
 Connections::Connection* Connections::find(const engine::QpContext& qp) {
-  const auto found = connections_.find(static_cast<uint16_t>(&qp - engine_.shared().qps.data()));
+  const auto found = connections_.find(qp.id);
   return found == connections_.end() ? nullptr : &found->second;
 }
 
@@ -55,21 +56,21 @@ void Connections::close(const engine::QpContext& qp, Instant now) {
   connection->responder.abandon();
   std::erase(timed_, connection);
   std::erase_if(tombstones_, [&](const auto& entry) { return entry.second.until < now; });
-  if (qp.type != IBV_QPT_UC && now < connection->last_request_at + kLinger) {
-    tombstones_[qp.qpn.raw()] = {qp.route, connection->responder.latest_ack(), now + kLinger};
+  if (qp.type != IBV_QPT_UC && now < connection->last_request_at + linger_) {
+    tombstones_[qp.id] = {qp.route, connection->responder.latest_ack(), now + linger_};
   }
   if (--connections_to_[index_of(connection->peer)] == 0) links_.close_sockets_for(connection->peer);
-  connections_.erase(qp.qpn.index());
+  connections_.erase(qp.id);
   links_.forget(qp);
 }
 
 size_t Connections::receive(Instant now) {
   now_ = now;
-  size_t count = 0;
-  if (const engine::EpochGuard visit{engine_.self(), initiator_}; visit.admitted())
-    count = links_.receive([this](link::Arrival& arrival) { dispatch(arrival); });
+  if (engine_.header().paused == shm::Header::kPaused) return 0;
+  const size_t count = links_.receive([this](link::Arrival& arrival) { dispatch(arrival); });
   for (Connection* connection : touched_) {
     connection->touched = false;
+    connection->responder.end_batch();
     if (connection->responder.owes_ack()) owing_.push_back(connection);
     if (connection->requester) run(*connection, now);
   }
@@ -80,7 +81,8 @@ size_t Connections::receive(Instant now) {
 void Connections::dispatch(link::Arrival& arrival) {
   const proto::NetworkHeader header = link::as_addressed(arrival.envelope.header);
   const auto packet = proto::parse(arrival.packet.first(arrival.packet.size() - proto::kIcrcBytes));
-  if (capture_ != nullptr) record(arrival, sender_of(packet.value_or(Packet{})));
+  const QpId addressee = packet ? qp_id(port_at(header.destination).device, packet->destination) : QpId::kNone;
+  if (capture_ != nullptr) record(arrival, sender_of(packet.value_or(Packet{}), addressee));
   if (!packet) {
     counters_.add(diag::Counter::kMalformed);
     return warn(diag::Origin::nowhere(),
@@ -90,13 +92,13 @@ void Connections::dispatch(link::Arrival& arrival) {
   }
   if (proto::service_of(packet->opcode) == proto::Service::kUd) {
     return header.destination.is_multicast() ? deliver_to_group(arrival, *packet, header)
-                                             : deliver_datagram(packet->destination, arrival, *packet, header);
+                                             : deliver_datagram(addressee, arrival, *packet, header);
   }
   // Early and late packets are part of normal life, so they are only counted.
-  engine::QpContext& qp = engine_.shared().qps[packet->destination.index()];
-  Connection* connection =
-      qp.qpn == packet->destination && engine::can_receive(qp.state) && suits(qp, *packet) ? find(qp) : nullptr;
-  if (connection == nullptr) return answer_for_the_dead(*packet, header);
+  const auto found = connections_.find(addressee);
+  if (found == connections_.end() || !engine::can_receive(found->second.qp.state) || !suits(found->second.qp, *packet))
+    return answer_for_the_dead(addressee, *packet, header);
+  const engine::QpContext& qp = found->second.qp;
   if (qp.unplugged) return;
   if (!comes_along(qp.route, header) || ((arrival.vlan_tag ^ qp.route.vlan_tag) & kVlanIdMask) != 0) {
     counters_.add(diag::Counter::kWrongSource);
@@ -106,14 +108,16 @@ void Connections::dispatch(link::Arrival& arrival) {
                 "a packet from {} was dropped", header.source.text());
   }
   if (!qp.pkey.admits(packet->pkey))
-    return warn(diag::Origin::nowhere(), engine::refuse_pkey(engine_.self(), qp, packet->pkey),
+    return warn(diag::Origin::nowhere(), engine::refuse_pkey(engine_.self(), qp.route.from, qp.qpn, qp.pkey, packet->pkey),
                 "a packet from {} was dropped", header.source.text());
-  deliver(*connection, *packet, header);
+  deliver(found->second, *packet, header);
 }
 
-PeerId Connections::sender_of(const Packet& packet) const {
-  const engine::QpContext& qp = engine_.shared().qps[packet.destination.index()];
-  return (packet.info().has(proto::kDeth) ? packet.source : QueueNumber{qp.attr.dest_qp_num}).peer_id();
+PeerId Connections::sender_of(const Packet& packet, QpId addressee) const {
+  if (packet.info().has(proto::kDeth)) return packet.source.peer_id();
+  if (const auto found = connections_.find(addressee); found != connections_.end()) return found->second.peer;
+  const auto tombstone = tombstones_.find(addressee);
+  return tombstone != tombstones_.end() ? tombstone->second.ack.destination.peer_id() : PeerId::kNone;
 }
 
 // A sender on this host that writes the same file has recorded it already.
@@ -127,7 +131,7 @@ void Connections::record(const link::Arrival& arrival, PeerId sender) {
 // One that has exited is as we last knew it, or else most likely shared our command line.
 bool Connections::has_recorded(PeerId sender) {
   std::optional<bool>& shares = shares_capture_[index_of(sender)];
-  if (sender == engine_.self().peer_id() || capture_->is_also_written_by(sender)) {
+  if (engine_.peers().is_ours(sender) || capture_->is_also_written_by(sender)) {
     shares = true;
   } else if (const engine::Contact contact = engine_.peers().reach(sender);
              contact.process != nullptr || (contact.pending && !shares)) {
@@ -151,7 +155,7 @@ void Connections::deliver(Connection& connection, const Packet& packet, const pr
                         .pkey = connection.qp.pkey,
                         .destination = QueueNumber{connection.qp.attr.dest_qp_num}};
     std::memset(links_.begin(connection.qp.route, notice, kCnpPayloadBytes), 0, kCnpPayloadBytes);
-    links_.send();
+    links_.send(&connection.qp);
     counters_.add(diag::Counter::kCnpSent);
   }
   if (packet.info().is_request()) {
@@ -164,21 +168,25 @@ void Connections::deliver(Connection& connection, const Packet& packet, const pr
   }
 }
 
-void Connections::answer_for_the_dead(const Packet& packet, const proto::NetworkHeader& header) {
-  const auto found = tombstones_.find(packet.destination.raw());
+void Connections::answer_for_the_dead(QpId qp, const Packet& packet, const proto::NetworkHeader& header) {
+  const auto found = tombstones_.find(qp);
   const proto::Kind kind = packet.info().kind;
   if (found == tombstones_.end() || found->second.until < now_ || !comes_along(found->second.route, header) ||
       (kind != proto::Kind::kSend && kind != proto::Kind::kWrite) || packet.psn.ahead_of(found->second.ack.psn) > 0) {
     return counters_.add(diag::Counter::kNoQp);
   }
-  if (packet.ack_request) links_.send_headers(found->second.route, found->second.ack);
+  if (!packet.ack_request) return;
+  links_.begin(found->second.route, found->second.ack, 0);
+  links_.send(nullptr);
 }
 
-void Connections::deliver_datagram(QueueNumber qpn, const link::Arrival& arrival, const Packet& packet,
+void Connections::deliver_datagram(QpId qp, const link::Arrival& arrival, const Packet& packet,
                                    const proto::NetworkHeader& header) {
-  engine::QpContext& qp = engine_.shared().qps[qpn.index()];
-  Status status = engine::check_arrival(engine_.self(), qpn, IBV_QPT_UD, port_at(header.destination), packet.pkey);
-  if (status.ok()) {
+  engine::Initiator& own = engine_.self().initiator(engine::kWireShard);
+  engine::EpochGuard epoch;
+  static_cast<void>(epoch.enter(own, qp));  // A move of pages waits for it, or holds up its stores.
+  auto [outcome, status] = engine::check_arrival(engine_.self(), last_datagram_qp_, qp, IBV_QPT_UD, port_at(header.destination), packet.pkey);
+  if (outcome == engine::Arrival::Kind::kArrives) {
     auto header_bytes = proto::encode(header, arrival.packet.size(), arrival.envelope.ip_id);
     const std::array pieces{mem::Piece{header_bytes.data(), header_bytes.size()},
                             mem::Piece{const_cast<std::byte*>(packet.payload.data()), packet.payload.size()}};
@@ -190,7 +198,7 @@ void Connections::deliver_datagram(QueueNumber qpn, const link::Arrival& arrival
         packet.solicited,
         packet.immediate,
         static_cast<uint32_t>(packet.payload.size())};
-    status = engine::place_datagram(engine_.self(), qp, initiator_, datagram, header, data);
+    status = engine::place_datagram(own, last_datagram_qp_, datagram, header, data);
   } else if (status.broken != &rule::kPkeyMismatch) {
     counters_.add(diag::Counter::kNoQp);
   }
@@ -199,14 +207,11 @@ void Connections::deliver_datagram(QueueNumber qpn, const link::Arrival& arrival
 
 void Connections::deliver_to_group(const link::Arrival& arrival, const Packet& packet,
                                    const proto::NetworkHeader& header) {
-  const engine::SharedMemory& shared = engine_.shared();
-  for (const engine::MulticastGroup& group : std::span{shared.groups}.first(shared.groups_in_use)) {
-    const proto::Gid address = header.is_grh ? group.gid : link::ip_group(group.gid, header.source);
-    for (const QueueNumber member : group.members) {
-      if (member.raw() != 0 && address == header.destination && packet.destination == kMulticastQpn)
-        deliver_datagram(member, arrival, packet, header);
-    }
-  }
+  if (packet.destination != kMulticastQpn) return;
+  engine::for_each_attachment(engine_.self(), nullptr, [&](const engine::Attachment& member) {
+    if ((header.is_grh ? member.group : link::ip_group(member.group, header.source)) == header.destination)
+      deliver_datagram(member.qp, arrival, packet, header);
+  });
 }
 
 void Connections::run(Connection& connection, Instant now) {
@@ -232,8 +237,8 @@ void Connections::send_acks() {
   owing_.clear();
 }
 
-void Connections::attend_to_errands() {
-  for (auto& [index, connection] : connections_) connection.responder.attend_to_errand();
+void Connections::collect_proxied_atomics() {
+  for (auto& [id, connection] : connections_) connection.responder.collect_proxied_atomic();
 }
 
 }  // namespace uroce::roce

@@ -13,8 +13,8 @@ namespace uroce::roce {
 class Connections : Immovable {
  public:
   struct Connection {
-    Connection(engine::Engine& engine, engine::QpContext& context, engine::Initiator initiator, link::Links& links)
-        : qp(context), responder(engine, context, initiator, links) {}
+    Connection(engine::Engine& engine, engine::QpContext& context, link::Links& links)
+        : qp(context), responder(engine, context, links) {}
     engine::QpContext& qp;
     PeerId peer = QueueNumber{qp.attr.dest_qp_num}.peer_id();
     roce::Responder responder;
@@ -26,10 +26,8 @@ class Connections : Immovable {
     bool timed = false;
   };
 
-  // A destroyed QP answers duplicates for this long, so that a lost last ACK does not fail its peer.
-  static constexpr std::chrono::milliseconds kLinger{150};
-
-  Connections(engine::Engine& engine, engine::Initiator initiator, link::Links& links, link::Counters& counters,
+  // A destroyed QP answers duplicates for as long as `linger`, so that a lost last ACK does not fail its peer.
+  Connections(engine::Engine& engine, Duration linger, link::Links& links, link::Counters& counters,
               const link::Capture* capture);
 
   // `queue` is null for an XRC receive QP.
@@ -42,7 +40,7 @@ class Connections : Immovable {
   void run(Connection& connection, Instant now);
   void run_timers(Instant now);
   void send_acks();
-  void attend_to_errands();
+  void collect_proxied_atomics();
   // Only while there is a capture.
   void record(const link::Arrival& arrival, PeerId sender);
 
@@ -57,23 +55,24 @@ class Connections : Immovable {
   };
 
   void dispatch(link::Arrival& arrival);
-  PeerId sender_of(const proto::Packet& packet) const;
+  PeerId sender_of(const proto::Packet& packet, QpId addressee) const;
   bool has_recorded(PeerId sender);
-  void deliver_datagram(QueueNumber qpn, const link::Arrival& arrival, const proto::Packet& packet,
+  void deliver_datagram(QpId qp, const link::Arrival& arrival, const proto::Packet& packet,
                         const proto::NetworkHeader& header);
   void deliver_to_group(const link::Arrival& arrival, const proto::Packet& packet, const proto::NetworkHeader& header);
   void deliver(Connection& connection, const proto::Packet& packet, const proto::NetworkHeader& header);
-  void answer_for_the_dead(const proto::Packet& packet, const proto::NetworkHeader& header);
+  void answer_for_the_dead(QpId qp, const proto::Packet& packet, const proto::NetworkHeader& header);
 
   engine::Engine& engine_;
-  engine::Initiator initiator_;
+  Duration linger_;
   link::Links& links_;
   link::Counters& counters_;
   const link::Capture* capture_;
-  std::unordered_map<uint16_t, Connection> connections_;
+  std::unordered_map<QpId, Connection> connections_;
   std::array<uint32_t, kPeerIdCount> connections_to_{};
   std::array<std::optional<bool>, kPeerIdCount> shares_capture_{};
-  std::unordered_map<uint32_t, Tombstone> tombstones_;
+  std::unordered_map<QpId, Tombstone> tombstones_;
+  engine::QpView last_datagram_qp_{};
   std::vector<Connection*> touched_;
   std::vector<Connection*> owing_;
   std::vector<Connection*> timed_;

@@ -11,13 +11,7 @@ using engine::Operation;
 using engine::SendWqe;
 using proto::AethSyndrome;
 using proto::Kind;
-
-// Nothing reveals the loss of a burst's last packets, and programs choose ACK timeouts for networks that lose none.
-// So we resend after this long, doubling it each time, without spending a retry.
-constexpr Duration kFirstProbe = 4ms;
-
-// A long READ is asked for in parts, since nothing else paces its responses.
-constexpr uint32_t kReadPartBytes = 64 << 10;
+using Action = engine::RetryPolicy::Action;
 
 Kind kind_of(Operation operation) {
   switch (operation) {
@@ -47,7 +41,7 @@ proto::Packet request_packet(const engine::QpContext& qp, const SendWqe& entry, 
 }  // namespace
 
 Requester::Requester(engine::Engine& engine, engine::QpContext& qp, engine::SendQueue& queue, link::PacketSink& sink)
-    : engine_(engine), qp_(qp), queue_(queue), sink_(sink), window_(mtu()) {
+    : engine_(engine), own_(engine.self().initiator(engine::kWireShard)), qp_(qp), queue_(queue), sink_(sink), window_(mtu()), retries_(qp.attr, engine.options().early_resend) {
   start_at(Psn{0});
 }
 
@@ -62,10 +56,7 @@ void Requester::start_at(Psn psn) {
   cursor_ = {0, psn, psn};
   begun_ = 0;
   awaited_.clear();
-  timeout_at_ = probe_at_ = paused_until_ = kNever;
-  probe_delay_ = kFirstProbe;
-  timeouts_ = not_ready_ = 0;
-  complain_at_.reset();
+  retries_.reset();
   went_back_ = false;
 }
 
@@ -77,7 +68,7 @@ void Requester::stop() {
 void Requester::run(Instant now) {
   const auto sending = [&] { return qp_.state == IBV_QPS_RTS || qp_.state == IBV_QPS_SQD; };
   if (sending()) check_timers(now);
-  if (sending() && paused_until_ == kNever) transmit(now);
+  if (sending() && !retries_.is_paused()) transmit(now);
   if (sending()) return;
   stop();
   while (qp_.state >= IBV_QPS_SQE && queue_.unfinished() != 0) queue_.finish_front(IBV_WC_WR_FLUSH_ERR);
@@ -95,22 +86,17 @@ void Requester::provoke_refusal(ibv_wc_status status) {
                                               status == IBV_WC_REM_ACCESS_ERR ? proto::kOnly : proto::kLast);
   packet.length = kBytes;
   std::fill_n(sink_.begin(qp_.route, packet, kBytes), kBytes, std::byte{});
-  sink_.send();
+  sink_.send(&qp_);
 }
 
 void Requester::check_timers(Instant now) {
-  if (now >= paused_until_) paused_until_ = kNever;
-  if (now < std::min(timeout_at_, probe_at_)) return;
-  if (now >= timeout_at_) {
-    if (timeouts_++ == qp_.attr.retry_cnt) {
-      return fail(IBV_WC_RETRY_EXC_ERR,
-                  reject(rule::kNoAnswer, "{} tries got no answer from QP {:#x} at {}; {}", timeouts_,
-                         qp_.attr.dest_qp_num, qp_.route.header.destination.text(), what_is_known()));
-    }
-    timeout_at_ = kNever;  // Sending arms it again, so a backlog on our side never burns a retry.
+  const Action action = retries_.on_timer(now);
+  if (action == Action::kWait) return;
+  if (action == Action::kGiveUp) {
+    return fail(IBV_WC_RETRY_EXC_ERR,
+                reject(rule::kNoAnswer, "{} tries got no answer from QP {:#x} at {}; {}", retries_.timeouts(),
+                       qp_.attr.dest_qp_num, qp_.route.header.destination.text(), what_is_known()));
   }
-  probe_at_ = kNever;
-  probe_delay_ = std::min<Duration>(probe_delay_ * 2, 1h);
   window_.on_congestion(in_flight());
   go_back();
 }
@@ -124,9 +110,7 @@ void Requester::transmit(Instant now) {
       break;
     if (!reliable()) advance(cursor_.psn, now);
   }
-  if (in_flight() == 0 || qp_.attr.timeout == 0) return;
-  if (timeout_at_ == kNever) timeout_at_ = now + proto::ack_timeout(qp_.attr.timeout);
-  if (probe_at_ == kNever) probe_at_ = now + probe_delay_;
+  if (in_flight() != 0) retries_.on_sent(now);
 }
 
 bool Requester::may_start(const SendWqe& entry) const {
@@ -138,7 +122,7 @@ bool Requester::run_locally(const SendWqe& entry, Instant now) {
   if (cursor_.entry != 0) return false;
   const auto result = local_.attempt(engine_, qp_, entry);
   if (!result) {
-    paused_until_ = now + 1ms;
+    retries_.pause_until(now + 1ms);
   } else if (result->status != IBV_WC_SUCCESS) {
     if (entry.opcode == engine::kWrDecided && (entry.flags & engine::kRefusedByPeer) != 0)
       provoke_refusal(result->status);
@@ -151,13 +135,13 @@ bool Requester::run_locally(const SendWqe& entry, Instant now) {
 
 bool Requester::send_data(SendWqe& entry) {
   engine::Pieces pieces;
-  if (const Status status = engine::gather(engine_.shared(), qp_, entry, pieces.data()); !status.ok()) {
+  if (const Status status = engine::gather(own_, qp_, entry, pieces.data()); !status.ok()) {
     if (cursor_.entry == 0) fail(IBV_WC_LOC_PROT_ERR, status);  // Else once the requests before it are done.
     return false;
   }
   const uint32_t count = packets_of(entry);
   uint32_t index = cursor_.psn.ahead_of(cursor_.entry_psn);
-  mem::LocalBytes data{pieces.data()};
+  mem::LocalBytes data = engine::bytes_of(entry, pieces.data());
   data.skip(size_t{index} * mtu());
   do {
     proto::Packet packet = request_packet(qp_, entry, cursor_.psn, link::position_of(index, count));
@@ -170,7 +154,11 @@ bool Requester::send_data(SendWqe& entry) {
     if (packet.ack_request) since_ack_request_ = 0;
     const uint32_t size = std::min(mtu(), entry.length - index * mtu());
     data.copy_out(sink_.begin(qp_.route, packet, size), size);
-    sink_.send();
+    if (data.is_gone()) [[unlikely]] {
+      if (cursor_.entry == 0) fail(IBV_WC_LOC_PROT_ERR, engine::local_memory_gone());
+      return false;
+    }
+    sink_.send(&qp_);
     note_sent(entry, 1);
   } while (++index < count && in_flight() < window_.packets());
   return true;
@@ -194,7 +182,7 @@ bool Requester::send_request(const SendWqe& entry) {
   packet.flush_control = link::kFlushGlobal | (entry.length == 0 ? link::kFlushWholeRegion : 0);
   const size_t payload_bytes = operation == Operation::kAtomicWrite ? sizeof(uint64_t) : 0;
   std::memcpy(sink_.begin(qp_.route, packet, payload_bytes), &entry.remote.operand, payload_bytes);
-  sink_.send();
+  sink_.send(&qp_);
   note_sent(entry, packets);
   awaited_.push_back(cursor_.psn);
   return true;
@@ -219,22 +207,11 @@ void Requester::on_response(const proto::Packet& packet, Instant now) {
 void Requester::on_nak(const proto::Packet& packet, Instant now) {
   const bool nothing_missing = acknowledge_before(packet.psn, now);
   if (proto::is_not_ready(packet.syndrome)) {
-    if (paused_until_ != kNever) return;
+    const Action action = retries_.on_not_ready(now, static_cast<uint8_t>(packet.syndrome) & 0x1f);
+    if (action == Action::kWait) return;
     queue_.counters().add(diag::Counter::kNotReady);
-    if (qp_.attr.rnr_retry == proto::kRetryForever && !complain_at_) complain_at_ = now + engine::kLongWait;
-    if (now >= complain_at_.value_or(kNever)) {
-      complain_at_ = kNever;
-      engine::warn_of_endless_wait(qp_, queue_.front());
-    }
-    if (qp_.attr.rnr_retry != proto::kRetryForever && not_ready_++ == qp_.attr.rnr_retry && nothing_missing) {
-      return fail(IBV_WC_RNR_RETRY_EXC_ERR,
-                  reject(rule::kNoReceive, "QP {:#x} had no receive posted, and rnr_retry is {}", qp_.attr.dest_qp_num,
-                         qp_.attr.rnr_retry));
-    }
-    not_ready_ = std::min(not_ready_, qp_.attr.rnr_retry);
-    timeouts_ = 0;
-    timeout_at_ = probe_at_ = kNever;
-    paused_until_ = now + proto::rnr_delay(static_cast<uint8_t>(packet.syndrome) & 0x1f);
+    if (retries_.should_complain(now)) engine::warn_of_endless_wait(qp_, queue_.front());
+    if (action == Action::kGiveUp && nothing_missing) return fail(IBV_WC_RNR_RETRY_EXC_ERR, engine::out_of_rnr_retries(qp_));
     return go_back();
   }
   const auto fail_remotely = [&](ibv_wc_status status, const char* what) {
@@ -269,11 +246,12 @@ void Requester::on_data(const proto::Packet& packet, Instant now) {
   }
   if (info.fetches()) {
     engine::Pieces pieces;
-    if (const Status status = engine::gather(engine_.shared(), qp_, entry, pieces.data()); !status.ok())
+    if (const Status status = engine::gather(own_, qp_, entry, pieces.data()); !status.ok())
       return fail(IBV_WC_LOC_PROT_ERR, status);
-    mem::LocalBytes data{pieces.data()};
+    mem::LocalBytes data = engine::bytes_of(entry, pieces.data());
     data.skip(offset);
     info.is_atomic() ? data.put(packet.original) : data.copy_in(packet.payload.data(), expected);
+    if (data.is_gone()) return fail(IBV_WC_LOC_PROT_ERR, engine::local_memory_gone());
   }
   advance(packet.psn + 1, now);
 }
@@ -295,13 +273,9 @@ void Requester::advance(Psn psn, Instant now) {
   unacknowledged_ = psn;
   if (cursor_.psn.ahead_of(psn) < 0) cursor_.psn = psn;  // We went back further than was needed.
   if (!awaited_.empty() && awaited_.front() == psn) awaited_.erase(awaited_.begin());
-  timeouts_ = not_ready_ = 0;
-  complain_at_.reset();
   went_back_ = false;
-  probe_delay_ = kFirstProbe;
-  const bool waiting = psn != high_water_ && qp_.attr.timeout != 0 && paused_until_ == kNever;
-  timeout_at_ = waiting ? now + proto::ack_timeout(qp_.attr.timeout) : kNever;
-  probe_at_ = waiting ? now + probe_delay_ : kNever;
+  retries_.on_progress();
+  if (psn != high_water_ && !retries_.is_paused()) retries_.on_sent(now);
   if (psn != front_psn_ + packets_of(queue_.front())) return;
 
   front_psn_ = psn;

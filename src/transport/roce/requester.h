@@ -9,6 +9,10 @@
 
 namespace uroce::roce {
 
+// A long READ is asked for in parts, since nothing else paces its responses.
+inline constexpr uint32_t kReadPartBytes = 64 << 10;
+
+// Calls need the wire's lock.
 class Requester : Immovable {
  public:
   Requester(engine::Engine& engine, engine::QpContext& qp, engine::SendQueue& queue, link::PacketSink& sink);
@@ -25,7 +29,7 @@ class Requester : Immovable {
   void stop();
 
   // When run() next has something to do, unless a packet comes first.
-  Instant deadline() const { return std::min({timeout_at_, probe_at_, paused_until_}); }
+  Instant deadline() const { return retries_.deadline(); }
 
  private:
   // The next packet to send.
@@ -59,6 +63,7 @@ class Requester : Immovable {
   bool reliable() const { return qp_.type != IBV_QPT_UC; }
 
   engine::Engine& engine_;
+  engine::Initiator& own_;
   engine::QpContext& qp_;
   engine::SendQueue& queue_;
   link::PacketSink& sink_;
@@ -73,14 +78,8 @@ class Requester : Immovable {
   std::vector<Psn> awaited_;  // Where each READ or atomic in flight ends.
   engine::LocalOperation local_;
 
-  Instant timeout_at_ = kNever;
-  Instant probe_at_ = kNever;
-  Instant paused_until_ = kNever;
-  Duration probe_delay_{};
-  uint8_t timeouts_ = 0;  // These three count since the last progress.
-  uint8_t not_ready_ = 0;
-  bool went_back_ = false;
-  std::optional<Instant> complain_at_;
+  engine::RetryPolicy retries_;
+  bool went_back_ = false;  // Since the last progress.
 };
 
 }  // namespace uroce::roce

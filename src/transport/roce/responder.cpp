@@ -2,6 +2,7 @@
 
 #include "engine/xrc.h"
 #include "proto/timers.h"
+#include "transport/roce/requester.h"
 
 namespace uroce::roce {
 namespace {
@@ -43,17 +44,35 @@ engine::Request request_of(const engine::QpContext& qp, const Packet& packet) {
 
 }  // namespace
 
+// False if the packet is to be dropped.
+bool Responder::refresh_view() {
+  const shm::Reading reading = view_.is_current() ? shm::Reading::kSound : view_.read(engine_.self(), qp_.id);
+  if (reading == shm::Reading::kGarbage)
+    explain(diag::Origin::nowhere(), engine_.self().garbled("a QP"), "QP {:#x} dropped a packet", qp_.qpn.raw());
+  return reading == shm::Reading::kSound;
+}
+
+// The parts of one long READ count once, as they would if a card had asked for it whole.
+void Responder::count_read(const Packet& packet) {
+  const bool is_read = packet.info().kind == Kind::kRead;
+  if (!is_read || packet.address != read_goes_on_at_ || reads_in_batch_ == 0) ++reads_in_batch_;
+  read_goes_on_at_ = is_read && packet.length == kReadPartBytes ? packet.address + packet.length : 0;
+}
+
 void Responder::on_request(const Packet& packet) {
+  engine::EpochGuard epoch;
+  if (!epoch.enter(own_, qp_.id) || !engine::can_receive(qp_.state) || !refresh_view()) return;
   engine::note_first_packet(engine_.self(), qp_);
   if (qp_.type == IBV_QPT_UC) return on_unreliable(packet);
-  const int32_t ahead = packet.psn.ahead_of(qp_.expected_psn);
+  const int32_t ahead = packet.psn.ahead_of(expected_psn());
   if (ahead < 0) return on_duplicate(packet);
-  if (errand_) return;  // The requester sends it again.
+  if (proxied_) return;  // The requester sends it again.
   if (ahead > 0) return on_gap(packet);
   last_dropped_.reset();
+  if (!carries_data(packet.info().kind)) count_read(packet);
   const Status form = check_form(packet);
   const Reply reply =
-      form.ok() ? execute(packet, false) : engine::refuse_request(engine_.self(), qp_, Syndrome::kInvalidRequest, form);
+      form.ok() ? execute(packet, false) : engine::refuse_request(engine_.self(), view_, Syndrome::kInvalidRequest, form);
   if (reply.syndrome != Syndrome::kAck) refuse(reply, packet.psn, packet.info().name);
 }
 
@@ -61,12 +80,12 @@ void Responder::on_request(const Packet& packet) {
 void Responder::on_unreliable(const Packet& packet) {
   if (packet.info().is_first()) {
     message_.reset();
-    qp_.expected_psn = packet.psn;
+    expect(packet.psn);
   } else if (!message_) {
     return;
   }
   Status cause =
-      packet.psn == qp_.expected_psn ? check_form(packet) : reject(rule::kPsnMismatch, "one of its packets was lost");
+      packet.psn == expected_psn() ? check_form(packet) : reject(rule::kPsnMismatch, "one of its packets was lost");
   if (cause.ok()) {
     const Reply reply = execute(packet, false);
     cause = reply.syndrome == Syndrome::kNotReady ? reject(rule::kNoReceive, "it has no receive posted") : reply.cause;
@@ -80,7 +99,7 @@ void Responder::on_unreliable(const Packet& packet) {
 void Responder::on_gap(const Packet& packet) {
   if (!last_dropped_ || packet.psn.ahead_of(*last_dropped_) <= 0) {
     owes_ack_ = false;
-    sink_.send_headers(qp_.route, response_packet(AethSyndrome::kSequenceError, qp_.expected_psn));
+    sink_.send_headers(qp_, response_packet(AethSyndrome::kSequenceError, expected_psn()));
   }
   last_dropped_ = packet.psn;
 }
@@ -91,8 +110,8 @@ void Responder::on_duplicate(const Packet& packet) {
     owes_ack_ = true;
   } else if (kind == Kind::kRead) {
     const bool was_asked_before =
-        (packet.psn + proto::packets_for(packet.length, qp_.attr.path_mtu)).ahead_of(qp_.expected_psn) <= 0;
-    const Reply reply = was_asked_before ? execute(packet, true) : Reply{Syndrome::kOwnerBusy, {}};
+        (packet.psn + proto::packets_for(packet.length, qp_.attr.path_mtu)).ahead_of(expected_psn()) <= 0;
+    const Reply reply = was_asked_before ? execute(packet, true) : Reply{Syndrome::kBusy, {}};
     if (!reply.cause.ok()) refuse(reply, packet.psn, packet.info().name);
   } else if (const auto saved = std::ranges::find(results_, packet.psn, &SavedResult::psn); saved != results_.end()) {
     answer_atomic(kind, packet.psn, saved->original);
@@ -112,7 +131,6 @@ Status Responder::check_form(const Packet& packet) const {
       return reject(rule::kBadPacket, "it has {} bytes of payload and a length of {}", size, packet.length);
     if (info.kind == Kind::kFlush && (packet.flush_control & ~link::kFlushWholeRegion) != link::kFlushGlobal)
       return reject(rule::kBadPacket, "there is no persistent memory to flush");
-    if (qp_.attr.max_dest_rd_atomic == 0) return reject(rule::kReadDepth, "max_dest_rd_atomic is 0");
     return {};
   }
   const uint32_t mtu = proto::mtu_bytes(qp_.attr.path_mtu);
@@ -128,16 +146,16 @@ Status Responder::check_form(const Packet& packet) const {
 
 Reply Responder::execute(const Packet& packet, bool duplicate) {
   engine::Process& self = engine_.self();
-  const auto at = [&](engine::Process& process, const engine::Inbox& inbox, PdId pd) {
-    if (arriving_ != nullptr && arriving_at_ != &process) arriving_ = nullptr;  // Its process has died.
-    const engine::Target target{self, qp_, process, inbox, pd, arriving_};
+  const auto at = [&](engine::Initiator& initiator, const engine::InboxView& inbox, PdId pd) {
+    if (arriving_at_ != initiator.process().id()) arriving_ = {};  // Its process has died.
+    const engine::Target target{self, view_, initiator, inbox, pd, arriving_};
     const Kind kind = packet.info().kind;
     if (carries_data(kind)) return place(target, packet);
     return kind == Kind::kRead ? stream_read(target, packet, duplicate) : run_atomic(target, packet);
   };
-  if (qp_.type != IBV_QPT_XRC_RECV) return at(self, qp_.inbox, qp_.pd);
-  const engine::XrcTarget srq{engine_, initiator_, self, qp_, packet.srq};
-  return srq.process == nullptr ? srq.refusal : at(*srq.process, *srq.inbox, srq.inbox->pd);
+  if (qp_.type != IBV_QPT_XRC_RECV) return at(own_, view_.own_inbox, view_.pd);
+  const engine::XrcTarget srq{engine_.peers(), own_, view_, packet.srq};
+  return srq.initiator == nullptr ? srq.refusal : at(*srq.initiator, srq.inbox, srq.inbox.pd);
 }
 
 Reply Responder::place(const engine::Target& target, const Packet& packet) {
@@ -152,9 +170,9 @@ Reply Responder::place(const engine::Target& target, const Packet& packet) {
   if (info.kind == Kind::kWrite) request.still_to_come = message.length - message.placed - request.length;
   const mem::Piece piece{const_cast<std::byte*>(packet.payload.data()), packet.payload.size()};
   LocalBytes data{&piece};
-  const Reply reply = engine::respond(target, initiator_, request, data);
+  const Reply reply = engine::respond(target, request, data);
   if (reply.syndrome != Syndrome::kAck) return reply;
-  arriving_at_ = &target.process;
+  arriving_at_ = target.initiator.process().id();
   arriving_srq_ = packet.srq;
   message.placed += request.length;
   message_ = info.is_last() ? std::nullopt : std::optional{message};
@@ -167,6 +185,7 @@ Reply Responder::stream_read(const engine::Target& target, const Packet& packet,
   const uint32_t mtu = proto::mtu_bytes(qp_.attr.path_mtu);
   const uint32_t count = proto::packets_for(packet.length, qp_.attr.path_mtu);
   engine::Request request = request_of(qp_, packet);
+  if (!duplicate) request.reads_in_flight = reads_in_batch_;
   for (uint32_t index = 0; index < std::min(count, kMostResponsePackets); ++index) {
     request.length = std::min(mtu, packet.length - index * mtu);
     request.still_to_come = packet.length - index * mtu - request.length;
@@ -175,11 +194,11 @@ Reply Responder::stream_read(const engine::Target& target, const Packet& packet,
     if (!duplicate) ++response.msn;
     const mem::Piece piece{sink_.begin(qp_.route, response, request.length), request.length};
     LocalBytes data{&piece};
-    if (const Reply reply = engine::respond(target, initiator_, request, data); reply.syndrome != Syndrome::kAck) {
+    if (const Reply reply = engine::respond(target, request, data); reply.syndrome != Syndrome::kAck) {
       refuse(reply, response.psn, packet.info().name);
       return {Syndrome::kAck, {}};  // Answered already, at the PSN where it failed.
     }
-    sink_.send();
+    sink_.send(&qp_);
     request.address += mtu;
   }
   if (!duplicate) {
@@ -192,6 +211,7 @@ Reply Responder::stream_read(const engine::Target& target, const Packet& packet,
 Reply Responder::run_atomic(const engine::Target& target, const Packet& packet) {
   const Kind kind = packet.info().kind;
   engine::Request request = request_of(qp_, packet);
+  request.reads_in_flight = reads_in_batch_;
   request.length = sizeof(uint64_t);
   request.operand = kind == Kind::kCompareSwap ? packet.compare : packet.swap_or_add;
   request.swap = packet.swap_or_add;
@@ -200,29 +220,30 @@ Reply Responder::run_atomic(const engine::Target& target, const Packet& packet) 
   uint64_t original = 0;
   const mem::Piece piece{reinterpret_cast<std::byte*>(&original), sizeof original};
   LocalBytes data{&piece};
-  const Reply reply = engine::respond(target, initiator_, request, data);
+  const Reply reply = engine::respond(target, request, data);
   if (reply.syndrome == Syndrome::kAck) finish_atomic(kind, original);
-  if (reply.syndrome == Syndrome::kOwnerWorking) {
-    errand_.begin(target.process, initiator_);
-    errand_request_ = packet;
+  if (reply.syndrome == Syndrome::kProxied) {
+    proxied_.begin(target.initiator);
+    proxied_request_ = packet;
   }
   return reply;
 }
 
-void Responder::attend_to_errand() {
-  using enum engine::PendingErrand::Outcome;
+void Responder::collect_proxied_atomic() {
+  using enum engine::PendingAtomic::Outcome;
   uint64_t original = 0;
-  const auto outcome = errand_ ? errand_.collect(engine_.peers(), original) : kWaiting;
-  if (outcome == kDone) return finish_atomic(errand_request_.info().kind, original);
+  const auto outcome = proxied_ ? proxied_.collect(original) : kWaiting;
+  if (outcome == kDone) return finish_atomic(proxied_request_.info().kind, original);
   if (outcome == kWaiting) return;
-  const Status cause = engine::errand_refusal(errand_request_.address, errand_request_.rkey);
-  refuse(engine::refuse_request(engine_.self(), qp_, Syndrome::kAccessError, cause), qp_.expected_psn,
-         errand_request_.info().name);
+  const Status cause = engine::proxied_atomic_refusal(proxied_request_.address, proxied_request_.rkey);
+  engine::fail_for_request(engine_.self(), qp_, Syndrome::kAccessError, cause, true);
+  refuse({Syndrome::kAccessError, cause}, expected_psn(),
+         proxied_request_.info().name);
 }
 
 // Saved, so that a duplicate is answered and never run twice.
 void Responder::finish_atomic(Kind kind, uint64_t original) {
-  const Psn psn = qp_.expected_psn;
+  const Psn psn = expected_psn();
   std::erase_if(results_, [&](const SavedResult& saved) { return saved.psn == psn; });  // From before the PSN wrapped.
   if (results_.size() >= std::max<size_t>(qp_.attr.max_dest_rd_atomic, 1)) results_.erase(results_.begin());
   results_.push_back({psn, original});
@@ -236,15 +257,15 @@ void Responder::answer_atomic(Kind kind, Psn psn, uint64_t original) {
       response_packet(AethSyndrome::kAck, psn,
                       kind == Kind::kCompareSwap || kind == Kind::kFetchAdd ? Kind::kAtomicAck : Kind::kReadResponse);
   packet.original = original;
-  sink_.send_headers(qp_.route, packet);
+  sink_.send_headers(qp_, packet);
 }
 
 void Responder::refuse(const Reply& reply, Psn psn, std::string_view what) {
   last_dropped_ = psn;
   AethSyndrome syndrome = AethSyndrome::kOperationError;
   switch (reply.syndrome) {
-    case Syndrome::kOwnerBusy:
-    case Syndrome::kOwnerWorking: return;  // As if it were lost, which spends no RNR retry.
+    case Syndrome::kBusy:
+    case Syndrome::kProxied: return;  // As if it were lost, which spends no RNR retry.
     case Syndrome::kNotReady:
       syndrome = static_cast<AethSyndrome>(static_cast<uint8_t>(AethSyndrome::kNotReady) | qp_.attr.min_rnr_timer);
       break;
@@ -256,11 +277,11 @@ void Responder::refuse(const Reply& reply, Psn psn, std::string_view what) {
     explain(diag::Origin::nowhere(), reply.cause, "QP {:#x} refused {} from {}, and has failed", qp_.qpn.raw(), what,
             qp_.route.header.destination.text());
   owes_ack_ = false;  // A NAK acknowledges all before it.
-  sink_.send_headers(qp_.route, response_packet(syndrome, psn));
+  sink_.send_headers(qp_, response_packet(syndrome, psn));
 }
 
 void Responder::consume(uint32_t packets, bool ends_message) {
-  qp_.expected_psn = qp_.expected_psn + packets;
+  expect(expected_psn() + packets);
   if (ends_message) ++msn_;
 }
 
@@ -272,20 +293,21 @@ Packet Responder::response_packet(AethSyndrome syndrome, Psn psn, Kind kind, uin
 }
 
 void Responder::send_ack() {
-  if (std::exchange(owes_ack_, false)) sink_.send_headers(qp_.route, latest_ack());
+  if (std::exchange(owes_ack_, false)) sink_.send_headers(qp_, latest_ack());
 }
 
 void Responder::abandon() {
-  errand_.abandon();
+  proxied_.abandon();
   message_.reset();
-  engine::RecvWqe* receive = std::exchange(arriving_, nullptr);
-  if (receive == nullptr) return;
-  if (qp_.type != IBV_QPT_XRC_RECV)
-    return engine::complete_receive(engine_.self(), qp_.inbox, *receive, {IBV_WC_WR_FLUSH_ERR, qp_.qpn});
-  const engine::EpochGuard visit{engine_.self(), initiator_};
-  const engine::XrcTarget srq{engine_, initiator_, engine_.self(), qp_, arriving_srq_};
-  if (srq.process == arriving_at_)
-    engine::complete_receive(*srq.process, *srq.inbox, *receive, {IBV_WC_WR_FLUSH_ERR, qp_.qpn});
+  const engine::ClaimedReceive receive = std::exchange(arriving_, {});
+  if (!receive) return;
+  if (qp_.type != IBV_QPT_XRC_RECV) return engine::flush_receive(engine_.self(), view_.own_inbox, receive, qp_.id);
+  engine::EpochGuard epoch;
+  static_cast<void>(epoch.enter(own_, qp_.id));  // This touches no page that could move.
+  if (!refresh_view()) return;
+  const engine::XrcTarget srq{engine_.peers(), own_, view_, arriving_srq_};
+  if (srq.initiator != nullptr && srq.initiator->process().id() == arriving_at_)
+    engine::flush_receive(srq.initiator->process(), srq.inbox, receive, qp_.id);
 }
 
 }  // namespace uroce::roce

@@ -1,31 +1,34 @@
-// The receiving half of an RC, UC or XRC QP on the wire: sequence, duplicates and answers. nic/ places the data.
+// The receiving half of an RC, UC or XRC QP on the wire: sequence, duplicates and answers. The engine's responder places the data.
 #pragma once
 
 #include <vector>
 
 #include "engine/engine.h"
-#include "engine/errands.h"
+#include "engine/atomics.h"
 #include "engine/responder.h"
 #include "link/sink.h"
 
 namespace uroce::roce {
 
-// Calls need the initiator's shard lock. on_request also needs an EpochGuard to this process.
+// Calls need the wire's lock.
 class Responder : Immovable {
  public:
-  Responder(engine::Engine& engine, engine::QpContext& qp, engine::Initiator initiator, link::PacketSink& sink)
-      : engine_(engine), qp_(qp), initiator_(initiator), sink_(sink) {}
+  Responder(engine::Engine& engine, engine::QpContext& qp, link::PacketSink& sink)
+      : engine_(engine), qp_(qp), own_(engine.self().initiator(engine::kWireShard)), sink_(sink), proxied_(engine.peers()) {}
 
   void on_request(const proto::Packet& packet);
+
+  // The requests that were read from the sockets together were in flight together.
+  void end_batch() { reads_in_batch_ = 0; }
 
   // ACKs wait for this, so that one covers many packets.
   bool owes_ack() const { return owes_ack_; }
   void send_ack();
   // Acknowledges all that has arrived.
-  proto::Packet latest_ack() const { return response_packet(proto::AethSyndrome::kAck, qp_.expected_psn.previous()); }
+  proto::Packet latest_ack() const { return response_packet(proto::AethSyndrome::kAck, expected_psn().previous()); }
 
-  // Call when a peer process has rung or left.
-  void attend_to_errand();
+  // Call when a peer process has answered or left.
+  void collect_proxied_atomic();
   // The QP has stopped: flushes a receive that was being filled.
   void abandon();
 
@@ -44,6 +47,10 @@ class Responder : Immovable {
     uint64_t original;
   };
 
+  Psn expected_psn() const { return qp_.shared.expected_psn.load(std::memory_order_relaxed); }
+  void expect(Psn psn) { qp_.shared.expected_psn.store(psn, std::memory_order_relaxed); }
+  bool refresh_view();
+  void count_read(const proto::Packet& packet);
   void on_unreliable(const proto::Packet& packet);
   void on_gap(const proto::Packet& packet);
   void on_duplicate(const proto::Packet& packet);
@@ -61,19 +68,22 @@ class Responder : Immovable {
 
   engine::Engine& engine_;
   engine::QpContext& qp_;
-  engine::Initiator initiator_;
+  engine::Initiator& own_;
   link::PacketSink& sink_;
 
   std::optional<Message> message_;
-  engine::RecvWqe* arriving_ = nullptr;
-  engine::Process* arriving_at_ = nullptr;  // With XRC, the receive may be another process's.
+  engine::QpView view_{};
+  engine::ClaimedReceive arriving_;
+  ProcessId arriving_at_ = ProcessId::kNone;  // With XRC, the receive may be another process's.
   QueueNumber arriving_srq_{0};
   uint32_t msn_ = 0;
+  uint32_t reads_in_batch_ = 0;
+  uint64_t read_goes_on_at_ = 0;  // Where the next part would begin, if the last READ was a whole part.
   bool owes_ack_ = false;
   std::optional<Psn> last_dropped_;  // Set from a NAK until the expected packet comes.
   std::vector<SavedResult> results_;
-  engine::PendingErrand errand_;
-  proto::Packet errand_request_;
+  engine::PendingAtomic proxied_;
+  proto::Packet proxied_request_;
 };
 
 }  // namespace uroce::roce

@@ -20,23 +20,23 @@ bool is_out_of_reach() {
 
 Wire::Running::Running(Wire& wire, const link::Capture* capture)
     : links(wire.engine_, wire.lock_, wire.settings_, wire.device_names_, wire.counters_, capture),
-      connections(wire.engine_, {wire.engine_.self().peer_id(), kWireShard}, links, wire.counters_, capture) {}
+      connections(wire.engine_, wire.linger_, links, wire.counters_, capture) {}
 
 Wire::Wire(engine::Engine& engine, const Settings& settings, link::Counters& counters)
     : engine_(engine),
       settings_(settings.wire),
       always_(settings_.always || is_out_of_reach()),
-      lock_(engine.lock_of(kWireShard)),
+      linger_(std::chrono::milliseconds{settings.profile.linger_ms}),
+      lock_(engine.lock_of(engine::kWireShard)),
       device_names_(settings.device_names),
       counters_(counters) {
-  engine.shared().wants_wire = always_;
   if (!settings_.capture.empty()) capture_.emplace(settings_.capture, engine.self().peer_id());
 }
 
 Wire::Running& Wire::running() {
   if (!running_) {
     auto started = std::make_unique<Running>(*this, capture_ ? &*capture_ : nullptr);
-    engine_.progress().watch(started->links.readiness(), [this] { on_readable(); });
+    engine_.progress().watch(started->links.readiness(), [this] { on_readable(); }, progress::Needs::kNothing);
     running_ = std::move(started);
     active_ = true;
   }
@@ -48,7 +48,7 @@ void Wire::plan(engine::Route& route, PeerId peer) {
   if (route.is_local()) {
     // Frames that we make ourselves would leave the host and never come back.
     const engine::Process* process = engine_.peers().reach(peer).process;
-    route.on_wire = !route.needs_raw_frames() && (always_ || (process != nullptr && process->shared().wants_wire));
+    route.on_wire = !route.needs_raw_frames() && (always_ || (process != nullptr && process->identity().wants_wire));
   } else {
     route.on_wire = reaches_other_hosts() && route.from == engine::kNetdevPort;
   }
@@ -86,15 +86,15 @@ void Wire::leave(const proto::Gid& group) {
 // Either end may ask for the wire. The other end's engine thread then has to open its sockets first.
 Wire::Choice Wire::choose(const engine::SendWqe::Datagram& datagram, const engine::Process* local_target) noexcept {
   if (!datagram.route.is_local()) return datagram.route.on_wire ? Choice::kWire : Choice::kSharedMemory;
-  if (local_target == nullptr || datagram.route.needs_raw_frames() || (!always_ && !local_target->shared().wants_wire))
+  if (local_target == nullptr || datagram.route.needs_raw_frames() || (!always_ && !local_target->identity().wants_wire))
     return Choice::kSharedMemory;
-  engine::QpContext& target = local_target->shared().qps[datagram.qpn.index()];
-  if (target.qpn != datagram.qpn || target.type != IBV_QPT_UD || !engine::can_receive(target.state))
+  engine::QpView target{};
+  const QpId id = qp_id(datagram.route.to.device, datagram.qpn);
+  if (target.read(*local_target, id) != shm::Reading::kSound || target.type != IBV_QPT_UD || !engine::can_receive(target.shared->state))
     return Choice::kSharedMemory;  // Which explains the loss.
-  if (!target.on_wire && !target.wire_requested.exchange(true))
-    local_target->signal(engine::Subject::kQp, datagram.qpn.index());
+  if (target.shared->on_wire == 0 && target.shared->wire_requested.exchange(1) == 0) local_target->signal(id);
   if (!active() && !start_requested_.exchange(true)) engine_.progress().wake_by(Clock::now());
-  return target.on_wire && active() ? Choice::kWire : Choice::kNotYet;
+  return target.shared->on_wire != 0 && active() ? Choice::kWire : Choice::kNotYet;
 }
 
 void Wire::send(const engine::QpContext& qp, const engine::SendWqe& entry, Psn psn, mem::LocalBytes& data) noexcept {
@@ -106,9 +106,10 @@ void Wire::send(const engine::QpContext& qp, const engine::SendWqe& entry, Psn p
                              .qkey = engine::qkey_to_send(qp, entry),
                              .source = qp.qpn,
                              .immediate = entry.immediate};
+  const std::lock_guard lock{lock_};
   link::Links& links = running_->links;
   data.copy_out(links.begin(entry.datagram().route, packet, entry.length), entry.length);
-  links.send_from(&qp);
+  if (!data.is_gone()) links.send(&qp);
   links.flush();
 }
 
@@ -119,7 +120,7 @@ void Wire::send_packet(const engine::Route& route, const proto::Packet& packet, 
   running_->connections.send_acks();
   links.flush();
   std::ranges::copy(payload, links.begin(route, packet, payload.size()));
-  links.send();
+  links.send(nullptr);
   links.flush();
 }
 
@@ -136,7 +137,10 @@ bool Wire::check_arrival(link::Arrival& arrival) {
 }
 
 void Wire::record(const link::Arrival& arrival, PeerId sender) {
-  if (capture_) running().connections.record(arrival, sender);
+  if (!capture_) return;
+  Connections& connections = running().connections;
+  const std::lock_guard lock{lock_};
+  connections.record(arrival, sender);
 }
 
 void Wire::count(diag::Counter counter) {
@@ -200,7 +204,7 @@ void Wire::keep_timers() {
   finish_turn();
 }
 
-// Bounded, because the caller holds the control lock. False if there was no packet.
+// Bounded, because the engine thread has other work. False if there was no packet.
 bool Wire::serve() {
   constexpr int kBatchesPerTurn = 16;
   constexpr size_t kStreamPackets = 8;
@@ -214,13 +218,14 @@ bool Wire::serve() {
     connections.send_acks();
     finish_turn();
     if (received == 0) return batch > 0;
-    if (received + counters_.of(diag::Counter::kSent) - sent_before >= kStreamPackets)
+    if (received + counters_.of(diag::Counter::kSent) - sent_before >= kStreamPackets && engine_.progress().is_current())
       engine_.progress().stay_awake_until(now + kStreamGap);
   }
   return true;
 }
 
 void Wire::on_readable() {
+  if (!active()) return;
   std::unique_lock lock{lock_, std::try_to_lock};
   const bool program_would_read = !lock || watch_.program_is_waiting(Clock::now());
   if (!lock) lock.lock();
@@ -239,9 +244,18 @@ void Wire::take_over() noexcept {
   finish_turn();
 }
 
+void Wire::start_if_requested() {
+  if (!start_requested_ || active()) return;
+  running();
+  engine_.progress().wake_by(Clock::now());  // For the datagrams that wait.
+}
+
+void Wire::add_peer_id(PeerId peer_id) {
+  if (running_) running_->links.add_peer_id(peer_id);
+}
+
 void Wire::on_alarm() {
-  if (start_requested_) running();
-  if (!running_) return;
+  if (!active()) return;
   const Instant now = Clock::now();
   if (watch_.is_programs() && watch_.program_is_near(now) && !fault::hooks_enabled())
     return engine_.progress().wake_by(now + Watch::kCheckEvery);
@@ -251,15 +265,16 @@ void Wire::on_alarm() {
 }
 
 void Wire::on_peer_change() {
-  if (!running_) return;
+  if (!active()) return;
   const std::lock_guard lock{lock_};
-  running_->connections.attend_to_errands();
+  running_->connections.collect_proxied_atomics();
   finish_turn();
 }
 
 void Wire::send_last_acks() noexcept {
+  constexpr std::chrono::milliseconds kPatienceAtExit{150};
   if (!active() || getpid() != pid_) return;
-  for (const Instant deadline = Clock::now() + Connections::kLinger; !lock_.try_lock(); sched_yield()) {
+  for (const Instant deadline = Clock::now() + kPatienceAtExit; !lock_.try_lock(); sched_yield()) {
     if (Clock::now() > deadline) return;  // This very thread may be holding it.
   }
   const std::lock_guard lock{lock_, std::adopt_lock};
@@ -272,7 +287,7 @@ Duration Wire::time_to_linger() {
   take_over();
   const std::lock_guard lock{lock_};
   running_->links.flush();
-  return std::max(running_->connections.last_request_at() + Connections::kLinger, running_->links.all_sent_by()) -
+  return std::max(running_->connections.last_request_at() + linger_, running_->links.all_sent_by()) -
          Clock::now();
 }
 

@@ -6,9 +6,6 @@
 
 namespace uroce::roce {
 
-// Its lock is the wire's. A QP on the wire posts under it, and so does every UD QP.
-inline constexpr engine::Shard kWireShard{0};
-
 class Wire final : public engine::DatagramWire, Immovable {
  public:
   Wire(engine::Engine& engine, const Settings& settings, link::Counters& counters);
@@ -25,6 +22,10 @@ class Wire final : public engine::DatagramWire, Immovable {
   Choice choose(const engine::SendWqe::Datagram& datagram, const engine::Process* local_target) noexcept override;
   void send(const engine::QpContext& qp, const engine::SendWqe& entry, Psn psn,
             mem::LocalBytes& data) noexcept override;
+
+  // From the engine thread.
+  void on_alarm();
+  void on_peer_change();
 
   // The rest needs the control lock.
 
@@ -66,8 +67,8 @@ class Wire final : public engine::DatagramWire, Immovable {
     Connections::Connection* connection_;
   };
 
-  void on_alarm();
-  void on_peer_change();
+  void start_if_requested();
+  void add_peer_id(PeerId peer_id);
   // Needs no control lock. At exit: how long a peer may still need an ACK repeated.
   Duration time_to_linger();
   // The same, for _exit: it may be in a signal handler or the child of a vfork.
@@ -89,6 +90,7 @@ class Wire final : public engine::DatagramWire, Immovable {
   engine::Engine& engine_;
   const WireSettings& settings_;
   bool always_;
+  Duration linger_;
   Spinlock& lock_;
   pid_t pid_ = getpid();
   const Words& device_names_;

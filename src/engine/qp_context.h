@@ -1,0 +1,86 @@
+// A QP as its own process keeps it, and as a responder in any process sees it.
+#pragma once
+
+#include "engine/process.h"
+#include "engine/route.h"
+
+namespace uroce::engine {
+
+class CompletionQueue;
+class ReceiveQueue;
+
+// An object's side in its own process. The engine thread calls it, with the control lock, after a signal.
+class EventHandler {
+ public:
+  virtual void handle_events() = 0;
+
+ protected:
+  ~EventHandler() = default;
+};
+
+constexpr bool can_receive(ibv_qp_state state) { return state >= IBV_QPS_RTR && state <= IBV_QPS_SQE; }
+
+// What ibv_modify_qp sets.
+struct QpAttributes {
+  ibv_qp_attr attr{};
+  Route route{};
+  Pkey pkey{0};
+};
+
+struct QpContext : QpAttributes {
+  QpContext(QpId qp, ibv_qp_type qp_type, SharedQp& entry) : id(qp), type(qp_type), shared(entry) {}
+
+  // Lets responders see the fields as they are now.
+  void publish();
+
+  QpId id;
+  QueueNumber qpn = qpn_of(id);
+  ibv_qp_type type;
+  SharedQp& shared;
+  shm::QpState& state = shared.state;
+  PdId pd{};
+  Inbox inbox{};
+  XrcdId xrcd{};
+  Offset failure{};
+  Offset shared_attributes{};
+  std::atomic<bool> unplugged = false;  // Its port is down by a fault.
+  std::atomic<uint32_t> revision = 0;   // Rises with each publish().
+  uint32_t order = 0;                   // Of its creation in its process, from 1.
+
+  EventHandler* handler = nullptr;
+  ReceiveQueue* receives = nullptr;  // Its own, or its SRQ.
+  CompletionQueue* recv_cq = nullptr;
+
+  // For faults of receives, by the poller.
+  bool receive_failed = false;
+  uint64_t receives_polled = 0;
+};
+
+// An Inbox whose offsets have been checked.
+struct InboxView : Inbox {
+  // False if they lead nowhere.
+  bool resolve(const Process& process, const Inbox& inbox) noexcept;
+
+  shm::ReceiveList* receives = nullptr;
+  SharedCq* shared_cq = nullptr;
+};
+
+// A private copy of a QP's configuration. Its pointers hold during an epoch in which is_current() was true.
+struct QpView : QpConfig {
+  // A QP that is not there is kEmpty.
+  shm::Reading read(const Process& process, QpId qp) noexcept;
+  bool is_current() const noexcept { return shared != nullptr && shared->config.has(seal); }
+  QueueNumber qpn() const { return qpn_of(id); }
+  bool is_reliable() const { return type == IBV_QPT_RC || type == IBV_QPT_XRC_RECV; }
+
+  SharedQp* shared = nullptr;
+  shm::Seal seal{};
+  InboxView own_inbox;
+};
+
+inline void raise_event(const Process& process, SharedQp& qp, QpId id, ibv_event_type event) {
+  qp.events.fetch_or(1U << event);
+  process.signal(id);
+}
+
+}  // namespace uroce::engine

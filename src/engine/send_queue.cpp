@@ -1,0 +1,25 @@
+#include "engine/send_queue.h"
+
+#include "engine/failure.h"
+
+namespace uroce::engine {
+
+SendQueue::SendQueue(Process& self, const QpContext& qp, CompletionQueue& cq, const ibv_qp_cap& cap, diag::Counters& counters)
+    : depth_(cap.max_send_wr),
+      mask_(std::bit_ceil(depth_) - 1),
+      lead_(qp.type == IBV_QPT_UD ? sizeof(SendWqe::Datagram) : 0),
+      stride_(round_up(lead_ + sizeof(SendWqe) + std::max<size_t>(cap.max_send_sge * sizeof(ibv_sge), cap.max_inline_data),
+                       kCacheLine)),
+      memory_(new Line[uint64_t{mask_ + 1} * stride_ / kCacheLine]),
+      first_(reinterpret_cast<std::byte*>(memory_.get()) + lead_),
+      self_(self),
+      qp_(qp),
+      cq_(cq),
+      counters_(counters) {}
+
+// Any other cause has been explained, or will be with its event.
+void SendQueue::explain_flush() const noexcept {
+  if (qp_.state.is_garbage()) explain_failure(self_, qp_, "WR_FLUSH_ERR");
+}
+
+}  // namespace uroce::engine

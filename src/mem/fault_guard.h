@@ -1,0 +1,54 @@
+// A card goes by the pages that it pinned, whatever the program has since unmapped or protected. Our copies use the
+// program's mappings, so they can fault. A handler for SIGSEGV and SIGBUS recovers from those faults alone, and gives
+// every other to the program as if it were not there.
+#pragma once
+
+#include <csetjmp>
+#include <csignal>
+
+#include "mem/areas.h"
+
+namespace uroce::mem {
+
+// Before the first guarded access. Later calls do nothing.
+void install_fault_handler();
+
+// For the interposer. False if the signal is none of ours, or there is no handler yet.
+bool exchange_fault_action(int signal, const struct sigaction* action, struct sigaction* old) noexcept;
+// For the interposer: gives this thread back the signal mask that the program set.
+void restore_signal_mask() noexcept;
+
+struct FaultGuard {
+  sigjmp_buf resume;
+  std::array<Range, 2> touched;
+};
+struct FaultState {
+  FaultGuard* guard;
+  bool can_fault;  // The two signals are not blocked.
+  uint8_t blocked_by_program;
+};
+[[gnu::tls_model("initial-exec")]] inline constinit thread_local FaultState fault_state{};
+// The kernel ends a process whose thread faults with the signal blocked.
+[[gnu::cold]] void unblock_faults() noexcept;
+
+// False if `access` faulted within the two ranges. It must need no clean-up.
+template <class Access>
+[[gnu::noinline]] bool guarded(Range first, Range second, Access access) noexcept {
+  if (!fault_state.can_fault) [[unlikely]]
+    unblock_faults();
+  FaultGuard guard;
+  guard.touched = {first, second};
+  FaultGuard* const outer = fault_state.guard;
+  if (sigsetjmp(guard.resume, 0) != 0) {
+    fault_state.guard = outer;
+    return false;
+  }
+  fault_state.guard = &guard;
+  std::atomic_signal_fence(std::memory_order_seq_cst);
+  access();
+  std::atomic_signal_fence(std::memory_order_seq_cst);
+  fault_state.guard = outer;
+  return true;
+}
+
+}  // namespace uroce::mem
