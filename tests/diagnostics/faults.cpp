@@ -216,7 +216,7 @@ TEST(Faults, RequestsOutliveAPortsOutageOrNotByTheirRetryBudget) {
         Request{IBV_WR_RDMA_WRITE}.id(2).post(patient);
         EXPECT_EQ(port_of(side).state, IBV_PORT_DOWN);
         side.expect_completion(IBV_WC_RETRY_EXC_ERR, 1);
-        side.expect_explained("port-down", "own port is down");
+        side.expect_explained(is_on_wire() ? "no-answer" : "port-down", "own port is down");
         Request{IBV_WR_RDMA_WRITE}.post(elsewhere);
         other.expect_completion();
         other.expect_no_event();

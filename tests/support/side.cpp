@@ -64,11 +64,13 @@ void Side::require(bool available, const char* feature) const {
 
 void Side::expect_explained(const std::string& rule, const std::string& words) const {
   if (!is_uroce()) return;
-  const auto said = [](const std::string& id) { return explanations().find("[" + id + "]") != std::string::npos; };
-  // A requester on the wire cannot know the responder's reason.
-  if (is_on_wire() && (said("remote-error") || said("no-answer"))) return;
-  EXPECT_TRUE(eventually([&] { return said(rule); })) << "nothing was said of " << rule;
+  EXPECT_TRUE(eventually([&] { return explanations().find("[" + rule + "]") != std::string::npos; }))
+      << "nothing was said of " << rule;
   EXPECT_THAT(explanations(), testing::HasSubstr(words));
+}
+
+void Side::expect_refusal_explained(const std::string& rule) const {
+  expect_explained(is_on_wire() ? "remote-error" : rule);
 }
 
 Buffer Side::buffer(size_t size, unsigned access, ibv_pd* domain) const {

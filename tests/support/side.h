@@ -92,6 +92,8 @@ class Side : public Lines {
   void require(bool available, const char* feature) const;
   // On uroce, checks that this process was given that explanation.
   void expect_explained(const std::string& rule, const std::string& words = "") const;
+  // At a requester that was refused under `rule`. On the wire it learns only that it was, and the responder says why.
+  void expect_refusal_explained(const std::string& rule) const;
 
   // Begins and ends in the middle of a page, as heap memory does.
   Buffer buffer(size_t size, unsigned access = kAllRights, ibv_pd* domain = nullptr) const;

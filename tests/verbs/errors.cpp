@@ -85,7 +85,7 @@ TEST_P(Errors, FailThenFlushInOrderAndChangeNothing) {
                       {1, IBV_WC_SUCCESS}, {2, fault.status}, {3, IBV_WC_WR_FLUSH_ERR}, {4, IBV_WC_WR_FLUSH_ERR}}));
         EXPECT_EQ(state_of(link.qp), IBV_QPS_ERR);
         EXPECT_TRUE(holds(link.local.bytes, pattern(1, kLinkBytes)));
-        link.expect_explained(fault.rule);
+        fault.responder_event ? link.expect_refusal_explained(fault.rule) : link.expect_explained(fault.rule);
         link.meet();
       },
       [&](Link& link) {
@@ -95,6 +95,7 @@ TEST_P(Errors, FailThenFlushInOrderAndChangeNothing) {
         if (fault.responder_event) {
           EXPECT_EQ(link.expect_event(*fault.responder_event).element.qp, link.qp);
           link.expect_completion(IBV_WC_WR_FLUSH_ERR, 20);
+          link.expect_explained(fault.rule);
         }
         EXPECT_EQ(state_of(link.qp), fault.responder_event ? IBV_QPS_ERR : IBV_QPS_RTS);
         EXPECT_TRUE(holds(link.local.bytes, pattern(2, kLinkBytes)));
@@ -110,7 +111,7 @@ void expect_receive_error(Request request, const std::function<ibv_sge(Link&)>& 
         Request{request.wr().opcode, {link.local.sge(0, 100)}, {link.remote.address, link.remote.rkey ^ 1}}.post(
             link.qp);
         link.expect_completion(sender);
-        link.expect_explained(rule);
+        link.expect_refusal_explained(rule);
       },
       [&](Link& link) {
         receive(link.qp, {make_receive(link)}, 1);
@@ -119,6 +120,7 @@ void expect_receive_error(Request request, const std::function<ibv_sge(Link&)>& 
         link.expect_completion(receiver, 1);
         link.expect_completion(IBV_WC_WR_FLUSH_ERR, 2);
         link.expect_no_event();
+        link.expect_explained(rule);
       });
 }
 
@@ -147,9 +149,9 @@ TEST(ErrorsAtQp, TheQpsOwnRightsCountToo) {
         [&](Link& link) {
           Request{opcode, {link.local.sge(0, 8)}, link.remote}.post(link.qp);
           link.expect_completion(IBV_WC_REM_INV_REQ_ERR);
-          link.expect_explained("qp-right");
+          link.expect_refusal_explained("qp-right");
         },
-        [](Link& link) { link.expect_event(IBV_EVENT_QP_REQ_ERR); });
+        [](Link& link) { link.expect_event(IBV_EVENT_QP_REQ_ERR), link.expect_explained("qp-right"); });
   }
 }
 
@@ -159,9 +161,9 @@ TEST(ErrorsAtQp, AResponderWithNoReadDepthRefusesReads) {
       [](Link& link) {
         Request{kRead, {link.local.sge(0, 8)}, link.remote}.post(link.qp);
         link.expect_completion(IBV_WC_REM_INV_REQ_ERR);
-        link.expect_explained("read-depth");
+        link.expect_refusal_explained("read-depth");
       },
-      passive);
+      [](Link& link) { link.expect_explained("read-depth"); });
 }
 
 TEST(ErrorsAtQp, UnequalPathMtusFailOnlyMessagesThatShowIt) {
@@ -172,9 +174,9 @@ TEST(ErrorsAtQp, UnequalPathMtusFailOnlyMessagesThatShowIt) {
         link.expect_completion();
         Request{kWrite, {link.local.sge(0, 2000)}, link.remote}.post(link.qp);
         link.expect_completion(IBV_WC_REM_INV_REQ_ERR);
-        link.expect_explained("path-mtu");
+        link.expect_refusal_explained("path-mtu");
       },
-      passive);
+      [](Link& link) { link.expect_explained("path-mtu"); });
 }
 
 TEST(ErrorsOnUc, TheSenderNeverHearsAndTheReceiverGoesOn) {

@@ -87,7 +87,7 @@ void expect_timeout(const std::function<void(QpAddress&, QpOptions&)>& spoil, co
                side.expect_completion(IBV_WC_RETRY_EXC_ERR, 1);
                EXPECT_GE(Clock::now() - began, 3 * 8ms);
                side.expect_completion(IBV_WC_WR_FLUSH_ERR, 2);
-               side.expect_explained(rule);
+               side.expect_explained(is_on_wire() ? "no-answer" : rule);
              },
              [&](Side& side) {
                ibv_qp* qp = side.new_qp();

@@ -94,13 +94,14 @@ TEST(Xrc, AnSrqOfAnotherDomainIsAnInvalidRequest) {
                side.connect(qp, side.swap(side.address_of(qp)));
                side.tell(open_inbox(side, MUST(try_domain(side, -1, O_CREAT)), side.buffer(kPage)));
                EXPECT_EQ(side.expect_event(IBV_EVENT_QP_REQ_ERR).element.qp, qp);
+               side.expect_explained("xrc-srq");
              },
              [](Side& side) {
                ibv_qp* qp = side.new_qp({.type = IBV_QPT_XRC_SEND});
                side.connect(qp, side.swap(side.address_of(qp)));
                Request{IBV_WR_SEND}.via_srq(side.hear<Inbox>().srq_number).post(qp);
                side.expect_completion(IBV_WC_REM_INV_REQ_ERR);
-               side.expect_explained("xrc-srq");
+               side.expect_refusal_explained("xrc-srq");
              }});
 }
 
