@@ -40,13 +40,9 @@ versions() {
 }
 
 @test "the examples of librdmacm" {
-  # This rping can hang as it exits: its event thread blocks if the id is destroyed between its poll and its read.
-  # The server ends only once the client has disconnected, and the bytes are counted.
-  printf '#!/bin/sh\ntimeout 10 "$@" || [ $? = 124 ]\n' >until-done
-  chmod +x until-done
   for hosts in 1 2; do
     pair "$hosts" "$PREFIX/bin/rping -s -a \$SERVER -C 20 -S 1000 -V" \
-      "./until-done $PREFIX/bin/rping -c -a \$SERVER -C 20 -S 1000 -V"
+      "rping-client $PREFIX/bin/rping 20 -a \$SERVER -S 1000 -V"
     expect_bytes $((2 * 20 * 1000))
     for program in ucmatose udaddy; do
       pair "$hosts" "$PREFIX/bin/$program" "$PREFIX/bin/$program -s \$SERVER"
