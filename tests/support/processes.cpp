@@ -95,6 +95,10 @@ void Lines::receive(size_t line, void* bytes, size_t size) const {
     throw std::runtime_error("the other process has ended, or is out of step");
 }
 
+bool Lines::has_news(size_t line, std::chrono::milliseconds within) const {
+  return is_readable(sockets_.at(line), within);
+}
+
 void Lines::await_end(size_t line) const {
   for (char byte = 0; recv(sockets_.at(line), &byte, 1, 0) > 0;) {
   }
@@ -129,7 +133,10 @@ void run_processes(const std::vector<std::function<void(const Lines&)>>& bodies)
   close_all_but(bodies.size());
 
   std::vector<int> statuses(children.size(), -1);
-  for (size_t i = 0; i < children.size(); ++i) waitpid(children[i], &statuses[i], 0);
+  for (size_t i = 0; i < children.size(); ++i) {
+    if (i > 0 && statuses[0] != 0) kill(children[i], SIGCONT);  // The first may have failed while this one was stopped.
+    waitpid(children[i], &statuses[i], 0);
+  }
   if (std::ranges::count(statuses, W_EXITCODE(kSkipped, 0)) != 0) GTEST_SKIP();
   for (size_t i = 0; i < statuses.size(); ++i) {
     EXPECT_TRUE(statuses[i] == 0 || statuses[i] == SIGKILL)

@@ -39,6 +39,8 @@ class Lines {
     return hear<T>(line);
   }
   void meet(size_t line = 0) const { swap('m', line); }
+  // Whether there is something to hear.
+  bool has_news(size_t line = 0, std::chrono::milliseconds within = 0ms) const;
   // Returns once the other process has ended.
   void await_end(size_t line = 0) const;
   // Returns once every process has called it or ended.
