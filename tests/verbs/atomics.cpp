@@ -1,7 +1,9 @@
 // Compare-and-swap and fetch-and-add.
+#include <sys/mman.h>
+
 #include <set>
 
-#include "support/side.h"
+#include "support/habits.h"
 
 namespace uroce::test {
 namespace {
@@ -63,6 +65,63 @@ TEST(Atomics, FromManyProcessesAndThroughOverlappingRegionsLoseNothing) {
                EXPECT_EQ(sum, 3 * kEach * (3 * kEach - 1) / 2);
              },
              adder, adder, adder});
+}
+
+// `spoil` runs at the responder, once an atomic on that word has succeeded, and gives the target of the next.
+void expect_refusal_to_fail_the_responder(const std::function<Remote(const Side&, const Buffer& word)>& spoil,
+                                          unsigned access = kAllRights) {
+  for (const Memory memory : {Memory::kPartOfAPage, Memory::kPrivate, Memory::kMemfd}) {
+    SCOPED_TRACE(testing::PrintToString(memory));
+    run_link(
+        {},
+        [](Link& link) {
+          for (const ibv_wc_status status : {IBV_WC_SUCCESS, IBV_WC_REM_ACCESS_ERR}) {
+            Request{IBV_WR_ATOMIC_FETCH_AND_ADD, {link.local.sge(0, 8)}, link.hear<Remote>()}.post(link.qp);
+            link.expect_completion(status);
+            link.meet();
+          }
+        },
+        [&](Link& link) {
+          if ((access & IBV_ACCESS_ON_DEMAND) != 0 && !link.is_uroce()) skip("few devices have atomics on demand");
+          const Buffer word = link.registered(allocate(memory, kPage / 2), access);
+          receive(link.qp, {}, 1);
+          link.tell(word.remote());
+          link.meet();
+          link.tell(spoil(link, word));
+          link.meet();
+          EXPECT_EQ(link.expect_event(IBV_EVENT_QP_ACCESS_ERR).element.qp, link.qp);
+          link.expect_completion(IBV_WC_WR_FLUSH_ERR, 1);
+          EXPECT_EQ(state_of(link.qp), IBV_QPS_ERR);
+        });
+  }
+}
+
+TEST(RefusedAtomics, FailTheResponderForARevokedKey) {
+  expect_refusal_to_fail_the_responder([](const Side&, const Buffer& word) {
+    const Remote remote = word.remote();
+    MUST(ibv_dereg_mr(word.mr));
+    return remote;
+  });
+}
+
+TEST(RefusedAtomics, FailTheResponderForAMissingRight) {
+  expect_refusal_to_fail_the_responder(
+      [](const Side& side, const Buffer& word) { return side.registered(word.bytes, kReadWrite).remote(); });
+}
+
+TEST(RefusedAtomics, FailTheResponderPastTheEndOfTheRegion) {
+  expect_refusal_to_fail_the_responder(
+      [](const Side&, const Buffer& word) { return word.remote() + word.bytes.size(); });
+}
+
+// An on-demand region pins nothing, so a card refuses this too.
+TEST(RefusedAtomics, FailTheResponderWhereNothingIsMapped) {
+  expect_refusal_to_fail_the_responder(
+      [](const Side&, const Buffer& word) {
+        MUST(munmap(word.bytes.data() - word.address() % kPage, kPage));
+        return word.remote();
+      },
+      kAllRights | IBV_ACCESS_ON_DEMAND);
 }
 
 TEST(Atomics, FollowTheCapability) {

@@ -1,4 +1,7 @@
 // Waiting for a receive, and for an answer.
+#include <dlfcn.h>
+
+#include <filesystem>
 #include <thread>
 
 #include "support/side.h"
@@ -69,6 +72,35 @@ TEST(Retries, ARequestArrivesOnceThePeerReachesRtr) {
                side.expect_completion();
                EXPECT_EQ(side.expect_event(IBV_EVENT_COMM_EST).element.qp, qp);
              }});
+}
+
+// A card would resend only after the ACK timeout, which here outlasts the test's patience.
+TEST(Retries, APeerThatIsLateToRtrCostsNoAckTimeoutAndNoRetry) {
+  constexpr QpOptions kSlowToResend{.timeout = 26, .retries = 0};
+  for (const ibv_wr_opcode opcode : {IBV_WR_SEND, IBV_WR_RDMA_WRITE_WITH_IMM}) {
+    run_configured({{"UROCE_PROFILE", "generic"}}, {[&](Side& side) {
+                                                      ibv_qp* qp = side.new_qp();
+                                                      side.connect(qp, side.swap(side.address_of(qp)), kSlowToResend);
+                                                      side.meet();
+                                                      Request{opcode}.post(qp);
+                                                      side.expect_no_completion();
+                                                      side.meet();
+                                                      side.meet();  // Blocked here, we drive nothing.
+                                                      side.expect_completion();
+                                                    },
+                                                    [&](Side& side) {
+                                                      ibv_qp* qp = side.new_qp();
+                                                      const QpAddress peer = side.swap(side.address_of(qp));
+                                                      if (opcode == IBV_WR_SEND) side.to_init(qp);
+                                                      side.meet();
+                                                      side.meet();
+                                                      if (opcode != IBV_WR_SEND) side.to_init(qp);
+                                                      receive(qp, {});
+                                                      side.to_rtr(qp, peer);
+                                                      side.expect_completion();
+                                                      side.meet();
+                                                    }});
+  }
 }
 
 // The requester connects to a spoiled address; the responder is then changed by `upset`.
@@ -149,6 +181,42 @@ TEST(Retries, ATimeoutOfZeroWaitsForEver) {
         MUST(move_to(link.qp, IBV_QPS_ERR));
         link.meet();
       });
+}
+
+void expect_waiting_until_flushed(const Side& side, ibv_qp* qp) {
+  Request{IBV_WR_RDMA_WRITE}.post(qp);
+  side.expect_explained("fault-injected");
+  side.expect_no_completion();
+  EXPECT_EQ(state_of(qp), IBV_QPS_RTS);
+  MUST(move_to(qp, IBV_QPS_ERR));
+  side.expect_completion(IBV_WC_WR_FLUSH_ERR);
+}
+
+// With the command that belongs to the library in use.
+void inject_here(const std::string& fault) {
+  Dl_info library{};
+  ASSERT_NE(dladdr(dlsym(RTLD_DEFAULT, "ibv_open_device"), &library), 0);
+  const auto command = std::filesystem::path{library.dli_fname}.parent_path() / "../../bin/uroce";
+  const std::string line = "env -u LD_PRELOAD '" + command.string() + "' inject --pid " + std::to_string(getpid());
+  ASSERT_EQ(std::system((line + " " + fault + " >/dev/null").c_str()), 0);
+}
+
+TEST(Retries, ATimeoutOfZeroWaitsForEverUnderADropFault) {
+  const SideBody peer = [](Side& side) { side.connected_qp(); };
+  run_configured({{"UROCE_FAULT", "drop:opcode=RDMA_WRITE"}},
+                 {[](Side& side) { expect_waiting_until_flushed(side, side.connected_qp({.timeout = 0})); }, peer});
+}
+
+// The QP keeps the transport that it had before the fault came.
+TEST(Retries, ATimeoutOfZeroWaitsForEverUnderADropFaultThatComesLater) {
+  for (const char* fault : {"drop", "drop:nth=1"}) {
+    run_configured({{"UROCE_PROFILE", "generic"}}, {[&](Side& side) {
+                                                      ibv_qp* qp = side.connected_qp({.timeout = 0});
+                                                      inject_here(fault);
+                                                      expect_waiting_until_flushed(side, qp);
+                                                    },
+                                                    [](Side& side) { side.connected_qp(); }});
+  }
 }
 
 }  // namespace
