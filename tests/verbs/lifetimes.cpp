@@ -1,5 +1,7 @@
 // Objects in use, stale handles, and each advertised limit.
 
+#include <set>
+
 #include "support/side.h"
 #include "support/surroundings.h"
 
@@ -167,6 +169,42 @@ TEST(Lifetimes, TheLargestRegionAndSgeListWork) {
                    side.expect_completion();
                    EXPECT_EQ(buffer.copy(kPage, most), pattern(1, most));
                  }});
+}
+
+TEST(Lifetimes, EachCountOfQpsAndCqsMayPassSixteenBits) {
+  constexpr size_t kCount = 70'000;
+  constexpr QpOptions kSmall{.cap = {1, 1, 1, 1, 0}};
+  // Both ends send and receive on the first QP and on the last two.
+  const auto exchange = [&](const Side& side, const std::vector<ibv_qp*>& qps) {
+    const Buffer buffer = side.buffer(16);
+    for (ibv_qp* qp : {qps.front(), qps[qps.size() - 2], qps.back()}) {
+      const QpAddress peer = side.swap(side.address_of(qp));
+      side.connect(qp, peer);
+      buffer.word(0) = qp->qp_num;
+      receive(qp, {buffer.sge(8, 8)});
+      side.meet();
+      Request{IBV_WR_SEND, {buffer.sge(0, 8)}}.post(qp);
+      for (int count = 0; count < 2; ++count) {
+        const ibv_wc wc = side.completion(qp->send_cq);
+        EXPECT_EQ(std::pair(wc.status, wc.qp_num), std::pair(IBV_WC_SUCCESS, qp->qp_num));
+      }
+      EXPECT_EQ(buffer.word(8), peer.qpn);
+    }
+  };
+  const auto with = [&](size_t count) {
+    return [&, count](Side& side) {
+      std::vector<ibv_qp*> qps;
+      std::set<uint32_t> numbers;
+      for (QpOptions options = kSmall; qps.size() < count;) {
+        options.cq = side.new_cq(2);
+        numbers.insert(qps.emplace_back(side.new_qp(options))->qp_num);
+      }
+      EXPECT_EQ(numbers.size(), count);
+      EXPECT_LT(*numbers.rbegin(), 0xff'ffffU);
+      exchange(side, qps);
+    };
+  };
+  run_configured({{"UROCE_SET", "max_qp=80000,max_cq=80000"}}, {with(kCount), with(3)});
 }
 
 }  // namespace
