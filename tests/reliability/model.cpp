@@ -5,42 +5,75 @@
 namespace uroce::test::model {
 namespace {
 
-void compare(Device& device, const std::vector<Call>& calls) {
+void compare_batch(Device& device, Model& model, const Batch& batch, uint64_t id) {
+  const Outcome expected = model.apply(batch.calls, id);
+  const Outcome outcome = device.apply(batch, id, expected);
+  RC_ASSERT(outcome.accepted == expected.accepted);
+  RC_ASSERT(outcome.completions == expected.completions);
+  RC_ASSERT(outcome.events == expected.events);
+  // No completion tells when an unsignalled request, or a WRITE on UC, has landed.
+  if (model.unreported || model.service.type == IBV_QPT_UC) {
+    eventually([&] {
+      Model trial = model;
+      return device.wrong_memories(trial).empty();
+    });
+  }
+  RC_ASSERT(device.wrong_memories(model) == std::set<size_t>{});
+  for (size_t index = 0; index < kQps; ++index) RC_ASSERT(device.state(index) == model.qps.at(index).state);
+  RC_ASSERT(device.is_quiet());
+}
+
+void compare(Device& device, const std::vector<Batch>& batches) {
   Model model = device.start_over();
   uint64_t id = 0;
-  for (const Call& untidy : calls) {
-    Call call = tidied(untidy);
-    // On the wire, nothing tells when an unsignalled request is over.
-    call.signalled = call.signalled || is_on_wire();
-    const Outcome expected = model.apply(call, ++id);
-    const Outcome outcome = device.apply(call, id, expected);
-    RC_ASSERT(outcome.accepted == expected.accepted);
-    RC_ASSERT(outcome.completions == expected.completions);
-    RC_ASSERT(outcome.access_errors == expected.access_errors);
-    device.settle_undefined_bytes(model);
-    for (size_t index = 0; index < kQps; ++index) {
-      RC_ASSERT(device.has_failed(index) == model.qps.at(index).failed);
-      RC_ASSERT(static_cast<bool>(holds(device.memory.at(index).bytes, model.qps.at(index).memory)));
-    }
-    RC_ASSERT(device.is_quiet());
+  for (const Batch& wanted : batches) {
+    const Batch batch = fitted(wanted, model);
+    compare_batch(device, model, batch, id += 100);
+    // Until a later request completes, a failure of the QP could still flush it.
+    if (model.unreported)
+      compare_batch(device, model, {{{Verb::kWrite, batch.calls.front().qp, 0, 0, 0, Flaw::kNone, true}}}, id += 100);
   }
 }
 
-TEST(Model, AgreesOnCompletionsEventsAndMemory) {
-  alone([](Side& side) {
-    setenv("RC_PARAMS", is_soaking() ? "seed=1 max_success=1000" : "seed=1 max_success=40 max_size=60", 0);
-    Device device{side};
-    EXPECT_TRUE(rc::check([&] { compare(device, *rc::gen::container<std::vector<Call>>(any_call())); }));
-  });
+void expect_agreement(Device& device, size_t seed) {
+  const std::string amount = is_soaking() ? " max_success=100" : " max_success=4";
+  setenv("RC_PARAMS", ("seed=" + std::to_string(seed) + amount).c_str(), 0);
+  EXPECT_TRUE(rc::check([&] {
+    compare(device, *rc::gen::resize(rc::kNominalSize, rc::gen::container<std::vector<Batch>>(any_batch())));
+  }));
 }
+
+// One seed with all QPs in one process, and one for each habit of a second process.
+void expect_agreement(const Service& service) {
+  alone([&](Side& side) {
+    Device device{side, service};
+    expect_agreement(device, 1);
+  });
+  for (const Habit habit : kHabits) {
+    SCOPED_TRACE(testing::PrintToString(habit));
+    run_sides({[&](Side& side) {
+                 add_idle_thread();
+                 Device device{side, service, true};
+                 expect_agreement(device, 2 + static_cast<size_t>(habit));
+                 side.tell<Job>(nullptr);
+               },
+               [&](Side& side) { add_idle_thread(), host_odd_qps(side, service, habit); }});
+  }
+}
+
+TEST(Model, AgreesOnRc) { expect_agreement({IBV_QPT_RC}); }
+TEST(Model, AgreesOnRcWithSrqs) { expect_agreement({IBV_QPT_RC, true}); }
+TEST(Model, AgreesOnUc) { expect_agreement({IBV_QPT_UC}); }
+TEST(Model, AgreesOnUd) { expect_agreement({IBV_QPT_UD}); }
+TEST(Model, AgreesOnUdWithSrqs) { expect_agreement({IBV_QPT_UD, true}); }
 
 TEST(Model, AgreesWhenAReceiveHasABadKeyAndIsAlsoTooShort) {
   alone([](Side& side) {
     Device device{side};
     for (const size_t room : {1000, 1023}) {
-      const std::vector<Call> calls{{Verb::kReceive, 0, 0, 0, room, Flaw::kLocalKey, true},
-                                    {Verb::kSend, 1, 0, 0, 1024, Flaw::kNone, true}};
-      EXPECT_NO_THROW(compare(device, calls));
+      const std::vector<Batch> batches{{{{Verb::kReceive, 0, 0, 0, room, Flaw::kLocalKey, true}}},
+                                       {{{Verb::kSend, 1, 0, 0, 1024, Flaw::kNone, true}}}};
+      EXPECT_NO_THROW(compare(device, batches));
     }
   });
 }

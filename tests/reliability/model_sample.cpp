@@ -23,8 +23,8 @@ using Aspects = std::map<std::string, std::string>;
 
 // Leaves out ids and counts, so that one cause always reads the same.
 Aspects aspects_of(const Outcome& outcome, size_t qp, const std::function<bool(size_t)>& has_failed) {
-  Aspects aspects{{"post", outcome.accepted ? "accepted" : "refused"},
-                  {"event", outcome.access_errors.empty() ? "none" : "access error"},
+  Aspects aspects{{"post", outcome.accepted != 0 ? "accepted" : "refused"},
+                  {"event", outcome.events.empty() ? "none" : "access error"},
                   {"state", has_failed(qp) ? "ERR" : "RTS"},
                   {"peer's state", has_failed(qp ^ 1) ? "ERR" : "RTS"},
                   {"request", "none"},
@@ -39,22 +39,22 @@ Aspects aspects_of(const Outcome& outcome, size_t qp, const std::function<bool(s
 
 // Empty if the device does as the model.
 std::string difference(Device& device, Model& model, const Call& call, uint64_t id) {
-  const bool had_failed = model.qps.at(call.qp).failed && call.verb != Verb::kReconnect;
-  const Outcome expected = model.apply(call, id);
-  Outcome outcome = device.apply(call, id, expected, had_failed ? 200ms : 1500ms);
+  const bool had_failed = model.qps.at(call.qp).failed() && call.verb != Verb::kReconnect;
+  const Outcome expected = model.apply({&call, 1}, id);
+  Outcome outcome = device.apply({{call}}, id, expected, had_failed ? 200ms : 1500ms);
   std::this_thread::sleep_for(2ms);  // For what comes unexpected.
   device.collect(outcome);
-  device.settle_undefined_bytes(model);
+  const std::set<size_t> wrong = device.wrong_memories(model);
 
   std::ostringstream text;
-  Aspects wanted = aspects_of(expected, call.qp, [&](size_t qp) { return model.qps.at(qp).failed; });
-  for (const auto& [aspect, found] : aspects_of(outcome, call.qp, [&](size_t qp) { return device.has_failed(qp); })) {
+  Aspects wanted = aspects_of(expected, call.qp, [&](size_t qp) { return model.qps.at(qp).failed(); });
+  for (const auto& [aspect, found] :
+       aspects_of(outcome, call.qp, [&](size_t qp) { return device.state(qp) == IBV_QPS_ERR; })) {
     if (found != wanted[aspect]) text << "; " << aspect << ": " << found << ", not " << wanted[aspect];
   }
   if (text.view().empty() && outcome.completions != expected.completions) text << "; ids or lengths";
   for (const size_t qp : {call.qp, call.qp ^ 1}) {
-    if (!holds(device.memory.at(qp).bytes, model.qps.at(qp).memory))
-      text << (qp == call.qp ? "; memory" : "; peer's memory");
+    if (wrong.contains(qp)) text << (qp == call.qp ? "; memory" : "; peer's memory");
   }
   return text.view().empty() ? "" : (had_failed ? "in ERR" : "in RTS") + text.str();
 }
@@ -73,8 +73,6 @@ TEST(Model, ASampleDiffersOnRxeOnlyAsExplained) {
         if (found.empty()) continue;
         differences[found].push_back(call);
         model = device.start_over();
-        Outcome left_over;
-        device.collect(left_over);
       }
     }
     std::cout << calls << " calls\n";
