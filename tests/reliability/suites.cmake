@@ -5,11 +5,13 @@ add_executable(reliability_tests ${sources})
 target_link_libraries(reliability_tests PRIVATE cm_support rapidcheck)
 target_precompile_headers(reliability_tests REUSE_FROM test_support)
 
-add_suite(reliability.shared *-Users*:Model.ASample* ${one_host} TEST_KEEP_CAPABILITIES=1 ${uroce} run)
-add_suite(reliability.copied Kills*:Model.Agrees* ${one_host} ${uroce} run --memory copy)
-add_suite(reliability.wire Kills*:Model.Agrees*:Life*:Exhaustion* ${one_host} ${uroce} run --transport wire)
+add_suite(reliability.shared *-Users*:Privileged*:Model.ASample* ${one_host} TEST_KEEP_CAPABILITIES=1 ${uroce} run)
+add_suite(reliability.copied Kills*:Model.Agrees*:Stopped*:Counters* ${one_host} ${uroce} run --memory copy)
+add_suite(reliability.wire Kills*:Model.Agrees*:Life*:Exhaustion*:Protection*Sleeps:Closing*-*PeerId ${one_host} ${uroce} run --transport wire)
 # As the real root, where there is one, since a user namespace has no second user.
 add_suite(reliability.users Users* ${uroce} run)
+# Nor may a user namespace lock memory or raise a priority.
+add_suite(reliability.privileged Privileged* ${uroce} run)
 # A sanitizer has an allocator of its own.
 foreach(allocator jemalloc.so.2 tcmalloc_minimal.so.4)
   string(REGEX MATCH "^[a-z]+" name ${allocator})
