@@ -41,7 +41,8 @@ void settle(size_t index) {
 [[noreturn]] void be(size_t index, const std::function<void(const Lines&)>& body, std::vector<int> sockets) {
   prctl(PR_SET_PDEATHSIG, SIGKILL);
   alarm(kSecondsPerProcess);
-  setenv("UROCE_LOG", ("/proc/self/fd/" + std::to_string(memfd_create("explanations", 0))).c_str(), 1);
+  // /proc/self lists no descriptors once the main thread has left.
+  setenv("UROCE_LOG", ("/proc/thread-self/fd/" + std::to_string(memfd_create("explanations", 0))).c_str(), 1);
   try {
     settle(index);
     body(Lines{std::move(sockets)});
