@@ -5,17 +5,18 @@
 namespace uroce::test::model {
 namespace {
 
-void compare_batch(Device& device, Model& model, const Batch& batch, uint64_t id) {
+void compare_batch(Device& device, Model& model, const Batch& batch, uint64_t id, std::chrono::milliseconds patience) {
   const Outcome expected = model.apply(batch.calls, id);
-  const Outcome outcome = device.apply(batch, id, expected);
+  const Outcome outcome = device.apply(batch, id, expected, patience);
   RC_ASSERT(outcome.accepted == expected.accepted);
   RC_ASSERT(outcome.completions == expected.completions);
   RC_ASSERT(outcome.events == expected.events);
   // No completion tells when an unsignalled request, or a WRITE on UC, has landed.
   if (model.unreported || model.service.type == IBV_QPT_UC) {
+    const auto deadline = std::chrono::steady_clock::now() + patience;
     eventually([&] {
       Model trial = model;
-      return device.wrong_memories(trial).empty();
+      return device.wrong_memories(trial).empty() || std::chrono::steady_clock::now() > deadline;
     });
   }
   RC_ASSERT(device.wrong_memories(model) == std::set<size_t>{});
@@ -23,23 +24,33 @@ void compare_batch(Device& device, Model& model, const Batch& batch, uint64_t id
   RC_ASSERT(device.is_quiet());
 }
 
-void compare(Device& device, const std::vector<Batch>& batches) {
+void compare(Device& device, const std::vector<Batch>& batches, std::chrono::milliseconds patience = kPatience) {
   Model model = device.start_over();
   uint64_t id = 0;
   for (const Batch& wanted : batches) {
     const Batch batch = fitted(wanted, model);
-    compare_batch(device, model, batch, id += 100);
+    compare_batch(device, model, batch, id += 100, patience);
     // Until a later request completes, a failure of the QP could still flush it.
     if (model.unreported)
-      compare_batch(device, model, {{{Verb::kWrite, batch.calls.front().qp, 0, 0, 0, Flaw::kNone, true}}}, id += 100);
+      compare_batch(device, model, {{{Verb::kWrite, batch.calls.front().qp, 0, 0, 0, Flaw::kNone, true}}}, id += 100,
+                    patience);
   }
 }
 
 void expect_agreement(Device& device, size_t seed) {
   const std::string amount = is_soaking() ? " max_success=100" : " max_success=4";
   setenv("RC_PARAMS", ("seed=" + std::to_string(seed) + amount).c_str(), 0);
+  // Shrinking repeats a failure many times. It is hurried and then cut short, so that its result is seen.
+  std::optional<std::chrono::steady_clock::time_point> end_of_shrinking;
   EXPECT_TRUE(rc::check([&] {
-    compare(device, *rc::gen::resize(rc::kNominalSize, rc::gen::container<std::vector<Batch>>(any_batch())));
+    const auto batches = *rc::gen::resize(rc::kNominalSize, rc::gen::container<std::vector<Batch>>(any_batch()));
+    if (end_of_shrinking && std::chrono::steady_clock::now() > *end_of_shrinking) return;
+    try {
+      compare(device, batches, end_of_shrinking ? 300ms : kPatience);
+    } catch (...) {
+      if (!end_of_shrinking) end_of_shrinking = std::chrono::steady_clock::now() + kPatience;
+      throw;
+    }
   }));
 }
 
@@ -50,6 +61,7 @@ void expect_agreement(const Service& service) {
     expect_agreement(device, 1);
   });
   for (const Habit habit : kHabits) {
+    if (testing::Test::HasFailure()) return;
     SCOPED_TRACE(testing::PrintToString(habit));
     run_sides({[&](Side& side) {
                  add_idle_thread();
