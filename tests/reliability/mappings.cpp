@@ -361,6 +361,30 @@ TEST(Mappings, ServeTransfersWithoutProcmapQuery) {
   }
 }
 
+// Every registration may then read the list of mappings, so that list must not grow with the regions.
+TEST(Mappings, CostNoMoreToCheckAsRegionsAccumulateWithoutProcmapQuery) {
+  run_processes({[](const Lines& lines) {
+    constexpr size_t kBatch = 100;
+    const auto bytes_read = [] {
+      std::string name;
+      size_t count = 0;
+      if (!(std::ifstream{"/proc/thread-self/io"} >> name >> count)) skip("the kernel does not count what is read");
+      return count;
+    };
+    forbid_procmap_query();
+    const Side side{lines};
+    auto pool = map_pages(5 * kBatch * 3 * kPage);
+    std::vector<size_t> costs;
+    while (!pool.empty()) {
+      const size_t before = bytes_read();
+      for (size_t count = 0; count < kBatch; ++count, pool = pool.subspan(3 * kPage))
+        side.registered(pool.first(2 * kPage));
+      costs.push_back(bytes_read() - before);
+    }
+    EXPECT_LT(costs.back(), 2 * costs.front());
+  }});
+}
+
 TEST(Mappings, AreCheckedAfreshAtEachRegistrationWithoutProcmapQuery) {
   run_processes({[](const Lines& lines) {
     forbid_procmap_query();

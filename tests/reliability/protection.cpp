@@ -55,6 +55,38 @@ TEST_P(Protection, OfOnePageInTheMiddleAtBothEndsStopsNoTransferAndIsKept) {
   run(one_page, one_page);
 }
 
+TEST_P(Protection, OfBothEndsStopsNoUnreliableMessageInPieces) {
+  for (const ibv_qp_type type : {IBV_QPT_UC, IBV_QPT_UD}) {
+    for (const size_t length : {16, 1000}) {
+      SCOPED_TRACE(testing::PrintToString(std::pair{type, length}));
+      const size_t header = type == IBV_QPT_UD ? kGrhBytes : 0;
+      const auto halves = [](const Link& link, size_t size) {
+        return std::vector{link.local.sge(0, size / 2), link.local.sge(size / 2, size / 2)};
+      };
+      run_sides({[&](Side& side) {
+                   const Link link = link_over(side, Memory::kPrivate, {.type = type});
+                   Request send{IBV_WR_SEND_WITH_IMM, halves(link, length)};
+                   if (type == IBV_QPT_UD) send.to(side.new_ah(link.peer.gid), link.peer.qpn);
+                   link.local.put(0, pattern(1, length));
+                   protect_as(PROT_NONE)(link);
+                   link.meet();
+                   send.post(link.qp);
+                   link.expect_completion();
+                 },
+                 [&](Side& side) {
+                   const Link link = link_over(side, Memory::kPrivate, {.type = type});
+                   receive(link.qp, halves(link, header + length));
+                   const Undo undo = protect_as(PROT_NONE)(link);
+                   Waiter waiter{link, GetParam()};
+                   waiter.meet();
+                   ASSERT_EQ(waiter.completion().status, IBV_WC_SUCCESS);
+                   undo();
+                   EXPECT_TRUE(holds(link.local.bytes.subspan(header, length), pattern(1, length)));
+                 }});
+    }
+  }
+}
+
 TEST_P(Protection, LosingTheInitiatorsMemoryCrashesNobody) {
   for (const Loss loss : kLosses) run(loss, Loss::kNone);
 }
