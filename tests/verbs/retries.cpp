@@ -105,7 +105,7 @@ TEST(Retries, APeerThatIsLateToRtrCostsNoAckTimeoutAndNoRetry) {
 
 // The requester connects to a spoiled address; the responder is then changed by `upset`.
 void expect_timeout(const std::function<void(QpAddress&, QpOptions&)>& spoil, const std::function<void(ibv_qp*)>& upset,
-                    const char* rule) {
+                    const char* rule, const char* rule_on_wire = "no-answer") {
   run_sides({[&](Side& side) {
                QpOptions options{.timeout = 11, .retries = 2};  // 8.4 ms.
                ibv_qp* qp = side.new_qp();
@@ -119,7 +119,7 @@ void expect_timeout(const std::function<void(QpAddress&, QpOptions&)>& spoil, co
                side.expect_completion(IBV_WC_RETRY_EXC_ERR, 1);
                EXPECT_GE(Clock::now() - began, 3 * 8ms);
                side.expect_completion(IBV_WC_WR_FLUSH_ERR, 2);
-               side.expect_explained(is_on_wire() ? "no-answer" : rule);
+               side.expect_explained(is_on_wire() ? rule_on_wire : rule);
              },
              [&](Side& side) {
                ibv_qp* qp = side.new_qp();
@@ -146,7 +146,8 @@ TEST(Retries, TimeOutOnAWrongPsn) {
   expect_timeout([](QpAddress&, QpOptions& options) { options.psn += 50; }, untouched, "psn-mismatch");
 }
 TEST(Retries, TimeOutOnAGidThatLeadsNowhere) {
-  expect_timeout([](QpAddress& peer, QpOptions&) { peer.gid.raw[15] ^= 0x40; }, untouched, "peer-address");
+  expect_timeout([](QpAddress& peer, QpOptions&) { peer.gid.raw[15] ^= 0x40; }, untouched, "peer-address",
+                 is_on_two_hosts() ? "no-answer" : "peer-address");
 }
 
 TEST(Retries, TimeOutOnceThePeerHasExited) {
