@@ -179,6 +179,7 @@ TEST_P(Ordering, AWriteIsInPlaceWhenTheReceiveOfALaterSendCompletes) {
       });
 }
 
+// Even a short message, which may travel in its completion.
 TEST_P(Ordering, AWriteOverwritesTheMessageBeforeIt) {
   run(
       [](Link& link) {

@@ -45,6 +45,7 @@ void expect_to_refuse(Link& link) {
 // Requests that are posted singly may each be over before the next.
 TEST(ReadDepth, IsEnforcedOnAChain) {
   for (const ibv_wr_opcode opcode : {IBV_WR_RDMA_READ, IBV_WR_ATOMIC_FETCH_AND_ADD}) {
+    SCOPED_TRACE(opcode);
     with_depths(
         kFetches,
         [&](Link& link) {
