@@ -57,7 +57,7 @@ Message message_of(const T& value) {
   return {shm::bytes_of(value).begin(), shm::bytes_of(value).end()};
 }
 
-Message sound_letter() {
+Message sound_mad() {
   proto::CmMessage request{.kind = proto::CmKind::kReq,
                            .service = RDMA_PS_TCP << 16 | kPort,
                            .mtu = IBV_MTU_1024,
@@ -70,9 +70,9 @@ Message sound_letter() {
 
 // Up to three messages, each a sound one with changes, and now and then of another length. The other side has acted
 // on all of them once it hangs up.
-Fd say(const std::string& socket_name, const Message& sound, Input& input) {
+Fd say(const std::string& socket_name, const Message& sound, Input& input, bool greets_first = false) {
   Fd socket = shm::dial(socket_name);
-  require(static_cast<bool>(socket));
+  require(socket && (!greets_first || shm::send_greeting(socket, make_process_id(PeerId{0xfe}, 0), {})));
   for (int left = 3; left > 0 && !input.empty(); --left) {
     Message message = sound;
     const uint8_t manner = input.byte();
@@ -113,16 +113,17 @@ void tell_holder(const std::string& socket_name, const Message& sound, Input& in
 
 void run(Input input) {
   static Program program;
-  switch (input.byte() % 5) {
+  switch (input.byte() % 6) {
     case 0: return ask(input.text());
     case 1:
       return await_hang_up(
-          say(Program::socket_named(""), message_of(std::array<uint64_t, 2>{engine::kBuildId, 1}), input));
+          say(Program::socket_named(""), message_of(std::array<uint64_t, 2>{shm::kLayoutVersion, 0x8000'00fe}), input));
     case 2:
-      await_hang_up(say(Program::socket_named("qp1-v1/"), sound_letter(), input));
+      await_hang_up(say(Program::socket_named("qp1-v1/"), sound_mad(), input));
       return program.turn_requests_down();
+    case 4: return await_hang_up(say(Program::socket_named(""), message_of(shm::Note{shm::Note::Kind::kWantRing}), input, true));
     case 3: return tell_holder(link::kHolderName, message_of(link::LeaseRequest{kLoopback, 0, 1}), input);
-    default: return tell_holder("qp1-v1/0", sound_letter(), input);
+    default: return tell_holder("qp1-v1/0", sound_mad(), input);
   }
 }
 

@@ -8,30 +8,29 @@ namespace {
 constexpr uint32_t kLanes = 8;
 constexpr size_t kGranted = size_t{kLanes} * roce::kLongest;
 
-engine::Engine& the_nic() {
-  static std::mutex control;
-  static engine::Engine engine{control, MemoryChoice::kCopy, {}};
+engine::Engine& the_engine() {
+  static roce::QuietEngine quiet;
   diag::direct_output("", true);
-  return engine;
+  return quiet.engine;
 }
 
 void deliver(roce::End& end, proto::Packet packet, Instant now) {
   // So that zeros are right.
   packet.rkey ^= end.key;
-  packet.psn = (packet.info().is_request() ? end.qp.expected_psn : Psn{0xff'ff00}) + packet.psn.raw();
+  packet.psn = (packet.info().is_request() ? end.qp.shared.expected_psn.load() : Psn{0xff'ff00}) + packet.psn.raw();
   if (proto::service_of(packet.opcode) != link::service_of(end.qp.type) || !engine::can_receive(end.qp.state)) return;
   packet.info().is_request() ? end.responder.on_request(packet) : end.requester.on_response(packet, now);
+  end.responder.end_batch();
   end.responder.send_ack();
 }
 
 }  // namespace
 
 void run(Input input) {
-  engine::Engine& engine = the_nic();
+  engine::Engine& engine = the_engine();
   roce::Network network{0, {100, 0, 0, 0}};
   const bool reliable = input.byte() % 4 != 0;
-  roce::End end{engine, network, 1, 2, reliable ? IBV_QPT_RC : IBV_QPT_UC};
-  engine.shared().keys[engine::key_index(end.key)].length = kGranted;
+  roce::End end{engine, network, reliable ? IBV_QPT_RC : IBV_QPT_UC, kGranted};
   constexpr auto kRequests =
       std::to_array<uint8_t>({IBV_WR_SEND, IBV_WR_RDMA_WRITE, IBV_WR_RDMA_READ, IBV_WR_ATOMIC_FETCH_AND_ADD});
   for (uint32_t lane = 0; lane < kLanes / 2; ++lane) {

@@ -34,7 +34,7 @@ class Network final : public link::PacketSink {
     staged_.resize(proto::packet_bytes(packet.info(), payload_bytes));
     return proto::encode(packet, payload_bytes, staged_.data());
   }
-  void send() noexcept override {
+  void send(const engine::QpContext* /*sender*/) noexcept override {
     ++sent;
     proto::seal({}, staged_);
     if (happens(weather.corruption)) staged_[random_() % staged_.size()] ^= std::byte{0x10};
@@ -55,16 +55,19 @@ class Network final : public link::PacketSink {
   Bytes staged_;
 };
 
-inline engine::QpContext& connected_context(engine::Engine& engine, uint16_t index, uint16_t peer, ibv_qp_type type,
-                                            uint16_t cq) {
-  engine::QpContext& qp = *std::construct_at(&engine.shared().qps[index]);
-  qp.state = IBV_QPS_RTS;
-  qp.type = type;
-  qp.qpn = {engine.self().peer_id(), index};
+// Its thread is never started, and the caller stands in for all that would take its locks.
+struct QuietEngine {
+  QuietEngine() { engine.lock_of(engine::kWireShard).lock(); }
+  ControlMutex control;
+  engine::Engine engine{control, {.early_resend = 4ms}, {}};
+};
+
+inline engine::QpContext& connect(engine::QpContext& qp, engine::CompletionQueue& cq, engine::ReceiveQueue& receives) {
   qp.pd = kPd;
-  qp.inbox = {engine.shared().offset_of(&qp.receives), kPd, cq, 0};
+  qp.inbox = {.list = receives.list_offset(), .pd = kPd, .cq = cq.address()};
+  qp.receives = &receives;
+  qp.recv_cq = &cq;
   qp.attr = {.path_mtu = IBV_MTU_256,
-             .dest_qp_num = QueueNumber{engine.self().peer_id(), peer}.raw(),
              .qp_access_flags = kRights,
              .max_rd_atomic = 4,
              .max_dest_rd_atomic = 4,
@@ -72,34 +75,37 @@ inline engine::QpContext& connected_context(engine::Engine& engine, uint16_t ind
              .timeout = 14,
              .retry_cnt = 7,
              .rnr_retry = 7};
-  qp.expected_psn = Psn{0xff'ff00};
+  qp.shared.expected_psn = Psn{0xff'ff00};
+  qp.publish();
+  qp.state.store(IBV_QPS_RTS);
   return qp;
 }
 
 struct End {
-  End(engine::Engine& engine, Network& network, uint16_t index, uint16_t peer, ibv_qp_type type)
+  End(engine::Engine& engine, Network& network, ibv_qp_type type, uint64_t granted = kDepth * kLongest)
       : memory(Mapping::anonymous(kDepth * kLongest)),
         key(engine.keys().reserve(engine::KeyKind::kRegion, kPd)),
-        cq(engine, 2 * kDepth, false),
-        qp(connected_context(engine, index, peer, type, cq.index())),
-        sends(engine.self(), engine.heap(), qp.qpn, cq.context(), {kDepth, 0, 1, 0, 0}, counters),
-        receives(engine.self(), engine.heap(), qp.receives, engine::ReceiveQueue::Order::kAsPosted, kDepth, 1),
+        cq(engine, 2 * kDepth, false, nullptr, nullptr),
+        receives(engine.self(), engine.heap(), engine::ReceiveQueue::Order::kAsPosted, kDepth, 1),
+        qp_entry(engine, 0, type),
+        qp(connect(qp_entry.context(), cq, receives)),
+        sends(engine.self(), qp, cq, {kDepth, 0, 1, 0, 0}, counters),
         requester(engine, qp, sends, network),
-        responder(engine, qp, {engine.self().peer_id(), engine::Shard{0}}, network) {
-    engine.keys().grant(key, {engine::KeyKind::kRegion,
-                              kPd,
-                              kRights | engine::kAccessLocalRead,
-                              0,
-                              memory.size(),
-                              address_of(memory.data()),
-                              {}});
-    requester.start_at(qp.expected_psn);
+        responder(engine, qp, network) {
+    engine.keys().grant({.key = key, .pd = kPd, .access = kRights | engine::kAccessLocalRead, .length = granted,
+                         .address = address_of(memory.data()), .kind = engine::KeyKind::kRegion});
+    requester.start_at(qp.shared.expected_psn);
   }
 
   std::span<std::byte> lane(size_t index, size_t size) const { return {memory.data() + index * kLongest, size}; }
   void post(uint32_t lane_index, uint8_t opcode, uint32_t length, uint32_t rkey) {
     engine::SendWqe& entry = sends.past_end(0);
-    entry = {.wr_id = lane_index, .length = length, .opcode = opcode, .flags = IBV_SEND_SIGNALED, .sge_count = 1};
+    entry = {};
+    entry.length = length;
+    entry.opcode = opcode;
+    entry.flags = IBV_SEND_SIGNALED;
+    entry.sge_count = 1;
+    entry.wr_id = lane_index;
     const bool atomic = entry.info().is_atomic();
     entry.remote = {atomic ? 0 : uint64_t{lane_index} * kLongest, 1, 0, rkey, QueueNumber{0}};
     entry.sges()[0] = {uint64_t{lane_index} * kLongest, length, key};
@@ -107,6 +113,7 @@ struct End {
   }
   void post_receive(uint32_t lane_index) {
     ibv_sge sge{uint64_t{lane_index} * kLongest, kLongest, key};
+    const ScopedLock lock{receives.lock()};
     if (!receives.post({lane_index, nullptr, &sge, 1}).ok()) throw std::logic_error("the receive was refused");
   }
   std::vector<ibv_wc> completions() {
@@ -118,10 +125,11 @@ struct End {
   Mapping memory;
   uint32_t key;
   engine::CompletionQueue cq;
+  engine::ReceiveQueue receives;
+  engine::Engine::QpEntry qp_entry;
   engine::QpContext& qp;
   diag::Counters counters;
   engine::SendQueue sends;
-  engine::ReceiveQueue receives;
   Requester requester;
   Responder responder;
 };

@@ -9,9 +9,9 @@
 namespace uroce::roce {
 namespace {
 
-struct World {
+struct World : QuietEngine {
   World(uint64_t seed, Weather weather, ibv_qp_type type = IBV_QPT_RC)
-      : network(seed, weather), a(engine, network, 1, 2, type), b(engine, network, 2, 1, type) {
+      : network(seed, weather), a(engine, network, type), b(engine, network, type) {
     diag::direct_output("", true);
     std::mt19937_64 random{seed};
     for (const End* end : {&a, &b})
@@ -32,6 +32,7 @@ struct World {
       a.requester.on_response(packet, network.now);
     } else if (engine::can_receive(b.qp.state)) {
       b.responder.on_request(packet);
+      b.responder.end_batch();
       b.responder.send_ack();
     }
     return true;
@@ -40,8 +41,6 @@ struct World {
     for (int steps = 0; step(); each_step()) ASSERT_LT(++steps, 2'000'000);
   }
 
-  std::mutex control;
-  engine::Engine engine{control, MemoryChoice::kCopy, {}};
   Network network;
   End a;
   End b;
@@ -131,7 +130,7 @@ TEST(Simulation, ACongestionNoticeHalvesWhatIsInFlight) {
   world.a.requester.on_congestion();
   world.a.requester.on_congestion();  // The same congestion.
   while (world.network.now < Instant{} + 100us) world.step();
-  EXPECT_NEAR(world.a.requester.next_psn().ahead_of(world.b.qp.expected_psn), CongestionWindow::kMostPackets / 2.0, 16);
+  EXPECT_NEAR(world.a.requester.next_psn().ahead_of(world.b.qp.shared.expected_psn), CongestionWindow::kMostPackets / 2.0, 16);
 }
 
 }  // namespace
