@@ -87,7 +87,7 @@ endforeach()
 add_suite(profiles.shared * ${one_host} ${uroce} run)
 add_suite(profiles.wire *:-*Counts*:*Sizes*:*Multicast* ${one_host} ${uroce} run --transport wire)
 
-add_suite(host.pages Pages* ${uroce} run)
+add_suite(host.pages Pages*:Rings*:Garbage* ${uroce} run)
 add_suite(host.peers Peers* ${uroce} run --memory share)  # Only a copy by the CPU can be stopped half way.
 add_suite(wire.strangers Strangers* ${one_host} ${uroce} run --netdev lo)
 add_suite(wire.hosts Hosts* ${two_hosts} env TEST_KEEP_CAPABILITIES=1 ${on_net0})
@@ -115,7 +115,7 @@ foreach(network memory wire ipv4 ipv6)
 endforeach()
 add_script(capture ipv4)
 
-# A process that joins a multicast group visits all others of its network namespace, and some tests count descriptors.
+# Processes of one network namespace that use multicast contact each other, and some tests count descriptors.
 foreach(test verbs.shared verbs.copied host.pages host.peers programs.perftest.memory programs.pingpong.memory
              programs.pyverbs.memory programs.loading.memory programs.nics.memory)
   set_tests_properties(${test} ${test}.address PROPERTIES RESOURCE_LOCK own_namespace)

@@ -93,6 +93,9 @@ constexpr uint8_t device_of(QpId qp) { return static_cast<uint32_t>(qp) >> 24 & 
 enum class CqId : uint32_t { kNone = 0 };
 enum class SrqId : uint32_t { kNone = 0 };
 enum class ChannelId : uint32_t { kNone = 0 };
+// A peer may still hold the descriptor of an old channel, so an id is an index under a generation.
+inline constexpr uint32_t kChannelIndexes = 1 << 20;
+constexpr uint32_t index_of(ChannelId channel) { return static_cast<uint32_t>(channel) % kChannelIndexes; }
 enum class PdId : uint32_t { kNone = 0 };
 enum class XrcdId : uint64_t { kNone = 0 };
 

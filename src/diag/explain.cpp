@@ -93,6 +93,7 @@ void direct_output(const std::string& path, bool quiet) {
   if (!path.empty()) {
     output = open_for_writing(path, O_APPEND).release();
     OwnDescriptors::add(output);
+    OwnDescriptors::let_children_inherit(output);
   } else if (quiet) {
     output = -1;
   }

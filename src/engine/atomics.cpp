@@ -9,18 +9,6 @@ namespace {
 using mem::Copied;
 using mem::Direction;
 
-struct ProxyRequest {
-  uint64_t iova;
-  uint64_t operand;
-  uint64_t swap;
-  uint32_t rkey;
-  PdId pd;
-  QpId qp;
-  uint32_t ticket;
-  uint32_t right;
-  uint32_t operation;
-};
-
 uint64_t result_of(const Atomic& atomic, uint64_t found) {
   if (atomic.operation == Operation::kCompareSwap) return found == atomic.operand ? atomic.swap : found;
   return atomic.operand + (atomic.operation == Operation::kFetchAdd ? found : 0);
@@ -96,6 +84,44 @@ AtomicOutcome read_and_write(Initiator& initiator, uint64_t address, mem::Paging
   }
 }
 
+bool is_stopped(const Process& process) {
+  return process.shares_thread_ids() && state_of_thread(process.identity().thread) == ThreadState::kStopped;
+}
+
+bool take_ticket(shm::ReaderEpoch& epoch, uint32_t ticket) { return epoch.proxied_ticket.compare_exchange_strong(ticket, 0); }
+
+// During a new epoch. The initiator checked the QP and the rkey in an earlier one, so either may have been revoked.
+bool carry_out(Initiator& initiator, const ProxiedAtomic::Request& request, uint64_t& found) {
+  const Process& owner = initiator.process();
+  QpView qp{};
+  const bool is_here = qp.read(owner, request.qp) == shm::Reading::kSound;  // An XRC QP may be another process's.
+  KeyView* key = initiator.use_key({request.rkey, request.right, request.pd, request.qp, request.iova, sizeof(uint64_t)});
+  AtomicOutcome outcome = AtomicOutcome::kMemoryGone;
+  if (key != nullptr && address_at(*key, request.iova) % sizeof found == 0 && (!is_here || can_receive(qp.shared->state))) {
+    const Atomic atomic{static_cast<Operation>(request.operation), request.operand, request.swap};
+    const uint64_t address = address_at(*key, request.iova);
+    do {
+      outcome = run_atomic(initiator, *key, address, atomic, found);
+      if (outcome == AtomicOutcome::kNeedsOwner) outcome = read_and_write(initiator, address, key->region.paging, atomic, found);
+    } while (outcome == AtomicOutcome::kBusy);
+  }
+  if (outcome != AtomicOutcome::kDone && is_here)
+    fail_for_request(owner, qp, Syndrome::kAccessError, proxied_atomic_refusal(request.iova, request.rkey), false);
+  return outcome == AtomicOutcome::kDone;
+}
+
+// A card answers for a process that is stopped.
+void stand_in_if_stopped(Initiator& initiator) {
+  ProxiedAtomic& proxied = initiator.proxied_atomic();
+  const Instant now = Clock::now();
+  if (now < proxied.look_at_owner_at) return;
+  proxied.look_at_owner_at = now + kStandInDelay;
+  EpochGuard epoch;
+  if (!epoch.enter(initiator, proxied.request.qp, proxied.request.rkey) || !is_stopped(initiator.process()) || !take_ticket(initiator.epoch(), proxied.request.ticket)) return;
+  proxied.state = carry_out(initiator, proxied.request, proxied.found) ? ProxiedAtomic::State::kDone : ProxiedAtomic::State::kRefused;
+  proxied.owner_was_stopped = true;
+}
+
 }  // namespace
 
 AtomicOutcome run_atomic(Initiator& initiator, KeyView& key, uint64_t address, const Atomic& atomic, uint64_t& found) noexcept {
@@ -103,8 +129,11 @@ AtomicOutcome run_atomic(Initiator& initiator, KeyView& key, uint64_t address, c
   const mem::Stretch& stretch = process.memory().stretch_at(key.region, address);
   std::byte* word = pointer_to(address + stretch.shift);
   if (!process.is_ours()) {
-    if (key.needs_cpu_atomics && !stretch.is_mapped) return AtomicOutcome::kNeedsOwner;
-    if (key.needs_cpu_atomics) return try_cpu_atomic(word, atomic, found) ? AtomicOutcome::kDone : AtomicOutcome::kMemoryGone;
+    if (key.needs_cpu_atomics && stretch.is_mapped)
+      return try_cpu_atomic(word, atomic, found) ? AtomicOutcome::kDone : AtomicOutcome::kMemoryGone;
+    bool& was_stopped = initiator.proxied_atomic().owner_was_stopped;
+    was_stopped = was_stopped && is_stopped(process);
+    if (key.needs_cpu_atomics && !was_stopped) return AtomicOutcome::kNeedsOwner;
     if (process.header().has_foreign_atomics == 0) process.header().has_foreign_atomics = 1;
   } else if (key.needs_cpu_atomics || process.header().has_foreign_atomics == 0) {
     // This claim cannot be taken from us, so we hold one only where no peer is likely to be waiting for it.
@@ -119,54 +148,47 @@ AtomicOutcome run_atomic(Initiator& initiator, KeyView& key, uint64_t address, c
 bool ask_owner(Initiator& initiator, const KeyUse& use, const Atomic& atomic) noexcept {
   ProxiedAtomic& proxied = initiator.proxied_atomic();
   if (proxied.state != ProxiedAtomic::State::kIdle) return false;
-  const ProxyRequest request{use.iova, atomic.operand,   atomic.swap, use.key, use.pd,
-                             use.qp,   ++proxied.ticket, use.right,   static_cast<uint32_t>(atomic.operation)};
+  const uint32_t ticket = proxied.request.ticket % UINT32_MAX + 1;
+  proxied.request = {use.iova, atomic.operand, atomic.swap, use.key, use.pd, use.qp, ticket, use.right, static_cast<uint32_t>(atomic.operation)};
+  proxied.look_at_owner_at = Clock::now() + kStandInDelay;
+  initiator.epoch().proxied_ticket = ticket;
   const bool sent = initiator.process().send({shm::Note::Kind::kAtomic, static_cast<uint32_t>(initiator.shard()),
-                                              std::bit_cast<decltype(shm::Note::details)>(request)});
+                                              std::bit_cast<decltype(shm::Note::details)>(proxied.request)});
   if (sent) proxied.state = ProxiedAtomic::State::kRequested;
   return sent;
 }
 
-// The initiator checked the QP and the rkey, but it has left its epoch, so either may have been revoked.
-shm::Note run_proxied_atomic(Process& self, const shm::Note& note) noexcept {
-  const auto request = std::bit_cast<ProxyRequest>(note.details);
+std::optional<shm::Note> run_proxied_atomic(Process& self, ProcessId sender, const shm::Note& note) noexcept {
+  const auto request = std::bit_cast<ProxiedAtomic::Request>(note.details);
   const ScopedLock lock{self.own_side().shards.lock_of(kWireShard)};
+  if (!take_ticket(self.header().epochs[index_of(peer_id_of(sender))][note.subject % kShards], request.ticket)) return std::nullopt;
   Initiator& initiator = self.initiator(kWireShard);
   EpochGuard epoch;
   static_cast<void>(epoch.enter(initiator, request.qp, request.rkey));  // Pages do not move while this thread is awake.
-  QpView qp{};
-  const bool is_here = qp.read(self, request.qp) == shm::Reading::kSound;  // An XRC QP may be another process's.
-  KeyView* key = initiator.use_key({request.rkey, request.right, request.pd, request.qp, request.iova, sizeof(uint64_t)});
   uint64_t found = 0;
-  AtomicOutcome outcome = AtomicOutcome::kMemoryGone;
-  if (key != nullptr && address_at(*key, request.iova) % sizeof found == 0 && (!is_here || can_receive(qp.shared->state))) {
-    do {
-      outcome = run_atomic(initiator, *key, address_at(*key, request.iova),
-                           {static_cast<Operation>(request.operation), request.operand, request.swap}, found);
-    } while (outcome == AtomicOutcome::kBusy);
-  }
-  if (outcome != AtomicOutcome::kDone && is_here)
-    fail_for_request(self, qp, Syndrome::kAccessError, proxied_atomic_refusal(request.iova, request.rkey), false);
-  return {shm::Note::Kind::kAtomicDone, note.subject, {request.ticket, outcome == AtomicOutcome::kDone ? 1U : 0U, found}};
+  const bool done = carry_out(initiator, request, found);
+  return shm::Note{shm::Note::Kind::kAtomicDone, note.subject, {request.ticket, done ? 1U : 0U, found}};
 }
 
 void on_proxied_atomic_done(Process& owner, const shm::Note& answer) noexcept {
   const auto shard = static_cast<Shard>(answer.subject % kShards);
   const ScopedLock lock{owner.own_side().shards.lock_of(shard)};
   ProxiedAtomic& proxied = owner.initiator(shard).proxied_atomic();
-  if (proxied.state != ProxiedAtomic::State::kRequested || proxied.ticket != answer.details[0]) return;
+  if (proxied.state != ProxiedAtomic::State::kRequested || proxied.request.ticket != answer.details[0]) return;
   proxied.state = answer.details[1] != 0 ? ProxiedAtomic::State::kDone : ProxiedAtomic::State::kRefused;
   proxied.found = answer.details[2];
 }
 
-ProxiedAtomic* PendingAtomic::find() const {
+Initiator* PendingAtomic::find() const {
   Process* owner = peers_.find(owner_);
-  return owner == nullptr ? nullptr : &owner->initiator(shard_).proxied_atomic();
+  return owner == nullptr ? nullptr : &owner->initiator(shard_);
 }
 
 PendingAtomic::Outcome PendingAtomic::collect(uint64_t& found) {
   using enum ProxiedAtomic::State;
-  const ProxiedAtomic* proxied = find();
+  Initiator* initiator = find();
+  const ProxiedAtomic* proxied = initiator != nullptr ? &initiator->proxied_atomic() : nullptr;
+  if (proxied != nullptr && proxied->state == kRequested) stand_in_if_stopped(*initiator);
   const ProxiedAtomic::State state = proxied != nullptr ? proxied->state : kIdle;
   if (state == kRequested) return Outcome::kWaiting;
   if (state == kDone) found = proxied->found;
@@ -176,7 +198,7 @@ PendingAtomic::Outcome PendingAtomic::collect(uint64_t& found) {
 }
 
 void PendingAtomic::abandon() {
-  if (ProxiedAtomic* proxied = *this ? find() : nullptr) proxied->state = ProxiedAtomic::State::kIdle;
+  if (Initiator* initiator = *this ? find() : nullptr) initiator->proxied_atomic().state = ProxiedAtomic::State::kIdle;
   owner_ = ProcessId::kNone;
 }
 

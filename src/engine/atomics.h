@@ -26,8 +26,8 @@ AtomicOutcome run_atomic(Initiator& initiator, KeyView& key, uint64_t address, c
 
 // False if it cannot be asked now.
 bool ask_owner(Initiator& initiator, const KeyUse& use, const Atomic& atomic) noexcept;
-// By the owner's engine thread, for a note of that kind. Gives the answer.
-shm::Note run_proxied_atomic(Process& self, const shm::Note& request) noexcept;
+// By the owner's engine thread, for a note of that kind. Gives the answer, unless the sender has taken it back.
+std::optional<shm::Note> run_proxied_atomic(Process& self, ProcessId sender, const shm::Note& request) noexcept;
 // By the initiator's engine thread.
 void on_proxied_atomic_done(Process& owner, const shm::Note& answer) noexcept;
 
@@ -42,11 +42,12 @@ class PendingAtomic {
     owner_ = initiator.process().id();
     shard_ = initiator.shard();
   }
+  // Outside any epoch in the owner. Carries it out here if the owner has been stopped.
   Outcome collect(uint64_t& found);
   void abandon();
 
  private:
-  ProxiedAtomic* find() const;
+  Initiator* find() const;
 
   Peers& peers_;
   ProcessId owner_ = ProcessId::kNone;

@@ -70,6 +70,7 @@ Engine::Engine(ControlMutex& control, const Options& options, Handlers handlers)
 
 Engine::~Engine() {
   progress_.stop();
+  heap_.keep_contents();
   mem::set_own_memory_file(-1);
 }
 
@@ -157,9 +158,7 @@ void Engine::reap_dead_peers() {
   for_each_reader(self_, [&](shm::ReaderEpoch& epoch, uint64_t word) {
     if (peers_.has_died(process_of(word)) && epoch.word.compare_exchange_strong(word, 0)) died_inside = true;
   });
-  if (!died_inside) return;
-  rings_.drain(Scope::of_everything());
-  handlers_.on_death_inside();
+  if (died_inside) handlers_.on_death_inside();
 }
 
 // Moving pages is only an optimisation, so it does not wait long for a peer that is stopped in mid-copy.

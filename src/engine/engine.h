@@ -196,8 +196,9 @@ class Engine : Immovable {
   IndexPool xrc_indexes_;
   IdTable<uint16_t, ReceiveQueue> xrc_queues_;
   Spinlock channels_lock_;  // Keeps a channel's descriptor open while the engine thread lends it.
-  uint32_t last_channel_ = 0;
-  bool has_lent_channels_ UROCE_GUARDED_BY(channels_lock_) = false;
+  std::unordered_map<ChannelId, bool> channels_lent_ UROCE_GUARDED_BY(channels_lock_);
+  IndexPool channel_indexes_{1, kChannelIndexes - 1, 0};
+  uint32_t channels_made_ = 0;
   std::set<std::tuple<Instant, Subject, uint32_t>> reminders_;
   Fd multicast_name_;
   std::array<std::array<std::atomic<bool>, 256>, kMaxDevices> unplugged_{};

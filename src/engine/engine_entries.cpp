@@ -9,6 +9,7 @@ Engine::QpEntry::QpEntry(Engine& engine, uint8_t device, ibv_qp_type type) : eng
     const auto id = static_cast<uint32_t>(id_);
     engine.failures_.entry(id);
     context_.emplace(id_, type, *std::construct_at(&engine.shared_qps_.entry(id)));
+    context_->shared.state.store(IBV_QPS_RESET);
     context_->failure = engine.failures_.offset_of(id);
     context_->route.from.device = device;  // Until it is on a port, its device is known all the same.
     engine.qps_.set(id_, &*context_);
@@ -43,18 +44,21 @@ Engine::XrcEntry::~XrcEntry() {
   engine_.xrc_indexes_.give_back(number_.index());
 }
 
-// Ids are not used again, since a peer may still hold the descriptor of an old one.
 ChannelId Engine::add_channel(const EventCounter& counter) {
-  const auto id = static_cast<ChannelId>(++last_channel_);
-  own_.channels.set(id, &counter);
+  const uint32_t index = channel_indexes_.take().value();  // Descriptors run out first.
+  const auto id = static_cast<ChannelId>(++channels_made_ * kChannelIndexes + index);
+  const ScopedLock lock{channels_lock_};
+  own_.channels.set(index, &counter);
+  channels_lent_.emplace(id, false);
   return id;
 }
 
 void Engine::remove_channel(ChannelId channel) {
+  channel_indexes_.give_back(index_of(channel));
   {
     const ScopedLock lock{channels_lock_};
-    own_.channels.set(channel, nullptr);
-    if (!has_lent_channels_) return;
+    own_.channels.set(index_of(channel), nullptr);
+    if (!channels_lent_.extract(channel).mapped()) return;
   }
   peers_.tell_all({shm::Note::Kind::kChannelClosed, static_cast<uint32_t>(channel)});
 }

@@ -27,8 +27,10 @@ void Engine::on_note(Peers::Delivery& delivery) {
       return progress_.start_spinning();
     case kWantChannel: {
       const ScopedLock lock{channels_lock_};
-      if (const EventCounter* counter = own_.channels.find(ChannelId{note.subject}))
-        has_lent_channels_ |= shm::send_note(delivery.socket, {kChannel, note.subject}, std::array{counter->descriptor()});
+      const auto open = channels_lent_.find(ChannelId{note.subject});
+      if (open == channels_lent_.end()) return;
+      const int descriptor = own_.channels.find(index_of(open->first))->descriptor();
+      open->second |= shm::send_note(delivery.socket, {kChannel, note.subject}, std::array{descriptor});
       return;
     }
     case kChannel:
@@ -40,7 +42,9 @@ void Engine::on_note(Peers::Delivery& delivery) {
     case kFileWithdrawn:
       if (sender != nullptr) sender->memory().files().drop(note.subject);
       return;
-    case kAtomic: return delivery.answer(run_proxied_atomic(self_, note));
+    case kAtomic:
+      if (const auto answer = run_proxied_atomic(self_, delivery.sender, note)) delivery.answer(*answer);
+      return;
     case kAtomicDone:
       if (sender != nullptr) on_proxied_atomic_done(*sender, note);
       return on_peer_change();

@@ -10,8 +10,21 @@ namespace uroce::engine {
 // An atomic that only the memory's owner can carry out, from the request until its answer is collected.
 struct ProxiedAtomic {
   enum class State : uint8_t { kIdle, kRequested, kDone, kRefused };
+  struct Request {
+    uint64_t iova;
+    uint64_t operand;
+    uint64_t swap;
+    uint32_t rkey;
+    PdId pd;
+    QpId qp;
+    uint32_t ticket;
+    uint32_t right;
+    uint32_t operation;
+  };
   State state = State::kIdle;
-  uint32_t ticket = 0;
+  Request request{};
+  Instant look_at_owner_at{};
+  bool owner_was_stopped = false;  // At the last one, so it is not asked while it stays so.
   uint64_t found = 0;
 };
 

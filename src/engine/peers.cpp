@@ -85,7 +85,8 @@ Contact Peers::dial_locked(PeerId peer_id) {
     return {};
   }
   // One who does not trust us may have hung up already. take_greeting() says why.
-  if (!shm::send_greeting(socket, self_.id(), files_) && errno != EPIPE && errno != ECONNRESET &&
+  const auto files = shm::is_still_our_user(socket) ? files_ : std::span<const int>{};
+  if (!shm::send_greeting(socket, self_.id(), files) && errno != EPIPE && errno != ECONNRESET &&
       !shm::send_greeting(socket, self_.id(), {}))
     return {};
   dialled_[index] = &add_link({std::make_shared<Fd>(std::move(socket)), peer_id, now});
@@ -137,7 +138,7 @@ bool Peers::take_notes(Link& link) {
     shm::Received received = shm::receive(*link.socket, shm::bytes_of(note));
     if (received.outcome != shm::Received::Outcome::kMessage) return received.outcome == shm::Received::Outcome::kNothingYet;
     if (note.kind == NoteKind::kWantFiles) {
-      shm::send_note(*link.socket, {NoteKind::kFiles}, files_);
+      if (link.dialled == PeerId::kNone) shm::send_note(*link.socket, {NoteKind::kFiles}, files_);
     } else if (note.kind == NoteKind::kFiles) {
       adopt(link, std::move(received.files), received.files_lost);
     } else {

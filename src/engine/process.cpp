@@ -69,7 +69,7 @@ void Process::signal(Subject subject, uint32_t id) const noexcept {
 
 bool Process::signal_channel(ChannelId channel) noexcept {
   if (is_ours()) {
-    if (const EventCounter* counter = own_.channels.find(channel)) counter->add();
+    if (const EventCounter* counter = own_.channels.find(index_of(channel))) counter->add();
     return true;
   }
   if (!channels_lock_.try_lock()) return false;

@@ -35,7 +35,7 @@ struct OwnSide {
   bool send_completes_first;
   progress::EngineThread& progress;
   Shards& shards;
-  IdTable<ChannelId, const EventCounter> channels{};
+  IdTable<uint32_t, const EventCounter> channels{};  // By index.
   std::atomic<size_t> borrowed_channels = 0;
 };
 

@@ -35,7 +35,7 @@ struct ClaimedReceive {
 void check_srq_limit(const Process& process, const InboxView& inbox, uint32_t claimed) noexcept;
 
 // Empty if no receive is posted.
-inline ClaimedReceive claim_receive(const Process& process, const InboxView& inbox, QpId flusher) noexcept {
+inline ClaimedReceive claim_receive(const Process& process, const InboxView& inbox, QpId qp) noexcept {
   shm::ReceiveList& list = *inbox.receives;
   for (uint64_t head = list.head.load();;) {
     const ClaimedReceive first{process.shared().at<RecvWqe>(static_cast<Offset>(head)), static_cast<Offset>(head),
@@ -54,7 +54,7 @@ inline ClaimedReceive claim_receive(const Process& process, const InboxView& inb
     if (list.head.compare_exchange_strong(head, list_head(first.position + 1, next))) head = list_head(first.position + 1, next);
     if (!won) [[unlikely]]
       continue;
-    first.wqe->posted.flusher = flusher;
+    first.wqe->posted.claimed_for = qp;
     // Where a WQE lies in another chunk these miss, and do no harm.
     for (const Offset ahead : {next, first.wqe->posted.upcoming}) {
       const int64_t lines = int64_t{static_cast<uint32_t>(ahead)} - static_cast<uint32_t>(first.offset);

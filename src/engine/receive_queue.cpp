@@ -116,7 +116,7 @@ Status ReceiveQueue::post(const ibv_recv_wr& wr) noexcept {
   receive.position = position;
   receive.sge_count = count;
   receive.phase.store(Phase::kPosted, std::memory_order_release);
-  wqe.posted = {wr.wr_id, third->offset, count, QpId::kNone};
+  wqe.posted = {wr.wr_id, QpId::kNone, third->offset, count};
   wqe.checksum = checksum.narrow();
   wqe.next.store(first_free_->offset, std::memory_order_relaxed);
   position_.store(position + 1, std::memory_order_relaxed);
@@ -222,7 +222,7 @@ void ReceiveQueue::reap(Receive& receive, const std::function<bool(ProcessId)>& 
     return;
   uint64_t head = list_head(receive.position, receive.offset);
   list_.head.compare_exchange_strong(head, list_head(receive.position + 1, receive.wqe->next));
-  if (const QpId flusher = receive.wqe->posted.flusher; can_flush(flusher)) {
+  if (const QpId flusher = receive.wqe->posted.claimed_for; can_flush(flusher)) {
     receive.cqe.qp = flusher;
     receive.phase = Phase::kOrphaned;
     orphans_.push_back(&receive);

@@ -31,7 +31,7 @@ KeyUse remote_use(const Target& target, const Request& request) {
 ClaimedReceive claim(const Target& target) {
   if (target.arriving) return std::exchange(target.arriving, {});
   if (target.inbox.receives == nullptr) return {};
-  return claim_receive(memory_owner(target), target.inbox, target.qp.type == IBV_QPT_RC ? target.qp.id : QpId::kNone);
+  return claim_receive(memory_owner(target), target.inbox, target.qp.id);
 }
 
 void complete(const Target& target, const ClaimedReceive& receive, const shm::ReceiveCqe& cqe, bool solicited) {

@@ -28,13 +28,18 @@ void RingReader::open(ProcessId initiator, shm::Heap::Block block) {
   ring_ = &ring;
 }
 
-void RingReader::close() {
+void RingReader::finish_for(ProcessId dead) {
   {
     const ScopedLock lock{lock_};
+    if (initiator_ != dead) return;
     initiator_died_ = true;
     if (CopyRing* ring = ring_) ring->control = static_cast<uint32_t>(ring->control.load());
   }
   serve();
+}
+
+void RingReader::close() {
+  finish_for(initiator_);
   const ScopedLock lock{lock_};
   ring_ = nullptr;
   initiator_ = ProcessId::kNone;
@@ -98,10 +103,11 @@ RingReader::Stop RingReader::serve_entries(CopyRing& ring, uint64_t control, Com
     if (static_cast<uint32_t>(stamp) != position) break;
     const RingFields fields = entry.fields;
     const uint32_t end = position + ring_lines_for(fields.length);
-    // The initiator may have taken the entry back, and be using its line again.
-    const auto garbled = [&] { return ring.control != control ? Stop::kRevoked : (report_garbage(ring), Stop::kEmpty); };
+    // A line may hold the data of an earlier lap, which can be anything. If it is garbage, the initiator says so.
     if (stamp != stamp_for(fields, position)) [[unlikely]]
-      return garbled();
+      return ring.control != control ? Stop::kRevoked : Stop::kEmpty;
+    // The initiator may have taken the entry back, and completed its receive.
+    const auto garbled = [&] { return ring.control != control ? Stop::kRevoked : (report_garbage(ring), Stop::kEmpty); };
     for (uint32_t line = position + 1; is_before(line, end); ++line) __builtin_prefetch(data_of(entry, 0) + (line - position) * kCacheLine);
 
     Receive* receive = nullptr;
@@ -191,6 +197,13 @@ ProcessId RingReaders::drain(const Scope& scope) noexcept {
     if (initiator != ProcessId::kNone && !readers_[index]->drain(scope)) return initiator;
   }
   return ProcessId::kNone;
+}
+
+void RingReaders::finish_for_the_dead(const std::function<bool(ProcessId)>& has_died) {
+  for (uint32_t index = 0, count = count_; index < count; ++index) {
+    const ProcessId initiator = readers_[index]->initiator();
+    if (initiator != ProcessId::kNone && has_died(initiator)) readers_[index]->finish_for(initiator);
+  }
 }
 
 std::optional<RingReaders::Grant> RingReaders::grant(ProcessId initiator) {

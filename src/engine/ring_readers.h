@@ -14,7 +14,8 @@ class RingReader : Immovable {
 
   ProcessId initiator() const { return initiator_; }
   void open(ProcessId initiator, shm::Heap::Block block);
-  // Its initiator has died. Serves all that it left.
+  // Serves all that its initiator left, also if that died while it was taking entries back.
+  void finish_for(ProcessId dead);
   void close();
 
   // A hint that needs no lock.
@@ -73,6 +74,7 @@ class RingReaders : Immovable {
   }
   // The initiator of a ring that still holds an entry within the scope, if any does.
   ProcessId drain(const Scope& scope) noexcept;
+  void finish_for_the_dead(const std::function<bool(ProcessId)>& has_died);
 
   // The rest is for the engine thread.
 

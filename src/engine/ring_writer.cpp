@@ -101,6 +101,7 @@ void RingWriter::look_after_receives(Instant now) {
   if (now < due_) return shards.retry_at(shard_, *this, due_);
   if (!is_before(reaped_, due_before_)) return schedule();
   trusted_ = false;
+  if (const RingEntry& oldest = entry_at(*ring_, reaped_); oldest.stamp != stamp_for(oldest.fields, reaped_)) take_back();
   target_.send({shm::Note::Kind::kServe, index_});
   shards.remove(shard_, *this);
 }

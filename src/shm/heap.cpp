@@ -62,7 +62,7 @@ void Heap::zero(uint64_t first, uint64_t lines, bool partial_pages_too) const {
 }
 
 void Heap::release(uint64_t first, uint64_t lines) {
-  zero(first, lines, false);
+  if (!keeps_contents_) zero(first, lines, false);
   const ScopedLock lock{lock_};
   if (const auto after = gaps_.find(first + lines); after != gaps_.end() && !begins_chunk(first + lines)) {
     lines += after->second;

@@ -44,6 +44,8 @@ class Heap : Immovable {
 
   // Zeroed, and aligned to a cache line.
   Block allocate(uint64_t bytes);
+  // From now on a block that is released keeps its contents, for the peers that are still reading what we served.
+  void keep_contents() { keeps_contents_ = true; }
 
  private:
   using Gaps = std::map<uint64_t, uint64_t>;  // First line to the number of lines. None crosses the end of a chunk.
@@ -55,6 +57,7 @@ class Heap : Immovable {
   void remove_gap(Gaps::iterator gap) UROCE_REQUIRES(lock_);
 
   SharedMemory& memory_;
+  bool keeps_contents_ = false;
   Spinlock lock_;
   Gaps gaps_ UROCE_GUARDED_BY(lock_);
   std::set<std::pair<uint64_t, uint64_t>> by_size_ UROCE_GUARDED_BY(lock_);

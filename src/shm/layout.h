@@ -1,4 +1,4 @@
-// All that a process shares with its peers. It holds no pointer, and all zeros is a valid, empty state.
+// All that a process shares with its peers. It holds no pointer, and all zeros is empty.
 // Any peer may have written garbage on any of it, so each field is sealed, checked or masked where it is used.
 // A change here needs a new kLayoutVersion.
 #pragma once
@@ -111,9 +111,9 @@ struct ReceiveCqe {
 struct alignas(kCacheLine) RecvWqe {
   struct Posted {
     uint64_t wr_id;   // Only for explanations.
+    QpId claimed_for;  // It outlasts the writing of the CQE, in case the claimer dies before it publishes that.
     Offset upcoming;  // An entry a few places on, for the claimer to prefetch.
     uint32_t sge_count;
-    QpId flusher;  // The QP that is to flush it if its claimer dies.
   };
 
   std::atomic<Claim> claim;
@@ -151,7 +151,7 @@ struct XrcSrq {
 
 // ---- QPs
 
-// Any process may fail a QP. Garbage reads as the error state.
+// Any process may fail a QP. Garbage, zeros included, reads as the error state.
 class QpState {
  public:
   ibv_qp_state load() const noexcept { return decode(word_.load()); }
@@ -168,9 +168,9 @@ class QpState {
   }
 
  private:
-  static constexpr uint32_t encode(uint32_t state) { return state * 0x2545'f401; }
+  static constexpr uint32_t encode(uint32_t state) { return (state + 1) * 0x2545'f401; }
   static constexpr ibv_qp_state decode(uint32_t word) {
-    const uint32_t state = word & 0xff;
+    const uint32_t state = (word & 0xff) - 1;
     return state < IBV_QPS_ERR && word == encode(state) ? static_cast<ibv_qp_state>(state) : IBV_QPS_ERR;
   }
   std::atomic<uint32_t> word_;
@@ -255,6 +255,7 @@ struct alignas(kCacheLine) ReaderEpoch {
   // Only the kernel follows that address, only to read, and only in the initiator's own process.
   std::atomic<pid_t> thread;
   iovec source;
+  std::atomic<uint32_t> proxied_ticket;  // Whoever clears it carries out that proxied atomic: the owner or the initiator.
 };
 
 // One copy that an initiator has checked, and leaves for the target to make. The data follows it.
@@ -339,6 +340,7 @@ struct Header {
 
 static_assert(sizeof(Sealed<Mkey>) == kCacheLine && sizeof(RecvWqe) == kCacheLine && sizeof(SharedQp) == 3 * kCacheLine);
 static_assert(sizeof(RingEntry) == 40 && sizeof(ReceiveCqe) == 32 && sizeof(Header) < SharedMemory::kFirstChunkBytes);
+static_assert(offsetof(RecvWqe::Posted, claimed_for) == offsetof(ReceiveCqe, qp));
 static_assert(std::atomic<Claim>::is_always_lock_free && sizeof(Arming) == sizeof(uint64_t));
 
 }  // namespace uroce::shm

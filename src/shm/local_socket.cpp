@@ -3,6 +3,7 @@
 #include <fmt/format.h>
 #include <poll.h>
 #include <sys/socket.h>
+#include <sys/stat.h>
 #include <sys/un.h>
 
 #include <array>
@@ -106,6 +107,10 @@ bool is_name_held(std::string_view name) {
 bool is_same_user(const Fd& socket) {
   const uid_t user = credentials_of(socket).uid;
   return user == geteuid() || user == first_user();
+}
+bool is_still_our_user(const Fd& socket) {
+  struct stat process {};
+  return stat(fmt::format("/proc/{}", credentials_of(socket).pid).c_str(), &process) == 0 && process.st_uid == geteuid();
 }
 pid_t pid_at(const Fd& socket) { return credentials_of(socket).pid; }
 

@@ -28,6 +28,8 @@ bool is_name_held(std::string_view name);
 
 bool is_same_user(const Fd& socket);
 // 0 for a process in a PID namespace that we cannot see into.
+// A listener keeps the credentials that it began with, though its process may have given them up.
+bool is_still_our_user(const Fd& socket);
 pid_t pid_at(const Fd& socket);
 
 bool send_message(const Fd& socket, std::span<const std::byte> bytes, std::span<const int> files = {}) noexcept;

@@ -1,7 +1,5 @@
 #include "verbs/multicast.h"
 
-#include <set>
-
 #include "engine/loopback.h"
 #include "engine/multicast.h"
 #include "verbs/context.h"
@@ -21,57 +19,55 @@ void MulticastGroups::attach(const Context& context, QpId qp, const proto::Gid& 
   if (!gid.is_multicast()) refuse(rule::kMulticastGroup, "{} is not a multicast GID", gid.text());
   engine_.take_part_in_multicast();
 
-  std::set<std::array<uint8_t, 16>> groups;
-  size_t members = 0;
-  size_t attached = 0;
-  for (const Attachment& other : attachments_) {
-    if (device_of(other.qp) != device_of(qp)) continue;
-    if (other.qp == qp && other.gid == gid) return;  // Attaching twice delivers once.
-    groups.insert(other.gid.bytes);
-    members += other.gid == gid ? 1 : 0;
-    ++attached;
-  }
-  if (members == 0) check_room(groups.size(), "max_mcast_grp", profile.max_mcast_grp);
-  check_room(members, "max_mcast_qp_attach", profile.max_mcast_qp_attach);
-  check_room(attached, "max_total_mcast_qp_attach", profile.max_total_mcast_qp_attach);
+  DeviceGroups& device = devices_.at(device_of(qp));
+  if (device.attachments.contains({qp, gid.bytes})) return;  // Attaching twice delivers once.
+  const auto group = device.sizes.find(gid.bytes);
+  if (group == device.sizes.end()) check_room(device.sizes.size(), "max_mcast_grp", profile.max_mcast_grp);
+  check_room(group == device.sizes.end() ? 0 : group->second, "max_mcast_qp_attach", profile.max_mcast_qp_attach);
+  check_room(device.attachments.size(), "max_total_mcast_qp_attach", profile.max_total_mcast_qp_attach);
 
-  if (free_members_.empty()) free_members_.push_back(attachments_.size());
+  if (free_members_.empty()) free_members_.push_back(members_++);
   shm::MulticastMember& member = engine_.multicast_member(free_members_.back());
   if (device_of(qp) == engine::kNetdevPort.device) wire_.join(gid, context.device().ip_addresses(engine::kNetdevPort.port));
-  attachments_.push_back({qp, gid, context.file(), free_members_.back()});
+  device.attachments.insert({{qp, gid.bytes}, {context.file(), free_members_.back()}});
+  ++device.sizes[gid.bytes];
   free_members_.pop_back();
   member.group_hash = engine::group_hash(gid);
   member.attachment.write({gid.bytes, qp});
-  engine_.header().multicast_members = attachments_.size() + free_members_.size();
+  engine_.header().multicast_members = members_;
 }
 
-void MulticastGroups::remove(Attachment attachment) {
-  engine_.multicast_member(attachment.member).attachment.clear();
-  free_members_.push_back(attachment.member);
-  std::erase_if(attachments_, [&](const Attachment& other) { return other.member == attachment.member; });
-  const auto is_on_netdev = [&](const Attachment& other) {
-    return other.gid == attachment.gid && device_of(other.qp) == engine::kNetdevPort.device;
-  };
-  if (is_on_netdev(attachment) && std::ranges::none_of(attachments_, is_on_netdev)) wire_.leave(attachment.gid);
+void MulticastGroups::remove(Attachments::iterator attachment) {
+  const auto [qp, group] = attachment->first;
+  DeviceGroups& device = devices_.at(device_of(qp));
+  engine_.multicast_member(attachment->second.member).attachment.clear();
+  free_members_.push_back(attachment->second.member);
+  device.attachments.erase(attachment);
+  if (--device.sizes.at(group) != 0) return;
+  device.sizes.erase(group);
+  if (device_of(qp) == engine::kNetdevPort.device) wire_.leave({group});
 }
 
 void MulticastGroups::detach(QpId qp, const proto::Gid& gid) {
-  const auto found =
-      std::ranges::find_if(attachments_, [&](const Attachment& other) { return other.qp == qp && other.gid == gid; });
-  if (found == attachments_.end())
-    refuse(rule::kMulticastGroup, "QP {:#x} is not attached to {}", qpn_of(qp).raw(), gid.text());
-  remove(*found);
+  Attachments& attachments = devices_.at(device_of(qp)).attachments;
+  const auto found = attachments.find({qp, gid.bytes});
+  if (found == attachments.end()) refuse(rule::kMulticastGroup, "QP {:#x} is not attached to {}", qpn_of(qp).raw(), gid.text());
+  remove(found);
   engine_.synchronize(engine::Scope::of_qp(qp), "ibv_detach_mcast");
 }
 
 void MulticastGroups::detach_all(mem::FileId file) {
-  for (const Attachment& attachment : std::vector{attachments_}) {
-    if (attachment.file == file) remove(attachment);
+  for (DeviceGroups& device : devices_) {
+    for (auto next = device.attachments.begin(); next != device.attachments.end();) {
+      if (const auto attachment = next++; attachment->second.file == file) remove(attachment);
+    }
   }
 }
 
 bool MulticastGroups::is_attached(QpId qp) const {
-  return std::ranges::find(attachments_, qp, &Attachment::qp) != attachments_.end();
+  const Attachments& attachments = devices_.at(device_of(qp)).attachments;
+  const auto first = attachments.lower_bound({qp, {}});
+  return first != attachments.end() && first->first.first == qp;
 }
 
 }  // namespace uroce::verbs

@@ -1,6 +1,7 @@
 // Which of this process's UD QPs are in which multicast groups. Senders read the table; changes need the control lock.
 #pragma once
 
+#include <map>
 #include <vector>
 
 #include "transport/roce/wire.h"
@@ -20,18 +21,23 @@ class MulticastGroups : Immovable {
   bool is_attached(QpId qp) const;
 
  private:
+  using Group = std::array<uint8_t, 16>;
   struct Attachment {
-    QpId qp;
-    proto::Gid gid;
     mem::FileId file;
     uint32_t member;  // Its place in the shared table.
   };
+  using Attachments = std::map<std::pair<QpId, Group>, Attachment>;
+  struct DeviceGroups {
+    Attachments attachments;
+    std::map<Group, size_t> sizes;
+  };
 
-  void remove(Attachment attachment);
+  void remove(Attachments::iterator attachment);
 
   engine::Engine& engine_;
   roce::Wire& wire_;
-  std::vector<Attachment> attachments_;
+  std::array<DeviceGroups, kMaxDevices> devices_;
+  uint32_t members_ = 0;
   std::vector<uint32_t> free_members_;
 };
 

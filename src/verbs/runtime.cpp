@@ -92,7 +92,7 @@ void Runtime::recover_from_death() {
   const auto has_died = [this](ProcessId process) { return engine_.peers().has_died(process); };
   const auto can_flush = [this](QpId id) {
     const engine::QpContext* qp = engine_.qps().find(id);
-    return qp != nullptr && qp->state != IBV_QPS_RESET;
+    return qp != nullptr && qp->type == IBV_QPT_RC && qp->state != IBV_QPS_RESET;
   };
   std::vector<std::pair<engine::Receive*, Cq*>> claimed;
   const auto list_claims = [&](engine::ReceiveQueue& queue, Cq* cq) {
@@ -102,7 +102,7 @@ void Runtime::recover_from_death() {
   objects().for_each<Qp>([&](Qp& qp) {
     if (qp.receives() != nullptr) list_claims(*qp.receives(), qp.recv_cq());
   });
-  engine_.rings().drain(engine::Scope::of_everything());
+  engine_.rings().finish_for_the_dead(has_died);
   objects().for_each<Cq>([](Cq& cq) { cq.recover(); });
   for (const auto& [receive, cq] : claimed) {
     const auto reap = [&, &taken = *receive](const auto& report) { taken.queue->reap(taken, has_died, can_flush, report); };

@@ -49,17 +49,17 @@ TEST(Rules, OfTheHost) {
   });
 }
 
-TEST(Rules, OfAPeerThatRunsAnotherBuild) {
+TEST(Rules, OfAPeerThatRunsAnotherVersion) {
   alone([](Side& side) {
     ibv_qp* qp = side.new_qp();
-    const uint64_t slot = (qp->qp_num >> 16) % 255 + 1;
-    const int listener = take_socket(geteuid(), std::to_string(slot));
-    const std::jthread other_build{[&] {
-      const std::array<uint64_t, 2> greeting{0, slot};
+    const uint64_t peer_id = (qp->qp_num >> 16) % 255 + 1;
+    const int listener = take_socket(geteuid(), std::to_string(peer_id));
+    const std::jthread other_version{[&] {
+      const std::array<uint64_t, 2> greeting{0, peer_id};
       if (is_readable(listener, kPatience)) send(accept(listener, nullptr, nullptr), &greeting, sizeof greeting, 0);
     }};
-    side.connect(qp, {side.address_of(qp).gid, static_cast<uint32_t>(slot << 16 | 1), 0});
-    expect_said("peer-refused", {"another build"});
+    side.connect(qp, {side.address_of(qp).gid, static_cast<uint32_t>(peer_id << 16 | 1), 0});
+    expect_said("peer-refused", {"another version"});
   });
 }
 

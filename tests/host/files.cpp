@@ -1,4 +1,4 @@
-// MAP_SHARED memory is on the shared tier with no move, whatever threads the program has.
+// MAP_SHARED memory is mapped by peers with no move, whatever threads the program has.
 #include <fcntl.h>
 #include <sys/mman.h>
 #include <sys/stat.h>
@@ -106,7 +106,10 @@ TEST(Pages, ThatAreHugeAreShared) {
 
 TEST(Pages, PastTheEndOfAFileFailTheRequestAndNotThePeer) {
   run_configured({{"UROCE_MEMORY", "auto"}}, {[](Side& side) {
-                   const Buffer region = side.registered(map_file(sized(memfd_create("short", 0), kPage)));
+                   const int file = sized(memfd_create("short", 0));
+                   const Buffer region = side.registered(map_file(file));
+                   MUST(ftruncate(file, kPage));
+                   EXPECT_EQ(refusal(ibv_reg_mr(side.pd, region.bytes.data(), 2 * kPage, kAllRights)), EFAULT);
                    ibv_qp* qp = side.new_qp();
                    side.connect(qp, side.address_of(qp));
                    Request{IBV_WR_RDMA_WRITE, {region.sge(0, 8)}, region.remote() + 2 * kPage}.post(qp);

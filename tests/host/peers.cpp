@@ -101,22 +101,73 @@ TEST(Peers, FlushesWaitInOrderForOneThatIsStoppedOrDies) {
   }
 }
 
-TEST(Peers, AnInvalidationWaitsForOneInMidCopyButItsPostDoesNot) {
+// Writes all of a window, once each time that it is told to.
+void large_writer(Side& side) {
+  const Link link = link_up(side, {}, 1, kLarge);
+  link.local.put(0, Bytes(kLarge, 0xaa));
+  link.tell(getpid());
+  for (;;) {
+    Request{IBV_WR_RDMA_WRITE, {link.local.sge(0, kLarge)}, link.hear<Remote>()}.post(link.qp);
+    link.completion();
+    link.tell('d');
+  }
+}
+
+pid_t stop_in_mid_write(const Link& link, Remote remote) {
+  const auto writer = link.hear<pid_t>();
+  for (int tries = 0; tries < 100; ++tries) {
+    link.local.word(kLarge / 8) = link.local.word(kLarge - 8) = 0;
+    link.tell(remote);
+    while (link.local.word(kLarge / 8) == 0) sched_yield();
+    stop(writer);
+    if (link.local.word(kLarge - 8) == 0) return writer;
+    kill(writer, SIGCONT);
+    link.hear<char>();
+  }
+  throw std::runtime_error("the writer was never caught in mid-copy");
+}
+
+TEST(Peers, AnInvalidationWaitsOnlyForOneThatIsUsingItsKey) {
   run_sides({[](Side& side) {
                const Link link = link_up(side, {}, 2, kLarge);
-               const Buffer region = link.buffer(64, kAllRights | IBV_ACCESS_MW_BIND);
-               ibv_mw* window = MUST(ibv_alloc_mw(link.pd, IBV_MW_TYPE_2));
-               Request{IBV_WR_BIND_MW}.bind(window, window->rkey, {region.mr, region.address(), 64, 0}).post(link.qp);
-               link.expect_completion();
-               const pid_t sender = stop_in_mid_copy(link, link.qp);
-               Request{IBV_WR_LOCAL_INV}.immediate(window->rkey).id(5).post(link.qp);
+               const Buffer region = link.registered(link.local.bytes, kAllRights | IBV_ACCESS_MW_BIND);
+               const auto bind = [&] {
+                 ibv_mw* window = MUST(ibv_alloc_mw(link.pd, IBV_MW_TYPE_2));
+                 Request{IBV_WR_BIND_MW}
+                     .bind(window, window->rkey, {region.mr, region.address(), kLarge, IBV_ACCESS_REMOTE_WRITE})
+                     .post(link.qp);
+                 link.expect_completion();
+                 return window->rkey;
+               };
+               const uint32_t idle = bind();
+               const uint32_t busy = bind();
+               const pid_t writer = stop_in_mid_write(link, {region.address(), busy});
+               Request{IBV_WR_LOCAL_INV}.immediate(idle).id(4).post(link.qp);
+               link.expect_completion(IBV_WC_SUCCESS, 4);
+               Request{IBV_WR_LOCAL_INV}.immediate(busy).id(5).post(link.qp);
                link.expect_no_completion();
                EXPECT_FALSE(
                    is_moved(link.registered(map_pages(kPage)).bytes.data()));  // Gives up on the move, and returns.
-               kill(sender, SIGKILL);
+               kill(writer, SIGKILL);
                link.expect_completion(IBV_WC_SUCCESS, 5);
              },
-             large_sender});
+             large_writer});
+}
+
+TEST(Peers, ADeregistrationThatWaitsForOneSaysSoAndHoldsUpNoOtherCall) {
+  run_sides({[](Side& side) {
+               const Link link = link_up(side, {}, 2, kLarge);
+               const pid_t writer = stop_in_mid_write(link, link.local.remote());
+               std::atomic<bool> returned = false;
+               const std::jthread deregistering{[&] { returned = ibv_dereg_mr(link.local.mr) == 0; }};
+               EXPECT_TRUE(eventually([] { return explanations().find("[peer-holds-up]") != std::string::npos; }));
+               link.expect_explained("peer-holds-up", "process " + std::to_string(writer));
+               EXPECT_EQ(ibv_destroy_qp(link.new_qp()), 0);
+               EXPECT_FALSE(returned);
+               kill(writer, SIGKILL);
+               EXPECT_TRUE(eventually([&] { return returned.load(); }));
+             },
+             large_writer});
 }
 
 TEST(Peers, OneThatIsStoppedStillTakesMessagesAndOneSidedRequests) {

@@ -174,19 +174,15 @@ const std::vector<Count>& counts() {
   return all;
 }
 
-// Past this many, a count is walked with its value lowered, and a kind of queue up to uroce's own ceiling.
-constexpr int kLongestWalk = 70'000;
-constexpr int kQueueCeiling = 65'534;
+// Past this many, a count is walked only with its value lowered.
+constexpr int kLongestWalk = 131'072;
 
 void walk(const Side& side, const Count& count, int error) {
   const int limit = side.limits.*count.limit;
-  const bool is_queue = std::string_view{count.key}.ends_with('q') || std::string_view{count.key} == "max_qp";
-  if (limit > kLongestWalk && !is_queue) return;
-  const int reachable = is_queue ? std::min(limit, kQueueCeiling) : limit;
-  for (int made = count.made_by_side; made < reachable; ++made) ASSERT_EQ(count.make_one(side), 0) << count.key << made;
+  if (limit > kLongestWalk) return;
+  for (int made = count.made_by_side; made < limit; ++made) ASSERT_EQ(count.make_one(side), 0) << count.key << made;
   EXPECT_EQ(count.make_one(side), limit == 0 ? EOPNOTSUPP : error) << count.key;
-  EXPECT_THAT(explanations(), testing::HasSubstr(reachable < limit ? "uroce's own ceiling is 65534"
-                                                                   : count.key + (" is " + to_string(limit))));
+  EXPECT_THAT(explanations(), testing::HasSubstr(count.key + (" is " + to_string(limit))));
 }
 
 TEST_P(EachNic, CountsOfObjects) {
@@ -202,7 +198,7 @@ TEST_P(EachNic, CountsOfObjects) {
 TEST_P(EachNic, MulticastGroups) {
   under(GetParam().name, [](Side& side) {
     const auto group = [](int number) {
-      return ibv_gid{{0xff, 0x0e, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, uint8_t(number >> 8), uint8_t(number)}};
+      return ibv_gid{{0xff, 0x0e, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, uint8_t(number >> 16), uint8_t(number >> 8), uint8_t(number)}};
     };
     const auto attach = [&](ibv_qp* qp, ibv_gid gid) { return ibv_attach_mcast(qp, &gid, 0); };
     if (side.limits.max_mcast_grp == 0) {
@@ -213,10 +209,12 @@ TEST_P(EachNic, MulticastGroups) {
     for (int i = 0; i < side.limits.max_mcast_qp_attach; ++i) ASSERT_EQ(attach(datagram_qp(), group(0)), 0);
     ibv_qp* qp = datagram_qp();
     EXPECT_EQ(attach(qp, group(0)), ENOMEM);
-    constexpr int kGroupCeiling = 256;
-    for (int i = 1; i < kGroupCeiling; ++i) ASSERT_EQ(attach(qp, group(i)), 0);
-    EXPECT_EQ(attach(qp, group(kGroupCeiling)), ENOMEM);
-    expect_said("object-limit", {"max_mcast_qp_attach is", "max_mcast_grp is " + to_string(side.limits.max_mcast_grp)});
+    expect_said("object-limit", {"max_mcast_qp_attach is"});
+    const int groups = side.limits.max_mcast_grp;
+    for (int i = 1; i < std::min(groups, kLongestWalk); ++i) ASSERT_EQ(attach(qp, group(i)), 0);
+    if (groups > kLongestWalk) return;
+    EXPECT_EQ(attach(qp, group(groups)), ENOMEM);
+    expect_said("object-limit", {"max_mcast_grp is " + to_string(side.limits.max_mcast_grp)});
   });
 }
 

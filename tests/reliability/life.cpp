@@ -202,16 +202,12 @@ TEST(Life, APeersWriteToUnmappedMemoryCrashesNobody) {
       [](Link& link) {
         link.meet();
         Request{IBV_WR_RDMA_WRITE, {link.local.sge(0, kLinkBytes)}, link.remote}.post(link.qp);
-        // Whole pages may stay pinned, as on a card. A partial page is gone.
         link.expect_completion(IBV_WC_REM_ACCESS_ERR);
+        link.expect_refusal_explained("memory-gone");
         link.meet();
       },
       [](Link& link) {
         MUST(munmap(link.local.bytes.data() - link.local.address() % kPage, kLinkBytes + kPage));
-        MUST(mmap(link.local.bytes.data() - link.local.address() % kPage, kLinkBytes + kPage, PROT_NONE,
-                  MAP_PRIVATE | MAP_ANONYMOUS | MAP_FIXED, -1, 0) == MAP_FAILED
-                 ? -1
-                 : 0);
         link.meet();
         link.meet();
         EXPECT_EQ(ibv_dereg_mr(link.local.mr), 0);

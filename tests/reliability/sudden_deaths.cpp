@@ -1,5 +1,5 @@
 // A peer dies at a chosen point in the middle of a request, where random kills seldom strike.
-#include <sys/mman.h>
+#include <sys/syscall.h>
 
 #include <thread>
 
@@ -10,7 +10,7 @@ namespace {
 
 constexpr size_t kMessageBytes = 8;
 
-// Its second SEND faults on the source, by when it has taken a receive. It dies while the receiver waits for it.
+// Its second SEND is trapped at the call that copies, by when it has taken a receive. It dies while the receiver waits for it.
 void die_holding_a_receive(const Lines& lines) {
   static const Lines* const kToReceiver = &lines;
   const Side side{lines};
@@ -19,14 +19,14 @@ void die_holding_a_receive(const Lines& lines) {
   Request send{IBV_WR_SEND, {source.sge(0, kMessageBytes)}};
   send.post(qp);
   side.expect_completion();
-  signal(SIGSEGV, [](int) {
+  signal(SIGSYS, [](int) {
     kToReceiver->tell('f');
     std::this_thread::sleep_for(100ms);
     raise(SIGKILL);
   });
-  MUST(mprotect(source.bytes.data(), kPage, PROT_NONE));
+  filter_calls({BPF_JUMP(BPF_JMP | BPF_JEQ, SYS_pwrite64, 0, 1), BPF_STMT(BPF_RET, SECCOMP_RET_TRAP)});
   send.post(qp);
-  FAIL() << "the source was not read";
+  FAIL() << "nothing was copied";
 }
 
 // `act` begins when the first receive has completed and the sender holds the second.

@@ -23,7 +23,9 @@ class Connection {
   engine::RingWriter& ring() const { return at_peer_->ring(); }
 
   // Requests that are posted together would be in flight together.
-  void begin_burst() { reads_in_flight_ = 0; }
+  void begin_burst() {
+    if (!proxied_) reads_in_flight_ = 0;
+  }
   // Gives up the request that is under way.
   void abandon() noexcept { proxied_.abandon(); }
 

@@ -66,7 +66,7 @@ void Responder::on_request(const Packet& packet) {
   if (qp_.type == IBV_QPT_UC) return on_unreliable(packet);
   const int32_t ahead = packet.psn.ahead_of(expected_psn());
   if (ahead < 0) return on_duplicate(packet);
-  if (proxied_) return;  // The requester sends it again.
+  if (proxied_) return collect_proxied_atomic();  // The requester sends it again.
   if (ahead > 0) return on_gap(packet);
   last_dropped_.reset();
   if (!carries_data(packet.info().kind)) count_read(packet);
