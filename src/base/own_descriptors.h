@@ -34,7 +34,8 @@ class OwnDescriptors {
     for (unsigned word = 0; word < words_.size(); ++word) {
       if (words_[word] == 0) continue;
       for (uint64_t bits = words_[word].exchange(0) & ~inheritable_[word].exchange(0); bits != 0; bits &= bits - 1) {
-        if (const int fd = static_cast<int>(word * 64) + std::countr_zero(bits); is_still_ours(fd)) syscall(SYS_close, fd);
+        if (const int fd = static_cast<int>(word * 64) + std::countr_zero(bits); is_still_ours(fd))
+          syscall(SYS_close, fd);
       }
     }
   }

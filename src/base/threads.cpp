@@ -73,7 +73,8 @@ uint64_t pid_namespace() noexcept {
   // A /proc that was mounted in another namespace shows other numbers than our system calls take.
   std::array<char, 32> link{};
   struct stat status {};
-  const bool shows_ours = readlink("/proc/self", link.data(), link.size() - 1) > 0 && std::atoi(link.data()) == getpid();
+  const bool shows_ours =
+      readlink("/proc/self", link.data(), link.size() - 1) > 0 && std::atoi(link.data()) == getpid();
   return shows_ours && stat("/proc/thread-self/ns/pid", &status) == 0 ? status.st_ino : 0;
 }
 

@@ -46,7 +46,9 @@ Manager& Manager::instance(const verbs_context& operations) {
   return *current_manager;
 }
 
-Manager* Manager::running() { return current_manager != nullptr && !current_manager->runtime_.inherited() ? current_manager : nullptr; }
+Manager* Manager::running() {
+  return current_manager != nullptr && !current_manager->runtime_.inherited() ? current_manager : nullptr;
+}
 
 Id& Manager::create(Channel* events, void* user_context, rdma_port_space space, ibv_qp_type type) {
   auto id = std::make_unique<Id>(*this, events, user_context, space, type);
@@ -98,7 +100,8 @@ void Manager::on_message(const proto::CmMessage& message, const CmPath& path) {
 // both in one turn, on the program's core, and libfabric then destroys the QP with that completion unread.
 verbs::Cq* Manager::cq_to_wait_for(const Arrival& arrival) const {
   if (arrival.message.kind != proto::CmKind::kDreq || !arrival.path.route.on_wire) return nullptr;
-  const engine::QpContext* context = runtime_.engine().qps().find(qp_id(arrival.path.route.from.device, QueueNumber{arrival.message.qpn}));
+  const engine::QpContext* context =
+      runtime_.engine().qps().find(qp_id(arrival.path.route.from.device, QueueNumber{arrival.message.qpn}));
   const auto* qp = context != nullptr ? dynamic_cast<const verbs::Qp*>(context->handler) : nullptr;
   if (qp == nullptr) return nullptr;
   for (verbs::Cq* cq : {&qp->send_cq(), qp->recv_cq()}) {

@@ -33,11 +33,13 @@ class AtomicClaim : Immovable {
   // If the holder names its thread in its epoch record, the claim can be taken from it while it is stopped.
   AtomicClaim(const Initiator& initiator, uint64_t address)
       : process_(initiator.process()),
-        word_(process_.header().atomic_claims[address / sizeof address % process_.header().atomic_claims.size()].holder),
+        word_(
+            process_.header().atomic_claims[address / sizeof address % process_.header().atomic_claims.size()].holder),
         ours_((initiator.epoch_word() & ~uint64_t{0xff}) | index_of(initiator.shard())) {
     for (Backoff backoff; !is_held_ && !backoff.has_yielded(); backoff.pause()) {
       uint64_t holder = word_;
-      is_held_ = (holder == 0 || may_take_from(holder, backoff.has_spun())) && word_.compare_exchange_strong(holder, ours_);
+      is_held_ =
+          (holder == 0 || may_take_from(holder, backoff.has_spun())) && word_.compare_exchange_strong(holder, ours_);
       if (is_held_) return;
     }
   }
@@ -72,12 +74,14 @@ AtomicOutcome read_and_write(Initiator& initiator, uint64_t address, mem::Paging
     epoch.thread = yielding ? this_thread_id() : 0;
     const AtomicClaim claim{initiator, address};
     if (!claim) return AtomicOutcome::kBusy;
-    if (kernel.copy(Direction::kFromOwner, address, {reinterpret_cast<std::byte*>(&found), sizeof found}, paging) != Copied::kAll)
+    if (kernel.copy(Direction::kFromOwner, address, {reinterpret_cast<std::byte*>(&found), sizeof found}, paging) !=
+        Copied::kAll)
       return AtomicOutcome::kMemoryGone;
     const uint64_t result = result_of(atomic, found);
     std::memcpy(&source[1], &result, sizeof result);
-    if (result == found || (yielding ? kernel.copy_unless_called_off(Direction::kToOwner, address, sizeof result, &epoch.source, 1)
-                                     : kernel.copy(Direction::kToOwner, address, {&source[1], sizeof result}, paging) == Copied::kAll))
+    if (result == found ||
+        (yielding ? kernel.copy_unless_called_off(Direction::kToOwner, address, sizeof result, &epoch.source, 1)
+                  : kernel.copy(Direction::kToOwner, address, {&source[1], sizeof result}, paging) == Copied::kAll))
       return AtomicOutcome::kDone;
     if (!yielding) return AtomicOutcome::kMemoryGone;
     yielding = std::atomic_ref{epoch.source.iov_len} == 0;  // If it was not called off, the page is protected.
@@ -88,21 +92,26 @@ bool is_stopped(const Process& process) {
   return process.shares_thread_ids() && state_of_thread(process.identity().thread) == ThreadState::kStopped;
 }
 
-bool take_ticket(shm::ReaderEpoch& epoch, uint32_t ticket) { return epoch.proxied_ticket.compare_exchange_strong(ticket, 0); }
+bool take_ticket(shm::ReaderEpoch& epoch, uint32_t ticket) {
+  return epoch.proxied_ticket.compare_exchange_strong(ticket, 0);
+}
 
 // During a new epoch. The initiator checked the QP and the rkey in an earlier one, so either may have been revoked.
 bool carry_out(Initiator& initiator, const ProxiedAtomic::Request& request, uint64_t& found) {
   const Process& owner = initiator.process();
   QpView qp{};
   const bool is_here = qp.read(owner, request.qp) == shm::Reading::kSound;  // An XRC QP may be another process's.
-  KeyView* key = initiator.use_key({request.rkey, request.right, request.pd, request.qp, request.iova, sizeof(uint64_t)});
+  KeyView* key =
+      initiator.use_key({request.rkey, request.right, request.pd, request.qp, request.iova, sizeof(uint64_t)});
   AtomicOutcome outcome = AtomicOutcome::kMemoryGone;
-  if (key != nullptr && address_at(*key, request.iova) % sizeof found == 0 && (!is_here || can_receive(qp.shared->state))) {
+  if (key != nullptr && address_at(*key, request.iova) % sizeof found == 0 &&
+      (!is_here || can_receive(qp.shared->state))) {
     const Atomic atomic{static_cast<Operation>(request.operation), request.operand, request.swap};
     const uint64_t address = address_at(*key, request.iova);
     do {
       outcome = run_atomic(initiator, *key, address, atomic, found);
-      if (outcome == AtomicOutcome::kNeedsOwner) outcome = read_and_write(initiator, address, key->region.paging, atomic, found);
+      if (outcome == AtomicOutcome::kNeedsOwner)
+        outcome = read_and_write(initiator, address, key->region.paging, atomic, found);
     } while (outcome == AtomicOutcome::kBusy);
   }
   if (outcome != AtomicOutcome::kDone && is_here)
@@ -117,14 +126,18 @@ void stand_in_if_stopped(Initiator& initiator) {
   if (now < proxied.look_at_owner_at) return;
   proxied.look_at_owner_at = now + kStandInDelay;
   EpochGuard epoch;
-  if (!epoch.enter(initiator, proxied.request.qp, proxied.request.rkey) || !is_stopped(initiator.process()) || !take_ticket(initiator.epoch(), proxied.request.ticket)) return;
-  proxied.state = carry_out(initiator, proxied.request, proxied.found) ? ProxiedAtomic::State::kDone : ProxiedAtomic::State::kRefused;
+  if (!epoch.enter(initiator, proxied.request.qp, proxied.request.rkey) || !is_stopped(initiator.process()) ||
+      !take_ticket(initiator.epoch(), proxied.request.ticket))
+    return;
+  proxied.state = carry_out(initiator, proxied.request, proxied.found) ? ProxiedAtomic::State::kDone
+                                                                       : ProxiedAtomic::State::kRefused;
   proxied.owner_was_stopped = true;
 }
 
 }  // namespace
 
-AtomicOutcome run_atomic(Initiator& initiator, KeyView& key, uint64_t address, const Atomic& atomic, uint64_t& found) noexcept {
+AtomicOutcome run_atomic(Initiator& initiator, KeyView& key, uint64_t address, const Atomic& atomic,
+                         uint64_t& found) noexcept {
   Process& process = initiator.process();
   const mem::Stretch& stretch = process.memory().stretch_at(key.region, address);
   std::byte* word = pointer_to(address + stretch.shift);
@@ -149,7 +162,9 @@ bool ask_owner(Initiator& initiator, const KeyUse& use, const Atomic& atomic) no
   ProxiedAtomic& proxied = initiator.proxied_atomic();
   if (proxied.state != ProxiedAtomic::State::kIdle) return false;
   const uint32_t ticket = proxied.request.ticket % UINT32_MAX + 1;
-  proxied.request = {use.iova, atomic.operand, atomic.swap, use.key, use.pd, use.qp, ticket, use.right, static_cast<uint32_t>(atomic.operation)};
+  proxied.request = {use.iova, atomic.operand, atomic.swap,
+                     use.key,  use.pd,         use.qp,
+                     ticket,   use.right,      static_cast<uint32_t>(atomic.operation)};
   proxied.look_at_owner_at = Clock::now() + kStandInDelay;
   initiator.epoch().proxied_ticket = ticket;
   const bool sent = initiator.process().send({shm::Note::Kind::kAtomic, static_cast<uint32_t>(initiator.shard()),
@@ -161,7 +176,8 @@ bool ask_owner(Initiator& initiator, const KeyUse& use, const Atomic& atomic) no
 std::optional<shm::Note> run_proxied_atomic(Process& self, ProcessId sender, const shm::Note& note) noexcept {
   const auto request = std::bit_cast<ProxiedAtomic::Request>(note.details);
   const ScopedLock lock{self.own_side().shards.lock_of(kWireShard)};
-  if (!take_ticket(self.header().epochs[index_of(peer_id_of(sender))][note.subject % kShards], request.ticket)) return std::nullopt;
+  if (!take_ticket(self.header().epochs[index_of(peer_id_of(sender))][note.subject % kShards], request.ticket))
+    return std::nullopt;
   Initiator& initiator = self.initiator(kWireShard);
   EpochGuard epoch;
   static_cast<void>(epoch.enter(initiator, request.qp, request.rkey));  // Pages do not move while this thread is awake.

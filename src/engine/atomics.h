@@ -22,7 +22,8 @@ enum class AtomicOutcome : uint8_t {
 };
 
 // During an epoch, with the ring settled. `address` is the owner's.
-AtomicOutcome run_atomic(Initiator& initiator, KeyView& key, uint64_t address, const Atomic& atomic, uint64_t& found) noexcept;
+AtomicOutcome run_atomic(Initiator& initiator, KeyView& key, uint64_t address, const Atomic& atomic,
+                         uint64_t& found) noexcept;
 
 // False if it cannot be asked now.
 bool ask_owner(Initiator& initiator, const KeyUse& use, const Atomic& atomic) noexcept;

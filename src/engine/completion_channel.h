@@ -41,7 +41,7 @@ class CompletionChannel : Immovable {
   ChannelId id_;
   std::mutex mutex_;
   std::unordered_map<CqId, CompletionQueue*> cqs_;
-  std::deque<CqId> likely_;      // In the order of their events. Only each CQ's count is to be believed.
+  std::deque<CqId> likely_;  // In the order of their events. Only each CQ's count is to be believed.
   std::deque<CqId> stood_in_for_;
 };
 

@@ -158,7 +158,8 @@ void CompletionQueue::serve_watched(uint64_t watched) noexcept {
   const uint32_t polls = polls_of_many_rings_.load(std::memory_order_relaxed) + 1;
   polls_of_many_rings_.store(polls, std::memory_order_relaxed);
   if (polls % kPollsBetweenForgetting != 0) return;
-  if (const uint64_t unfinished = engine_.rings().serve(shared_.watched_rings.exchange(0))) shared_.watched_rings |= unfinished;
+  if (const uint64_t unfinished = engine_.rings().serve(shared_.watched_rings.exchange(0)))
+    shared_.watched_rings |= unfinished;
 }
 
 [[gnu::noinline]] int CompletionQueue::take(std::span<ibv_wc> completions, uint64_t* timestamp) noexcept {
@@ -193,18 +194,21 @@ void CompletionQueue::arm(bool solicited_only) noexcept {
   const ScopedLock lock{lock_};
   change_arming(shared_, [&](shm::Arming& arming) {
     // It never narrows an earlier request.
-    arming.armed = solicited_only && arming.armed != shm::Arming::kForAny ? shm::Arming::kForSolicited : shm::Arming::kForAny;
+    arming.armed =
+        solicited_only && arming.armed != shm::Arming::kForAny ? shm::Arming::kForSolicited : shm::Arming::kForAny;
     return true;
   });
 }
 
 void CompletionQueue::take_event(bool others_wait) noexcept {
   ++events_taken_;
-  if (others_wait && unsignalled(shared_.arming) != 0) engine_.handle_events_by(Clock::now() + kPatienceWithProducer, address_.id);
+  if (others_wait && unsignalled(shared_.arming) != 0)
+    engine_.handle_events_by(Clock::now() + kPatienceWithProducer, address_.id);
 }
 
 void CompletionQueue::raise_event() noexcept {
-  if (channel_ != nullptr && raise_cq_event(engine_.self(), address_, shared_)) signal_cq_event(engine_.self(), address_, shared_);
+  if (channel_ != nullptr && raise_cq_event(engine_.self(), address_, shared_))
+    signal_cq_event(engine_.self(), address_, shared_);
 }
 
 void CompletionQueue::look_after_events(bool producer_died) {
@@ -228,7 +232,8 @@ void CompletionQueue::look_after_events(bool producer_died) {
   for (; owed > 0; --owed) channel_->counter().add();
   if (overdue != 0) channel_->stand_in(*this, std::min(overdue, kMostAtOnce));
   if (unsignalled(after) == 0) return unsignalled_since_.reset();
-  if (!unsignalled_since_ || unsignalled_since_->first != after.signalled) unsignalled_since_ = {static_cast<uint32_t>(after.signalled), now};
+  if (!unsignalled_since_ || unsignalled_since_->first != after.signalled)
+    unsignalled_since_ = {static_cast<uint32_t>(after.signalled), now};
   engine_.remind(address_.id, unsignalled_since_->second + kPatienceWithProducer);
 }
 

@@ -14,7 +14,8 @@ struct SendWqe;
 class CompletionQueue : Immovable {
  public:
   // These two need the control lock. `channel` may be null.
-  CompletionQueue(Engine& engine, uint32_t capacity, bool timestamps, CompletionChannel* channel, EventHandler* handler);
+  CompletionQueue(Engine& engine, uint32_t capacity, bool timestamps, CompletionChannel* channel,
+                  EventHandler* handler);
   ~CompletionQueue() { retire(); }
 
   const CqAddress& address() const { return address_; }
@@ -43,7 +44,9 @@ class CompletionQueue : Immovable {
   void add_receive(Receive& receive, const shm::ReceiveCqe& cqe) noexcept UROCE_REQUIRES(lock_);
 
   void arm(bool solicited_only) noexcept;
-  bool is_armed() const { return address_.channel != ChannelId::kNone && shared_.arming.load().armed != shm::Arming::kNo; }
+  bool is_armed() const {
+    return address_.channel != ChannelId::kNone && shared_.arming.load().armed != shm::Arming::kNo;
+  }
   // For the channel, under its lock. `others_wait` if its signal may have been another event's.
   uint32_t unread_events() const { return (shared_.arming.load().raised - events_taken_) & shm::Arming::kCountMask; }
   void take_event(bool others_wait) noexcept;

@@ -18,8 +18,8 @@ uint32_t publish_in(const CompletionRing& ring, Offset receive) {
     }
     std::atomic<uint64_t>& cell = ring.cell(position);
     uint64_t found = cell.load(std::memory_order_acquire);
-    if (static_cast<uint32_t>(found >> 32) + 1 == ring.lap(position) && cell.compare_exchange_strong(found, ring.word(position, receive)))
-        [[likely]] {
+    if (static_cast<uint32_t>(found >> 32) + 1 == ring.lap(position) &&
+        cell.compare_exchange_strong(found, ring.word(position, receive))) [[likely]] {
       ring->tail_hint.store(position + 1, std::memory_order_relaxed);
       return kPublished;
     }

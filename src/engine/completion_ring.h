@@ -30,14 +30,17 @@ class CompletionRing {
     return reinterpret_cast<std::atomic<uint64_t>*>(cells_ + 1)[position & ((uint64_t{1} << order_) - 1)];
   }
   uint32_t lap(uint64_t position) const { return static_cast<uint32_t>(position >> order_) + 1; }
-  uint64_t word(uint64_t position, Offset entry) const { return uint64_t{lap(position)} << 32 | static_cast<uint32_t>(entry); }
+  uint64_t word(uint64_t position, Offset entry) const {
+    return uint64_t{lap(position)} << 32 | static_cast<uint32_t>(entry);
+  }
 
  private:
   shm::CqCells* cells_ = nullptr;
   uint32_t order_ = 0;
 };
 
-[[gnu::cold]] void report_cq_failure(const Process& process, const CqAddress& address, SharedCq& cq, uint32_t failure) noexcept;
+[[gnu::cold]] void report_cq_failure(const Process& process, const CqAddress& address, SharedCq& cq,
+                                     uint32_t failure) noexcept;
 
 // The poller has the line. Asking for it early overlaps the wait with placing the data.
 inline void prepare_to_publish(const Process& process, const SharedCq& cq) noexcept {

@@ -17,7 +17,9 @@ bool change_arming(SharedCq& cq, Change change) noexcept {
   }
 }
 
-constexpr uint32_t unsignalled(shm::Arming arming) { return (arming.raised - arming.signalled) & shm::Arming::kCountMask; }
+constexpr uint32_t unsignalled(shm::Arming arming) {
+  return (arming.raised - arming.signalled) & shm::Arming::kCountMask;
+}
 
 // False if the CQ is not armed. Else signal_cq_event must follow.
 bool raise_cq_event(const Process& process, const CqAddress& address, SharedCq& cq) noexcept;
@@ -29,7 +31,8 @@ bool raise_for_completion(const Process& process, const CqAddress& address, Shar
 inline bool raise_if_armed(const Process& process, const CqAddress& address, SharedCq& cq, bool solicited) noexcept {
   if (address.channel == ChannelId::kNone) return false;
   const shm::Arming arming = cq.arming;
-  return (arming.armed != shm::Arming::kNo || unsignalled(arming) != 0) && raise_for_completion(process, address, cq, solicited);
+  return (arming.armed != shm::Arming::kNo || unsignalled(arming) != 0) &&
+         raise_for_completion(process, address, cq, solicited);
 }
 
 }  // namespace uroce::engine

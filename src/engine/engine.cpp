@@ -41,7 +41,8 @@ Engine::Engine(ControlMutex& control, const Options& options, Handlers handlers)
           [this](uint64_t address) { return self_.memory().is_arena_view(address); }),
       progress_(control),
       shards_(progress_),
-      own_{make_process_id(listener_.peer_id, random_bits()), pid_namespace(), options.send_completes_first, progress_, shards_},
+      own_{make_process_id(listener_.peer_id, random_bits()), pid_namespace(), options.send_completes_first, progress_,
+           shards_},
       self_(own_, own_identity(), own_files(), nullptr),
       heap_(self_.shared(), sizeof(shm::Header)),
       files_([this](uint32_t serial) {
@@ -89,8 +90,13 @@ void Engine::start(bool wants_wire) {
 }
 
 shm::Identity Engine::own_identity() const {
-  return {shm::kLayoutVersion, own_.id, getpid(), getpid(), pages_.arena() != nullptr ? pages_.arena()->file() : -1,
-          own_.pid_namespace,  address_of(canary_.data())};
+  return {shm::kLayoutVersion,
+          own_.id,
+          getpid(),
+          getpid(),
+          pages_.arena() != nullptr ? pages_.arena()->file() : -1,
+          own_.pid_namespace,
+          address_of(canary_.data())};
 }
 
 Process::Files Engine::own_files() const {
@@ -126,7 +132,8 @@ void Engine::synchronize(Scope scope, std::string_view what_waits) {
 
 void Engine::await_contact(PeerId peer_id) {
   for (Contact contact = peers_.reach(peer_id); contact.process == nullptr; contact = peers_.reach(peer_id)) {
-    if (contact.error != 0) throw std::system_error(contact.error, std::generic_category(), "reaching the peer's process");
+    if (contact.error != 0)
+      throw std::system_error(contact.error, std::generic_category(), "reaching the peer's process");
     if (!contact.pending) return;
     const ControlReleased others_may_call_verbs{control_};
     std::this_thread::sleep_for(50us);

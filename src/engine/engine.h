@@ -62,8 +62,12 @@ class Engine : Immovable {
   }
 
   // Has the engine thread call an object's handler by then, or sooner.
-  void handle_events_by(Instant when, QpId qp) noexcept { handle_events_by(when, Subject::kQp, static_cast<uint32_t>(qp)); }
-  void handle_events_by(Instant when, CqId cq) noexcept { handle_events_by(when, Subject::kCq, static_cast<uint32_t>(cq)); }
+  void handle_events_by(Instant when, QpId qp) noexcept {
+    handle_events_by(when, Subject::kQp, static_cast<uint32_t>(qp));
+  }
+  void handle_events_by(Instant when, CqId cq) noexcept {
+    handle_events_by(when, Subject::kCq, static_cast<uint32_t>(cq));
+  }
 
   // By a fault.
   bool is_unplugged(Endpoint port) const { return unplugged_[port.device][port.port]; }
@@ -88,7 +92,8 @@ class Engine : Immovable {
   template <class Id>
   class Entry : Immovable {
    public:
-    Entry(Objects<Id>& objects, EventHandler* handler) : objects_(objects), id_(static_cast<Id>(objects.ids.take().value())) {
+    Entry(Objects<Id>& objects, EventHandler* handler)
+        : objects_(objects), id_(static_cast<Id>(objects.ids.take().value())) {
       objects.handlers.set(id_, handler);
     }
     ~Entry() {

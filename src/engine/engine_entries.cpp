@@ -4,7 +4,8 @@
 
 namespace uroce::engine {
 
-Engine::QpEntry::QpEntry(Engine& engine, uint8_t device, ibv_qp_type type) : engine_(engine), id_(engine.qp_numbers_.take(device)) {
+Engine::QpEntry::QpEntry(Engine& engine, uint8_t device, ibv_qp_type type)
+    : engine_(engine), id_(engine.qp_numbers_.take(device)) {
   try {
     const auto id = static_cast<uint32_t>(id_);
     engine.failures_.entry(id);
@@ -32,7 +33,9 @@ void Engine::QpEntry::withdraw() {
 
 Engine::XrcEntry::XrcEntry(Engine& engine, ReceiveQueue& queue) : engine_(engine) {
   const auto index = engine.xrc_indexes_.take();
-  if (!index) refuse(rule::kObjectLimit, "whatever the NIC allows, uroce's own ceiling is {} XRC SRQs in a process", kLastQueueIndex);
+  if (!index)
+    refuse(rule::kObjectLimit, "whatever the NIC allows, uroce's own ceiling is {} XRC SRQs in a process",
+           kLastQueueIndex);
   number_ = {engine.self_.peer_id(), static_cast<uint16_t>(*index)};
   entry_ = &engine.xrc_srqs_.entry(*index);
   engine.xrc_queues_.set(number_.index(), &queue);

@@ -11,7 +11,8 @@ using FailureState = shm::Failure::State;
 Status recorded_failure(const Process& self, const QpContext& qp) {
   shm::Failure failure{};
   const auto* sealed = self.shared().at<shm::Sealed<shm::Failure>>(qp.failure);
-  if (sealed == nullptr || sealed->read(failure) != shm::Reading::kSound) return self.garbled("the record of a failure");
+  if (sealed == nullptr || sealed->read(failure) != shm::Reading::kSound)
+    return self.garbled("the record of a failure");
   return reject(*rule::kCatalogue.at(failure.rule), "{}", failure.reason.data());
 }
 
@@ -33,7 +34,8 @@ bool fail_qp(const Process& process, QpRef qp) noexcept {
 void record_failure(const Process& process, QpRef qp, Status cause, bool explained) noexcept {
   auto* sealed = process.shared().at<shm::Sealed<shm::Failure>>(qp.failure);
   auto none = FailureState::kNone;
-  if (cause.ok() || sealed == nullptr || !qp.shared.failure.compare_exchange_strong(none, FailureState::kWriting)) return;
+  if (cause.ok() || sealed == nullptr || !qp.shared.failure.compare_exchange_strong(none, FailureState::kWriting))
+    return;
   shm::Failure failure{static_cast<uint16_t>(rule::position_of(*cause.broken)), {}};
   diag::noted_reason().copy(failure.reason.data(), failure.reason.size() - 1);
   sealed->write(failure);
@@ -45,12 +47,14 @@ void explain_failure(const Process& self, const QpContext& qp, std::string_view 
   if (qp.state.is_garbage()) {
     qp.state.store(IBV_QPS_ERR);
     self.signal(qp.id);
-    return explain(diag::Origin::nowhere(), self.garbled("a QP's state"), "{}: QP {:#x} has failed", symptom, qp.qpn.raw());
+    return explain(diag::Origin::nowhere(), self.garbled("a QP's state"), "{}: QP {:#x} has failed", symptom,
+                   qp.qpn.raw());
   }
   auto unexplained = FailureState::kUnexplained;
   if (!qp.shared.failure.compare_exchange_strong(unexplained, FailureState::kExplained)) return;
   explain(diag::Origin::nowhere(), recorded_failure(self, qp),
-          "{}: QP {:#x} refused a request from its peer, and what is posted to it will be flushed", symptom, qp.qpn.raw());
+          "{}: QP {:#x} refused a request from its peer, and what is posted to it will be flushed", symptom,
+          qp.qpn.raw());
 }
 
 std::string last_failure(const Process& self, const QpContext& qp) {

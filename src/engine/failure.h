@@ -7,8 +7,10 @@ namespace uroce::engine {
 
 // Either a QpContext or a QpView.
 struct QpRef {
-  QpRef(const QpContext& qp) : id(qp.id), shared(qp.shared), failure(qp.failure) {}  // NOLINT(google-explicit-constructor)
-  QpRef(const QpView& qp) : id(qp.id), shared(*qp.shared), failure(qp.failure) {}    // NOLINT(google-explicit-constructor)
+  QpRef(const QpContext& qp)
+      : id(qp.id), shared(qp.shared), failure(qp.failure) {}  // NOLINT(google-explicit-constructor)
+  QpRef(const QpView& qp)
+      : id(qp.id), shared(*qp.shared), failure(qp.failure) {}  // NOLINT(google-explicit-constructor)
   QpId id;
   SharedQp& shared;
   Offset failure;

@@ -18,13 +18,16 @@ inline Status gather(Initiator& own, const QpContext& qp, SendWqe& wqe, mem::Pie
   }
   const bool writing = wqe.info().fetches();
   for (const ibv_sge& sge : std::span{wqe.sges(), wqe.sge_count}) {
-    const KeyUse use{sge.lkey, writing ? uint32_t{IBV_ACCESS_LOCAL_WRITE} : kAccessLocalRead, qp.pd, qp.id, sge.addr, sge.length};
+    const KeyUse use{sge.lkey,  writing ? uint32_t{IBV_ACCESS_LOCAL_WRITE} : kAccessLocalRead, qp.pd, qp.id, sge.addr,
+                     sge.length};
     const KeyView* key = own.look_up(use);
     if (key == nullptr) [[unlikely]]
       return key_refusal(own.process(), use);
     const uint64_t address = address_at(*key, sge.addr);
-    if ((key->access & IBV_ACCESS_ON_DEMAND) != 0 && !mem::fault_in({address, address + sge.length}, writing)) [[unlikely]]
-      return reject(rule::kMemoryGone, "lkey {:#x} is valid, but nothing usable is mapped at {:#x}", sge.lkey, sge.addr);
+    if ((key->access & IBV_ACCESS_ON_DEMAND) != 0 && !mem::fault_in({address, address + sge.length}, writing))
+        [[unlikely]]
+      return reject(rule::kMemoryGone, "lkey {:#x} is valid, but nothing usable is mapped at {:#x}", sge.lkey,
+                    sge.addr);
     *pieces++ = {key->kind == KeyKind::kNullRegion ? nullptr : pointer_to(address), sge.length};
   }
   return {};
@@ -32,7 +35,8 @@ inline Status gather(Initiator& own, const QpContext& qp, SendWqe& wqe, mem::Pie
 
 // What was gathered, from the first byte.
 inline mem::LocalBytes bytes_of(const SendWqe& wqe, const mem::Piece* pieces) {
-  return mem::LocalBytes{pieces, wqe.has(IBV_SEND_INLINE) ? mem::LocalBytes::Kind::kOurs : mem::LocalBytes::Kind::kRegistered};
+  return mem::LocalBytes{pieces,
+                         wqe.has(IBV_SEND_INLINE) ? mem::LocalBytes::Kind::kOurs : mem::LocalBytes::Kind::kRegistered};
 }
 
 }  // namespace uroce::engine

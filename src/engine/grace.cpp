@@ -5,7 +5,8 @@
 
 namespace uroce::engine {
 
-Grace::Grace(const Process& self, Peers& peers, RingReaders& rings, Scope scope) : peers_(&peers), rings_(&rings), scope_(scope) {
+Grace::Grace(const Process& self, Peers& peers, RingReaders& rings, Scope scope)
+    : peers_(&peers), rings_(&rings), scope_(scope) {
   for_each_reader(self, [&](const shm::ReaderEpoch& epoch, uint64_t word) {
     if (is_concerned({&epoch, word})) readers_.push_back({&epoch, word});
   });

@@ -42,7 +42,8 @@ void for_each_reader(const Process& process, Callback visit) {
   for (size_t peer_id = 0; peer_id < kPeerIdCount; ++peer_id) {
     for (uint32_t shards = header.shards_in_use[peer_id]; shards != 0; shards &= shards - 1) {
       shm::ReaderEpoch& epoch = header.epochs[peer_id][std::countr_zero(shards)];
-      if (const uint64_t word = epoch.word; is_inside(word) && index_of(peer_id_of(process_of(word))) == peer_id) visit(epoch, word);
+      if (const uint64_t word = epoch.word; is_inside(word) && index_of(peer_id_of(process_of(word))) == peer_id)
+        visit(epoch, word);
     }
   }
 }

@@ -88,14 +88,16 @@ Status KeyTable::check(const Binding& binding, const QpContext& qp) {
   if (window.kind != binding.kind)
     return reject(rule::kWindowBind, "a type 1 window is bound with ibv_bind_mw, not by a posted request");
   if (window.pd != qp.pd) return reject(rule::kWindowBind, "the window is of another PD than the QP");
-  if (type_2 && record->is_in_force()) return reject(rule::kWindowBind, "type 2 window {:#x} is still bound", window.key);
+  if (type_2 && record->is_in_force())
+    return reject(rule::kWindowBind, "type 2 window {:#x} is still bound", window.key);
   if (type_2 && binding.length == 0) return reject(rule::kWindowBind, "a type 2 window cannot be empty");
   if (!type_2 && (binding.access & IBV_ACCESS_ZERO_BASED) != 0)
     return reject(rule::kWindowBind, "a type 1 window cannot be zero-based");
   if (binding.length == 0) return {};
 
   const Record* found = find(binding.region);
-  if (found == nullptr || !found->is_in_force() || found->key.key != binding.region || found->key.kind != KeyKind::kRegion)
+  if (found == nullptr || !found->is_in_force() || found->key.key != binding.region ||
+      found->key.kind != KeyKind::kRegion)
     return reject(rule::kWindowBind, "key {:#x} is no region's", binding.region);
   const Mkey& region = found->key;
   if (region.pd != qp.pd) return reject(rule::kWindowBind, "the region is of another PD than the QP");

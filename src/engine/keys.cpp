@@ -28,7 +28,9 @@ Status memory_gone(uint32_t key, uint64_t iova) noexcept {
   return reject(rule::kMemoryGone, "key {:#x} is valid, but nothing usable is mapped at {:#x}", key, iova);
 }
 
-Status local_memory_gone() noexcept { return reject(rule::kMemoryGone, "its lkey is valid, but its memory is no longer mapped"); }
+Status local_memory_gone() noexcept {
+  return reject(rule::kMemoryGone, "its lkey is valid, but its memory is no longer mapped");
+}
 
 Status key_refusal(const Process& process, KeyUse use) noexcept {
   using enum shm::Reading;
@@ -38,7 +40,8 @@ Status key_refusal(const Process& process, KeyUse use) noexcept {
   Mkey entry{};
   const shm::Sealed<Mkey>* sealed = entry_of(process, use.key);
   const shm::Reading reading = sealed == nullptr ? kEmpty : sealed->read(entry);
-  if (reading == kGarbage || (sealed == nullptr && process.shared().mapping_error() != 0)) return process.garbled("a key");
+  if (reading == kGarbage || (sealed == nullptr && process.shared().mapping_error() != 0))
+    return process.garbled("a key");
   const bool window = is_window(entry);
   if (use.key == 0 || entry.key != use.key || (reading == kSound && allows(entry, use)))
     return reject(rule::kKeyUnknown, "{} {:#x} names no region or window of process {}", role, use.key, pid);
@@ -46,11 +49,13 @@ Status key_refusal(const Process& process, KeyUse use) noexcept {
     if (window) return reject(rule::kKeyUnknown, "{} {:#x} is a window that is not bound", role, use.key);
     const std::chrono::duration<double> ago =
         entry.kind == KeyKind::kFree ? Clock::now() - Instant{Duration{entry.address}} : Duration{};
-    return reject(rule::kKeyUnknown, "{} {:#x} was deregistered {:.3f} s ago by process {}", role, use.key, ago.count(), pid);
+    return reject(rule::kKeyUnknown, "{} {:#x} was deregistered {:.3f} s ago by process {}", role, use.key, ago.count(),
+                  pid);
   }
   if (local && window) return reject(rule::kKeyUnknown, "lkey {:#x} is a window's rkey", use.key);
   if (entry.pd != use.pd)
-    return reject(rule::kKeyDomain, "{} {:#x} is of another PD than QP {:#x} uses", role, use.key, qpn_of(use.qp).raw());
+    return reject(rule::kKeyDomain, "{} {:#x} is of another PD than QP {:#x} uses", role, use.key,
+                  qpn_of(use.qp).raw());
   if (entry.only_qp != QpId::kNone && entry.only_qp != use.qp) {
     return reject(rule::kKeyDomain, "rkey {:#x} is a window bound to QP {:#x}, not {:#x}", use.key,
                   qpn_of(entry.only_qp).raw(), qpn_of(use.qp).raw());

@@ -27,7 +27,8 @@ void for_each_attachment(const Process& process, const proto::Gid* group, Callba
     if (member == nullptr) return;
     shm::MulticastMember::Attachment attachment{};
     shm::Seal seal{};
-    if ((group == nullptr || member->group_hash == hash) && member->attachment.read(attachment, seal) == shm::Reading::kSound)
+    if ((group == nullptr || member->group_hash == hash) &&
+        member->attachment.read(attachment, seal) == shm::Reading::kSound)
       visit(Attachment{proto::Gid{attachment.group}, attachment.qp, *member, seal});
   }
 }

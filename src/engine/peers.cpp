@@ -28,7 +28,9 @@ shm::Identity identity_in(const shm::SharedMemory& shared) {
   return identity;
 }
 
-bool is_shortage(int error) { return error == EMFILE || error == ENFILE || error == ENOMEM || error == ENOBUFS || error == EAGAIN; }
+bool is_shortage(int error) {
+  return error == EMFILE || error == ENFILE || error == ENOMEM || error == ENOBUFS || error == EAGAIN;
+}
 
 }  // namespace
 
@@ -38,13 +40,15 @@ Peers::Peers(Process& self, std::vector<int> files, Handlers handlers)
 void Peers::listen(shm::Listener listener) {
   const Fd& socket = listeners_.emplace_back(std::move(listener.socket));
   processes_[index_of(listener.peer_id)] = &self_;
-  self_.own_side().progress.watch(socket, [this, &socket] { accept_caller(socket); }, progress::Needs::kNothing);
+  self_.own_side().progress.watch(
+      socket, [this, &socket] { accept_caller(socket); }, progress::Needs::kNothing);
 }
 
 Peers::Link& Peers::add_link(Link link) {
   auto added = std::make_shared<Link>(std::move(link));
   links_.reserve(links_.size() + 1);
-  self_.own_side().progress.watch(*added->socket, [this, added] { on_readable(*added); }, progress::Needs::kNothing);
+  self_.own_side().progress.watch(
+      *added->socket, [this, added] { on_readable(*added); }, progress::Needs::kNothing);
   return *links_.emplace_back(std::move(added));
 }
 
@@ -118,7 +122,8 @@ bool Peers::take_greeting(Link& link) {
   if (!greeting) return false;
   const bool understood = greeting->version == shm::kLayoutVersion;
   if (!understood && we_called)
-    warn(reject(rule::kPeerRefused, "it runs another version of uroce"), "process {} is out of reach", shm::pid_at(*link.socket));
+    warn(reject(rule::kPeerRefused, "it runs another version of uroce"), "process {} is out of reach",
+         shm::pid_at(*link.socket));
   if (!we_called && !shm::send_greeting(*link.socket, self_.id(), understood ? files_ : std::span<const int>{}))
     shm::send_greeting(*link.socket, self_.id(), {});  // Too many descriptors are in flight, or it has gone.
   if (!understood || peer_id_of(greeting->process) == PeerId::kNone || greeting->process == self_.id()) return false;
@@ -136,7 +141,8 @@ bool Peers::take_notes(Link& link) {
   for (int taken = 0; taken < kNotesPerTurn; ++taken) {
     shm::Note note{};
     shm::Received received = shm::receive(*link.socket, shm::bytes_of(note));
-    if (received.outcome != shm::Received::Outcome::kMessage) return received.outcome == shm::Received::Outcome::kNothingYet;
+    if (received.outcome != shm::Received::Outcome::kMessage)
+      return received.outcome == shm::Received::Outcome::kNothingYet;
     if (note.kind == NoteKind::kWantFiles) {
       if (link.dialled == PeerId::kNone) shm::send_note(*link.socket, {NoteKind::kFiles}, files_);
     } else if (note.kind == NoteKind::kFiles) {
@@ -146,7 +152,8 @@ bool Peers::take_notes(Link& link) {
         link.unsent.push_back(reply);
         send_unsent(link);
       };
-      Delivery delivery{link.id, find(link.id), note, received.files.empty() ? Fd{} : std::move(received.files.front()), answer, *link.socket};
+      Delivery delivery{link.id, find(link.id), note, received.files.empty() ? Fd{} : std::move(received.files.front()),
+                        answer,  *link.socket};
       handlers_.on_note(delivery);
     }
   }
@@ -161,19 +168,23 @@ void Peers::send_unsent(Link& link) {
 void Peers::adopt(Link& link, std::vector<Fd> files, bool files_lost) {
   try {
     if (met_.contains(link.id)) return install(link, {}, {});
-    if (files_lost || files.empty()) throw std::system_error(EMFILE, std::generic_category(), "receiving its descriptors");
+    if (files_lost || files.empty())
+      throw std::system_error(EMFILE, std::generic_category(), "receiving its descriptors");
     files.resize(3);
     auto shared = std::make_unique<shm::SharedMemory>(std::move(files[0]));
     const shm::Identity identity = identity_in(*shared);
-    if (identity.id != link.id) throw std::system_error(EPROTO, std::generic_category(), "its shared memory is another's");
+    if (identity.id != link.id)
+      throw std::system_error(EPROTO, std::generic_category(), "its shared memory is another's");
     const bool has_arena = identity.arena >= 0;
-    install(link, identity, {std::move(shared), std::move(files[has_arena ? 2 : 1]), has_arena ? std::move(files[1]) : Fd{}});
+    install(link, identity,
+            {std::move(shared), std::move(files[has_arena ? 2 : 1]), has_arena ? std::move(files[1]) : Fd{}});
   } catch (const std::exception& error) {
     const auto* system = dynamic_cast<const std::system_error*>(&error);
     const int code = system != nullptr ? system->code().value() : ENOMEM;
     if (link.dialled == PeerId::kNone) return;  // We may never need it.
     if (!is_shortage(code))
-      warn(reject(rule::kSharedMemoryGarbled, "{}", error.what()), "process {} is out of reach", shm::pid_at(*link.socket));
+      warn(reject(rule::kSharedMemoryGarbled, "{}", error.what()), "process {} is out of reach",
+           shm::pid_at(*link.socket));
     {
       const ScopedLock lock{lock_};
       link.error = is_shortage(code) ? code : 0;
@@ -187,7 +198,8 @@ void Peers::adopt(Link& link, std::vector<Fd> files, bool files_lost) {
 void Peers::install(Link& link, const shm::Identity& identity, Process::Files files) {
   auto known = met_.find(link.id);
   if (known == met_.end())
-    known = met_.emplace(link.id, std::make_unique<Process>(self_.own_side(), identity, std::move(files), link.socket)).first;
+    known = met_.emplace(link.id, std::make_unique<Process>(self_.own_side(), identity, std::move(files), link.socket))
+                .first;
   if (Process* process = known->second.get(); process->alive()) {
     const ScopedLock lock{lock_};
     for (const PeerId peer_id : {process->peer_id(), link.dialled}) {
@@ -235,7 +247,8 @@ void Peers::on_alarm() {
     const Instant now = Clock::now();
     for (const auto& link : links_) {
       send_unsent(*link);
-      if (link->dialled == PeerId::kNone || link->looked_in_proc || processes_[index_of(link->dialled)] != nullptr) continue;
+      if (link->dialled == PeerId::kNone || link->looked_in_proc || processes_[index_of(link->dialled)] != nullptr)
+        continue;
       if (now < link->asked_at + kPatienceWithGreeting) {
         self_.own_side().progress.wake_by(link->asked_at + kPatienceWithGreeting);
       } else if (!std::exchange(link->looked_in_proc, true) && link->asked_at != Instant{}) {
@@ -284,7 +297,8 @@ bool Peers::has_died(ProcessId id) noexcept {
   }
   // Its greeting is unread, or the id is garbage.
   const Contact holder = reach(peer_id_of(id));
-  return holder.process != nullptr ? find(id) == nullptr : !holder.pending && holder.error == 0 && !shm::dial(peer_id_of(id));
+  return holder.process != nullptr ? find(id) == nullptr
+                                   : !holder.pending && holder.error == 0 && !shm::dial(peer_id_of(id));
 }
 
 void Peers::tell_all(const shm::Note& note) {

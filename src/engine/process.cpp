@@ -28,8 +28,8 @@ Process::Process(OwnSide& own, const shm::Identity& identity, Files files, std::
       header_(*reinterpret_cast<shm::Header*>(shared_->start())),
       socket_(std::move(socket)),
       initiator_room_(new InitiatorRoom),
-      memory_({is_ours(), is_ours() || shares_thread_ids() ? identity.thread : 0, identity.canary, std::move(files.memory),
-               std::move(files.arena)}) {}
+      memory_({is_ours(), is_ours() || shares_thread_ids() ? identity.thread : 0, identity.canary,
+               std::move(files.memory), std::move(files.arena)}) {}
 
 Process::~Process() {
   for (Initiator* initiator : initiators_) {
@@ -94,7 +94,8 @@ void Process::drop_channel(ChannelId channel) {
 
 Status Process::garbled(const char* what) const noexcept {
   if (const int error = shared_->mapping_error(); error != 0)
-    return reject(rule::kHostResource, "the queues of process {} cannot be mapped: {}", identity_.pid, strerrordesc_np(error));
+    return reject(rule::kHostResource, "the queues of process {} cannot be mapped: {}", identity_.pid,
+                  strerrordesc_np(error));
   return reject(rule::kSharedMemoryGarbled, "{} in the shared memory of process {} has been overwritten", what,
                 identity_.pid);
 }

@@ -17,7 +17,8 @@ inline constexpr uint32_t kLastQueueIndex = 0xfffe;
 
 class QpNumbers : Immovable {
  public:
-  QpNumbers(PeerId first, std::function<PeerId()> take_peer_id) : peer_ids_{first}, take_peer_id_(std::move(take_peer_id)) {}
+  QpNumbers(PeerId first, std::function<PeerId()> take_peer_id)
+      : peer_ids_{first}, take_peer_id_(std::move(take_peer_id)) {}
 
   const std::vector<PeerId>& peer_ids() const { return peer_ids_; }
 
@@ -26,7 +27,8 @@ class QpNumbers : Immovable {
     for (size_t place = 0;; ++place) {
       if (place == peer_ids_.size()) peer_ids_.push_back(take_peer_id_());
       if (place == pools.size()) pools.emplace_back(1, kLastQueueIndex, start_);
-      if (const auto index = pools[place].take()) return qp_id(device, {peer_ids_[place], static_cast<uint16_t>(*index)});
+      if (const auto index = pools[place].take())
+        return qp_id(device, {peer_ids_[place], static_cast<uint16_t>(*index)});
     }
   }
   void give_back(QpId qp) {

@@ -16,7 +16,9 @@ constexpr uint64_t list_head(uint32_t position, Offset entry) {
 inline ibv_sge* sges_of(RecvWqe& wqe) {
   return reinterpret_cast<ibv_sge*>(reinterpret_cast<std::byte*>(&wqe) + offsetof(RecvWqe, first_sge));
 }
-constexpr uint64_t wqe_bytes(uint64_t sges) { return offsetof(RecvWqe, first_sge) + std::max<uint64_t>(sges, 1) * sizeof(ibv_sge); }
+constexpr uint64_t wqe_bytes(uint64_t sges) {
+  return offsetof(RecvWqe, first_sge) + std::max<uint64_t>(sges, 1) * sizeof(ibv_sge);
+}
 
 inline void add_to(Checksum& checksum, const ibv_sge& sge) {
   checksum.add(sge.addr).add(uint64_t{sge.lkey} << 32 | sge.length);
@@ -51,7 +53,8 @@ inline ClaimedReceive claim_receive(const Process& process, const InboxView& inb
     const bool won = claim.claimer == shm::Claim::kPosted &&
                      first.wqe->claim.compare_exchange_strong(claim, {process.own_side().id, first.position});
     // Losers move the head too, in case the winner died before it could.
-    if (list.head.compare_exchange_strong(head, list_head(first.position + 1, next))) head = list_head(first.position + 1, next);
+    if (list.head.compare_exchange_strong(head, list_head(first.position + 1, next)))
+      head = list_head(first.position + 1, next);
     if (!won) [[unlikely]]
       continue;
     first.wqe->posted.claimed_for = qp;
@@ -72,8 +75,8 @@ class ReceiveSges {
   // False if the WQE has been scribbled on.
   bool read(const Process& process, const ClaimedReceive& receive) noexcept {
     count_ = receive.wqe->posted.sge_count;
-    if (count_ > 1 && (count_ > kSgeCeiling || process.shared().at<RecvWqe>(receive.offset, wqe_bytes(count_)) == nullptr))
-        [[unlikely]]
+    if (count_ > 1 && (count_ > kSgeCeiling ||
+                       process.shared().at<RecvWqe>(receive.offset, wqe_bytes(count_)) == nullptr)) [[unlikely]]
       return false;
     Checksum checksum{receive.position};
     for (uint32_t index = 0; index < count_; ++index) {

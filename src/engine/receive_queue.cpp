@@ -16,7 +16,9 @@ Receive* after(const Receive* receive) { return static_cast<Receive*>(receive->n
 
 // If the next WQE were the next line, the poller's hardware prefetcher would take it from the responder that is about
 // to claim it. So each page's are used in a scattered order. This is its own inverse.
-uint32_t scattered(uint32_t index, uint32_t count) { return (index | 63) < count ? (index & ~63U) | (index * 31 & 63) : index; }
+uint32_t scattered(uint32_t index, uint32_t count) {
+  return (index | 63) < count ? (index & ~63U) | (index * 31 & 63) : index;
+}
 
 }  // namespace
 
@@ -36,15 +38,16 @@ ReceiveQueue::ReceiveQueue(Process& self, shm::Heap& heap, Order order, uint32_t
 std::unique_ptr<ReceiveQueue::Block> ReceiveQueue::make_block(uint32_t count) {
   // Raw memory, so that what is never posted is never touched.
   Receives receives{static_cast<Receive*>(::operator new(sizeof(Receive) * count))};
-  return std::unique_ptr<Block>{new Block{heap_.allocate(uint64_t{count} * kCacheLine << stride_order_), std::move(receives), count}};
+  return std::unique_ptr<Block>{
+      new Block{heap_.allocate(uint64_t{count} * kCacheLine << stride_order_), std::move(receives), count}};
 }
 
 Receive& ReceiveQueue::make_receive() noexcept {
   Block* block = blocks_.get();
   while (block->made == block->count) block = block->next;
   const uint64_t line = uint64_t{scattered(block->made, block->count)} << stride_order_;
-  Receive& receive = *new (block->receives.get() + block->made)
-                         Receive{{}, Phase::kFree, 0, block->wqes.offset() + line, block->wqes.as<RecvWqe>() + line, this, {}};
+  Receive& receive = *new (block->receives.get() + block->made) Receive{
+      {}, Phase::kFree, 0, block->wqes.offset() + line, block->wqes.as<RecvWqe>() + line, this, {}};
   ++block->made;
   ++made_;
   return receive;
@@ -141,9 +144,12 @@ void ReceiveQueue::retire(Receive& receive) noexcept {
 }
 
 [[gnu::noinline]] void ReceiveQueue::hold_back(Receive& receive) noexcept {
-  const auto is_before = [&](const Receive* other) { return static_cast<int32_t>(other->position - receive.position) < 0; };
+  const auto is_before = [&](const Receive* other) {
+    return static_cast<int32_t>(other->position - receive.position) < 0;
+  };
   Receive* before = last_held_ != nullptr && is_before(last_held_) ? last_held_ : nullptr;
-  for (Receive* other = before == nullptr ? first_held_ : nullptr; other != nullptr && is_before(other); other = after(other))
+  for (Receive* other = before == nullptr ? first_held_ : nullptr; other != nullptr && is_before(other);
+       other = after(other))
     before = other;
   receive.next = before != nullptr ? std::exchange(before->next, &receive) : std::exchange(first_held_, &receive);
   if (receive.next == nullptr) last_held_ = &receive;
@@ -160,7 +166,8 @@ void ReceiveQueue::report_due(const std::function<void(Receive&)>& report) noexc
   last_held_ = nullptr;
 }
 
-void ReceiveQueue::skip_stuck(const std::function<bool(ProcessId)>& is_stuck, const std::function<void(Receive&)>& report) {
+void ReceiveQueue::skip_stuck(const std::function<bool(ProcessId)>& is_stuck,
+                              const std::function<void(Receive&)>& report) {
   if (!holds_back()) return;
   const ScopedLock no_posting{lock_};
   for_each_receive([&](Receive& receive) {
@@ -174,7 +181,8 @@ void ReceiveQueue::skip_stuck(const std::function<bool(ProcessId)>& is_stuck, co
 
 void ReceiveQueue::flush(const InboxView& inbox, QpId qp) noexcept {
   flush_orphans(inbox, qp);  // Passing through the lock also means that we see every post that missed the QP's failure.
-  while (const ClaimedReceive receive = claim_receive(self_, inbox, QpId::kNone)) flush_receive(self_, inbox, receive, qp);
+  while (const ClaimedReceive receive = claim_receive(self_, inbox, QpId::kNone))
+    flush_receive(self_, inbox, receive, qp);
 }
 
 std::vector<Receive*> ReceiveQueue::take_orphans(QpId qp) {
@@ -229,7 +237,8 @@ void ReceiveQueue::reap(Receive& receive, const std::function<bool(ProcessId)>& 
     return;
   }
   // A datagram arrives whole or not at all, so its receive must serve another.
-  if (order_ == Order::kAsPosted && static_cast<int32_t>(receive.position - next_due_) >= 0) skipped_.insert(receive.position);
+  if (order_ == Order::kAsPosted && static_cast<int32_t>(receive.position - next_due_) >= 0)
+    skipped_.insert(receive.position);
   std::vector<ibv_sge> sges{sges_of(*receive.wqe), sges_of(*receive.wqe) + receive.sge_count};
   const ibv_recv_wr again{receive.wr_id, nullptr, sges.data(), receive.sge_count};
   take_back(receive);

@@ -31,7 +31,9 @@ class ReceiveQueue : Immovable {
 
   uint32_t max_wr() const { return max_wr_; }
   uint32_t max_sge() const { return max_sge_; }
-  uint32_t outstanding() const { return position_.load(std::memory_order_relaxed) - retired_.load(std::memory_order_acquire); }
+  uint32_t outstanding() const {
+    return position_.load(std::memory_order_relaxed) - retired_.load(std::memory_order_acquire);
+  }
   Spinlock& lock() UROCE_LOCK_RULE(lock_returned(lock_)) { return lock_; }
   Offset list_offset() const { return list_block_.offset(); }
   shm::ReceiveList& list() const { return list_; }
@@ -79,7 +81,8 @@ class ReceiveQueue : Immovable {
   // The receives that dead processes claimed and did not complete.
   std::vector<Receive*> claimed_by(const std::function<bool(ProcessId)>& has_died);
   // Takes one of those back, once the CQs have taken in all that was published. A QP's own queue needs its CQ's lock.
-  void reap(Receive& receive, const std::function<bool(ProcessId)>& has_died, const std::function<bool(QpId)>& can_flush, const std::function<void(Receive&)>& report);
+  void reap(Receive& receive, const std::function<bool(ProcessId)>& has_died,
+            const std::function<bool(QpId)>& can_flush, const std::function<void(Receive&)>& report);
   void drop_orphans(QpId qp);
 
  private:

@@ -36,23 +36,30 @@ ClaimedReceive claim(const Target& target) {
 
 void complete(const Target& target, const ClaimedReceive& receive, const shm::ReceiveCqe& cqe, bool solicited) {
   target.initiator.ring().settle();
-  if (publish_receive(memory_owner(target), target.inbox.cq, *target.inbox.shared_cq, *receive.wqe, receive.offset, cqe))
+  if (publish_receive(memory_owner(target), target.inbox.cq, *target.inbox.shared_cq, *receive.wqe, receive.offset,
+                      cqe))
     target.initiator.raise_cq_event(target.inbox, solicited);
 }
 
 // The completion tells the owner, so there is no event.
-[[gnu::cold, gnu::noinline]] Reply fail_receive(const Target& target, const ClaimedReceive& receive, ibv_wc_status status, Reply reply) {
+[[gnu::cold, gnu::noinline]] Reply fail_receive(const Target& target, const ClaimedReceive& receive,
+                                                ibv_wc_status status, Reply reply) {
   const diag::ReasonKept while_the_ring_settles;
   record_failure(target.qp_process, target.qp, reply.cause, is_told_by_transport(target.qp_process, target.qp));
   fail_qp(target.qp_process, target.qp);
   complete(target, receive,
-           {.qp = target.qp.id, .xrc_srq = target.inbox.xrc_srq, .status = static_cast<uint8_t>(status), .opcode = IBV_WC_RECV}, true);
+           {.qp = target.qp.id,
+            .xrc_srq = target.inbox.xrc_srq,
+            .status = static_cast<uint8_t>(status),
+            .opcode = IBV_WC_RECV},
+           true);
   return reply;
 }
 
 shm::ReceiveCqe cqe_for(const Target& target, const Request& request) {
   const OpcodeInfo& info = request.info();
-  const unsigned flags = request.wc_flags | (info.immediate ? IBV_WC_WITH_IMM : 0) | (info.invalidates ? IBV_WC_WITH_INV : 0);
+  const unsigned flags =
+      request.wc_flags | (info.immediate ? IBV_WC_WITH_IMM : 0) | (info.invalidates ? IBV_WC_WITH_INV : 0);
   return {.qp = target.qp.id,
           .byte_len = request.offset + request.length,
           .immediate = info.immediate || info.invalidates ? request.immediate : 0,
@@ -68,11 +75,13 @@ shm::ReceiveCqe cqe_for(const Target& target, const Request& request) {
 // Whether only a system call would reach those bytes from here, and the target could copy them instead.
 bool suits_ring(const Target& target, KeyView& key, uint64_t address, uint32_t length) {
   const mem::Stretch& stretch = memory_owner(target).memory().stretch_at(key.region, address);
-  return target.may_use_ring && !stretch.is_mapped && address + length <= std::min(stretch.range.end, uint64_t{1} << 48) &&
+  return target.may_use_ring && !stretch.is_mapped &&
+         address + length <= std::min(stretch.range.end, uint64_t{1} << 48) &&
          key.region.paging == mem::Paging::kPinned;
 }
 
-RingFields ring_fields(RingEntry::Kind kind, const Target& target, const KeyView& key, uint64_t address, uint32_t length) {
+RingFields ring_fields(RingEntry::Kind kind, const Target& target, const KeyView& key, uint64_t address,
+                       uint32_t length) {
   return {.address = address, .length = length, .key = key.key, .qp = target.qp.id, .kind = kind};
 }
 
@@ -133,25 +142,28 @@ Scattered scatter(const Target& target, const ClaimedReceive& receive, std::span
       data.skip(part);
     } else {
       prepare_to_publish(memory_owner(target), *target.inbox.shared_cq);
-      if (const Status status = copy_now<Direction::kToOwner>(target, *key, iova, part, data); !status.ok()) [[unlikely]]
+      if (const Status status = copy_now<Direction::kToOwner>(target, *key, iova, part, data); !status.ok())
+          [[unlikely]]
         return {status};
     }
   }
   return {{}, by_ring};
 }
 
-[[gnu::cold, gnu::noinline]] Reply fail_placing(const Target& target, const ClaimedReceive& receive, const LocalBytes& data, Status cause) {
+[[gnu::cold, gnu::noinline]] Reply fail_placing(const Target& target, const ClaimedReceive& receive,
+                                                const LocalBytes& data, Status cause) {
   // The message was cut short at its source, so the receive is not at fault.
   if (data.is_gone()) return fail_receive(target, receive, IBV_WC_REM_ABORT_ERR, {Syndrome::kLocalMemoryGone, cause});
   return fail_receive(target, receive, IBV_WC_LOC_PROT_ERR, {Syndrome::kOperationError, cause});
 }
 
-[[gnu::cold, gnu::noinline]] Reply refuse_long_send(const Target& target, const ClaimedReceive& receive, const ReceiveSges& sges,
-                                                    const Request& request, LocalBytes& data) {
+[[gnu::cold, gnu::noinline]] Reply refuse_long_send(const Target& target, const ClaimedReceive& receive,
+                                                    const ReceiveSges& sges, const Request& request, LocalBytes& data) {
   // On the wire, the packets that fit would have been placed by now.
   const bool is_datagram = target.qp.type == IBV_QPT_UD;
   const uint64_t fitting = is_datagram ? 0 : round_down(sges.room() - request.offset, proto::mtu_bytes(target.qp.mtu));
-  if (const Status placed = scatter(target, receive, sges.get(), request.offset, fitting, data, nullptr).status; !placed.ok())
+  if (const Status placed = scatter(target, receive, sges.get(), request.offset, fitting, data, nullptr).status;
+      !placed.ok())
     return fail_placing(target, receive, data, placed);
   const Status cause = reject(rule::kRecvTooShort, "{} bytes arrived at QP {:#x}{}, whose receive {} holds {}",
                               uint64_t{request.offset} + request.length, target.qp.qpn().raw(),
@@ -168,7 +180,8 @@ Reply place_send(const Target& target, const Request& request, LocalBytes& data)
   if (uint64_t{request.offset} + request.length > sges.room()) [[unlikely]]
     return refuse_long_send(target, receive, sges, request, data);
   const bool whole = request.offset == 0 && request.length != 0 && !request.more_follows && !request.info().invalidates;
-  const auto [placed, is_complete] = scatter(target, receive, sges.get(), request.offset, request.length, data, whole ? &request : nullptr);
+  const auto [placed, is_complete] =
+      scatter(target, receive, sges.get(), request.offset, request.length, data, whole ? &request : nullptr);
   if (!placed.ok()) [[unlikely]]
     return fail_placing(target, receive, data, placed);
   if (is_complete) {
@@ -200,7 +213,8 @@ Reply transfer(const Target& target, const Request& request, LocalBytes& data) {
     return refuse_at(target, Syndrome::kAccessError, key_refusal(memory_owner(target), use));
   RingWriter& ring = target.initiator.ring();
   const uint64_t address = address_at(*key, request.address);
-  if (target.waiter != nullptr && suits_ring(target, *key, address, request.length) && ring.accepts(request.length, false)) {
+  if (target.waiter != nullptr && suits_ring(target, *key, address, request.length) &&
+      ring.accepts(request.length, false)) {
     if (kDirection == Direction::kToOwner) data.copy_out(ring.data_for(request.length), request.length);
     if (data.is_gone()) [[unlikely]]
       return {Syndrome::kLocalMemoryGone, local_memory_gone()};
@@ -233,7 +247,8 @@ Reply place_write_with_immediate(const Target& target, const Request& request, L
         ring.accepts(request.length, false)) {
       data.copy_out(ring.data_for(request.length), request.length);
       if (data.is_gone()) return fail_placing(target, receive, data, local_memory_gone());
-      complete_by_ring(target, receive, request, ring_fields(RingEntry::kWriteWithImmediate, target, *key, address, request.length));
+      complete_by_ring(target, receive, request,
+                       ring_fields(RingEntry::kWriteWithImmediate, target, *key, address, request.length));
       ring.settle();
       return kAck;
     }
@@ -265,9 +280,11 @@ Reply place_write_with_immediate(const Target& target, const Request& request, L
   uint64_t found = 0;
   switch (run_atomic(target.initiator, *key, address, atomic, found)) {
     case AtomicOutcome::kDone: break;
-    case AtomicOutcome::kMemoryGone: return refuse_at(target, Syndrome::kAccessError, memory_gone(request.rkey, request.address));
+    case AtomicOutcome::kMemoryGone:
+      return refuse_at(target, Syndrome::kAccessError, memory_gone(request.rkey, request.address));
     case AtomicOutcome::kBusy: return {Syndrome::kBusy, {}};
-    case AtomicOutcome::kNeedsOwner: return {ask_owner(target.initiator, use, atomic) ? Syndrome::kProxied : Syndrome::kBusy, {}};
+    case AtomicOutcome::kNeedsOwner:
+      return {ask_owner(target.initiator, use, atomic) ? Syndrome::kProxied : Syndrome::kBusy, {}};
   }
   if (request.info().fetches()) data.put(found);
   return data.is_gone() ? Reply{Syndrome::kLocalMemoryGone, local_memory_gone()} : kAck;
@@ -278,25 +295,30 @@ Reply place_write_with_immediate(const Target& target, const Request& request, L
   target.initiator.ring().settle();
   KeyUse use = remote_use(target, request);
   if (KeyView region{}; use.length == 0 && region.read(memory_owner(target), use.key)) use.iova = region.iova;
-  return target.initiator.use_key(use) != nullptr ? kAck : refuse_at(target, Syndrome::kAccessError, key_refusal(memory_owner(target), use));
+  return target.initiator.use_key(use) != nullptr
+             ? kAck
+             : refuse_at(target, Syndrome::kAccessError, key_refusal(memory_owner(target), use));
 }
 
 Reply carry_out_request(const Target& target, const Request& request, LocalBytes& data) {
   const OpcodeInfo& info = request.info();
   const QpView& qp = target.qp;
   if (info.needs_read_depth() && request.reads_in_flight > qp.read_depth) [[unlikely]] {
-    return refuse_at(target, Syndrome::kInvalidRequest,
-                     reject(rule::kReadDepth, "{} READs and atomics are in flight, and max_dest_rd_atomic of QP {:#x} is {}",
-                            request.reads_in_flight, qp.qpn().raw(), qp.read_depth));
+    return refuse_at(
+        target, Syndrome::kInvalidRequest,
+        reject(rule::kReadDepth, "{} READs and atomics are in flight, and max_dest_rd_atomic of QP {:#x} is {}",
+               request.reads_in_flight, qp.qpn().raw(), qp.read_depth));
   }
   if ((qp.access & info.remote_right) != info.remote_right) [[unlikely]] {
-    return refuse_at(target, Syndrome::kInvalidRequest,
-                     reject(rule::kQpRight, "QP {:#x} lacks IBV_ACCESS_{}", qp.qpn().raw(), name_of_right(info.remote_right)));
+    return refuse_at(
+        target, Syndrome::kInvalidRequest,
+        reject(rule::kQpRight, "QP {:#x} lacks IBV_ACCESS_{}", qp.qpn().raw(), name_of_right(info.remote_right)));
   }
   switch (info.operation) {
     case Operation::kSend: return place_send(target, request, data);
     case Operation::kWrite:
-      return info.immediate ? place_write_with_immediate(target, request, data) : transfer<Direction::kToOwner>(target, request, data);
+      return info.immediate ? place_write_with_immediate(target, request, data)
+                            : transfer<Direction::kToOwner>(target, request, data);
     case Operation::kRead: return transfer<Direction::kFromOwner>(target, request, data);
     case Operation::kFlush: return respond_to_flush(target, request);
     default: return respond_to_atomic(target, request, data);
@@ -329,23 +351,28 @@ Reply respond(const Target& target, const Request& request, LocalBytes& data) no
   return reply;
 }
 
-[[gnu::noinline]] void fail_for_request(const Process& process, QpRef qp, Syndrome syndrome, Status cause, bool explained) noexcept {
+[[gnu::noinline]] void fail_for_request(const Process& process, QpRef qp, Syndrome syndrome, Status cause,
+                                        bool explained) noexcept {
   record_failure(process, qp, cause, explained);
   if (stop_receiving(qp.shared))
-    raise_event(process, qp.shared, qp.id, syndrome == Syndrome::kAccessError ? IBV_EVENT_QP_ACCESS_ERR : IBV_EVENT_QP_REQ_ERR);
+    raise_event(process, qp.shared, qp.id,
+                syndrome == Syndrome::kAccessError ? IBV_EVENT_QP_ACCESS_ERR : IBV_EVENT_QP_REQ_ERR);
 }
 
-[[gnu::noinline]] Reply refuse_request(const Process& process, const QpView& qp, Syndrome syndrome, Status cause) noexcept {
+[[gnu::noinline]] Reply refuse_request(const Process& process, const QpView& qp, Syndrome syndrome,
+                                       Status cause) noexcept {
   if (qp.is_reliable()) fail_for_request(process, qp, syndrome, cause, is_told_by_transport(process, qp));
   return {syndrome, cause};
 }
 
 Status refuse_pkey(const Process& process, Endpoint port, QueueNumber qpn, Pkey expected, Pkey sent) noexcept {
   ++counters_of(process, port).bad_pkeys;
-  return reject(rule::kPkeyMismatch, "P_Key {:#x} does not match {:#x} of QP {:#x}", sent.raw(), expected.raw(), qpn.raw());
+  return reject(rule::kPkeyMismatch, "P_Key {:#x} does not match {:#x} of QP {:#x}", sent.raw(), expected.raw(),
+                qpn.raw());
 }
 
-Arrival check_arrival(const Process& process, QpView& qp, QpId id, ibv_qp_type type, std::optional<Endpoint> port, Pkey pkey) noexcept {
+Arrival check_arrival(const Process& process, QpView& qp, QpId id, ibv_qp_type type, std::optional<Endpoint> port,
+                      Pkey pkey) noexcept {
   const auto dropped = [](Status cause) { return Arrival{Arrival::Kind::kDropped, cause}; };
   const uint32_t qpn = qpn_of(id).raw();
   // The state comes first: whoever makes a QP ready to receive publishes its configuration before that.
@@ -372,8 +399,8 @@ Arrival check_arrival(const Process& process, QpView& qp, QpId id, ibv_qp_type t
   return {Arrival::Kind::kArrives, {}};
 }
 
-Status place_datagram(Initiator& initiator, const QpView& qp, const Datagram& datagram, const proto::NetworkHeader& header,
-                      LocalBytes& data) noexcept {
+Status place_datagram(Initiator& initiator, const QpView& qp, const Datagram& datagram,
+                      const proto::NetworkHeader& header, LocalBytes& data) noexcept {
   if (qp.qkey != datagram.qkey) {
     ++counters_of(initiator.process(), qp.port).bad_qkeys;
     return reject(rule::kQkeyMismatch, "Q_Key {:#x} is not {:#x} of QP {:#x}", datagram.qkey, qp.qkey, qp.qpn().raw());
@@ -393,13 +420,16 @@ Status place_datagram(Initiator& initiator, const QpView& qp, const Datagram& da
     request.source_lid = lid_of(loopback_port_with(header.source).value_or(kNetdevPort));
   }
   ClaimedReceive arriving;
-  const Reply reply = place_send({initiator.process(), qp, initiator, qp.own_inbox, qp.pd, arriving, true}, request, data);
+  const Reply reply =
+      place_send({initiator.process(), qp, initiator, qp.own_inbox, qp.pd, arriving, true}, request, data);
   if (reply.syndrome == Syndrome::kAck) {
     ++qp.shared->inflow.messages;
     ++qp.shared->inflow.segments;
     qp.shared->inflow.bytes += datagram.length;
   }
-  return reply.syndrome == Syndrome::kNotReady ? reject(rule::kNoReceive, "QP {:#x} has no receive posted", qp.qpn().raw()) : reply.cause;
+  return reply.syndrome == Syndrome::kNotReady
+             ? reject(rule::kNoReceive, "QP {:#x} has no receive posted", qp.qpn().raw())
+             : reply.cause;
 }
 
 }  // namespace uroce::engine

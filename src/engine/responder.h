@@ -71,7 +71,8 @@ Reply respond(const Target& target, const Request& request, mem::LocalBytes& dat
 // For what a transport finds wrong. Fails a reliable QP, as hardware would.
 [[gnu::cold]] Reply refuse_request(const Process& process, const QpView& qp, Syndrome syndrome, Status cause) noexcept;
 // `explained` if the caller explains it in the QP's own process.
-[[gnu::cold]] void fail_for_request(const Process& process, QpRef qp, Syndrome syndrome, Status cause, bool explained) noexcept;
+[[gnu::cold]] void fail_for_request(const Process& process, QpRef qp, Syndrome syndrome, Status cause,
+                                    bool explained) noexcept;
 
 // Places a UD message, which `data` holds after its network header. A failure is for the caller to warn of.
 struct Datagram {
@@ -85,8 +86,8 @@ struct Datagram {
   bool without_grh = false;
   uint8_t service_level = 0;
 };
-Status place_datagram(Initiator& initiator, const QpView& qp, const Datagram& datagram, const proto::NetworkHeader& header,
-                      mem::LocalBytes& data) noexcept;
+Status place_datagram(Initiator& initiator, const QpView& qp, const Datagram& datagram,
+                      const proto::NetworkHeader& header, mem::LocalBytes& data) noexcept;
 
 // Raises COMM_EST at a QP's first packet.
 inline void note_first_packet(const Process& process, QpRef qp) noexcept {
@@ -97,7 +98,8 @@ inline void note_first_packet(const Process& process, QpRef qp) noexcept {
 }
 
 // Counts the violation at the port.
-[[gnu::cold]] Status refuse_pkey(const Process& process, Endpoint port, QueueNumber qpn, Pkey expected, Pkey sent) noexcept;
+[[gnu::cold]] Status refuse_pkey(const Process& process, Endpoint port, QueueNumber qpn, Pkey expected,
+                                 Pkey sent) noexcept;
 
 // Whether a packet would get as far as the responder.
 struct Arrival {
@@ -107,6 +109,7 @@ struct Arrival {
 };
 // During an epoch. Brings `qp` up to date. `type` is that of the QP that the packet's sender can talk to. With
 // no port, it may be on any.
-Arrival check_arrival(const Process& process, QpView& qp, QpId id, ibv_qp_type type, std::optional<Endpoint> port, Pkey pkey) noexcept;
+Arrival check_arrival(const Process& process, QpView& qp, QpId id, ibv_qp_type type, std::optional<Endpoint> port,
+                      Pkey pkey) noexcept;
 
 }  // namespace uroce::engine

@@ -48,7 +48,8 @@ void RingReader::close() {
 
 void RingReader::set_attended(bool attended) const noexcept {
   CopyRing* ring = ring_;
-  if (ring != nullptr && (ring->attended.load(std::memory_order_relaxed) != 0) != attended) ring->attended = attended ? 1 : 0;
+  if (ring != nullptr && (ring->attended.load(std::memory_order_relaxed) != 0) != attended)
+    ring->attended = attended ? 1 : 0;
 }
 
 // The initiator has made the copies before that position itself.
@@ -81,8 +82,9 @@ std::optional<bool> RingReader::copy(CopyRing& ring, uint64_t control, RingEntry
   const size_t length = fields.length;
   const auto ends = ends_of(entry, fields);
   bool open = false;
-  if (!mem::guarded({fields.address, fields.address + length}, {},
-                    [&] { open = shm::copy_while_open(ring, control, ends.first, ends.second, length, end); })) [[unlikely]]
+  if (!mem::guarded({fields.address, fields.address + length}, {}, [&] {
+        open = shm::copy_while_open(ring, control, ends.first, ends.second, length, end);
+      })) [[unlikely]]
     return force(ring, control, entry, fields, end);
   return open ? std::optional{true} : std::nullopt;
 }
@@ -107,8 +109,11 @@ RingReader::Stop RingReader::serve_entries(CopyRing& ring, uint64_t control, Com
     if (stamp != stamp_for(fields, position)) [[unlikely]]
       return ring.control != control ? Stop::kRevoked : Stop::kEmpty;
     // The initiator may have taken the entry back, and completed its receive.
-    const auto garbled = [&] { return ring.control != control ? Stop::kRevoked : (report_garbage(ring), Stop::kEmpty); };
-    for (uint32_t line = position + 1; is_before(line, end); ++line) __builtin_prefetch(data_of(entry, 0) + (line - position) * kCacheLine);
+    const auto garbled = [&] {
+      return ring.control != control ? Stop::kRevoked : (report_garbage(ring), Stop::kEmpty);
+    };
+    for (uint32_t line = position + 1; is_before(line, end); ++line)
+      __builtin_prefetch(data_of(entry, 0) + (line - position) * kCacheLine);
 
     Receive* receive = nullptr;
     if (completes_receive(fields)) {
@@ -136,7 +141,8 @@ RingReader::Stop RingReader::serve_entries(CopyRing& ring, uint64_t control, Com
       return Stop::kRevoked;
     if (!*copied && fields.kind == RingEntry::kPartOfSend) [[unlikely]]
       part_failed_ = true;
-    if (receive != nullptr) locked->add_receive(*receive, cqe_for(fields, !std::exchange(part_failed_, false) && *copied));
+    if (receive != nullptr)
+      locked->add_receive(*receive, cqe_for(fields, !std::exchange(part_failed_, false) && *copied));
     position_.store(position = end, std::memory_order_release);
   }
   return Stop::kEmpty;
@@ -229,7 +235,8 @@ void RingReaders::close_those_of(ProcessId initiator) {
 void RingReaders::attend_to(uint32_t index) {
   constexpr std::chrono::microseconds kFirstWait{50};
   if (index >= count_) return;
-  if (std::ranges::find(attended_, readers_[index].get()) == attended_.end()) attended_.push_back(readers_[index].get());
+  if (std::ranges::find(attended_, readers_[index].get()) == attended_.end())
+    attended_.push_back(readers_[index].get());
   idle_at_ = Clock::now() + kFirstWait;
 }
 

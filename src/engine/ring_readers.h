@@ -40,7 +40,8 @@ class RingReader : Immovable {
   Stop serve_entries(CopyRing& ring, uint64_t control, CompletionQueue*& locked) noexcept UROCE_REQUIRES(lock_);
   void follow(uint64_t control) noexcept UROCE_REQUIRES(lock_);
   // Empty if the ring has been revoked; else whether the memory was there.
-  std::optional<bool> copy(CopyRing& ring, uint64_t control, RingEntry& entry, const RingFields& fields, uint32_t end) noexcept;
+  std::optional<bool> copy(CopyRing& ring, uint64_t control, RingEntry& entry, const RingFields& fields,
+                           uint32_t end) noexcept;
   [[gnu::cold]] std::optional<bool> force(CopyRing& ring, uint64_t control, RingEntry& entry, const RingFields& fields,
                                           uint32_t end) noexcept;
   [[gnu::cold]] void report_garbage(CopyRing& ring) UROCE_REQUIRES(lock_);

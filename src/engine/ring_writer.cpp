@@ -41,7 +41,8 @@ void RingWriter::on_granted(uint32_t index, Offset ring) {
 bool RingWriter::may_probe() {
   constexpr Duration kLongestGapInStream = 10us;
   if (ring_->attended.load(std::memory_order_relaxed) != 0 || shunned_for_ == 0) return true;
-  if (--shunned_for_ == next_shunning_ / 2 && Clock::now() - shunned_since_ < kLongestGapInStream * (next_shunning_ / 2))
+  if (--shunned_for_ == next_shunning_ / 2 &&
+      Clock::now() - shunned_since_ < kLongestGapInStream * (next_shunning_ / 2))
     target_.send({shm::Note::Kind::kStayAwake, index_});
   return false;
 }
@@ -101,7 +102,8 @@ void RingWriter::look_after_receives(Instant now) {
   if (now < due_) return shards.retry_at(shard_, *this, due_);
   if (!is_before(reaped_, due_before_)) return schedule();
   trusted_ = false;
-  if (const RingEntry& oldest = entry_at(*ring_, reaped_); oldest.stamp != stamp_for(oldest.fields, reaped_)) take_back();
+  if (const RingEntry& oldest = entry_at(*ring_, reaped_); oldest.stamp != stamp_for(oldest.fields, reaped_))
+    take_back();
   target_.send({shm::Note::Kind::kServe, index_});
   shards.remove(shard_, *this);
 }
@@ -200,7 +202,8 @@ bool RingWriter::take_back_first(bool& part_failed) {
   if (entry.stamp != stamp_for(fields, reaped_)) return false;
   const mem::Piece data{data_of(entry, record.length), record.length};
   const auto direction = fields.kind == RingEntry::kRead ? mem::Direction::kFromOwner : mem::Direction::kToOwner;
-  const bool copied = target_.memory().kernel().copy(direction, fields.address, data, mem::Paging::kPinned) == mem::Copied::kAll;
+  const bool copied =
+      target_.memory().kernel().copy(direction, fields.address, data, mem::Paging::kPinned) == mem::Copied::kAll;
   if (!copied && !target_.alive()) return false;
   const Status cause = copied ? Status{} : refuse_entry(target_, fields);
   part_failed = part_failed || (!copied && fields.kind == RingEntry::kPartOfSend);
@@ -230,7 +233,8 @@ void RingWriter::give_up(Outcome outcome) {
   trusted_ = probing_ = false;
   for (; is_before(reaped_, next_); reaped_ += ring_lines_for(record_at(reaped_).length)) {
     if (RingWaiter* waiter = record_at(reaped_).waiter)
-      waiter->on_copy_ended(outcome, outcome == Outcome::kLost ? Status{} : target_.garbled("a ring of messages"), nullptr);
+      waiter->on_copy_ended(outcome, outcome == Outcome::kLost ? Status{} : target_.garbled("a ring of messages"),
+                            nullptr);
     if (waiters_ -= record_at(reaped_).waiter != nullptr ? 1 : 0; waiters_ == 0) break;
   }
   reaped_ = next_;

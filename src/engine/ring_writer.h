@@ -103,7 +103,7 @@ class RingWriter final : public Task {
   Process& target_;
   Shard shard_;
   uint32_t index_ = 0;
-  uint32_t served_ = 0;                     // As last read.
+  uint32_t served_ = 0;                      // As last read.
   std::optional<uint32_t> served_when_cut_;  // When a stopped server was last found to have made one copy more.
 
   uint32_t messages_without_ring_ = 0;
@@ -128,7 +128,8 @@ inline void RingWriter::add(const RingFields& fields, RingWaiter* waiter) noexce
   next_ += ring_lines_for(length);
   waiters_ += waiter != nullptr ? 1 : 0;
   // The target read these lines a lap ago. The very next is left alone, since the target is about to watch it.
-  for (uint32_t line = 0; line < ring_lines_for(length); ++line) __builtin_prefetch(&entry_at(*ring_, next_ + 8 + line), 1);
+  for (uint32_t line = 0; line < ring_lines_for(length); ++line)
+    __builtin_prefetch(&entry_at(*ring_, next_ + 8 + line), 1);
   if (waiter != nullptr ? !polls_drive_us_ : !is_in_backlog()) [[unlikely]]
     schedule();
 }

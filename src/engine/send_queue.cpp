@@ -4,12 +4,14 @@
 
 namespace uroce::engine {
 
-SendQueue::SendQueue(Process& self, const QpContext& qp, CompletionQueue& cq, const ibv_qp_cap& cap, diag::Counters& counters)
+SendQueue::SendQueue(Process& self, const QpContext& qp, CompletionQueue& cq, const ibv_qp_cap& cap,
+                     diag::Counters& counters)
     : depth_(cap.max_send_wr),
       mask_(std::bit_ceil(depth_) - 1),
       lead_(qp.type == IBV_QPT_UD ? sizeof(SendWqe::Datagram) : 0),
-      stride_(round_up(lead_ + sizeof(SendWqe) + std::max<size_t>(cap.max_send_sge * sizeof(ibv_sge), cap.max_inline_data),
-                       kCacheLine)),
+      stride_(
+          round_up(lead_ + sizeof(SendWqe) + std::max<size_t>(cap.max_send_sge * sizeof(ibv_sge), cap.max_inline_data),
+                   kCacheLine)),
       memory_(new Line[uint64_t{mask_ + 1} * stride_ / kCacheLine]),
       first_(reinterpret_cast<std::byte*>(memory_.get()) + lead_),
       self_(self),

@@ -107,7 +107,8 @@ class SendQueue : Immovable {
     counters_.add(kMessagesSent);
     if (info.carries_data()) [[likely]] {
       counters_.add(kBytesSent, length);
-      if (length > proto::mtu_bytes(IBV_MTU_256)) counters_.add(kFurtherSegments, proto::packets_for(length, qp_.attr.path_mtu) - 1);
+      if (length > proto::mtu_bytes(IBV_MTU_256))
+        counters_.add(kFurtherSegments, proto::packets_for(length, qp_.attr.path_mtu) - 1);
     } else if (info.fetches()) {
       counters_.add(kBytesFetched, length);
     }

@@ -62,7 +62,8 @@ void Shards::hurry() noexcept {
   for (uint32_t shards = eager_shards_; shards != 0; shards &= shards - 1) {
     State& state = shards_[std::countr_zero(shards)];
     const std::unique_lock lock{state.lock, std::try_to_lock};
-    for (size_t left = lock ? state.eager.size : 0; left > 0 && state.eager.size != 0; --left) state.eager.first->hurry();
+    for (size_t left = lock ? state.eager.size : 0; left > 0 && state.eager.size != 0; --left)
+      state.eager.first->hurry();
   }
 }
 

@@ -50,11 +50,13 @@ void warn_of_endless_wait(const QpContext& qp, const SendWqe& entry) noexcept {
 }
 
 Status out_of_rnr_retries(const QpContext& qp) noexcept {
-  return reject(rule::kNoReceive, "QP {:#x} had no receive posted, and rnr_retry is {}", qp.attr.dest_qp_num, qp.attr.rnr_retry);
+  return reject(rule::kNoReceive, "QP {:#x} had no receive posted, and rnr_retry is {}", qp.attr.dest_qp_num,
+                qp.attr.rnr_retry);
 }
 
 void report_if_drained(const Process& self, QpContext& qp) noexcept {
-  if (qp.state == IBV_QPS_SQD && qp.attr.en_sqd_async_notify != 0) raise_event(self, qp.shared, qp.id, IBV_EVENT_SQ_DRAINED);
+  if (qp.state == IBV_QPS_SQD && qp.attr.en_sqd_async_notify != 0)
+    raise_event(self, qp.shared, qp.id, IBV_EVENT_SQ_DRAINED);
 }
 
 }  // namespace uroce::engine

@@ -23,9 +23,11 @@ class XrcTarget : Immovable {
         return;
       }
     }
-    if (at_srq == nullptr || found.xrcd != qp.xrcd || found.number != srq || !inbox.resolve(*contact.process, found.inbox)) {
-      refusal = refuse_request(at_qp.process(), qp, Syndrome::kInvalidRequest,
-                               reject(rule::kXrcSrq, "the domain of QP {:#x} has no SRQ {:#x}", qp.qpn().raw(), srq.raw()));
+    if (at_srq == nullptr || found.xrcd != qp.xrcd || found.number != srq ||
+        !inbox.resolve(*contact.process, found.inbox)) {
+      refusal =
+          refuse_request(at_qp.process(), qp, Syndrome::kInvalidRequest,
+                         reject(rule::kXrcSrq, "the domain of QP {:#x} has no SRQ {:#x}", qp.qpn().raw(), srq.raw()));
       return;
     }
     initiator = at_srq;

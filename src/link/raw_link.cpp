@@ -41,7 +41,8 @@ void RawLink::keep_only(std::span<const PeerId> peer_ids) const {
   keep(kMulticastQpn.peer_id());
   code.push_back(BPF_STMT(BPF_RET, 0));
   const sock_fprog program{static_cast<uint16_t>(code.size()), code.data()};
-  checked(setsockopt(socket_.get(), SOL_SOCKET, SO_ATTACH_FILTER, &program, sizeof program), "attaching a packet filter");
+  checked(setsockopt(socket_.get(), SOL_SOCKET, SO_ATTACH_FILTER, &program, sizeof program),
+          "attaching a packet filter");
 }
 
 RawLink::RawLink(unsigned interface, std::span<const PeerId> peer_ids, bool with_vlan)

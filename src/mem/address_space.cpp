@@ -10,8 +10,8 @@ AddressSpace::AddressSpace(Owner owner)
 
 bool AddressSpace::is_arena_view(uint64_t address) {
   const ScopedLock lock{lock_};
-  return std::ranges::any_of(arena_views_,
-                             [&](const auto& view) { return address - address_of(view.second.data()) < kArenaViewBytes; });
+  return std::ranges::any_of(
+      arena_views_, [&](const auto& view) { return address - address_of(view.second.data()) < kArenaViewBytes; });
 }
 
 // Null when no view can be had; the kernel reaches the same pages.
@@ -33,7 +33,8 @@ std::byte* AddressSpace::arena_view(uint64_t number) {
 Stretch AddressSpace::map_span(const Span& span, uint64_t address) {
   if (span.file.serial != 0) {
     const std::byte* view = files_.find(span.file);
-    return view == nullptr ? Stretch{span.range, is_ours_, 0} : Stretch{span.range, true, address_of(view) + span.layer_base};
+    return view == nullptr ? Stretch{span.range, is_ours_, 0}
+                           : Stretch{span.range, true, address_of(view) + span.layer_base};
   }
   const uint64_t first = round_down(address, kArenaViewBytes);
   const Range range = span.range.within({first, first + kArenaViewBytes});
@@ -48,7 +49,8 @@ Stretch AddressSpace::find_stretch(const Region& region, uint64_t address) {
     Span span{};
     if (sealed.read(span) != shm::Reading::kSound) continue;
     if (span.range.contains(address)) return map_span(span, address);
-    between = between.within(span.range.end <= address ? Range{span.range.end, UINT64_MAX} : Range{0, span.range.begin});
+    between =
+        between.within(span.range.end <= address ? Range{span.range.end, UINT64_MAX} : Range{0, span.range.begin});
   }
   return {between, is_ours_, 0};
 }
@@ -66,12 +68,14 @@ Copied AddressSpace::copy_piece(Direction direction, Region& region, uint64_t ad
 bool AddressSpace::copy_slowly(Direction direction, Region& region, uint64_t address, Piece piece, LocalBytes& local) {
   if (piece.data != nullptr) {
     const Copied copied = copy_piece(direction, region, address, piece);
-    if (copied == (direction == Direction::kToOwner ? Copied::kSourceGone : Copied::kDestinationGone)) local.note_gone();
+    if (copied == (direction == Direction::kToOwner ? Copied::kSourceGone : Copied::kDestinationGone))
+      local.note_gone();
     return copied == Copied::kAll;
   }
   std::array<std::byte, 4096> zeros{};
   for (size_t done = 0; direction == Direction::kToOwner && done < piece.size; done += zeros.size()) {
-    if (copy_piece(direction, region, address + done, {zeros.data(), std::min(zeros.size(), piece.size - done)}) != Copied::kAll)
+    if (copy_piece(direction, region, address + done, {zeros.data(), std::min(zeros.size(), piece.size - done)}) !=
+        Copied::kAll)
       return false;
   }
   return true;

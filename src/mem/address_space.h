@@ -72,7 +72,8 @@ class AddressSpace : Immovable {
   [[gnu::noinline]] Stretch find_stretch(const Region& region, uint64_t address);
   Stretch map_span(const Span& span, uint64_t address);
   std::byte* arena_view(uint64_t number);
-  [[gnu::noinline]] bool copy_slowly(Direction direction, Region& region, uint64_t address, Piece piece, LocalBytes& local);
+  [[gnu::noinline]] bool copy_slowly(Direction direction, Region& region, uint64_t address, Piece piece,
+                                     LocalBytes& local);
   Copied copy_piece(Direction direction, Region& region, uint64_t address, Piece piece);
 
   bool is_ours_;

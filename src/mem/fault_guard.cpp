@@ -26,7 +26,9 @@ struct sigaction programs_action(int signal) {
   return action.versions[action.current % 2];
 }
 
-void change_mask(int how, const sigset_t* signals, sigset_t* old) { syscall(SYS_rt_sigprocmask, how, signals, old, _NSIG / 8); }
+void change_mask(int how, const sigset_t* signals, sigset_t* old) {
+  syscall(SYS_rt_sigprocmask, how, signals, old, _NSIG / 8);
+}
 
 void on_fault(int signal, siginfo_t* info, void* context);
 
@@ -61,7 +63,8 @@ void on_fault(int signal, siginfo_t* info, void* context) {
   // A vector load may begin before the first byte. An address that no program can have is reported as none.
   const auto is_hit = [&](Range range) {
     return info->si_code == SI_KERNEL ||
-           Range{round_down(range.begin, kCacheLine), round_up(range.end, kCacheLine)}.contains(address_of(info->si_addr));
+           Range{round_down(range.begin, kCacheLine), round_up(range.end, kCacheLine)}.contains(
+               address_of(info->si_addr));
   };
   if (guard == nullptr || info->si_code <= 0 || std::ranges::none_of(guard->touched, is_hit))
     return pass_to_program(signal, info, context);
@@ -95,7 +98,8 @@ void unblock_faults() noexcept {
   sigemptyset(&faults);
   for (const int signal : kFaultSignals) sigaddset(&faults, signal);
   change_mask(SIG_UNBLOCK, &faults, &before);
-  for (const int signal : kFaultSignals) fault_state.blocked_by_program |= sigismember(&before, signal) << place_of(signal);
+  for (const int signal : kFaultSignals)
+    fault_state.blocked_by_program |= sigismember(&before, signal) << place_of(signal);
   fault_state.can_fault = true;
 }
 

@@ -41,7 +41,8 @@ long KernelCopy::by_call(Direction direction, uint64_t address, Piece piece) {
 long KernelCopy::by_file(Direction direction, uint64_t address, Piece piece) const {
   const bool writing = direction == Direction::kToOwner;
   const size_t body = body_of(piece.size);
-  if (body == piece.size) return syscall(writing ? SYS_pwrite64 : SYS_pread64, memory_file_.get(), piece.data, body, address);
+  if (body == piece.size)
+    return syscall(writing ? SYS_pwrite64 : SYS_pread64, memory_file_.get(), piece.data, body, address);
   const std::array local{iovec{piece.data, body}, iovec{piece.data + body, kTailBytes}};
   return syscall(writing ? SYS_pwritev : SYS_preadv, memory_file_.get(), local.data(), local.size(), address, 0);
 }

@@ -27,7 +27,8 @@ void ShareableBuffer::make_all_private() noexcept {
   for (ShareableBuffer* buffer : std::exchange(buffers_in_files, {})) {
     if (buffer == nullptr) continue;
     const Fd file = std::move(buffer->file_);
-    static_cast<void>(mmap(buffer->data(), buffer->size(), PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_FIXED, file.get(), 0));
+    static_cast<void>(
+        mmap(buffer->data(), buffer->size(), PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_FIXED, file.get(), 0));
   }
 }
 

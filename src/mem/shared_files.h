@@ -20,7 +20,7 @@ class SharedFiles : Immovable {
 
  private:
   struct Hold {
-    Fd path;  // O_PATH, since closing any other descriptor would drop the program's locks on the file.
+    Fd path;            // O_PATH, since closing any other descriptor would drop the program's locks on the file.
     ListedFile file{};  // All zeros while the entry is free.
     size_t users = 0;
     Instant since;

@@ -64,7 +64,8 @@ EngineThread::EngineThread(ControlMutex& control)
     : control_(control),
       poller_(checked(epoll_create1(EPOLL_CLOEXEC), "epoll_create1")),
       alarm_(checked(timerfd_create(CLOCK_MONOTONIC, TFD_CLOEXEC | TFD_NONBLOCK), "timerfd_create")) {
-  watch(alarm_, [this] { on_alarm(); }, Needs::kNothing);
+  watch(
+      alarm_, [this] { on_alarm(); }, Needs::kNothing);
 }
 
 void EngineThread::start(Handlers handlers) {

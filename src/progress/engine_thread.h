@@ -31,9 +31,9 @@ class EngineThread : Immovable {
  public:
   using Handler = std::function<void()>;
   struct Handlers {
-    Handler on_start;          // Runs first, on the new thread.
-    Handler on_alarm;          // Has no control lock.
-    Handler on_control_alarm;  // Follows each alarm, and each call of want_control, with the lock.
+    Handler on_start;               // Runs first, on the new thread.
+    Handler on_alarm;               // Has no control lock.
+    Handler on_control_alarm;       // Follows each alarm, and each call of want_control, with the lock.
     std::function<bool()> on_spin;  // Between events while it stays awake. False once it has nothing to wait for.
   };
 

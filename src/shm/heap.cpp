@@ -30,7 +30,8 @@ Heap::Block Heap::allocate(uint64_t bytes) {
   block.heap_ = this;
   block.lines_ = static_cast<uint32_t>(lines);
   block.data_ = memory_.at<std::byte>(block.offset_);
-  zero(static_cast<uint32_t>(block.offset_), lines, true);  // Now, since a peer may have scribbled on it while it was free.
+  zero(static_cast<uint32_t>(block.offset_), lines,
+       true);  // Now, since a peer may have scribbled on it while it was free.
   return block;
 }
 

@@ -110,9 +110,9 @@ struct ReceiveCqe {
 
 struct alignas(kCacheLine) RecvWqe {
   struct Posted {
-    uint64_t wr_id;   // Only for explanations.
+    uint64_t wr_id;    // Only for explanations.
     QpId claimed_for;  // It outlasts the writing of the CQE, in case the claimer dies before it publishes that.
-    Offset upcoming;  // An entry a few places on, for the claimer to prefetch.
+    Offset upcoming;   // An entry a few places on, for the claimer to prefetch.
     uint32_t sge_count;
   };
 
@@ -255,7 +255,8 @@ struct alignas(kCacheLine) ReaderEpoch {
   // Only the kernel follows that address, only to read, and only in the initiator's own process.
   std::atomic<pid_t> thread;
   iovec source;
-  std::atomic<uint32_t> proxied_ticket;  // Whoever clears it carries out that proxied atomic: the owner or the initiator.
+  std::atomic<uint32_t>
+      proxied_ticket;  // Whoever clears it carries out that proxied atomic: the owner or the initiator.
 };
 
 // One copy that an initiator has checked, and leaves for the target to make. The data follows it.
@@ -338,7 +339,8 @@ struct Header {
   // The heap follows.
 };
 
-static_assert(sizeof(Sealed<Mkey>) == kCacheLine && sizeof(RecvWqe) == kCacheLine && sizeof(SharedQp) == 3 * kCacheLine);
+static_assert(sizeof(Sealed<Mkey>) == kCacheLine && sizeof(RecvWqe) == kCacheLine &&
+              sizeof(SharedQp) == 3 * kCacheLine);
 static_assert(sizeof(RingEntry) == 40 && sizeof(ReceiveCqe) == 32 && sizeof(Header) < SharedMemory::kFirstChunkBytes);
 static_assert(offsetof(RecvWqe::Posted, claimed_for) == offsetof(ReceiveCqe, qp));
 static_assert(std::atomic<Claim>::is_always_lock_free && sizeof(Arming) == sizeof(uint64_t));

@@ -110,7 +110,8 @@ bool is_same_user(const Fd& socket) {
 }
 bool is_still_our_user(const Fd& socket) {
   struct stat process {};
-  return stat(fmt::format("/proc/{}", credentials_of(socket).pid).c_str(), &process) == 0 && process.st_uid == geteuid();
+  return stat(fmt::format("/proc/{}", credentials_of(socket).pid).c_str(), &process) == 0 &&
+         process.st_uid == geteuid();
 }
 pid_t pid_at(const Fd& socket) { return credentials_of(socket).pid; }
 

@@ -9,28 +9,28 @@ bool has_restartable_copy() noexcept { return __rseq_size != 0; }
 
 // The store of the tail is the sequence's last instruction, so that a program which has seen it never sees it again.
 // Label 3 describes the sequence, 1 and 2 bound it, and the kernel restarts it at 4, which a signature precedes.
-#define UROCE_RESTARTABLE_COPY(load_tail, store_tail)                                        \
-  asm volatile(                                                                              \
-      ".pushsection .data.rel.ro, \"aw\"\n .balign 32\n"                                     \
-      "3: .long 0, 0\n .quad 1f, 2f - 1f, 4f\n .popsection\n"                                \
-      "jmp 4f\n .byte 0x0f, 0xb9, 0x3d\n .long %c[signature]\n"                              \
-      "4: lea 2f(%%rip), %%rax\n mov %%rax, %[commit_address]\n"                             \
-      "mov %[to], %%rdi\n mov %[from], %%rsi\n mov %[body], %%rcx\n"                         \
-      "lea 3b(%%rip), %%rax\n mov %%rax, %%fs:8(%[area])\n"                                  \
-      "1: cmp %[control], %[word]\n jne 9f\n"                                                \
-      "cmp $256, %%rcx\n jb 5f\n rep movsb\n"                                                \
-      "5: cmp $8, %%rcx\n jb 6f\n"                                                           \
-      "mov (%%rsi), %%rax\n mov %%rax, (%%rdi)\n add $8, %%rsi\n add $8, %%rdi\n"            \
-      "sub $8, %%rcx\n jmp 5b\n"                                                             \
-      "6: jrcxz 7f\n"                                                                        \
-      "mov (%%rsi), %%al\n mov %%al, (%%rdi)\n inc %%rsi\n inc %%rdi\n dec %%rcx\n jmp 6b\n" \
-      "7: " load_tail "\n" store_tail                                                        \
-      "\n"                                                                                   \
-      "2: mov %[served], %[served_word]\n movb $1, %[done]\n"                                \
-      "9:\n"                                                                                 \
-      : [done] "+m"(done), [served_word] "=m"(ring.served), [commit_address] "=m"(ring.commit_address) \
+#define UROCE_RESTARTABLE_COPY(load_tail, store_tail)                                                          \
+  asm volatile(                                                                                                \
+      ".pushsection .data.rel.ro, \"aw\"\n .balign 32\n"                                                       \
+      "3: .long 0, 0\n .quad 1f, 2f - 1f, 4f\n .popsection\n"                                                  \
+      "jmp 4f\n .byte 0x0f, 0xb9, 0x3d\n .long %c[signature]\n"                                                \
+      "4: lea 2f(%%rip), %%rax\n mov %%rax, %[commit_address]\n"                                               \
+      "mov %[to], %%rdi\n mov %[from], %%rsi\n mov %[body], %%rcx\n"                                           \
+      "lea 3b(%%rip), %%rax\n mov %%rax, %%fs:8(%[area])\n"                                                    \
+      "1: cmp %[control], %[word]\n jne 9f\n"                                                                  \
+      "cmp $256, %%rcx\n jb 5f\n rep movsb\n"                                                                  \
+      "5: cmp $8, %%rcx\n jb 6f\n"                                                                             \
+      "mov (%%rsi), %%rax\n mov %%rax, (%%rdi)\n add $8, %%rsi\n add $8, %%rdi\n"                              \
+      "sub $8, %%rcx\n jmp 5b\n"                                                                               \
+      "6: jrcxz 7f\n"                                                                                          \
+      "mov (%%rsi), %%al\n mov %%al, (%%rdi)\n inc %%rsi\n inc %%rdi\n dec %%rcx\n jmp 6b\n"                   \
+      "7: " load_tail "\n" store_tail                                                                          \
+      "\n"                                                                                                     \
+      "2: mov %[served], %[served_word]\n movb $1, %[done]\n"                                                  \
+      "9:\n"                                                                                                   \
+      : [done] "+m"(done), [served_word] "=m"(ring.served), [commit_address] "=m"(ring.commit_address)         \
       : [to] "rm"(to), [from] "rm"(from), [body] "rm"(body), [control] "r"(control), [word] "m"(ring.control), \
-        [served] "r"(served), [area] "r"(__rseq_offset), [signature] "i"(RSEQ_SIG)           \
+        [served] "r"(served), [area] "r"(__rseq_offset), [signature] "i"(RSEQ_SIG)                             \
       : "rax", "rcx", "rsi", "rdi", "memory", "cc")
 
 bool copy_while_open(CopyRing& ring, uint64_t control, std::byte* to, const std::byte* from, size_t size,

@@ -54,7 +54,8 @@ class Sealed {
     Words words;
     for (size_t index = 0; index < words.size(); ++index) words[index] = words_[index].load(std::memory_order_acquire);
     const uint64_t due = seal_of(words);
-    if (found != due && found != ~due) return found == kChanging || seal_.load() != found ? Reading::kChanging : Reading::kGarbage;
+    if (found != due && found != ~due)
+      return found == kChanging || seal_.load() != found ? Reading::kChanging : Reading::kGarbage;
     std::memcpy(static_cast<void*>(&record), words.data(), sizeof record);
     if (found != due) return Reading::kWithdrawn;
     seal = static_cast<Seal>(found);

@@ -84,7 +84,8 @@ void Context::close() {
   if (runtime_->audit() != nullptr) objects().report_leaks(is_ours, "the device is being closed");
   objects().destroy_all(is_ours);
   contexts().remove_if(same_file);
-  if (std::ranges::all_of(contexts(), [](const Context& other) { return other.runtime_->inherited(); })) release_runtime();
+  if (std::ranges::all_of(contexts(), [](const Context& other) { return other.runtime_->inherited(); }))
+    release_runtime();
 }
 
 void check_flags(uint64_t flags, uint64_t known, const char* field) {

@@ -13,7 +13,8 @@ class Context final : public verbs_context, Immovable {
   static Context& open(Device& device, const verbs_context& operations);
   static Context& import(int cmd_fd, const verbs_context& operations);
   static Context& find(const ibv_context* pointer);
-  // Once the last context of a file is closed, all of their objects are destroyed. The runtime goes with the last of all.
+  // Once the last context of a file is closed, all of their objects are destroyed. The runtime goes with the last of
+  // all.
   void close();
 
   static void raise_port_event(const Device& device, uint8_t port, ibv_event_type type);

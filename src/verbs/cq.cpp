@@ -90,8 +90,9 @@ void Cq::handle_events() {
   queue_.look_after_events(false);
   const uint32_t failure = queue_.shared().failure;
   if (failure == 0 || has_failed_) return;
-  const Status cause = failure == engine::SharedCq::kOverflowed ? reject(rule::kCqOverflow, "all {} entries were waiting to be polled", cqe)
-                                                                : runtime_.engine().self().garbled("a CQ");
+  const Status cause = failure == engine::SharedCq::kOverflowed
+                           ? reject(rule::kCqOverflow, "all {} entries were waiting to be polled", cqe)
+                           : runtime_.engine().self().garbled("a CQ");
   explain(diag::Origin::created_at(created_at()), cause,
           "IBV_EVENT_CQ_ERR: a completion was lost, and the CQ's QPs have failed");
   fail(cause);

@@ -11,7 +11,11 @@ class CompChannel final : public Object, public ibv_comp_channel {
  public:
   using Public = ibv_comp_channel;
   static constexpr std::string_view kName = "completion channel";
-  explicit CompChannel(Context& context) : Object(context), ibv_comp_channel{&context.context, -1, 0}, runtime_(context.runtime()), events_(context.engine()) {
+  explicit CompChannel(Context& context)
+      : Object(context),
+        ibv_comp_channel{&context.context, -1, 0},
+        runtime_(context.runtime()),
+        events_(context.engine()) {
     fd = descriptor();
   }
   engine::CompletionChannel& events() { return events_; }
@@ -62,9 +66,7 @@ class Cq final : public Object, public ibv_cq_ex, public engine::EventHandler {
   }
 
   // It has what the program is spinning for.
-  bool is_about_to_be_polled() const {
-    return idling_.is_spinning() && !queue_.looks_empty();
-  }
+  bool is_about_to_be_polled() const { return idling_.is_spinning() && !queue_.looks_empty(); }
   void note_poller_gone() { idling_.note_pause(); }
 
   // What ibv_start_poll and ibv_next_poll found.

@@ -19,13 +19,16 @@ class Idling {
   }
 
   void after_poll(bool found, bool made_system_call) noexcept {
-    const uint32_t empty_polls = found ? 0 : empty_polls_.load(std::memory_order_relaxed) + (made_system_call ? kPollsPerSystemCall : 1);
+    const uint32_t empty_polls =
+        found ? 0 : empty_polls_.load(std::memory_order_relaxed) + (made_system_call ? kPollsPerSystemCall : 1);
     empty_polls_.store(empty_polls, std::memory_order_relaxed);
     if (found || empty_polls >= kSpinning) waiting_.store(!found, std::memory_order_relaxed);
   }
 
   // Whether the program has been seen polling in a tight loop since its last known pause, and is finding nothing.
-  bool is_spinning() const { return busy_polled_.load(std::memory_order_relaxed) && waiting_.load(std::memory_order_relaxed); }
+  bool is_spinning() const {
+    return busy_polled_.load(std::memory_order_relaxed) && waiting_.load(std::memory_order_relaxed);
+  }
   void note_pause() noexcept { busy_polled_.store(false, std::memory_order_relaxed); }
 
  private:

@@ -43,14 +43,16 @@ mem::Range range_of(const Mr::HostMemory& memory) { return {memory.address, memo
 
 // Reads the map rather than touching the pages, which would make them resident.
 mem::Areas checked_areas(const Context& context, mem::Range range, bool writable) {
-  mem::Areas areas = context.engine().pages().arena() != nullptr ? mem::areas_touching(range) : mem::areas_to_pin(range, writable);
+  mem::Areas areas =
+      context.engine().pages().arena() != nullptr ? mem::areas_touching(range) : mem::areas_to_pin(range, writable);
   uint64_t covered = range.begin;
   for (const mem::Area& area : areas) {
     if (area.range.begin > covered || (area.protection & PROT_READ) == 0) break;
     if (writable && (area.protection & PROT_WRITE) == 0)
       refuse(rule::kRegionUnmapped, "the memory at {:#x} is read-only", covered);
     covered = area.range.end;
-    if (const uint64_t end = std::min(covered, range.end); area.file.inode != 0 && !mem::fault_in({end - 1, end}, false))
+    if (const uint64_t end = std::min(covered, range.end);
+        area.file.inode != 0 && !mem::fault_in({end - 1, end}, false))
       refuse(rule::kRegionUnmapped, "the memory at {:#x} lies past the end of its file, or is a device's", end - 1);
   }
   if (covered < range.end) refuse(rule::kRegionUnmapped, "no readable memory is mapped at {:#x}", covered);

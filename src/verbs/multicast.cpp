@@ -28,7 +28,8 @@ void MulticastGroups::attach(const Context& context, QpId qp, const proto::Gid& 
 
   if (free_members_.empty()) free_members_.push_back(members_++);
   shm::MulticastMember& member = engine_.multicast_member(free_members_.back());
-  if (device_of(qp) == engine::kNetdevPort.device) wire_.join(gid, context.device().ip_addresses(engine::kNetdevPort.port));
+  if (device_of(qp) == engine::kNetdevPort.device)
+    wire_.join(gid, context.device().ip_addresses(engine::kNetdevPort.port));
   device.attachments.insert({{qp, gid.bytes}, {context.file(), free_members_.back()}});
   ++device.sizes[gid.bytes];
   free_members_.pop_back();
@@ -51,7 +52,8 @@ void MulticastGroups::remove(Attachments::iterator attachment) {
 void MulticastGroups::detach(QpId qp, const proto::Gid& gid) {
   Attachments& attachments = devices_.at(device_of(qp)).attachments;
   const auto found = attachments.find({qp, gid.bytes});
-  if (found == attachments.end()) refuse(rule::kMulticastGroup, "QP {:#x} is not attached to {}", qpn_of(qp).raw(), gid.text());
+  if (found == attachments.end())
+    refuse(rule::kMulticastGroup, "QP {:#x} is not attached to {}", qpn_of(qp).raw(), gid.text());
   remove(found);
   engine_.synchronize(engine::Scope::of_qp(qp), "ibv_detach_mcast");
 }

@@ -38,9 +38,11 @@ constinit thread_local ForkState forking{};
 // The lock spares the child a half-made change. Its holder may be waiting for a lock that another of the program's
 // fork handlers has taken, so we do not wait for long.
 void before_fork() {
-  forking = {configuration != nullptr && !control.is_mine() && control.try_lock_for(std::chrono::milliseconds{200}), {-1, -1}};
+  forking = {configuration != nullptr && !control.is_mine() && control.try_lock_for(std::chrono::milliseconds{200}),
+             {-1, -1}};
   const RuntimeUse use;
-  if (Runtime* running = current; running != nullptr && running->engine().pages().any_shared() && pipe2(forking.pipe.data(), O_CLOEXEC) != 0)
+  if (Runtime* running = current;
+      running != nullptr && running->engine().pages().any_shared() && pipe2(forking.pipe.data(), O_CLOEXEC) != 0)
     forking.pipe = {-1, -1};
 }
 
@@ -92,13 +94,15 @@ void on_main_thread_exit(void* /*mark*/) {
 // Before the program registers its own fork handlers, so that those can call verbs.
 [[gnu::constructor]] void join_process() {
   pthread_atfork(before_fork, after_fork_in_parent, after_fork_in_child);
-  if (pthread_key_create(&main_thread_key, on_main_thread_exit) == 0) pthread_setspecific(main_thread_key, &main_thread_key);
+  if (pthread_key_create(&main_thread_key, on_main_thread_exit) == 0)
+    pthread_setspecific(main_thread_key, &main_thread_key);
 }
 
 // At exit this very thread may be holding the lock, in a signal handler.
 template <class Work>
 void if_lock_comes(Work work) {
-  if (current_inventory == nullptr || control.is_mine() || !control.try_lock_for(std::chrono::milliseconds{100})) return;
+  if (current_inventory == nullptr || control.is_mine() || !control.try_lock_for(std::chrono::milliseconds{100}))
+    return;
   const std::lock_guard lock{control, std::adopt_lock};
   work(*current_inventory);
 }
@@ -109,7 +113,8 @@ void linger(Runtime& running) {
 }
 
 void before_exit() {
-  if (fault::hooks_enabled()) if_lock_comes([](Inventory& made) { made.objects.for_each<Qp>([](Qp& qp) { qp.catch_up(); }); });
+  if (fault::hooks_enabled())
+    if_lock_comes([](Inventory& made) { made.objects.for_each<Qp>([](Qp& qp) { qp.catch_up(); }); });
   const RuntimeUse use;
   if (Runtime* running = current) linger(*running);
 }

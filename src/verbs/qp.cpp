@@ -141,7 +141,8 @@ void Qp::modify(const ibv_qp_attr& attr, int mask) {
     transport.run();
   }
   qp_base.state = change.to();
-  if (change.to() == IBV_QPS_ERR || change.to() == IBV_QPS_RESET) owner().engine().synchronize(engine::Scope::of_qp(qp_.id), "ibv_modify_qp");
+  if (change.to() == IBV_QPS_ERR || change.to() == IBV_QPS_RESET)
+    owner().engine().synchronize(engine::Scope::of_qp(qp_.id), "ibv_modify_qp");
   if (change.to() == IBV_QPS_ERR) handle_events();
   if (change.to() == IBV_QPS_RESET) discard_work();
   if (change.to() != IBV_QPS_RTR) return;
@@ -208,7 +209,9 @@ void Qp::flush() {
 }
 
 void Qp::follow_addresses() {
-  if (qp_.type != IBV_QPT_UD || !engine::can_receive(qp_.state) || (qp_.shared.on_wire == 0 && qp_.shared.wire_requested == 0)) return;
+  if (qp_.type != IBV_QPT_UD || !engine::can_receive(qp_.state) ||
+      (qp_.shared.on_wire == 0 && qp_.shared.wire_requested == 0))
+    return;
   try {
     runtime_.wire().listen_for_datagrams(owner().device().ip_addresses(qp_.attr.port_num));
   } catch (const Refusal& refusal) {
@@ -232,8 +235,7 @@ void Qp::look_after_sends() {
     return complain_of_jam_at_.reset();
   if (!complain_of_jam_at_) complain_of_jam_at_ = now + 2 * engine::kLongWait;
   if (*complain_of_jam_at_ == kNever) return;
-  if (now < *complain_of_jam_at_)
-    return owner().engine().handle_events_by(*complain_of_jam_at_, qp_.id);
+  if (now < *complain_of_jam_at_) return owner().engine().handle_events_by(*complain_of_jam_at_, qp_.id);
   complain_of_jam_at_ = kNever;
   warn(diag::Origin::posted_from(sender_.queue().past_end(UINT32_MAX).posted_from),
        reject(rule::kSendQueueJammed, "all {} of its slots hold unsignalled requests", sender_.queue().depth()),
@@ -246,7 +248,8 @@ void Qp::look_after_receives() {
   engine::Engine& engine = owner().engine();
   const auto is_stopped = [&](ProcessId claimer) {
     const engine::Process* process = engine.peers().find(claimer);
-    return process == nullptr || !process->shares_thread_ids() || state_of_thread(process->identity().thread) >= ThreadState::kStopped;
+    return process == nullptr || !process->shares_thread_ids() ||
+           state_of_thread(process->identity().thread) >= ThreadState::kStopped;
   };
   bool holds_back = false;
   recv_cq_->queue().serve_rings();

@@ -26,7 +26,8 @@ class QpHandle : public Object, public ExtendedQp {
   void raise(uint32_t events) {
     // Peers write them, and the program would take any other kind's element for something else.
     constexpr uint32_t kOfQps = 1 << IBV_EVENT_QP_FATAL | 1 << IBV_EVENT_QP_REQ_ERR | 1 << IBV_EVENT_QP_ACCESS_ERR |
-                                1 << IBV_EVENT_COMM_EST | 1 << IBV_EVENT_SQ_DRAINED | 1 << IBV_EVENT_QP_LAST_WQE_REACHED;
+                                1 << IBV_EVENT_COMM_EST | 1 << IBV_EVENT_SQ_DRAINED |
+                                1 << IBV_EVENT_QP_LAST_WQE_REACHED;
     for (events &= kOfQps; events != 0; events &= events - 1) {
       owner().events().push({{.qp = &qp_base}, static_cast<ibv_event_type>(std::countr_zero(events))}, debt_);
     }

@@ -105,7 +105,9 @@ void Runtime::recover_from_death() {
   engine_.rings().finish_for_the_dead(has_died);
   objects().for_each<Cq>([](Cq& cq) { cq.recover(); });
   for (const auto& [receive, cq] : claimed) {
-    const auto reap = [&, &taken = *receive](const auto& report) { taken.queue->reap(taken, has_died, can_flush, report); };
+    const auto reap = [&, &taken = *receive](const auto& report) {
+      taken.queue->reap(taken, has_died, can_flush, report);
+    };
     cq != nullptr ? cq->queue().with_receives(reap) : reap([](engine::Receive&) {});
   }
   engine_.header().pending_events.raise_all();

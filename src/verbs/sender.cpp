@@ -81,8 +81,7 @@ void Sender::forget_requests() {
 [[gnu::flatten]] Status Sender::post(ibv_send_wr*& wr, Via via, const void* posted_from) noexcept {
   const ScopedLock lock{*lock_};
   posted_from_ = posted_from;
-  if (const ibv_qp_state state = qp_.state; (refused_states_ >> state & 1) != 0)
-      [[unlikely]]
+  if (const ibv_qp_state state = qp_.state; (refused_states_ >> state & 1) != 0) [[unlikely]]
     return refuse_state(state);
   Status status;
   uint32_t accepted = 0;

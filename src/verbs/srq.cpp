@@ -21,9 +21,8 @@ Srq::Srq(Context& context, ibv_srq_init_attr_ex& attr)
       quota_(context.device().usage().srqs, context.profile().max_srq, "max_srq"),
       pd_(&context.objects().find<Pd>(checked_pd(attr), context)),
       id_(context.engine().srqs(), this),
-      queue_(context.engine().self(), context.engine().heap(),
-             engine::ReceiveQueue::Order::kAsFinished, srq_depth(context.profile(), attr.attr.max_wr),
-             srq_sges(context.profile(), attr.attr.max_sge)) {
+      queue_(context.engine().self(), context.engine().heap(), engine::ReceiveQueue::Order::kAsFinished,
+             srq_depth(context.profile(), attr.attr.max_wr), srq_sges(context.profile(), attr.attr.max_sge)) {
   const auto given = [&](uint32_t field) { return (attr.comp_mask & field) != 0; };
   const ibv_srq_type type = given(IBV_SRQ_INIT_ATTR_TYPE) ? attr.srq_type : IBV_SRQT_BASIC;
   if (type == IBV_SRQT_XRC) {
@@ -66,7 +65,8 @@ void Srq::modify(const ibv_srq_attr& attr, int mask) {
 }
 
 void Srq::handle_events() {
-  if (queue_.list().limit_reached.exchange(0) != 0) owner().events().push({{.srq = this}, IBV_EVENT_SRQ_LIMIT_REACHED}, debt_);
+  if (queue_.list().limit_reached.exchange(0) != 0)
+    owner().events().push({{.srq = this}, IBV_EVENT_SRQ_LIMIT_REACHED}, debt_);
 }
 
 void Srq::retire() {

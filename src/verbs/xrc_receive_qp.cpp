@@ -29,7 +29,8 @@ class Home final : public engine::EventHandler {
     if (const uint32_t events = qp_.shared.events.exchange(0); events != 0) {
       engine::explain_failure(engine.self(), qp_, symptom_of(events));
       runtime_.objects().for_each<XrcReceiveQp>([&](XrcReceiveQp& handle) {
-        if (uroce::qp_id(handle.owner().device().index(), QueueNumber{handle.qp_base.qp_num}) == qp_.id) handle.raise(events);
+        if (uroce::qp_id(handle.owner().device().index(), QueueNumber{handle.qp_base.qp_num}) == qp_.id)
+          handle.raise(events);
       });
     }
     if (qp_.shared.handles == 0 && !before_end_) {
@@ -38,7 +39,8 @@ class Home final : public engine::EventHandler {
     }
     follow_changes();
     if (!before_end_) return;
-    if (!before_end_->has_ended("the end of an XRC receive QP")) return engine.handle_events_by(Clock::now() + engine::kStandInDelay, qp_.id);
+    if (!before_end_->has_ended("the end of an XRC receive QP"))
+      return engine.handle_events_by(Clock::now() + engine::kStandInDelay, qp_.id);
     delete this;
   }
 
@@ -46,7 +48,8 @@ class Home final : public engine::EventHandler {
   void follow_changes() {
     const bool receives = engine::can_receive(qp_.state);
     if (!receives) on_wire_.reset();
-    if (engine::QpAttributes attributes{}; attributes_.as<SharedAttributes>()->read(attributes) == shm::Reading::kSound) {
+    if (engine::QpAttributes attributes{};
+        attributes_.as<SharedAttributes>()->read(attributes) == shm::Reading::kSound) {
       const ScopedLock lock{runtime_.engine().lock_of(engine::kWireShard)};
       static_cast<engine::QpAttributes&>(qp_) = attributes;
     }

@@ -121,7 +121,9 @@ void run(Input input) {
     case 2:
       await_hang_up(say(Program::socket_named("qp1-v1/"), sound_mad(), input));
       return program.turn_requests_down();
-    case 4: return await_hang_up(say(Program::socket_named(""), message_of(shm::Note{shm::Note::Kind::kWantRing}), input, true));
+    case 4:
+      return await_hang_up(
+          say(Program::socket_named(""), message_of(shm::Note{shm::Note::Kind::kWantRing}), input, true));
     case 3: return tell_holder(link::kHolderName, message_of(link::LeaseRequest{kLoopback, 0, 1}), input);
     default: return tell_holder("qp1-v1/0", sound_mad(), input);
   }

@@ -21,7 +21,9 @@ std::vector<uint8_t*> shared_lines_in_use() {
   for (std::string entry; std::getline(maps, entry);) {
     void* first = nullptr;
     void* last = nullptr;
-    if (entry.find("/memfd:uroce-queues") == std::string::npos || std::sscanf(entry.c_str(), "%p-%p", &first, &last) != 2) continue;
+    if (entry.find("/memfd:uroce-queues") == std::string::npos ||
+        std::sscanf(entry.c_str(), "%p-%p", &first, &last) != 2)
+      continue;
     for (auto* line = static_cast<uint8_t*>(first); line != last; line += kLine) {
       if (std::any_of(line, line + kLine, [](uint8_t byte) { return byte != 0; })) lines.push_back(line);
     }
@@ -46,7 +48,9 @@ void scribble(std::mt19937_64& random, const std::vector<uint8_t*>& lines) {
 class Traffic {
  public:
   Traffic(const Side& side, uint64_t seed)
-      : side_(side), random_(seed), memory_(allocate(seed % 3 == 0 ? Memory::kMemfd : Memory::kPrivate, 3 * kTrafficBytes)) {
+      : side_(side),
+        random_(seed),
+        memory_(allocate(seed % 3 == 0 ? Memory::kMemfd : Memory::kPrivate, 3 * kTrafficBytes)) {
     std::ranges::fill(memory_, kGuardByte);
     region_ = side.registered(memory_.subspan(kTrafficBytes, kTrafficBytes));
     srq_ = seed % 4 < 2 ? side.new_srq(64) : nullptr;
@@ -58,14 +62,16 @@ class Traffic {
   }
 
   void flow(int steps) {
-    constexpr std::array kOpcodes{IBV_WR_SEND, IBV_WR_SEND, IBV_WR_RDMA_WRITE, IBV_WR_RDMA_WRITE_WITH_IMM, IBV_WR_RDMA_READ};
+    constexpr std::array kOpcodes{IBV_WR_SEND, IBV_WR_SEND, IBV_WR_RDMA_WRITE, IBV_WR_RDMA_WRITE_WITH_IMM,
+                                  IBV_WR_RDMA_READ};
     for (int step = 0; step < steps; ++step) {
       const std::vector room{region_.sge(0, 16), region_.sge(16, kTrafficBytes - 16)};
       srq_ != nullptr ? try_receive(srq_, {region_.sge(0, kTrafficBytes)}) : try_receive(connected_, room);
       try_receive(datagrams_, room);
       const size_t length = 1 + random_() % (random_() % 4 == 0 ? kTrafficBytes : 100);
       Request{kOpcodes.at(random_() % kOpcodes.size()), {region_.sge(0, length)}, remote_}.try_post(connected_);
-      if (step % 8 == 0) Request{IBV_WR_ATOMIC_FETCH_AND_ADD, {region_.sge(0, 8)}, remote_}.operands(1).try_post(connected_);
+      if (step % 8 == 0)
+        Request{IBV_WR_ATOMIC_FETCH_AND_ADD, {region_.sge(0, 8)}, remote_}.operands(1).try_post(connected_);
       Request{IBV_WR_SEND, {region_.sge(0, length % 200)}}.to(ah_, peer_.qpn).try_post(datagrams_);
       if (step % 16 == 0) ibv_req_notify_cq(cq_, 0), sched_yield();
       std::array<ibv_wc, 8> completions{};

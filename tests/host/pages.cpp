@@ -160,66 +160,66 @@ TEST(Pages, LoseNoWriteOfAPeerToAnOverlappingRegion) {
   constexpr size_t kWords = 20'000;
   constexpr size_t kBytes = kWords * 8;
   with_memory("share", {[&](Side& side) {
-                         const Link link = link_up(side, {}, 1, kBytes);
-                         const auto target = link.hear<Remote>();
-                         for (size_t offset = 0; offset < kBytes; offset += 8) {
-                           Request{IBV_WR_RDMA_WRITE, {link.local.sge(offset, 8)}, target + offset}.post(link.qp);
-                           link.expect_completion();
-                         }
-                         link.meet();
-                       },
-                       [&](Side& side) {
-                         const Link link = link_up(side, {}, 2, 8);
-                         const Buffer target = link.registered(map_pages(kBytes), kAllRights | IBV_ACCESS_ON_DEMAND);
-                         link.tell(target.remote());
-                         int moves = 0;
-                         ASSERT_TRUE(eventually([&] { return target.word(0) != 0; }));
-                         for (int i = 0; i < 20; ++i) {
-                           const Buffer overlapping = link.registered(target.bytes);
-                           moves += is_moved(target.bytes.data()) ? 1 : 0;
-                           MUST(ibv_dereg_mr(overlapping.mr));
-                         }
-                         EXPECT_GT(moves, 0);
-                         link.meet();
-                         EXPECT_TRUE(holds(target.bytes, pattern(1, kBytes)));
-                       }});
+                          const Link link = link_up(side, {}, 1, kBytes);
+                          const auto target = link.hear<Remote>();
+                          for (size_t offset = 0; offset < kBytes; offset += 8) {
+                            Request{IBV_WR_RDMA_WRITE, {link.local.sge(offset, 8)}, target + offset}.post(link.qp);
+                            link.expect_completion();
+                          }
+                          link.meet();
+                        },
+                        [&](Side& side) {
+                          const Link link = link_up(side, {}, 2, 8);
+                          const Buffer target = link.registered(map_pages(kBytes), kAllRights | IBV_ACCESS_ON_DEMAND);
+                          link.tell(target.remote());
+                          int moves = 0;
+                          ASSERT_TRUE(eventually([&] { return target.word(0) != 0; }));
+                          for (int i = 0; i < 20; ++i) {
+                            const Buffer overlapping = link.registered(target.bytes);
+                            moves += is_moved(target.bytes.data()) ? 1 : 0;
+                            MUST(ibv_dereg_mr(overlapping.mr));
+                          }
+                          EXPECT_GT(moves, 0);
+                          link.meet();
+                          EXPECT_TRUE(holds(target.bytes, pattern(1, kBytes)));
+                        }});
 }
 
 TEST(Pages, AreCopiedForTheChildOfAFork) {
   constexpr size_t kLarge = 8 << 20;
   with_memory("share", {[&](Side& side) {
-                         const Link link = link_up(side, {}, 1);
-                         const Buffer buffer = moved_buffer(side, kLarge);
-                         const pid_t child = fork();
-                         if (child == 0) {
-                           EXPECT_TRUE(holds(buffer.bytes, pattern(1, kLarge)));
-                           buffer.put(0, Bytes(kLarge, 0xcc));
-                           EXPECT_EQ(Request{IBV_WR_SEND}.try_post(link.qp), EINVAL);
-                           EXPECT_EQ(ibv_dereg_mr(buffer.mr), ENOENT);
-                           const Side afresh{static_cast<const Lines&>(side)};
-                           ibv_qp* qp = afresh.new_qp();
-                           afresh.connect(qp, afresh.address_of(qp));
-                           Request{IBV_WR_RDMA_WRITE}.post(qp);
-                           afresh.expect_completion();
-                           _exit(testing::Test::HasFailure() ? 1 : 0);
-                         }
-                         buffer.bytes.back() ^= 0xff;  // The child must not see this, although it comes at once.
-                         int status = -1;
-                         waitpid(child, &status, 0);
-                         EXPECT_EQ(status, 0);
-                         EXPECT_EQ(std::system("true"), 0);
-                         buffer.bytes.back() ^= 0xff;
-                         EXPECT_TRUE(holds(buffer.bytes, pattern(1, kLarge)));
-                         link.swap(buffer.remote());
-                         link.meet();
-                         EXPECT_EQ(buffer.copy(0, 64), pattern(2, 64));
-                       },
-                       [](Side& side) {
-                         const Link link = link_up(side, {}, 2);
-                         Request{IBV_WR_RDMA_WRITE, {link.local.sge(0, 64)}, link.swap(Remote{})}.post(link.qp);
-                         link.expect_completion();
-                         link.meet();
-                       }});
+                          const Link link = link_up(side, {}, 1);
+                          const Buffer buffer = moved_buffer(side, kLarge);
+                          const pid_t child = fork();
+                          if (child == 0) {
+                            EXPECT_TRUE(holds(buffer.bytes, pattern(1, kLarge)));
+                            buffer.put(0, Bytes(kLarge, 0xcc));
+                            EXPECT_EQ(Request{IBV_WR_SEND}.try_post(link.qp), EINVAL);
+                            EXPECT_EQ(ibv_dereg_mr(buffer.mr), ENOENT);
+                            const Side afresh{static_cast<const Lines&>(side)};
+                            ibv_qp* qp = afresh.new_qp();
+                            afresh.connect(qp, afresh.address_of(qp));
+                            Request{IBV_WR_RDMA_WRITE}.post(qp);
+                            afresh.expect_completion();
+                            _exit(testing::Test::HasFailure() ? 1 : 0);
+                          }
+                          buffer.bytes.back() ^= 0xff;  // The child must not see this, although it comes at once.
+                          int status = -1;
+                          waitpid(child, &status, 0);
+                          EXPECT_EQ(status, 0);
+                          EXPECT_EQ(std::system("true"), 0);
+                          buffer.bytes.back() ^= 0xff;
+                          EXPECT_TRUE(holds(buffer.bytes, pattern(1, kLarge)));
+                          link.swap(buffer.remote());
+                          link.meet();
+                          EXPECT_EQ(buffer.copy(0, 64), pattern(2, 64));
+                        },
+                        [](Side& side) {
+                          const Link link = link_up(side, {}, 2);
+                          Request{IBV_WR_RDMA_WRITE, {link.local.sge(0, 64)}, link.swap(Remote{})}.post(link.qp);
+                          link.expect_completion();
+                          link.meet();
+                        }});
 }
 
 TEST(Pages, ObeyMadvise) {
@@ -270,30 +270,30 @@ TEST(Pages, SurviveBeingCarriedOffByMremap) {
 // As with pinned pages, the old key goes on reaching the old pages.
 TEST(Pages, MappedOverARegionAreNeverTouched) {
   with_memory("share", {[](Side& side) {
-                         const Link link = link_up(side, {}, 1);
-                         const Buffer old = moved_buffer(side);
-                         map_over(old.bytes);
-                         old.put(0, pattern(5, kSize));
-                         const Buffer fresh = side.registered(old.bytes);
-                         EXPECT_TRUE(is_moved(fresh.bytes.data()));
-                         link.swap(std::array{old.remote(), fresh.remote() + kPage});
-                         link.meet();
-                         MUST(ibv_dereg_mr(old.mr));
-                         map_over(fresh.bytes.last(kPage));
-                         fresh.bytes.back() = 9;
-                         MUST(ibv_dereg_mr(fresh.mr));
-                         EXPECT_EQ(fresh.copy(0, 64), pattern(5, 64));
-                         EXPECT_EQ(fresh.copy(kPage, 64), pattern(2, 64));
-                         EXPECT_EQ(fresh.bytes.back(), 9);
-                       },
-                       [](Side& side) {
-                         const Link link = link_up(side, {}, 2);
-                         for (const Remote target : link.swap(std::array<Remote, 2>{})) {
-                           Request{IBV_WR_RDMA_WRITE, {link.local.sge(0, 64)}, target}.post(link.qp);
-                           link.expect_completion();
-                         }
-                         link.meet();
-                       }});
+                          const Link link = link_up(side, {}, 1);
+                          const Buffer old = moved_buffer(side);
+                          map_over(old.bytes);
+                          old.put(0, pattern(5, kSize));
+                          const Buffer fresh = side.registered(old.bytes);
+                          EXPECT_TRUE(is_moved(fresh.bytes.data()));
+                          link.swap(std::array{old.remote(), fresh.remote() + kPage});
+                          link.meet();
+                          MUST(ibv_dereg_mr(old.mr));
+                          map_over(fresh.bytes.last(kPage));
+                          fresh.bytes.back() = 9;
+                          MUST(ibv_dereg_mr(fresh.mr));
+                          EXPECT_EQ(fresh.copy(0, 64), pattern(5, 64));
+                          EXPECT_EQ(fresh.copy(kPage, 64), pattern(2, 64));
+                          EXPECT_EQ(fresh.bytes.back(), 9);
+                        },
+                        [](Side& side) {
+                          const Link link = link_up(side, {}, 2);
+                          for (const Remote target : link.swap(std::array<Remote, 2>{})) {
+                            Request{IBV_WR_RDMA_WRITE, {link.local.sge(0, 64)}, target}.post(link.qp);
+                            link.expect_completion();
+                          }
+                          link.meet();
+                        }});
 }
 
 TEST(Pages, ThatWereNeverTouchedStayHoles) {

@@ -142,7 +142,8 @@ TEST(Rings, AWriteThatWasServedCompletesThoughItsTargetHasClosedTheDevice) {
                      const Link link = link_up(side, {}, 2);
                      ibv_wc wc{};
                      EXPECT_TRUE(eventually([&] {
-                       for (int polls = 0; polls < 100'000 && link.local.word(0) != kWrites; ++polls) ibv_poll_cq(link.cq, 1, &wc);
+                       for (int polls = 0; polls < 100'000 && link.local.word(0) != kWrites; ++polls)
+                         ibv_poll_cq(link.cq, 1, &wc);
                        return link.local.word(0) == kWrites;
                      }));
                      MUST(ibv_close_device(side.context));
@@ -181,8 +182,8 @@ TEST(Rings, MoreShortMessagesThanOneHoldsAllArrive) {
 
 constexpr size_t kFlagAt = 15 * kPage;
 
-// The receiver spins on its CQ, which invites the use of the ring, and stops just before a page is sent. Each round's page
-// holds pattern(round). `follow` may send more, and `look` may poll.
+// The receiver spins on its CQ, which invites the use of the ring, and stops just before a page is sent. Each round's
+// page holds pattern(round). `follow` may send more, and `look` may poll.
 void after_spinning(const std::function<void(Link&, uint64_t)>& follow,
                     const std::function<void(Link&, uint64_t)>& look) {
   constexpr uint64_t kRounds = 6;

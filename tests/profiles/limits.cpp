@@ -198,7 +198,8 @@ TEST_P(EachNic, CountsOfObjects) {
 TEST_P(EachNic, MulticastGroups) {
   under(GetParam().name, [](Side& side) {
     const auto group = [](int number) {
-      return ibv_gid{{0xff, 0x0e, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, uint8_t(number >> 16), uint8_t(number >> 8), uint8_t(number)}};
+      return ibv_gid{
+          {0xff, 0x0e, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, uint8_t(number >> 16), uint8_t(number >> 8), uint8_t(number)}};
     };
     const auto attach = [&](ibv_qp* qp, ibv_gid gid) { return ibv_attach_mcast(qp, &gid, 0); };
     if (side.limits.max_mcast_grp == 0) {

@@ -10,7 +10,8 @@ namespace {
 
 constexpr size_t kMessageBytes = 8;
 
-// Its second SEND is trapped at the call that copies, by when it has taken a receive. It dies while the receiver waits for it.
+// Its second SEND is trapped at the call that copies, by when it has taken a receive. It dies while the receiver waits
+// for it.
 void die_holding_a_receive(const Lines& lines) {
   static const Lines* const kToReceiver = &lines;
   const Side side{lines};

@@ -92,8 +92,12 @@ struct End {
         sends(engine.self(), qp, cq, {kDepth, 0, 1, 0, 0}, counters),
         requester(engine, qp, sends, network),
         responder(engine, qp, network) {
-    engine.keys().grant({.key = key, .pd = kPd, .access = kRights | engine::kAccessLocalRead, .length = granted,
-                         .address = address_of(memory.data()), .kind = engine::KeyKind::kRegion});
+    engine.keys().grant({.key = key,
+                         .pd = kPd,
+                         .access = kRights | engine::kAccessLocalRead,
+                         .length = granted,
+                         .address = address_of(memory.data()),
+                         .kind = engine::KeyKind::kRegion});
     requester.start_at(qp.shared.expected_psn);
   }
 

@@ -47,7 +47,8 @@ TEST(Heap, AnOffsetThatLeadsOutsideIsRefused) {
   const auto last = static_cast<Offset>(SharedMemory::end_of(0) - 1);
   EXPECT_NE(memory.at<char>(last, kCacheLine), nullptr);
   EXPECT_EQ(memory.at<char>(last, kCacheLine + 1), nullptr);
-  for (const Offset offset : {Offset::kNone, last + 1, static_cast<Offset>(UINT32_MAX)}) EXPECT_EQ(memory.at<char>(offset), nullptr);
+  for (const Offset offset : {Offset::kNone, last + 1, static_cast<Offset>(UINT32_MAX)})
+    EXPECT_EQ(memory.at<char>(offset), nullptr);
 }
 
 }  // namespace

@@ -130,7 +130,8 @@ TEST(Simulation, ACongestionNoticeHalvesWhatIsInFlight) {
   world.a.requester.on_congestion();
   world.a.requester.on_congestion();  // The same congestion.
   while (world.network.now < Instant{} + 100us) world.step();
-  EXPECT_NEAR(world.a.requester.next_psn().ahead_of(world.b.qp.shared.expected_psn), CongestionWindow::kMostPackets / 2.0, 16);
+  EXPECT_NEAR(world.a.requester.next_psn().ahead_of(world.b.qp.shared.expected_psn),
+              CongestionWindow::kMostPackets / 2.0, 16);
 }
 
 }  // namespace

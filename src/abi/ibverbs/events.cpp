@@ -25,7 +25,8 @@ void acknowledge(uint32_t& completed, unsigned count) { std::atomic_ref{complete
 
 UROCE_EXPORT int ibv_get_cq_event(ibv_comp_channel* channel, ibv_cq** cq, void** cq_context) {
   auto& events = *static_cast<verbs::CompChannel*>(channel);
-  if (events.inherited() ? abi::failed(__func__, abi::inherited()) != 0 : next_event(__func__, events, *cq) != 0) return -1;
+  if (events.inherited() ? abi::failed(__func__, abi::inherited()) != 0 : next_event(__func__, events, *cq) != 0)
+    return -1;
   *cq_context = (*cq)->cq_context;
   return 0;
 }

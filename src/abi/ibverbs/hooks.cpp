@@ -22,7 +22,8 @@ UROCE_EXPORT void uroce_before_discard(void* address, size_t size) noexcept {
 
 UROCE_EXPORT void uroce_before_exit() noexcept { verbs::before_abrupt_exit(); }
 
-UROCE_EXPORT bool uroce_exchange_fault_action(int signal, const struct sigaction* action, struct sigaction* old) noexcept {
+UROCE_EXPORT bool uroce_exchange_fault_action(int signal, const struct sigaction* action,
+                                              struct sigaction* old) noexcept {
   return mem::exchange_fault_action(signal, action, old);
 }
 

@@ -26,7 +26,8 @@ sighandler_t exchange_handler(int number, sighandler_t handler, unsigned flags, 
   struct sigaction old {};
   action.sa_handler = handler;
   action.sa_flags = static_cast<int>(flags);
-  return handler != SIG_ERR && uroce_exchange_fault_action(number, &action, &old) ? old.sa_handler : otherwise(number, handler);
+  return handler != SIG_ERR && uroce_exchange_fault_action(number, &action, &old) ? old.sa_handler
+                                                                                  : otherwise(number, handler);
 }
 
 }  // namespace

@@ -97,7 +97,8 @@ void Audit::owe(const ibv_cq* cq, int64_t completions) {
 // Empty if no region with that key covers it.
 std::optional<mem::Range> Audit::range_of(PdId pd, const ibv_sge& sge, bool only_if_pinned) const {
   engine::KeyView key{};
-  if (!key.read(self_, sge.lkey) || key.kind != engine::KeyKind::kRegion || (only_if_pinned && !is_pinned_region(key)) ||
+  if (!key.read(self_, sge.lkey) || key.kind != engine::KeyKind::kRegion ||
+      (only_if_pinned && !is_pinned_region(key)) ||
       !engine::allows(key, {sge.lkey, engine::kAccessLocalRead, pd, QpId::kNone, sge.addr, sge.length}))
     return std::nullopt;
   return mem::Range{engine::address_at(key, sge.addr), engine::address_at(key, sge.addr) + sge.length};
@@ -106,7 +107,8 @@ std::optional<mem::Range> Audit::range_of(PdId pd, const ibv_sge& sge, bool only
 // Empty unless we may read them.
 std::span<std::byte> Audit::bytes_of(PdId pd, const ibv_sge& sge) const {
   const auto range = range_of(pd, sge, false);
-  return range && mem::fault_in(*range, false) ? std::span{pointer_to(range->begin), range->size()} : std::span<std::byte>{};
+  return range && mem::fault_in(*range, false) ? std::span{pointer_to(range->begin), range->size()}
+                                               : std::span<std::byte>{};
 }
 
 // Memory that is only protected is still the device's to use. A bad key fails the request in the usual way.
@@ -221,7 +223,8 @@ void Audit::finish_receive(Queue& queue, const Queue& qp, const ibv_wc& wc) {
       const size_t undefined = (wc.wc_flags & IBV_WC_GRH) == 0 ? proto::kNetworkHeaderBytes : (ipv4 ? 20 : 0);
       std::array<std::byte, proto::kNetworkHeaderBytes> junk{};
       junk.fill(std::byte{kJunk});
-      if (undefined != 0 && !bytes.empty()) mem::copy_pinned(bytes.data(), junk.data(), std::min(undefined, bytes.size()));
+      if (undefined != 0 && !bytes.empty())
+        mem::copy_pinned(bytes.data(), junk.data(), std::min(undefined, bytes.size()));
     }
   }
   queue.receives.erase(found);
@@ -243,9 +246,7 @@ void Audit::on_completion(uint8_t device, ibv_wc& wc) {
 }
 
 bool Audit::can_receive(const void* key, const Queue& queue) const {
-  const auto is_live = [&](const Queue& qp) {
-    return engine::can_receive(qp.qp->state);
-  };
+  const auto is_live = [&](const Queue& qp) { return engine::can_receive(qp.qp->state); };
   if (queue.qp != nullptr) return is_live(queue);
   return std::ranges::any_of(qps_,
                              [&](const auto& qp) { return qp.second->receives_at == key && is_live(*qp.second); });

@@ -42,8 +42,8 @@ bool transfer(long call, int file, Range range, uint64_t offset) {
 
 Arena::Arena()
     : file_(make_sparse_file("uroce-pages", kLayers * kLayerBytes)),
-      reopened_(
-          checked(open(("/proc/thread-self/fd/" + std::to_string(file_.get())).c_str(), O_RDWR | O_CLOEXEC), "/proc/self/fd")),
+      reopened_(checked(open(("/proc/thread-self/fd/" + std::to_string(file_.get())).c_str(), O_RDWR | O_CLOEXEC),
+                        "/proc/self/fd")),
       page_table_(checked(open("/proc/thread-self/pagemap", O_RDONLY | O_CLOEXEC), "/proc/self/pagemap")) {
   struct stat status {};
   checked(fstat(file_.get(), &status), "fstat");

@@ -10,7 +10,8 @@ namespace uroce::local {
 
 [[gnu::cold]] inline Status no_process(QueueNumber qpn, engine::Contact contact, bool reached_before = false) {
   if (contact.error != 0)
-    return reject(rule::kHostResource, "the process that has QP {:#x} cannot be reached: {}", qpn.raw(), strerrordesc_np(contact.error));
+    return reject(rule::kHostResource, "the process that has QP {:#x} cannot be reached: {}", qpn.raw(),
+                  strerrordesc_np(contact.error));
   return reject(rule::kPeerAbsent, "no running process has QP {:#x}; {}", qpn.raw(),
                 reached_before ? "it answered earlier, so its process has exited"
                                : "its process has exited, or the number is wrong");

@@ -11,7 +11,9 @@ using engine::SendWqe;
 using engine::Syndrome;
 using mem::LocalBytes;
 
-uint32_t bytes_on_wire(const SendWqe& wqe) { return wqe.info().operation == engine::Operation::kFlush ? 0 : wqe.length; }
+uint32_t bytes_on_wire(const SendWqe& wqe) {
+  return wqe.info().operation == engine::Operation::kFlush ? 0 : wqe.length;
+}
 
 }  // namespace
 
@@ -33,7 +35,8 @@ Step Connection::attempt(SendWqe& wqe, engine::EpochGuard& epoch) noexcept {
 
 Step Connection::place_fetched(SendWqe& wqe, const std::byte* fetched) noexcept {
   engine::Pieces pieces;
-  if (const Status local = engine::gather(own_, qp_, wqe, pieces.data()); !local.ok()) return Step::failure(IBV_WC_LOC_PROT_ERR, local);
+  if (const Status local = engine::gather(own_, qp_, wqe, pieces.data()); !local.ok())
+    return Step::failure(IBV_WC_LOC_PROT_ERR, local);
   LocalBytes data = engine::bytes_of(wqe, pieces.data());
   data.copy_in(fetched, wqe.length);
   return data.is_gone() ? Step::failure(IBV_WC_LOC_PROT_ERR, engine::local_memory_gone()) : Step::success();
@@ -42,17 +45,20 @@ Step Connection::place_fetched(SendWqe& wqe, const std::byte* fetched) noexcept 
 // What depends only on the two QPs is checked once for each change of either.
 Step Connection::deliver(SendWqe& wqe, LocalBytes& data, engine::EpochGuard& epoch) {
   const engine::Process* process = peers_.find(peers_process_);
-  if (process == nullptr || !process->alive() || found_at_revision_ != qp_.revision.load(std::memory_order_relaxed)) [[unlikely]] {
+  if (process == nullptr || !process->alive() || found_at_revision_ != qp_.revision.load(std::memory_order_relaxed))
+      [[unlikely]] {
     if (const auto step = find_peer()) return *step;
   }
-  if (!epoch.enter(*at_peer_, peer_id(), wqe.info().remote_right != 0 ? std::optional{wqe.remote.rkey} : std::nullopt)) [[unlikely]]
+  if (!epoch.enter(*at_peer_, peer_id(), wqe.info().remote_right != 0 ? std::optional{wqe.remote.rkey} : std::nullopt))
+      [[unlikely]]
     return Step::delayed();
   if (!is_as_last_checked()) [[unlikely]] {
     if (const auto step = check_peer()) return *step;
   }
   if (qp_.type == IBV_QPT_XRC_SEND) [[unlikely]]
     return deliver_to_srq(wqe, data);
-  return submit({at_peer_->process(), peer_, *at_peer_, peer_.own_inbox, peer_.pd, arriving_, true, &waiter_}, wqe, data);
+  return submit({at_peer_->process(), peer_, *at_peer_, peer_.own_inbox, peer_.pd, arriving_, true, &waiter_}, wqe,
+                data);
 }
 
 // A UC responder takes its PSN from the first packet of each message.
@@ -63,7 +69,8 @@ bool Connection::is_as_last_checked() const {
 
 std::optional<Step> Connection::find_peer() {
   const uint32_t revision = qp_.revision;
-  if (!qp_.route.is_local() || qp_.unplugged) return lost(qp_.unplugged ? own_port_is_down() : leads_nowhere(qp_.route));
+  if (!qp_.route.is_local() || qp_.unplugged)
+    return lost(qp_.unplugged ? own_port_is_down() : leads_nowhere(qp_.route));
   const engine::Contact contact = peers_.reach(peer_qpn().peer_id());
   if (contact.process == nullptr)
     return contact.pending ? Step::delayed() : lost(no_process(peer_qpn(), contact, next_psn != Psn{qp_.attr.sq_psn}));
@@ -78,9 +85,10 @@ std::optional<Step> Connection::find_peer() {
 std::optional<Step> Connection::check_peer() {
   checked_ = false;
   const engine::Process& process = at_peer_->process();
-  const auto [arrival, cause] = engine::check_arrival(process, peer_, peer_id(), qp_.type == IBV_QPT_XRC_SEND ? IBV_QPT_XRC_RECV : qp_.type,
-                                                      qp_.route.to, qp_.pkey);
-  if (arrival != engine::Arrival::Kind::kArrives) return arrival == engine::Arrival::Kind::kDelayed ? Step::delayed() : lost(cause);
+  const auto [arrival, cause] = engine::check_arrival(
+      process, peer_, peer_id(), qp_.type == IBV_QPT_XRC_SEND ? IBV_QPT_XRC_RECV : qp_.type, qp_.route.to, qp_.pkey);
+  if (arrival != engine::Arrival::Kind::kArrives)
+    return arrival == engine::Arrival::Kind::kDelayed ? Step::delayed() : lost(cause);
   if (const Status status = check_reverse_path(); !status.ok()) return lost(status);
   if (const Psn expected = peer_.shared->expected_psn; reliable() && expected != next_psn) {
     return lost(reject(rule::kPsnMismatch, "this request has PSN {:#x}, QP {:#x} expects {:#x}", next_psn.raw(),
@@ -120,7 +128,8 @@ Step Connection::submit(const engine::Target& target, SendWqe& wqe, LocalBytes& 
   if (mtu != peer_.mtu && bytes_on_wire(wqe) > proto::mtu_bytes(std::min(mtu, peer_.mtu))) [[unlikely]]
     return refuse_mtu(wqe);
   if (wqe.has(IBV_SEND_FENCE)) reads_in_flight_ = 0;
-  if (wqe.info().needs_read_depth()) reads_in_flight_ = std::min<uint32_t>(reads_in_flight_ + 1, std::max<uint8_t>(qp_.attr.max_rd_atomic, 1));
+  if (wqe.info().needs_read_depth())
+    reads_in_flight_ = std::min<uint32_t>(reads_in_flight_ + 1, std::max<uint8_t>(qp_.attr.max_rd_atomic, 1));
 
   const engine::Request request{.opcode = wqe.opcode,
                                 .solicited = wqe.has(IBV_SEND_SOLICITED),
@@ -149,7 +158,8 @@ Step Connection::collect_atomic(const SendWqe& wqe, LocalBytes& data) {
   uint64_t found = 0;
   const auto outcome = proxied_.collect(found);
   if (outcome == kWaiting) return Step::delayed();
-  if (outcome == kRefused) return Step::failure(IBV_WC_REM_ACCESS_ERR, engine::proxied_atomic_refusal(wqe.remote.address, wqe.remote.rkey));
+  if (outcome == kRefused)
+    return Step::failure(IBV_WC_REM_ACCESS_ERR, engine::proxied_atomic_refusal(wqe.remote.address, wqe.remote.rkey));
   if (outcome == kOwnerGone) return lost(no_process(peer_qpn(), {}, true));
   if (wqe.info().fetches()) data.put(found);
   return data.is_gone() ? Step::failure(IBV_WC_LOC_PROT_ERR, engine::local_memory_gone()) : Step::success();
@@ -162,8 +172,9 @@ void Connection::fail_peer(ibv_wc_status status) noexcept {
   static_cast<void>(epoch.enter(process->initiator(own_.shard()), peer_id()));  // This touches no page that could move.
   engine::QpView peer{};
   if (peer.read(*process, peer_id()) != shm::Reading::kSound || peer.dest_qpn != qp_.qpn) return;
-  static_cast<void>(engine::refuse_request(*process, peer, status == IBV_WC_REM_ACCESS_ERR ? Syndrome::kAccessError : Syndrome::kInvalidRequest,
-                                           reject(rule::kFaultInjected, "the fault was injected at QP {:#x}", qp_.qpn.raw())));
+  static_cast<void>(engine::refuse_request(
+      *process, peer, status == IBV_WC_REM_ACCESS_ERR ? Syndrome::kAccessError : Syndrome::kInvalidRequest,
+      reject(rule::kFaultInjected, "the fault was injected at QP {:#x}", qp_.qpn.raw())));
 }
 
 Step Connection::lost(Status cause) const {
@@ -175,7 +186,8 @@ Step Connection::lost(Status cause) const {
 Step Connection::refused(engine::Reply reply) const {
   if (reply.syndrome == Syndrome::kLocalMemoryGone) return Step::failure(IBV_WC_LOC_PROT_ERR, reply.cause);
   if (!reliable())
-    return lost(reply.cause.ok() ? reject(rule::kNoReceive, "QP {:#x} has no receive posted", peer_qpn().raw()) : reply.cause);
+    return lost(reply.cause.ok() ? reject(rule::kNoReceive, "QP {:#x} has no receive posted", peer_qpn().raw())
+                                 : reply.cause);
   switch (reply.syndrome) {
     case Syndrome::kNotReady: return Step::not_ready();
     case Syndrome::kInvalidRequest: return Step::failure(IBV_WC_REM_INV_REQ_ERR, reply.cause);

@@ -7,9 +7,11 @@
 
 namespace uroce::local {
 
-[[gnu::flatten, gnu::noinline]] Step Datagrams::attempt(engine::SendWqe& wqe, Psn& psn, engine::EpochGuard& epoch) noexcept {
+[[gnu::flatten, gnu::noinline]] Step Datagrams::attempt(engine::SendWqe& wqe, Psn& psn,
+                                                        engine::EpochGuard& epoch) noexcept {
   if (const uint32_t mtu = proto::mtu_bytes(qp_.attr.path_mtu); wqe.length > mtu) [[unlikely]]
-    return Step::failure(IBV_WC_LOC_LEN_ERR, reject(rule::kDatagramLength, "the message is {} bytes, the MTU is {}", wqe.length, mtu));
+    return Step::failure(IBV_WC_LOC_LEN_ERR,
+                         reject(rule::kDatagramLength, "the message is {} bytes, the MTU is {}", wqe.length, mtu));
   engine::Pieces pieces;
   if (!read_ahead_.empty()) [[unlikely]] {
     pieces[1] = {read_ahead_.front().data(), wqe.length};
@@ -22,17 +24,20 @@ namespace uroce::local {
   }
 
   const auto& [route, qpn, qkey] = wqe.datagram();
-  auto header_bytes = proto::encode(route.header, proto::packet_bytes(proto::kPackets[engine::datagram_opcode(wqe)], wqe.length));
+  auto header_bytes =
+      proto::encode(route.header, proto::packet_bytes(proto::kPackets[engine::datagram_opcode(wqe)], wqe.length));
   pieces[0] = {header_bytes.data(), header_bytes.size()};
 
   const bool to_group = qpn == kMulticastQpn && route.header.destination.is_multicast();
-  const engine::Contact contact = route.is_local() && !to_group ? engine_.peers().reach(qpn.peer_id()) : engine::Contact{};
+  const engine::Contact contact =
+      route.is_local() && !to_group ? engine_.peers().reach(qpn.peer_id()) : engine::Contact{};
   if (contact.process == nullptr && contact.pending) return Step::delayed();
   using enum engine::DatagramWire::Choice;
   const auto choice = wire_.choose(wqe.datagram(), contact.process);
   if (choice == kNotYet) return Step::delayed();
   // A group's members on this host are reached directly, and the rest by the wire.
-  const Step step = to_group ? send_to_group(wqe, pieces) : (choice == kWire ? Step::success() : send_to_one(wqe, contact, pieces, epoch));
+  const Step step = to_group ? send_to_group(wqe, pieces)
+                             : (choice == kWire ? Step::success() : send_to_one(wqe, contact, pieces, epoch));
   if (step.kind != Step::Kind::kFinished || step.status != IBV_WC_SUCCESS) return step;
   if (choice == kWire) {
     mem::LocalBytes data = engine::bytes_of(wqe, &pieces[1]);
@@ -50,7 +55,8 @@ namespace uroce::local {
   while (read_ahead_.size() < queue.unfinished()) {
     engine::SendWqe& wqe = queue.behind_front(read_ahead_.size());
     engine::Pieces pieces;
-    if (wqe.info().is_local() || wqe.length > proto::mtu_bytes(qp_.attr.path_mtu) || !engine::gather(own_, qp_, wqe, pieces.data()).ok())
+    if (wqe.info().is_local() || wqe.length > proto::mtu_bytes(qp_.attr.path_mtu) ||
+        !engine::gather(own_, qp_, wqe, pieces.data()).ok())
       return;
     mem::LocalBytes data = engine::bytes_of(wqe, pieces.data());
     data.copy_out(read_ahead_.emplace_back(wqe.length).data(), wqe.length);
@@ -58,7 +64,8 @@ namespace uroce::local {
   }
 }
 
-Step Datagrams::send_to_one(const engine::SendWqe& wqe, engine::Contact contact, const engine::Pieces& pieces, engine::EpochGuard& epoch) {
+Step Datagrams::send_to_one(const engine::SendWqe& wqe, engine::Contact contact, const engine::Pieces& pieces,
+                            engine::EpochGuard& epoch) {
   const auto& [route, qpn, qkey] = wqe.datagram();
   if (contact.process == nullptr) return lost(route.is_local() ? no_process(qpn, contact) : leads_nowhere(route));
   engine::Initiator& initiator = contact.process->initiator(own_.shard());
@@ -74,7 +81,8 @@ Step Datagrams::send_to_one(const engine::SendWqe& wqe, engine::Contact contact,
     const auto reach = [&] { return engine_.peers().reach(static_cast<PeerId>(next_peer_id_)); };
     const engine::Contact contact = reach();
     if (contact.process != nullptr) {
-      if (const Step step = send_to_members(*contact.process, wqe, pieces); step.kind != Step::Kind::kFinished || step.status != IBV_WC_SUCCESS)
+      if (const Step step = send_to_members(*contact.process, wqe, pieces);
+          step.kind != Step::Kind::kFinished || step.status != IBV_WC_SUCCESS)
         return step;
     } else if (contact.pending) {
       return Step::delayed();
@@ -93,7 +101,9 @@ Step Datagrams::send_to_members(engine::Process& process, const engine::SendWqe&
   Step step = Step::success();
   size_t members = 0;
   engine::for_each_attachment(process, &group, [&](const engine::Attachment& member) {
-    if (member.group != group || step.kind != Step::Kind::kFinished || step.status != IBV_WC_SUCCESS || members++ < members_reached_) return;
+    if (member.group != group || step.kind != Step::Kind::kFinished || step.status != IBV_WC_SUCCESS ||
+        members++ < members_reached_)
+      return;
     engine::EpochGuard epoch;
     if (!epoch.enter(initiator, member.qp)) {
       step = Step::delayed();
@@ -105,14 +115,22 @@ Step Datagrams::send_to_members(engine::Process& process, const engine::SendWqe&
   return step;
 }
 
-Step Datagrams::deliver(engine::Initiator& initiator, QpId qp, std::optional<Endpoint> port, const engine::SendWqe& wqe, const engine::Pieces& pieces) {
+Step Datagrams::deliver(engine::Initiator& initiator, QpId qp, std::optional<Endpoint> port, const engine::SendWqe& wqe,
+                        const engine::Pieces& pieces) {
   const engine::Process& process = initiator.process();
   if (std::exchange(last_process_, process.id()) != process.id()) last_qp_ = {};
   const auto [arrival, cause] = engine::check_arrival(process, last_qp_, qp, IBV_QPT_UD, port, qp_.pkey);
-  if (arrival != engine::Arrival::Kind::kArrives) return arrival == engine::Arrival::Kind::kDelayed ? Step::delayed() : lost(cause);
+  if (arrival != engine::Arrival::Kind::kArrives)
+    return arrival == engine::Arrival::Kind::kDelayed ? Step::delayed() : lost(cause);
   const engine::Route& route = wqe.datagram().route;
-  const engine::Datagram datagram{engine::qkey_to_send(qp_, wqe), qp_.qpn,    wqe.opcode,   wqe.has(IBV_SEND_SOLICITED),
-                                  wqe.immediate,                  wqe.length, route.by_lid, route.service_level};
+  const engine::Datagram datagram{engine::qkey_to_send(qp_, wqe),
+                                  qp_.qpn,
+                                  wqe.opcode,
+                                  wqe.has(IBV_SEND_SOLICITED),
+                                  wqe.immediate,
+                                  wqe.length,
+                                  route.by_lid,
+                                  route.service_level};
   mem::LocalBytes data = engine::bytes_of(wqe, pieces.data());
   const Status status = engine::place_datagram(initiator, last_qp_, datagram, route.header, data);
   if (status.ok()) [[likely]]

@@ -29,11 +29,13 @@ class Datagrams {
   }
 
  private:
-  Step send_to_one(const engine::SendWqe& wqe, engine::Contact contact, const engine::Pieces& pieces, engine::EpochGuard& epoch);
+  Step send_to_one(const engine::SendWqe& wqe, engine::Contact contact, const engine::Pieces& pieces,
+                   engine::EpochGuard& epoch);
   Step send_to_group(const engine::SendWqe& wqe, const engine::Pieces& pieces);
   Step send_to_members(engine::Process& process, const engine::SendWqe& wqe, const engine::Pieces& pieces);
   // During an epoch. With no port, the QP may be on any.
-  Step deliver(engine::Initiator& initiator, QpId qp, std::optional<Endpoint> port, const engine::SendWqe& wqe, const engine::Pieces& pieces);
+  Step deliver(engine::Initiator& initiator, QpId qp, std::optional<Endpoint> port, const engine::SendWqe& wqe,
+               const engine::Pieces& pieces);
   Step lost(Status cause) const;
 
   engine::Engine& engine_;

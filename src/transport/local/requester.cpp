@@ -5,7 +5,8 @@ namespace uroce::local {
 using engine::kStandInDelay;
 using Action = engine::RetryPolicy::Action;
 
-Requester::Requester(engine::Engine& engine, engine::DatagramWire& wire, engine::QpContext& qp, engine::SendQueue& queue, engine::Initiator& own)
+Requester::Requester(engine::Engine& engine, engine::DatagramWire& wire, engine::QpContext& qp,
+                     engine::SendQueue& queue, engine::Initiator& own)
     : engine_(engine),
       qp_(qp),
       queue_(queue),
@@ -72,7 +73,8 @@ void Requester::finish_front(Step step) {
   queue_.finish_front(static_cast<ibv_wc_status>(step.status));
 }
 
-[[gnu::flatten, gnu::noinline]] void Requester::on_copy_ended(Outcome outcome, Status cause, const std::byte* fetched) noexcept {
+[[gnu::flatten, gnu::noinline]] void Requester::on_copy_ended(Outcome outcome, Status cause,
+                                                              const std::byte* fetched) noexcept {
   --in_ring_;
   engine::SendWqe& wqe = queue_.front();
   if (outcome == Outcome::kLost) [[unlikely]]
@@ -102,8 +104,9 @@ Step Requester::attempt(engine::SendWqe& wqe, engine::EpochGuard& epoch) {
   const Action action = hold_->retries.on_timer(Clock::now());
   if (action == Action::kWait) return Step::unanswered({});
   if (action == Action::kGiveUp) {
-    return Step::failure(IBV_WC_RETRY_EXC_ERR, reject(*hold_->silence.broken, "{} tries got no answer: {}",
-                                                      hold_->retries.timeouts(), std::string_view{hold_->silence_reason}));
+    return Step::failure(IBV_WC_RETRY_EXC_ERR,
+                         reject(*hold_->silence.broken, "{} tries got no answer: {}", hold_->retries.timeouts(),
+                                std::string_view{hold_->silence_reason}));
   }
   queue_.counters().add(diag::Counter::kResent);
   hold_->is_unanswered = false;
@@ -113,7 +116,8 @@ Step Requester::attempt(engine::SendWqe& wqe, engine::EpochGuard& epoch) {
 [[gnu::noinline]] Step Requester::run_locally(const engine::SendWqe& wqe) {
   const auto result = hold().local.attempt(engine_, qp_, wqe);
   if (!result) return Step::delayed();
-  if (wqe.opcode == engine::kWrDecided && (wqe.flags & engine::kRefusedByPeer) != 0) connection_.fail_peer(result->status);
+  if (wqe.opcode == engine::kWrDecided && (wqe.flags & engine::kRefusedByPeer) != 0)
+    connection_.fail_peer(result->status);
   return result->status == IBV_WC_SUCCESS ? Step::success() : Step::failure(result->status, result->cause);
 }
 
@@ -151,7 +155,8 @@ Step Requester::wait_for_receive(Instant now) {
     return Step::failure(IBV_WC_RNR_RETRY_EXC_ERR, engine::out_of_rnr_retries(qp_));
   if (retries.should_complain(now)) engine::warn_of_endless_wait(qp_, queue_.front());
   const Instant stand_in = now + kStandInDelay;
-  engine_.shards().retry_soon(shard_, *this, retries.waits_for_ever_for_receive() ? stand_in : std::min(retries.deadline(), stand_in));
+  engine_.shards().retry_soon(shard_, *this,
+                              retries.waits_for_ever_for_receive() ? stand_in : std::min(retries.deadline(), stand_in));
   return Step::not_ready();
 }
 

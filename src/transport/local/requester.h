@@ -12,7 +12,8 @@ namespace uroce::local {
 class Requester final : public engine::Transport, public engine::Task, engine::RingWaiter {
  public:
   // `own` is the initiator in this process of the QP's shard.
-  Requester(engine::Engine& engine, engine::DatagramWire& wire, engine::QpContext& qp, engine::SendQueue& queue, engine::Initiator& own);
+  Requester(engine::Engine& engine, engine::DatagramWire& wire, engine::QpContext& qp, engine::SendQueue& queue,
+            engine::Initiator& own);
 
   void run() noexcept override;
   void stop() noexcept override;

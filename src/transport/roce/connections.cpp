@@ -32,8 +32,8 @@ Endpoint port_at(const proto::Gid& address) {
 
 }  // namespace
 
-Connections::Connections(engine::Engine& engine, Duration linger, link::Links& links,
-                         link::Counters& counters, const link::Capture* capture)
+Connections::Connections(engine::Engine& engine, Duration linger, link::Links& links, link::Counters& counters,
+                         const link::Capture* capture)
     : engine_(engine), linger_(linger), links_(links), counters_(counters), capture_(capture) {}
 
 Connections::Connection& Connections::open(engine::QpContext& qp, engine::SendQueue* queue) {
@@ -108,7 +108,8 @@ void Connections::dispatch(link::Arrival& arrival) {
                 "a packet from {} was dropped", header.source.text());
   }
   if (!qp.pkey.admits(packet->pkey))
-    return warn(diag::Origin::nowhere(), engine::refuse_pkey(engine_.self(), qp.route.from, qp.qpn, qp.pkey, packet->pkey),
+    return warn(diag::Origin::nowhere(),
+                engine::refuse_pkey(engine_.self(), qp.route.from, qp.qpn, qp.pkey, packet->pkey),
                 "a packet from {} was dropped", header.source.text());
   deliver(found->second, *packet, header);
 }
@@ -185,7 +186,8 @@ void Connections::deliver_datagram(QpId qp, const link::Arrival& arrival, const 
   engine::Initiator& own = engine_.self().initiator(engine::kWireShard);
   engine::EpochGuard epoch;
   static_cast<void>(epoch.enter(own, qp));  // A move of pages waits for it, or holds up its stores.
-  auto [outcome, status] = engine::check_arrival(engine_.self(), last_datagram_qp_, qp, IBV_QPT_UD, port_at(header.destination), packet.pkey);
+  auto [outcome, status] = engine::check_arrival(engine_.self(), last_datagram_qp_, qp, IBV_QPT_UD,
+                                                 port_at(header.destination), packet.pkey);
   if (outcome == engine::Arrival::Kind::kArrives) {
     auto header_bytes = proto::encode(header, arrival.packet.size(), arrival.envelope.ip_id);
     const std::array pieces{mem::Piece{header_bytes.data(), header_bytes.size()},

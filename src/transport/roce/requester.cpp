@@ -41,7 +41,13 @@ proto::Packet request_packet(const engine::QpContext& qp, const SendWqe& entry, 
 }  // namespace
 
 Requester::Requester(engine::Engine& engine, engine::QpContext& qp, engine::SendQueue& queue, link::PacketSink& sink)
-    : engine_(engine), own_(engine.self().initiator(engine::kWireShard)), qp_(qp), queue_(queue), sink_(sink), window_(mtu()), retries_(qp.attr, engine.options().early_resend) {
+    : engine_(engine),
+      own_(engine.self().initiator(engine::kWireShard)),
+      qp_(qp),
+      queue_(queue),
+      sink_(sink),
+      window_(mtu()),
+      retries_(qp.attr, engine.options().early_resend) {
   start_at(Psn{0});
 }
 
@@ -211,7 +217,8 @@ void Requester::on_nak(const proto::Packet& packet, Instant now) {
     if (action == Action::kWait) return;
     queue_.counters().add(diag::Counter::kNotReady);
     if (retries_.should_complain(now)) engine::warn_of_endless_wait(qp_, queue_.front());
-    if (action == Action::kGiveUp && nothing_missing) return fail(IBV_WC_RNR_RETRY_EXC_ERR, engine::out_of_rnr_retries(qp_));
+    if (action == Action::kGiveUp && nothing_missing)
+      return fail(IBV_WC_RNR_RETRY_EXC_ERR, engine::out_of_rnr_retries(qp_));
     return go_back();
   }
   const auto fail_remotely = [&](ibv_wc_status status, const char* what) {

@@ -71,8 +71,8 @@ void Responder::on_request(const Packet& packet) {
   last_dropped_.reset();
   if (!carries_data(packet.info().kind)) count_read(packet);
   const Status form = check_form(packet);
-  const Reply reply =
-      form.ok() ? execute(packet, false) : engine::refuse_request(engine_.self(), view_, Syndrome::kInvalidRequest, form);
+  const Reply reply = form.ok() ? execute(packet, false)
+                                : engine::refuse_request(engine_.self(), view_, Syndrome::kInvalidRequest, form);
   if (reply.syndrome != Syndrome::kAck) refuse(reply, packet.psn, packet.info().name);
 }
 
@@ -237,8 +237,7 @@ void Responder::collect_proxied_atomic() {
   if (outcome == kWaiting) return;
   const Status cause = engine::proxied_atomic_refusal(proxied_request_.address, proxied_request_.rkey);
   engine::fail_for_request(engine_.self(), qp_, Syndrome::kAccessError, cause, true);
-  refuse({Syndrome::kAccessError, cause}, expected_psn(),
-         proxied_request_.info().name);
+  refuse({Syndrome::kAccessError, cause}, expected_psn(), proxied_request_.info().name);
 }
 
 // Saved, so that a duplicate is answered and never run twice.

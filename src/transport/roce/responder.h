@@ -1,10 +1,11 @@
-// The receiving half of an RC, UC or XRC QP on the wire: sequence, duplicates and answers. The engine's responder places the data.
+// The receiving half of an RC, UC or XRC QP on the wire: sequence, duplicates and answers. The engine's responder
+// places the data.
 #pragma once
 
 #include <vector>
 
-#include "engine/engine.h"
 #include "engine/atomics.h"
+#include "engine/engine.h"
 #include "engine/responder.h"
 #include "link/sink.h"
 
@@ -14,7 +15,11 @@ namespace uroce::roce {
 class Responder : Immovable {
  public:
   Responder(engine::Engine& engine, engine::QpContext& qp, link::PacketSink& sink)
-      : engine_(engine), qp_(qp), own_(engine.self().initiator(engine::kWireShard)), sink_(sink), proxied_(engine.peers()) {}
+      : engine_(engine),
+        qp_(qp),
+        own_(engine.self().initiator(engine::kWireShard)),
+        sink_(sink),
+        proxied_(engine.peers()) {}
 
   void on_request(const proto::Packet& packet);
 

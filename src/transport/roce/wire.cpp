@@ -36,7 +36,8 @@ Wire::Wire(engine::Engine& engine, const Settings& settings, link::Counters& cou
 Wire::Running& Wire::running() {
   if (!running_) {
     auto started = std::make_unique<Running>(*this, capture_ ? &*capture_ : nullptr);
-    engine_.progress().watch(started->links.readiness(), [this] { on_readable(); }, progress::Needs::kNothing);
+    engine_.progress().watch(
+        started->links.readiness(), [this] { on_readable(); }, progress::Needs::kNothing);
     running_ = std::move(started);
     active_ = true;
   }
@@ -86,11 +87,13 @@ void Wire::leave(const proto::Gid& group) {
 // Either end may ask for the wire. The other end's engine thread then has to open its sockets first.
 Wire::Choice Wire::choose(const engine::SendWqe::Datagram& datagram, const engine::Process* local_target) noexcept {
   if (!datagram.route.is_local()) return datagram.route.on_wire ? Choice::kWire : Choice::kSharedMemory;
-  if (local_target == nullptr || datagram.route.needs_raw_frames() || (!always_ && !local_target->identity().wants_wire))
+  if (local_target == nullptr || datagram.route.needs_raw_frames() ||
+      (!always_ && !local_target->identity().wants_wire))
     return Choice::kSharedMemory;
   engine::QpView target{};
   const QpId id = qp_id(datagram.route.to.device, datagram.qpn);
-  if (target.read(*local_target, id) != shm::Reading::kSound || target.type != IBV_QPT_UD || !engine::can_receive(target.shared->state))
+  if (target.read(*local_target, id) != shm::Reading::kSound || target.type != IBV_QPT_UD ||
+      !engine::can_receive(target.shared->state))
     return Choice::kSharedMemory;  // Which explains the loss.
   if (target.shared->on_wire == 0 && target.shared->wire_requested.exchange(1) == 0) local_target->signal(id);
   if (!active() && !start_requested_.exchange(true)) engine_.progress().wake_by(Clock::now());
@@ -218,7 +221,8 @@ bool Wire::serve() {
     connections.send_acks();
     finish_turn();
     if (received == 0) return batch > 0;
-    if (received + counters_.of(diag::Counter::kSent) - sent_before >= kStreamPackets && engine_.progress().is_current())
+    if (received + counters_.of(diag::Counter::kSent) - sent_before >= kStreamPackets &&
+        engine_.progress().is_current())
       engine_.progress().stay_awake_until(now + kStreamGap);
   }
   return true;
@@ -287,8 +291,7 @@ Duration Wire::time_to_linger() {
   take_over();
   const std::lock_guard lock{lock_};
   running_->links.flush();
-  return std::max(running_->connections.last_request_at() + linger_, running_->links.all_sent_by()) -
-         Clock::now();
+  return std::max(running_->connections.last_request_at() + linger_, running_->links.all_sent_by()) - Clock::now();
 }
 
 }  // namespace uroce::roce
