@@ -10,6 +10,8 @@ include_directories(${generated})
 # A post crosses five folders, so it is fast only if they are optimised together.
 set(CMAKE_INTERPROCEDURAL_OPTIMIZATION_RELEASE ON)
 set(CMAKE_INTERPROCEDURAL_OPTIMIZATION_RELWITHDEBINFO ON)
+# Packing scalars into vectors makes a post a fifth longer.
+add_compile_options(-fno-tree-slp-vectorize)
 if(CMAKE_SYSTEM_PROCESSOR STREQUAL x86_64)
   add_compile_options(-mprfchw)
 endif()

@@ -11,9 +11,8 @@ class Checksum {
  public:
   constexpr explicit Checksum(uint64_t seed = 0) : sum_(seed + kOdd) {}
 
-  // The multiplications do not depend on each other, so they overlap.
   constexpr Checksum& add(uint64_t word) {
-    sum_ = std::rotl(sum_, 23) + (word ^ word >> 29) * kOdd;
+    sum_ = (std::rotl(sum_, 23) ^ word) * kOdd;
     return *this;
   }
   // T must have no padding.

@@ -34,8 +34,8 @@ struct Origin {
   }
 };
 
-void note_reason(fmt::string_view text, fmt::format_args args) noexcept;
-std::string_view noted_reason() noexcept;
+[[gnu::noinline]] void note_reason(fmt::string_view text, fmt::format_args args) noexcept;
+[[gnu::noinline]] std::string_view noted_reason() noexcept;
 // Counts it, and prints it unless it is a repeat. Leaves errno alone.
 void print(const Rule& rule, Severity severity, Origin origin, std::string_view outcome,
            std::string_view reason) noexcept;

@@ -53,7 +53,7 @@ class AtomicClaim : Immovable {
     const pid_t thread = epoch.thread;
     const auto is_stopped = [thread] { return state_of_thread(thread) >= ThreadState::kStopped; };
     if (!has_waited || thread == 0 || !process_.shares_thread_ids() || !is_stopped()) return false;
-    std::atomic_ref{epoch.source.iov_len} = 0;
+    for (iovec& vector : epoch.source) std::atomic_ref{vector.iov_len} = 0;
     return is_stopped();  // Else it may have begun its write before that.
   }
 
@@ -67,24 +67,23 @@ AtomicOutcome read_and_write(Initiator& initiator, uint64_t address, mem::Paging
                              uint64_t& found) {
   mem::KernelCopy& kernel = initiator.process().memory().kernel();
   shm::ReaderEpoch& epoch = initiator.epoch();
-  std::array<std::byte, 1 + sizeof found> source{};  // The first byte is for the canary.
+  uint64_t result = 0;
+  auto* const result_bytes = reinterpret_cast<std::byte*>(&result);
   for (bool yielding = kernel.can_be_called_off() && initiator.process().shares_thread_ids();;) {
-    epoch.source.iov_base = source.data();
-    std::atomic_ref{epoch.source.iov_len} = source.size();
+    epoch.source = {iovec{result_bytes, 1}, iovec{result_bytes, sizeof result}};
     epoch.thread = yielding ? this_thread_id() : 0;
     const AtomicClaim claim{initiator, address};
     if (!claim) return AtomicOutcome::kBusy;
     if (kernel.copy(Direction::kFromOwner, address, {reinterpret_cast<std::byte*>(&found), sizeof found}, paging) !=
         Copied::kAll)
       return AtomicOutcome::kMemoryGone;
-    const uint64_t result = result_of(atomic, found);
-    std::memcpy(&source[1], &result, sizeof result);
+    result = result_of(atomic, found);
     if (result == found ||
-        (yielding ? kernel.copy_unless_called_off(Direction::kToOwner, address, sizeof result, &epoch.source, 1)
-                  : kernel.copy(Direction::kToOwner, address, {&source[1], sizeof result}, paging) == Copied::kAll))
+        (yielding ? kernel.copy_unless_called_off(Direction::kToOwner, address, sizeof result, epoch.source)
+                  : kernel.copy(Direction::kToOwner, address, {result_bytes, sizeof result}, paging) == Copied::kAll))
       return AtomicOutcome::kDone;
     if (!yielding) return AtomicOutcome::kMemoryGone;
-    yielding = std::atomic_ref{epoch.source.iov_len} == 0;  // If it was not called off, the page is protected.
+    yielding = std::atomic_ref{epoch.source.front().iov_len} == 0;  // If it was not called off, the page is protected.
   }
 }
 

@@ -55,6 +55,6 @@ class PendingAtomic {
   Shard shard_{};
 };
 
-[[gnu::cold]] Status proxied_atomic_refusal(uint64_t address, uint32_t rkey);
+[[gnu::cold, gnu::noinline]] Status proxied_atomic_refusal(uint64_t address, uint32_t rkey);
 
 }  // namespace uroce::engine

@@ -73,6 +73,7 @@ void CompletionQueue::install(Cells cells, uint32_t capacity) {
 }
 
 void CompletionQueue::publish_limit() noexcept {
+  size_hint_.store(size_, std::memory_order_relaxed);
   ring_->limit.store(consumed_ + capacity_ - std::min(size_, capacity_), std::memory_order_release);
 }
 
@@ -151,10 +152,11 @@ void CompletionQueue::take_in_cells() noexcept {
 }
 
 // So that an empty poll stays quick, rings are forgotten now and then. Their initiators name them again.
-void CompletionQueue::serve_watched(uint64_t watched) noexcept {
+void CompletionQueue::serve_watched(uint64_t watched, size_t wanted) noexcept {
   constexpr uint32_t kPollsBetweenForgetting = 256;
-  engine_.rings().serve(watched);
-  if (std::popcount(watched) <= 2) return;
+  engine_.rings().serve(watched, size_hint_.load(std::memory_order_relaxed) >= wanted);
+  const uint64_t but_the_first = watched & (watched - 1);
+  if ((but_the_first & (but_the_first - 1)) == 0) return;
   const uint32_t polls = polls_of_many_rings_.load(std::memory_order_relaxed) + 1;
   polls_of_many_rings_.store(polls, std::memory_order_relaxed);
   if (polls % kPollsBetweenForgetting != 0) return;
@@ -162,7 +164,7 @@ void CompletionQueue::serve_watched(uint64_t watched) noexcept {
     shared_.watched_rings |= unfinished;
 }
 
-[[gnu::noinline]] int CompletionQueue::take(std::span<ibv_wc> completions, uint64_t* timestamp) noexcept {
+[[gnu::flatten, gnu::noinline]] int CompletionQueue::take(std::span<ibv_wc> completions, uint64_t* timestamp) noexcept {
   const ScopedLock lock{lock_};
   take_in_published();
   size_t count = 0;

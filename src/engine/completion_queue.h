@@ -24,9 +24,9 @@ class CompletionQueue : Immovable {
   EventHandler* handler() const { return handler_; }
   Spinlock& lock() UROCE_LOCK_RULE(lock_returned(lock_)) { return lock_; }
 
-  // Makes the copies that peers have left for our pollers.
-  void serve_rings() noexcept {
-    if (const uint64_t watched = shared_.watched_rings.load(); watched != 0) serve_watched(watched);
+  // Makes the copies that peers have left for our pollers, at least as many as make `wanted` completions.
+  void serve_rings(size_t wanted = SIZE_MAX) noexcept {
+    if (const uint64_t watched = shared_.watched_rings.load(); watched != 0) serve_watched(watched, wanted);
   }
   // A hint that needs no lock.
   bool looks_empty() const {
@@ -36,7 +36,7 @@ class CompletionQueue : Immovable {
   // `timestamp`, if given, is that of the last completion.
   int take(std::span<ibv_wc> completions, uint64_t* timestamp) noexcept;
 
-  void add_send(SendWqe& wqe) noexcept;
+  [[gnu::flatten, gnu::noinline]] void add_send(SendWqe& wqe) noexcept;
   // These two need lock(). The first keeps the order of a QP's receives, and must precede the second.
   void take_in_published() noexcept UROCE_REQUIRES(lock_) {
     if (ring_.cell(consumed_).load(std::memory_order_acquire) >> 32 == ring_.lap(consumed_)) take_in_cells();
@@ -76,8 +76,8 @@ class CompletionQueue : Immovable {
 
   Cells allocate_cells(uint32_t capacity) const;
   void install(Cells cells, uint32_t capacity) UROCE_REQUIRES(lock_);
-  void serve_watched(uint64_t watched) noexcept;
-  [[gnu::noinline]] void take_in_cells() noexcept UROCE_REQUIRES(lock_);
+  void serve_watched(uint64_t watched, size_t wanted) noexcept;
+  [[gnu::flatten, gnu::noinline]] void take_in_cells() noexcept UROCE_REQUIRES(lock_);
   void take_in(Offset wqe) UROCE_REQUIRES(lock_);
   bool append(Cqe& cqe) noexcept UROCE_REQUIRES(lock_);
   void publish_limit() noexcept UROCE_REQUIRES(lock_);
@@ -87,6 +87,7 @@ class CompletionQueue : Immovable {
   std::atomic<Cqe*> first_ = nullptr;
   Cqe* last_ UROCE_GUARDED_BY(lock_) = nullptr;
   uint32_t size_ UROCE_GUARDED_BY(lock_) = 0;
+  std::atomic<uint32_t> size_hint_ = 0;  // For those who hold no lock.
   uint32_t capacity_ = 0;
   uint64_t consumed_ UROCE_GUARDED_BY(lock_) = 0;
   CompletionRing ring_ UROCE_GUARDED_BY(lock_);

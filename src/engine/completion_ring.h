@@ -39,8 +39,8 @@ class CompletionRing {
   uint32_t order_ = 0;
 };
 
-[[gnu::cold]] void report_cq_failure(const Process& process, const CqAddress& address, SharedCq& cq,
-                                     uint32_t failure) noexcept;
+[[gnu::cold, gnu::noinline]] void report_cq_failure(const Process& process, const CqAddress& address, SharedCq& cq,
+                                                    uint32_t failure) noexcept;
 
 // The poller has the line. Asking for it early overlaps the wait with placing the data.
 inline void prepare_to_publish(const Process& process, const SharedCq& cq) noexcept {

@@ -23,7 +23,7 @@ constexpr uint32_t unsignalled(shm::Arming arming) {
 
 // False if the CQ is not armed. Else signal_cq_event must follow.
 bool raise_cq_event(const Process& process, const CqAddress& address, SharedCq& cq) noexcept;
-void signal_cq_event(Process& process, const CqAddress& address, SharedCq& cq) noexcept;
+[[gnu::noinline]] void signal_cq_event(Process& process, const CqAddress& address, SharedCq& cq) noexcept;
 
 bool raise_for_completion(const Process& process, const CqAddress& address, SharedCq& cq, bool solicited) noexcept;
 

@@ -41,7 +41,11 @@ Engine::Engine(ControlMutex& control, const Options& options, Handlers handlers)
           [this](uint64_t address) { return self_.memory().is_arena_view(address); }),
       progress_(control),
       shards_(progress_),
-      own_{make_process_id(listener_.peer_id, random_bits()), pid_namespace(), options.send_completes_first, progress_,
+      own_{make_process_id(listener_.peer_id, random_bits()),
+           pid_namespace(),
+           address_of(canary_.data()),
+           options.send_completes_first,
+           progress_,
            shards_},
       self_(own_, own_identity(), own_files(), nullptr),
       heap_(self_.shared(), sizeof(shm::Header)),
@@ -90,13 +94,8 @@ void Engine::start(bool wants_wire) {
 }
 
 shm::Identity Engine::own_identity() const {
-  return {shm::kLayoutVersion,
-          own_.id,
-          getpid(),
-          getpid(),
-          pages_.arena() != nullptr ? pages_.arena()->file() : -1,
-          own_.pid_namespace,
-          address_of(canary_.data())};
+  return {shm::kLayoutVersion, own_.id,    getpid(), getpid(), pages_.arena() != nullptr ? pages_.arena()->file() : -1,
+          own_.pid_namespace,  own_.canary};
 }
 
 Process::Files Engine::own_files() const {

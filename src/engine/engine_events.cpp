@@ -11,7 +11,7 @@ void Engine::on_note(Peers::Delivery& delivery) {
   switch (note.kind) {
     case kDoorbell: return progress_.want_control();
     case kWantRing:
-      if (const auto grant = rings_.grant(delivery.sender))
+      if (const auto grant = rings_.grant(delivery.sender, sender != nullptr ? sender->identity() : shm::Identity{}))
         delivery.answer({kRing, note.subject, {grant->index, static_cast<uint32_t>(grant->ring)}});
       return;
     case kRing:

@@ -22,9 +22,11 @@ bool stop_receiving(SharedQp& qp) noexcept;
 bool fail_qp(const Process& process, QpRef qp) noexcept;
 
 // Takes the reason that this thread last noted. Only the first since the QP's reset is kept.
-[[gnu::cold]] void record_failure(const Process& process, QpRef qp, Status cause, bool explained) noexcept;
+[[gnu::cold, gnu::noinline]] void record_failure(const Process& process, QpRef qp, Status cause,
+                                                 bool explained) noexcept;
 // By the owner, when the program is about to learn of it. Says nothing a second time.
-[[gnu::cold]] void explain_failure(const Process& self, const QpContext& qp, std::string_view symptom) noexcept;
+[[gnu::cold, gnu::noinline]] void explain_failure(const Process& self, const QpContext& qp,
+                                                  std::string_view symptom) noexcept;
 // "rule: reason", or empty.
 std::string last_failure(const Process& self, const QpContext& qp);
 

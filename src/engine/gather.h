@@ -11,13 +11,15 @@ namespace uroce::engine {
 using Pieces = std::array<mem::Piece, kSgeCeiling + 1>;
 
 // `own` is the initiator in this process of a shard whose lock is held.
-inline Status gather(Initiator& own, const QpContext& qp, SendWqe& wqe, mem::Piece* pieces) noexcept {
+inline Status gather(Initiator& own, const QpContext& qp, SendWqe& wqe, mem::Piece* pieces, const OpcodeInfo& info,
+                     size_t sge_count) noexcept {
   if (wqe.has(IBV_SEND_INLINE)) {
     *pieces = {wqe.inline_data(), wqe.length};
     return {};
   }
-  const bool writing = wqe.info().fetches();
-  for (const ibv_sge& sge : std::span{wqe.sges(), wqe.sge_count}) {
+  const bool writing = info.fetches();
+  *pieces = {};
+  for (const ibv_sge& sge : std::span{wqe.sges(), sge_count}) {
     const KeyUse use{sge.lkey,  writing ? uint32_t{IBV_ACCESS_LOCAL_WRITE} : kAccessLocalRead, qp.pd, qp.id, sge.addr,
                      sge.length};
     const KeyView* key = own.look_up(use);
@@ -31,6 +33,9 @@ inline Status gather(Initiator& own, const QpContext& qp, SendWqe& wqe, mem::Pie
     *pieces++ = {key->kind == KeyKind::kNullRegion ? nullptr : pointer_to(address), sge.length};
   }
   return {};
+}
+inline Status gather(Initiator& own, const QpContext& qp, SendWqe& wqe, mem::Piece* pieces) noexcept {
+  return gather(own, qp, wqe, pieces, wqe.info(), wqe.sge_count);
 }
 
 // What was gathered, from the first byte.

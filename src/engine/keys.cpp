@@ -15,7 +15,7 @@ shm::Sealed<Mkey>* entry_of(const Process& process, uint32_t key) {
 
 [[gnu::noinline]] bool KeyView::read(const Process& process, uint32_t wanted) noexcept {
   shm::Sealed<Mkey>* found = entry_of(process, wanted);
-  entry = nullptr;
+  entry = &no_entry;
   if (found == nullptr || found->read(*this, seal) != shm::Reading::kSound || key != wanted) return false;
   entry = found;
   const auto* first = process.shared().at<shm::Sealed<mem::Span>>(spans, span_count * sizeof(shm::Sealed<mem::Span>));

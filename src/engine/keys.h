@@ -32,10 +32,11 @@ constexpr bool is_pinned_region(const Mkey& entry) {
 }
 
 constexpr bool covers(const Mkey& entry, uint64_t iova, uint64_t length) {
-  return iova >= entry.iova && length <= entry.length && iova - entry.iova <= entry.length - length;
+  const uint64_t offset = iova - entry.iova;  // No key wraps around, so an address before it gives a huge one.
+  return offset <= entry.length && length <= entry.length - offset;
 }
 
-constexpr bool allows(const Mkey& entry, const KeyUse& use) {
+[[gnu::always_inline]] constexpr bool allows(const Mkey& entry, const KeyUse& use) {
   return entry.pd == use.pd && (entry.access & use.right) == use.right && covers(entry, use.iova, use.length) &&
          (entry.only_qp == QpId::kNone || entry.only_qp == use.qp);
 }
@@ -48,8 +49,9 @@ struct KeyView : Mkey {
   // False if it is not.
   bool read(const Process& process, uint32_t wanted) noexcept;
 
-  shm::Sealed<Mkey>* entry = nullptr;
-  shm::Seal seal{};
+  static inline constinit shm::Sealed<Mkey> no_entry{};  // It never has the seal below.
+  shm::Sealed<Mkey>* entry = &no_entry;
+  shm::Seal seal{1};
   mem::Region region{};
 };
 
@@ -58,8 +60,10 @@ class KeyCache {
  public:
   // Null if the key does not allow this use. It holds until the next call.
   KeyView* look_up(const Process& process, const KeyUse& use) noexcept {
-    KeyView& view = views_[key_index(use.key) % views_.size()];
-    if (view.key != use.key || view.entry == nullptr || !view.entry->has(view.seal)) [[unlikely]] {
+    KeyView* place = &views_[key_index(use.key) % views_.size()];
+    asm("" : "+r"(place));  // Else the compiler works the address out again for each field.
+    KeyView& view = *place;
+    if (view.key != use.key || !view.entry->has(view.seal)) [[unlikely]] {
       if (!view.read(process, use.key)) return nullptr;
     }
     return allows(view, use) ? &view : nullptr;
@@ -70,11 +74,11 @@ class KeyCache {
 };
 
 // Why a key does not allow a use.
-[[gnu::cold]] Status key_refusal(const Process& process, KeyUse use) noexcept;
-[[gnu::cold]] Status memory_gone(uint32_t key, uint64_t iova) noexcept;
-[[gnu::cold]] Status local_memory_gone() noexcept;
+[[gnu::cold, gnu::noinline]] Status key_refusal(const Process& process, KeyUse use) noexcept;
+[[gnu::cold, gnu::noinline]] Status memory_gone(uint32_t key, uint64_t iova) noexcept;
+[[gnu::cold, gnu::noinline]] Status local_memory_gone() noexcept;
 
 // Unbinds the type 2 window that `qp` bound. Epochs that began earlier may still be using it.
-Status invalidate_window(const Process& process, uint32_t key, PdId pd, QpId qp) noexcept;
+[[gnu::noinline]] Status invalidate_window(const Process& process, uint32_t key, PdId pd, QpId qp) noexcept;
 
 }  // namespace uroce::engine

@@ -7,6 +7,8 @@
 #include <cstdint>
 #include <string_view>
 
+#include "base/specialise.h"
+
 namespace uroce::engine {
 
 // Newer than Debian 12's header.
@@ -36,7 +38,7 @@ inline constexpr uint32_t kReliableTypes = type_bit(IBV_QPT_RC) | type_bit(IBV_Q
 inline constexpr uint32_t kConnectedTypes = kReliableTypes | type_bit(IBV_QPT_UC);
 inline constexpr uint32_t kSendingTypes = kConnectedTypes | type_bit(IBV_QPT_UD);
 
-struct OpcodeInfo {
+struct alignas(64) OpcodeInfo {
   std::string_view name;  // Empty for an opcode that we do not offer.
   Operation operation{};
   ibv_wc_opcode completes_as{};
@@ -75,5 +77,10 @@ inline constexpr auto kOpcodes = [] {
   // clang-format on
   return table;
 }();
+
+template <class Code>
+auto specialised_by_opcode(uint8_t opcode, Code code) {
+  return specialised<IBV_WR_SEND, IBV_WR_RDMA_WRITE, IBV_WR_RDMA_READ>(opcode, code);
+}
 
 }  // namespace uroce::engine

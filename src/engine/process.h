@@ -32,6 +32,7 @@ class Initiator;
 struct OwnSide {
   ProcessId id;
   uint64_t pid_namespace;
+  uint64_t canary;
   bool send_completes_first;
   progress::EngineThread& progress;
   Shards& shards;
@@ -86,7 +87,7 @@ class Process : Immovable {
   void drop_channel(ChannelId channel);
 
   // Notes why something in its shared memory makes no sense.
-  [[gnu::cold]] Status garbled(const char* what) const noexcept;
+  [[gnu::cold, gnu::noinline]] Status garbled(const char* what) const noexcept;
 
  private:
   struct InitiatorRoom;

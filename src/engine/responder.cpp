@@ -41,9 +41,11 @@ void complete(const Target& target, const ClaimedReceive& receive, const shm::Re
     target.initiator.raise_cq_event(target.inbox, solicited);
 }
 
+// What is not inlined takes its arguments by value, so that the caller's can stay in registers.
+
 // The completion tells the owner, so there is no event.
-[[gnu::cold, gnu::noinline]] Reply fail_receive(const Target& target, const ClaimedReceive& receive,
-                                                ibv_wc_status status, Reply reply) {
+[[gnu::cold, gnu::noinline]] Reply fail_receive(Target target, ClaimedReceive receive, ibv_wc_status status,
+                                                Reply reply) {
   const diag::ReasonKept while_the_ring_settles;
   record_failure(target.qp_process, target.qp, reply.cause, is_told_by_transport(target.qp_process, target.qp));
   fail_qp(target.qp_process, target.qp);
@@ -99,9 +101,45 @@ void complete_by_ring(const Target& target, const ClaimedReceive& receive, const
 }
 
 template <Direction kDirection>
+bool copy_part(Target target, KeyView& key, uint64_t address, mem::Piece piece, LocalBytes& data) {
+  LocalBytes part{&piece, LocalBytes::Kind::kRegistered};
+  const bool copied = memory_owner(target).memory().copy<kDirection>(key.region, address, piece.size, part);
+  if (part.is_gone()) data.note_gone();
+  return copied;
+}
+
+// The target is offered the first half of each piece. The tail waits for it.
+template <Direction kDirection>
+[[gnu::noinline]] bool copy_with_help(Target target, KeyView& key, uint64_t address, uint32_t length,
+                                      LocalBytes& data) {
+  RingWriter& ring = target.initiator.ring();
+  for (const uint64_t end = address + length; address != end;) {
+    const mem::Piece piece = data.take(std::min<uint64_t>(end - address, CopySharer::kLongest));
+    const auto copy = [&](size_t from, size_t to) {
+      return copy_part<kDirection>(target, key, address + from, {piece.data + from, to - from}, data);
+    };
+    const size_t half = round_up(address + piece.size / 2, page_size()) - address;
+    if (piece.data != nullptr && piece.size >= CopySharer::kShortest && half < piece.size - mem::kTailBytes &&
+        ring.offer_copy(kDirection, address, {piece.data, half}, target.inbox.shared_cq)) {
+      const size_t tail = piece.size - (address + piece.size == end ? mem::kTailBytes : 0);
+      const bool copied = copy(half, tail);
+      const bool helped = ring.finish_offered_copy();
+      if (!copied || (!helped && !copy(0, half)) || !copy(tail, piece.size)) return false;
+    } else if (!copy(0, piece.size)) {
+      return false;
+    }
+    address += piece.size;
+  }
+  return true;
+}
+
+template <Direction kDirection>
 Status copy_now(const Target& target, KeyView& key, uint64_t iova, uint32_t length, LocalBytes& data) {
   target.initiator.ring().settle();
-  if (memory_owner(target).memory().copy<kDirection>(key.region, address_at(key, iova), length, data)) [[likely]]
+  const uint64_t address = address_at(key, iova);
+  if (length >= CopySharer::kShortest && suits_ring(target, key, address, length)
+          ? copy_with_help<kDirection>(target, key, address, length, data)
+          : memory_owner(target).memory().copy<kDirection>(key.region, address, length, data)) [[likely]]
     return {};
   return data.is_gone() ? local_memory_gone() : memory_gone(key.key, iova);
 }
@@ -111,13 +149,14 @@ struct Scattered {
   bool is_complete = false;  // The receive's completion went into the ring with the data.
 };
 
-// As on hardware, a key is checked only for the bytes that arrive. `whole` is the request, if this is all of it.
-Scattered scatter(const Target& target, const ClaimedReceive& receive, std::span<const ibv_sge> sges, uint32_t skip,
-                  uint32_t length, LocalBytes& data, const Request* whole) {
+// As on hardware, a key is checked only for the bytes that arrive. `is_whole` if they are all of the message.
+Scattered scatter(const Target& target, const ClaimedReceive& receive, std::span<const ibv_sge> sges,
+                  const Request& request, uint32_t length, LocalBytes& data, bool is_whole) {
+  uint32_t skip = request.offset;
   RingWriter& ring = target.initiator.ring();
   const uint32_t payload = length - (target.qp.type == IBV_QPT_UD ? proto::kNetworkHeaderBytes : 0);
-  bool by_ring = whole != nullptr && sges.size() <= RingWriter::kMostParts && !target.inbox.cq.timestamps;
-  for (auto sge = sges.begin(); length > 0; ++sge) {
+  bool by_ring = is_whole && sges.size() <= RingWriter::kMostParts && !target.inbox.cq.timestamps;
+  for (auto sge = sges.begin(); sge != sges.end() && length > 0; ++sge) {
     if (skip >= sge->length) {
       skip -= sge->length;
       continue;
@@ -137,7 +176,7 @@ Scattered scatter(const Target& target, const ClaimedReceive& receive, std::span
         return {local_memory_gone()};
       const auto kind = length == 0 ? RingEntry::kSend : RingEntry::kPartOfSend;
       const RingFields fields = ring_fields(kind, target, *key, address_at(*key, iova), part);
-      length == 0 ? complete_by_ring(target, receive, *whole, fields) : ring.add(fields, nullptr);
+      length == 0 ? complete_by_ring(target, receive, request, fields) : ring.add(fields, nullptr);
     } else if (key->kind == KeyKind::kNullRegion) [[unlikely]] {
       data.skip(part);
     } else {
@@ -150,20 +189,19 @@ Scattered scatter(const Target& target, const ClaimedReceive& receive, std::span
   return {{}, by_ring};
 }
 
-[[gnu::cold, gnu::noinline]] Reply fail_placing(const Target& target, const ClaimedReceive& receive,
-                                                const LocalBytes& data, Status cause) {
+[[gnu::cold, gnu::noinline]] Reply fail_placing(Target target, ClaimedReceive receive, const LocalBytes& data,
+                                                Status cause) {
   // The message was cut short at its source, so the receive is not at fault.
   if (data.is_gone()) return fail_receive(target, receive, IBV_WC_REM_ABORT_ERR, {Syndrome::kLocalMemoryGone, cause});
   return fail_receive(target, receive, IBV_WC_LOC_PROT_ERR, {Syndrome::kOperationError, cause});
 }
 
-[[gnu::cold, gnu::noinline]] Reply refuse_long_send(const Target& target, const ClaimedReceive& receive,
-                                                    const ReceiveSges& sges, const Request& request, LocalBytes& data) {
+[[gnu::cold, gnu::noinline]] Reply refuse_long_send(Target target, ClaimedReceive receive, const ReceiveSges& sges,
+                                                    Request request, LocalBytes& data) {
   // On the wire, the packets that fit would have been placed by now.
   const bool is_datagram = target.qp.type == IBV_QPT_UD;
   const uint64_t fitting = is_datagram ? 0 : round_down(sges.room() - request.offset, proto::mtu_bytes(target.qp.mtu));
-  if (const Status placed = scatter(target, receive, sges.get(), request.offset, fitting, data, nullptr).status;
-      !placed.ok())
+  if (const Status placed = scatter(target, receive, sges.get(), request, fitting, data, false).status; !placed.ok())
     return fail_placing(target, receive, data, placed);
   const Status cause = reject(rule::kRecvTooShort, "{} bytes arrived at QP {:#x}{}, whose receive {} holds {}",
                               uint64_t{request.offset} + request.length, target.qp.qpn().raw(),
@@ -180,8 +218,9 @@ Reply place_send(const Target& target, const Request& request, LocalBytes& data)
   if (uint64_t{request.offset} + request.length > sges.room()) [[unlikely]]
     return refuse_long_send(target, receive, sges, request, data);
   const bool whole = request.offset == 0 && request.length != 0 && !request.more_follows && !request.info().invalidates;
-  const auto [placed, is_complete] =
-      scatter(target, receive, sges.get(), request.offset, request.length, data, whole ? &request : nullptr);
+  const auto [placed, is_complete] = specialised<size_t{1}>(sges.get().size(), [&](size_t count) {
+    return scatter(target, receive, sges.get().first(count), request, request.length, data, whole);
+  });
   if (!placed.ok()) [[unlikely]]
     return fail_placing(target, receive, data, placed);
   if (is_complete) {
@@ -263,7 +302,7 @@ Reply place_write_with_immediate(const Target& target, const Request& request, L
   return kAck;
 }
 
-[[gnu::noinline]] Reply respond_to_atomic(const Target& target, const Request& request, LocalBytes& data) {
+[[gnu::noinline]] Reply respond_to_atomic(Target target, Request request, LocalBytes& data) {
   const auto misaligned = [&](uint64_t address) {
     return refuse_at(target, Syndrome::kInvalidRequest,
                      reject(rule::kAtomicAlignment, "address {:#x} is not a multiple of 8", address));
@@ -291,7 +330,7 @@ Reply place_write_with_immediate(const Target& target, const Request& request, L
 }
 
 // Once earlier writes are in place, that leaves the key to check. A length of 0 means the whole region.
-[[gnu::noinline]] Reply respond_to_flush(const Target& target, const Request& request) {
+[[gnu::noinline]] Reply respond_to_flush(Target target, Request request) {
   target.initiator.ring().settle();
   KeyUse use = remote_use(target, request);
   if (KeyView region{}; use.length == 0 && region.read(memory_owner(target), use.key)) use.iova = region.iova;
@@ -334,7 +373,7 @@ void count_inflow(const QpView& qp, const Request& request) {
   const OpcodeInfo& info = request.info();
   const uint32_t messages = !request.more_follows && request.still_to_come == 0 ? 1 : 0;
   add(inflow.messages, messages);
-  add(inflow.segments, info.carries_data() ? proto::packets_for(request.length, qp.mtu) : messages);
+  add(inflow.segments, info.carries_data() ? request.packets : messages);
   if (info.carries_data() || info.fetches()) add(info.fetches() ? inflow.bytes_served : inflow.bytes, request.length);
 }
 

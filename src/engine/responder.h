@@ -25,6 +25,7 @@ struct Request {
   uint64_t swap;
   QueueNumber source_qpn;
   uint32_t reads_in_flight = 1;  // READs and atomics that were sent before any of them was answered, with this one.
+  uint32_t packets = 1;          // That it would take on the wire.
 
   // A packet is `length` bytes of its message, from `offset`. `address` is where those bytes go.
   uint32_t offset = 0;
@@ -69,10 +70,11 @@ struct Target {
 Reply respond(const Target& target, const Request& request, mem::LocalBytes& data) noexcept;
 
 // For what a transport finds wrong. Fails a reliable QP, as hardware would.
-[[gnu::cold]] Reply refuse_request(const Process& process, const QpView& qp, Syndrome syndrome, Status cause) noexcept;
+[[gnu::cold, gnu::noinline]] Reply refuse_request(const Process& process, const QpView& qp, Syndrome syndrome,
+                                                  Status cause) noexcept;
 // `explained` if the caller explains it in the QP's own process.
-[[gnu::cold]] void fail_for_request(const Process& process, QpRef qp, Syndrome syndrome, Status cause,
-                                    bool explained) noexcept;
+[[gnu::cold, gnu::noinline]] void fail_for_request(const Process& process, QpRef qp, Syndrome syndrome, Status cause,
+                                                   bool explained) noexcept;
 
 // Places a UD message, which `data` holds after its network header. A failure is for the caller to warn of.
 struct Datagram {
@@ -98,8 +100,8 @@ inline void note_first_packet(const Process& process, QpRef qp) noexcept {
 }
 
 // Counts the violation at the port.
-[[gnu::cold]] Status refuse_pkey(const Process& process, Endpoint port, QueueNumber qpn, Pkey expected,
-                                 Pkey sent) noexcept;
+[[gnu::cold, gnu::noinline]] Status refuse_pkey(const Process& process, Endpoint port, QueueNumber qpn, Pkey expected,
+                                                Pkey sent) noexcept;
 
 // Whether a packet would get as far as the responder.
 struct Arrival {

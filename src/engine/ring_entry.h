@@ -51,6 +51,6 @@ inline shm::ReceiveCqe cqe_for(const RingFields& fields, bool placed) {
 }
 
 // Whoever finds the entry's memory gone fails its QP, as the responder would have. Notes the reason.
-[[gnu::cold]] Status refuse_entry(const Process& process, const RingFields& fields) noexcept;
+[[gnu::cold, gnu::noinline]] Status refuse_entry(const Process& process, const RingFields& fields) noexcept;
 
 }  // namespace uroce::engine

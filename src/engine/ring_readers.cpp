@@ -7,6 +7,8 @@
 namespace uroce::engine {
 namespace {
 
+constexpr std::chrono::nanoseconds kBetweenLooksAtStream{1000};
+
 constexpr bool is_revoked(uint64_t control) { return control >> 32 == CopyRing::kRevoked >> 32; }
 
 std::pair<std::byte*, const std::byte*> ends_of(RingEntry& entry, const RingFields& fields) {
@@ -17,8 +19,9 @@ std::pair<std::byte*, const std::byte*> ends_of(RingEntry& entry, const RingFiel
 
 }  // namespace
 
-void RingReader::open(ProcessId initiator, shm::Heap::Block block) {
+void RingReader::open(ProcessId initiator, const shm::Identity& identity, shm::Heap::Block block) {
   const ScopedLock lock{lock_};
+  initiators_memory_.emplace(identity.thread, identity.canary, Fd{});
   block_ = std::move(block);
   CopyRing& ring = *block_.as<CopyRing>();
   ring.control = control_ = CopyRing::kOpen | kFirstRingPosition;
@@ -79,14 +82,11 @@ std::optional<bool> RingReader::force(CopyRing& ring, uint64_t control, RingEntr
 
 std::optional<bool> RingReader::copy(CopyRing& ring, uint64_t control, RingEntry& entry, const RingFields& fields,
                                      uint32_t end) noexcept {
-  const size_t length = fields.length;
-  const auto ends = ends_of(entry, fields);
-  bool open = false;
-  if (!mem::guarded({fields.address, fields.address + length}, {}, [&] {
-        open = shm::copy_while_open(ring, control, ends.first, ends.second, length, end);
-      })) [[unlikely]]
+  const auto [to, from] = ends_of(entry, fields);
+  const shm::RingCopy outcome = shm::copy_while_open(ring, control, to, from, fields.length, end);
+  if (outcome == shm::RingCopy::kFaulted) [[unlikely]]
     return force(ring, control, entry, fields, end);
-  return open ? std::optional{true} : std::nullopt;
+  return outcome == shm::RingCopy::kMade ? std::optional{true} : std::nullopt;
 }
 
 void RingReader::report_garbage(CopyRing& ring) {
@@ -144,11 +144,15 @@ RingReader::Stop RingReader::serve_entries(CopyRing& ring, uint64_t control, Com
     if (receive != nullptr)
       locked->add_receive(*receive, cqe_for(fields, !std::exchange(part_failed_, false) && *copied));
     position_.store(position = end, std::memory_order_release);
+    messages_served_ += fields.kind != RingEntry::kPartOfSend ? 1 : 0;
   }
   return Stop::kEmpty;
 }
 
 RingReader::Stop RingReader::serve_locked(CopyRing& ring) noexcept UROCE_LOCK_RULE(no_thread_safety_analysis) {
+  if (ring.shared_copy.stage.load(std::memory_order_relaxed) == shm::SharedCopy::kOffered) [[unlikely]]
+    help_with(ring.shared_copy, *initiators_memory_);
+  mem::allow_faults();
   ring.server = this_thread_id();  // A full fence: either we see a revocation, or the initiator sees us.
   Stop stop = Stop::kRevoked;
   for (uint64_t control = ring.control; stop == Stop::kRevoked; control = ring.control) {
@@ -164,6 +168,8 @@ RingReader::Stop RingReader::serve_locked(CopyRing& ring) noexcept UROCE_LOCK_RU
     if (locked != nullptr) locked->lock().unlock();
   }
   ring.server.store(0, std::memory_order_release);
+  if (std::exchange(messages_served_, 0) > 1)
+    next_look_at_.store(Clock::now() + kBetweenLooksAtStream, std::memory_order_relaxed);
   return stop;
 }
 
@@ -176,6 +182,14 @@ RingReader::Stop RingReader::serve_locked(CopyRing& ring) noexcept UROCE_LOCK_RU
     if (stop != Stop::kCqBusy) return stop == Stop::kEmpty;
   }
   return false;
+}
+
+bool RingReader::wait_for_next_look(bool may_pass) noexcept {
+  for (const Instant due = next_look_at_.load(std::memory_order_relaxed); Clock::now() < due;) {
+    if (may_pass) return false;
+  }
+  next_look_at_.store({}, std::memory_order_relaxed);
+  return true;
 }
 
 bool RingReader::drain(const Scope& scope) noexcept {
@@ -212,7 +226,7 @@ void RingReaders::finish_for_the_dead(const std::function<bool(ProcessId)>& has_
   }
 }
 
-std::optional<RingReaders::Grant> RingReaders::grant(ProcessId initiator) {
+std::optional<RingReaders::Grant> RingReaders::grant(ProcessId initiator, const shm::Identity& identity) {
   uint32_t index = 0;
   while (index < count_ && readers_[index]->initiator() != ProcessId::kNone) ++index;
   if (index == readers_.size() || !shm::has_restartable_copy()) return std::nullopt;
@@ -222,7 +236,7 @@ std::optional<RingReaders::Grant> RingReaders::grant(ProcessId initiator) {
     ++count_;
   }
   const Offset offset = block.offset();
-  readers_[index]->open(initiator, std::move(block));
+  readers_[index]->open(initiator, identity, std::move(block));
   return Grant{index, offset};
 }
 
@@ -241,8 +255,8 @@ void RingReaders::attend_to(uint32_t index) {
 }
 
 bool RingReaders::spin(bool give_up) {
-  constexpr std::chrono::microseconds kTurn{20};
-  constexpr std::chrono::microseconds kLongestIdle{30};
+  constexpr std::chrono::microseconds kTurn{40};
+  constexpr std::chrono::microseconds kLongestIdle{50};
   constexpr int kLooksPerClockReading = 16;
   Instant now = Clock::now();
   for (const Instant end = now + kTurn; !give_up && now < end;) {
@@ -250,8 +264,7 @@ bool RingReaders::spin(bool give_up) {
     for (int looks = 0; looks < kLooksPerClockReading; ++looks) {
       for (RingReader* reader : attended_) {
         reader->set_attended(true);
-        const uint32_t before = reader->position();
-        if (!reader->looks_idle()) served |= reader->serve() && reader->position() != before;
+        if (reader->is_time_to_look(true) && !reader->looks_idle()) served |= reader->serve();
       }
     }
     now = Clock::now();

@@ -12,7 +12,9 @@ using namespace std::chrono_literals;
 using Outcome = RingWaiter::Outcome;
 
 // About two system calls.
-constexpr Duration kPatience = 3us;
+constexpr Duration kPatience = 4us;
+// An engine thread that is spinning has other things to look at now and then.
+constexpr Duration kPatienceWhileAttended = 20us;
 // A program may watch a receive's buffer and never poll. Its engine thread is asked to serve after this long.
 constexpr Duration kLongestUnpolled = 10ms;
 constexpr uint32_t kMessagesBeforeRing = 16;
@@ -47,6 +49,10 @@ bool RingWriter::may_probe() {
   return false;
 }
 
+Duration RingWriter::patience() const {
+  return ring_ != nullptr && ring_->attended.load(std::memory_order_relaxed) != 0 ? kPatienceWhileAttended : kPatience;
+}
+
 void RingWriter::distrust() {
   constexpr uint32_t kLongRun = 256;
   if (trusted_ && reaped_ - trusted_from_ >= kLongRun) next_shunning_ = 0;
@@ -72,11 +78,23 @@ bool RingWriter::accepts_after_all(uint32_t length, bool is_short) noexcept {
   return ring_ != nullptr;
 }
 
+bool RingWriter::offer_copy(mem::Direction direction, uint64_t address, mem::Piece piece, SharedCq* cq) {
+  constexpr Duration kBetweenWakes = 200us;
+  if (ring_ == nullptr) return ask_for_ring(), false;
+  if (!sharer_.offer(target_, ring_->shared_copy, direction, address, piece)) return false;
+  name_to_pollers(cq);
+  if (sharer_.was_ignored() && ring_->attended.load(std::memory_order_relaxed) == 0 && Clock::now() > next_wake_at_) {
+    next_wake_at_ = Clock::now() + kBetweenWakes;
+    target_.send({shm::Note::Kind::kStayAwake, index_});
+  }
+  return true;
+}
+
 void RingWriter::schedule() noexcept {
   Shards& shards = target_.own_side().shards;
   const Instant now = Clock::now();
   polls_drive_us_ = waiters_ != 0;
-  due_ = now + (polls_drive_us_ ? kPatience : kLongestUnpolled);
+  due_ = now + (polls_drive_us_ ? patience() : kLongestUnpolled);
   due_before_ = next_;
   polls_drive_us_ ? shards.retry_soon(shard_, *this, now + kStandInDelay) : shards.retry_at(shard_, *this, due_);
 }
@@ -85,7 +103,7 @@ void RingWriter::run() noexcept {
   const bool progressed = reap();
   if (waiters_ != 0) {
     const Instant now = Clock::now();
-    if (progressed) due_ = now + kPatience;
+    if (progressed) due_ = now + patience();
     if (now < due_) return target_.own_side().shards.retry_soon(shard_, *this, now + kStandInDelay);
     distrust();
     take_back();
@@ -138,13 +156,13 @@ void RingWriter::advance_to(uint32_t position) noexcept {
 // False if the target stops making progress first.
 template <class Condition>
 bool RingWriter::wait_until(Condition condition) {
-  for (Instant deadline = Clock::now() + kPatience; !condition();) {
+  for (Instant deadline = Clock::now() + patience(); !condition();) {
     relax_cpu();
     const bool progressed = reap();
     if (condition()) break;
     const Instant now = Clock::now();
     if (!progressed && now > deadline) return false;
-    if (progressed) deadline = now + kPatience;
+    if (progressed) deadline = now + patience();
   }
   return true;
 }

@@ -4,6 +4,7 @@
 #pragma once
 
 #include "engine/ring_entry.h"
+#include "engine/shared_copy.h"
 
 namespace uroce::engine {
 
@@ -50,6 +51,10 @@ class RingWriter final : public Task {
   // Whether the target is on trial, so that the caller must settle.
   bool is_probing() const { return probing_; }
 
+  // With the ring settled; see CopySharer. The pollers of `cq` may help.
+  bool offer_copy(mem::Direction direction, uint64_t address, mem::Piece piece, SharedCq* cq);
+  bool finish_offered_copy() { return sharer_.finish(target_, ring_->shared_copy); }
+
   void run() noexcept override;
   void hurry() noexcept override {
     if (waiters_ != 0) settle();
@@ -77,6 +82,7 @@ class RingWriter final : public Task {
   [[gnu::noinline]] bool accepts_after_all(uint32_t length, bool is_short) noexcept;
   void ask_for_ring();
   bool may_probe();
+  Duration patience() const;
   void distrust();
   [[gnu::noinline]] void schedule() noexcept;
   void look_after_receives(Instant now);
@@ -106,6 +112,8 @@ class RingWriter final : public Task {
   uint32_t served_ = 0;                      // As last read.
   std::optional<uint32_t> served_when_cut_;  // When a stopped server was last found to have made one copy more.
 
+  CopySharer sharer_;
+  Instant next_wake_at_{};
   uint32_t messages_without_ring_ = 0;
   uint32_t shunned_for_ = 0;  // This many more messages.
   uint32_t next_shunning_ = 0;

@@ -53,12 +53,12 @@ class LocalOperation {
 };
 
 // Explains the failure, if that is still to do, and changes the QP's state. The caller completes the entry.
-[[gnu::cold]] void fail_send(const Process& self, QpContext& qp, const SendWqe& entry, ibv_wc_status status,
-                             Status cause) noexcept;
+[[gnu::cold, gnu::noinline]] void fail_send(const Process& self, QpContext& qp, const SendWqe& entry,
+                                            ibv_wc_status status, Status cause) noexcept;
 
-[[gnu::cold]] void warn_of_endless_wait(const QpContext& qp, const SendWqe& entry) noexcept;
+[[gnu::cold, gnu::noinline]] void warn_of_endless_wait(const QpContext& qp, const SendWqe& entry) noexcept;
 
-[[gnu::cold]] Status out_of_rnr_retries(const QpContext& qp) noexcept;
+[[gnu::cold, gnu::noinline]] Status out_of_rnr_retries(const QpContext& qp) noexcept;
 
 // Call when nothing is under way any more.
 void report_if_drained(const Process& self, QpContext& qp) noexcept;

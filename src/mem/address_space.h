@@ -51,23 +51,30 @@ class AddressSpace : Immovable {
   // False if the memory at either end is gone; `local` tells which.
   template <Direction kDirection>
   [[nodiscard]] bool copy(Region& region, uint64_t address, uint64_t size, LocalBytes& local) {
-    for (const uint64_t end = address + size; address < end;) {
-      const Stretch& stretch = stretch_at(region, address);
-      const uint64_t wanted = std::min(end, stretch.range.end) - address;
-      const Piece piece = local.take(wanted);
-      std::byte* mapped = pointer_to(address + stretch.shift);
-      const bool done = stretch.is_mapped && piece.data != nullptr &&
-                        (kDirection == Direction::kToOwner ? try_copy(mapped, piece.data, piece.size)
-                                                           : try_copy(piece.data, mapped, piece.size));
-      if (!done && !copy_slowly(kDirection, region, address, piece, local)) [[unlikely]]
-        return false;
-      address += piece.size;
-    }
-    return true;
+    const uint64_t done = size == 0 ? 0 : copy_some<kDirection>(region, address, size, local);
+    return done == size || (done != 0 && copy_rest<kDirection>(region, address + done, size - done, local));
   }
 
  private:
   static constexpr uint64_t kArenaViewBytes = uint64_t{1} << 30;
+
+  // As far as one piece and one stretch go. 0 if it fails.
+  template <Direction kDirection>
+  uint64_t copy_some(Region& region, uint64_t address, uint64_t size, LocalBytes& local) {
+    const Stretch& stretch = stretch_at(region, address);
+    const Piece piece = local.take(std::min(size, stretch.range.end - address));
+    std::byte* mapped = pointer_to(address + stretch.shift);
+    const bool done = stretch.is_mapped && piece.data != nullptr &&
+                      (kDirection == Direction::kToOwner ? try_copy(mapped, piece.data, piece.size)
+                                                         : try_copy(piece.data, mapped, piece.size));
+    return done || copy_slowly(kDirection, region, address, piece, local) ? piece.size : 0;
+  }
+  template <Direction kDirection>
+  [[gnu::noinline]] bool copy_rest(Region& region, uint64_t address, uint64_t size, LocalBytes& local) {
+    for (uint64_t done = 1; size > 0 && done != 0; address += done, size -= done)
+      done = copy_some<kDirection>(region, address, size, local);
+    return size == 0;
+  }
 
   [[gnu::noinline]] Stretch find_stretch(const Region& region, uint64_t address);
   Stretch map_span(const Span& span, uint64_t address);

@@ -7,6 +7,15 @@ constinit std::atomic<int> own_memory_file = -1;
 
 }  // namespace
 
+void copy_long_tail_last(std::byte* to, const std::byte* from, size_t size) noexcept {
+  if (size < kTailBytes) return static_cast<void>(std::memmove(to, from, size));
+  uint64_t tail = 0;
+  std::memcpy(&tail, from + size - kTailBytes, kTailBytes);
+  std::memmove(to, from, size - kTailBytes);
+  std::atomic_thread_fence(std::memory_order_release);
+  std::memcpy(to + size - kTailBytes, &tail, kTailBytes);
+}
+
 void set_own_memory_file(int fd) noexcept { own_memory_file = fd; }
 
 Copied force_copy(std::byte* to, const std::byte* from, size_t size) noexcept {

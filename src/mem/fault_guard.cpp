@@ -7,6 +7,10 @@
 // The C library's own, which neither our interposer nor a sanitizer replaces.
 extern "C" int __sigaction(int signal, const struct sigaction* action, struct sigaction* old);
 
+// The linker's bounds of the table.
+[[gnu::weak, gnu::visibility("hidden")]] extern const uroce::FaultFixup first_fixup asm("__start_uroce_fault_fixups");
+[[gnu::weak, gnu::visibility("hidden")]] extern const uroce::FaultFixup end_of_fixups asm("__stop_uroce_fault_fixups");
+
 namespace uroce::mem {
 namespace {
 
@@ -58,7 +62,22 @@ void pass_to_program(int signal, siginfo_t* info, void* context) {
   (action.sa_flags & SA_SIGINFO) != 0 ? action.sa_sigaction(signal, info, context) : action.sa_handler(signal);
 }
 
+bool apply_fixup([[maybe_unused]] ucontext_t& context) {
+#ifdef __x86_64__
+  const auto address_in = [](const int32_t& field) { return static_cast<greg_t>(address_of(&field)) + field; };
+  greg_t& instruction = context.uc_mcontext.gregs[REG_RIP];
+  for (uint64_t place = address_of(&first_fixup); place < address_of(&end_of_fixups); place += sizeof(FaultFixup)) {
+    const auto& fixup = *reinterpret_cast<const FaultFixup*>(pointer_to(place));
+    if (instruction < address_in(fixup.begin) || instruction >= address_in(fixup.end)) continue;
+    instruction = address_in(fixup.resume);
+    return true;
+  }
+#endif
+  return false;
+}
+
 void on_fault(int signal, siginfo_t* info, void* context) {
+  if (info->si_code > 0 && apply_fixup(*static_cast<ucontext_t*>(context))) return;
   FaultGuard* guard = fault_state.guard;
   // A vector load may begin before the first byte. An address that no program can have is reported as none.
   const auto is_hit = [&](Range range) {

@@ -6,6 +6,7 @@
 #include <csetjmp>
 #include <csignal>
 
+#include "base/fault_fixup.h"
 #include "mem/areas.h"
 
 namespace uroce::mem {
@@ -29,13 +30,39 @@ struct FaultState {
 };
 [[gnu::tls_model("initial-exec")]] inline constinit thread_local FaultState fault_state{};
 // The kernel ends a process whose thread faults with the signal blocked.
-[[gnu::cold]] void unblock_faults() noexcept;
+[[gnu::cold, gnu::noinline]] void unblock_faults() noexcept;
+// Before code that has a FaultFixup.
+inline void allow_faults() noexcept {
+  if (!fault_state.can_fault) [[unlikely]]
+    unblock_faults();
+}
+
+#ifdef __x86_64__
+// Copies one Word. False if that faulted.
+template <class Word>
+bool try_move(std::byte* to, const std::byte* from, Word /*kind*/) noexcept {
+#define UROCE_TRY_MOVE(scratch)                                           \
+  asm goto("1: mov (%[from]), %%" scratch "\n mov %%" scratch             \
+           ", (%[to])\n2:\n" UROCE_FAULT_FIXUP("1b", "2b", "%l[faulted]") \
+           :                                                              \
+           : [from] "r"(from), [to] "r"(to)                               \
+           : "rax", "memory"                                              \
+           : faulted)
+  if constexpr (sizeof(Word) == 8) UROCE_TRY_MOVE("rax");
+  if constexpr (sizeof(Word) == 4) UROCE_TRY_MOVE("eax");
+  if constexpr (sizeof(Word) == 2) UROCE_TRY_MOVE("ax");
+  if constexpr (sizeof(Word) == 1) UROCE_TRY_MOVE("al");
+#undef UROCE_TRY_MOVE
+  return true;
+faulted:
+  return false;
+}
+#endif
 
 // False if `access` faulted within the two ranges. It must need no clean-up.
 template <class Access>
 [[gnu::noinline]] bool guarded(Range first, Range second, Access access) noexcept {
-  if (!fault_state.can_fault) [[unlikely]]
-    unblock_faults();
+  allow_faults();
   FaultGuard guard;
   guard.touched = {first, second};
   FaultGuard* const outer = fault_state.guard;

@@ -79,10 +79,13 @@ Copied KernelCopy::copy(Direction direction, uint64_t address, Piece piece, Pagi
   return Copied::kAll;
 }
 
-bool KernelCopy::copy_unless_called_off(Direction direction, uint64_t address, size_t size, const iovec* local,
-                                        size_t count) noexcept {
-  const std::array remote{iovec{pointer_to(canary_), 1}, iovec{pointer_to(address), size}};
-  return call(direction, local, count, remote.data(), remote.size()) == static_cast<long>(size) + 1;
+bool KernelCopy::copy_unless_called_off(Direction direction, uint64_t destination, size_t size,
+                                        const std::array<iovec, 2>& source) noexcept {
+  std::byte scratch{};
+  const bool writing = direction == Direction::kToOwner;
+  const std::array to{iovec{writing ? pointer_to(canary_) : &scratch, 1}, iovec{pointer_to(destination), size}};
+  return can_be_called_off() && call(direction, (writing ? source : to).data(), 2, (writing ? to : source).data(), 2) ==
+                                    static_cast<long>(size) + 1;
 }
 
 }  // namespace uroce::mem

@@ -29,16 +29,16 @@ class KernelCopy : Immovable {
   Copied copy(Direction direction, uint64_t address, Piece piece, Paging paging) noexcept;
 
   // For a copy that another process can call off, even while this thread is stopped just before it, by setting the
-  // length of `local` to 0. The first byte of `local` is scratch. True if all `size` bytes after it were copied.
+  // lengths in `source` to 0. That is one byte of scratch, and then the data. True if all `size` bytes were copied.
   bool can_be_called_off() const { return thread_.load(std::memory_order_relaxed) != 0; }
-  bool copy_unless_called_off(Direction direction, uint64_t address, size_t size, const iovec* local,
-                              size_t count) noexcept;
+  bool copy_unless_called_off(Direction direction, uint64_t destination, size_t size,
+                              const std::array<iovec, 2>& source) noexcept;
 
  private:
   long call(Direction direction, const iovec* local, size_t local_count, const iovec* remote, size_t remote_count);
   long by_call(Direction direction, uint64_t address, Piece piece);
   long by_file(Direction direction, uint64_t address, Piece piece) const;
-  [[gnu::cold]] Copied by_bounce(Direction direction, uint64_t address, Piece piece) const;
+  [[gnu::cold, gnu::noinline]] Copied by_bounce(Direction direction, uint64_t address, Piece piece) const;
 
   std::atomic<pid_t> thread_;  // 0 once the calls have been found forbidden.
   uint64_t canary_;

@@ -20,12 +20,14 @@ class LocalBytes {
  public:
   // Registered memory may have been protected or unmapped since. Our own cannot have been.
   enum class Kind : uint8_t { kOurs, kRegistered };
-  explicit LocalBytes(const Piece* pieces, Kind kind = Kind::kOurs) : next_(pieces), kind_(kind) {}
+  // There is at least one piece.
+  explicit LocalBytes(const Piece* pieces, Kind kind = Kind::kOurs)
+      : next_(pieces + 1), data_(pieces->data), size_(pieces->size), kind_(kind) {}
 
   // Up to `wanted` bytes. The caller knows how many there are in all.
   Piece take(size_t wanted) {
     // Field by field: a wide load of what was just stored in halves would stall.
-    for (; size_ == 0; ++next_) data_ = next_->data, size_ = next_->size;
+    for (; size_ == 0; ++next_) [[unlikely]] data_ = next_->data, size_ = next_->size;
     const Piece piece{data_, std::min(wanted, size_)};
     if (data_ != nullptr) data_ += piece.size;
     size_ -= piece.size;
@@ -63,8 +65,8 @@ class LocalBytes {
   }
 
   const Piece* next_;
-  std::byte* data_ = nullptr;
-  size_t size_ = 0;
+  std::byte* data_;
+  size_t size_;
   Kind kind_;
   bool gone_ = false;
 };

@@ -244,6 +244,10 @@ struct PortCounters {
 
 // ---- Initiators
 
+// What a system call is about to read: a canary's byte, and the data. Setting the lengths to 0 calls the copy off. Only
+// the kernel follows these addresses, and only to read.
+using CopySource = std::array<iovec, 2>;
+
 // What one shard of one initiator is touching in this process, so that a revoker knows whom to wait for.
 struct alignas(kCacheLine) ReaderEpoch {
   static constexpr uint64_t kInside = 0xa7;
@@ -252,11 +256,9 @@ struct alignas(kCacheLine) ReaderEpoch {
   std::atomic<uint32_t> key;
   std::atomic<uint32_t> xrc_srq;
   // While it holds an atomic claim that may be taken from it: the thread, and the source of the write that is to come.
-  // Only the kernel follows that address, only to read, and only in the initiator's own process.
   std::atomic<pid_t> thread;
-  iovec source;
-  std::atomic<uint32_t>
-      proxied_ticket;  // Whoever clears it carries out that proxied atomic: the owner or the initiator.
+  std::atomic<uint32_t> proxied_ticket;  // Whoever clears it carries out that atomic: the owner or the initiator.
+  CopySource source;
 };
 
 // One copy that an initiator has checked, and leaves for the target to make. The data follows it.
@@ -280,6 +282,23 @@ struct RingEntry {
   Fields fields;
 };
 
+// A part of a long copy, which an initiator offers to its target while it makes the rest.
+struct SharedCopy {
+  // The stages. In between, it is the id of the thread that is helping.
+  static constexpr int32_t kOffered = -0x6f66'6665;
+  static constexpr int32_t kMade = -0x6d61'6465;
+  static constexpr int32_t kNotMade = 0;
+  static constexpr bool is_helper(int32_t stage) { return stage > 0; }
+  struct Job {
+    uint64_t destination;
+    uint32_t length;
+    uint32_t to_target;
+  };
+  std::atomic<int32_t> stage;
+  Sealed<Job> job;
+  CopySource source;
+};
+
 // Filled by one shard of one initiator.
 struct CopyRing {
   static constexpr uint32_t kLines = 2048;
@@ -289,6 +308,7 @@ struct CopyRing {
 
   // The initiator's: one of the two above | the position before which it has made the copies itself.
   alignas(kCacheLine) std::atomic<uint64_t> control;
+  SharedCopy shared_copy;
   // The target's.
   alignas(kCacheLine) std::atomic<uint32_t> served;
   std::atomic<pid_t> server;             // The thread that is serving; negated while its copy cannot be cut short.
@@ -342,6 +362,7 @@ struct Header {
 static_assert(sizeof(Sealed<Mkey>) == kCacheLine && sizeof(RecvWqe) == kCacheLine &&
               sizeof(SharedQp) == 3 * kCacheLine);
 static_assert(sizeof(RingEntry) == 40 && sizeof(ReceiveCqe) == 32 && sizeof(Header) < SharedMemory::kFirstChunkBytes);
+static_assert(sizeof(ReaderEpoch) == kCacheLine);
 static_assert(offsetof(RecvWqe::Posted, claimed_for) == offsetof(ReceiveCqe, qp));
 static_assert(std::atomic<Claim>::is_always_lock_free && sizeof(Arming) == sizeof(uint64_t));
 

@@ -47,7 +47,6 @@ struct Note {
     kRing,           // For your shard `subject`: its index and its Offset.
     kServe,          // The ring with index `subject` has entries.
     kStayAwake,      // It will have more.
-    kHelp,           // With a long copy, of which my shard `subject` has left you a part.
     kWantChannel,    // The descriptor of completion channel `subject`.
     kChannel,        // Comes with that descriptor.
     kChannelClosed,  // Close it.

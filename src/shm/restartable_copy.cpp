@@ -3,6 +3,8 @@
 #if defined(__x86_64__) && __has_include(<sys/rseq.h>)
 #include <sys/rseq.h>
 
+#include "base/fault_fixup.h"
+
 namespace uroce::shm {
 
 bool has_restartable_copy() noexcept { return __rseq_size != 0; }
@@ -27,15 +29,15 @@ bool has_restartable_copy() noexcept { return __rseq_size != 0; }
       "7: " load_tail "\n" store_tail                                                                          \
       "\n"                                                                                                     \
       "2: mov %[served], %[served_word]\n movb $1, %[done]\n"                                                  \
-      "9:\n"                                                                                                   \
+      "jmp 9f\n 8: movb $2, %[done]\n 9:\n" UROCE_FAULT_FIXUP("4b", "2b", "8b")                                \
       : [done] "+m"(done), [served_word] "=m"(ring.served), [commit_address] "=m"(ring.commit_address)         \
       : [to] "rm"(to), [from] "rm"(from), [body] "rm"(body), [control] "r"(control), [word] "m"(ring.control), \
         [served] "r"(served), [area] "r"(__rseq_offset), [signature] "i"(RSEQ_SIG)                             \
       : "rax", "rcx", "rsi", "rdi", "memory", "cc")
 
-bool copy_while_open(CopyRing& ring, uint64_t control, std::byte* to, const std::byte* from, size_t size,
-                     uint32_t served) noexcept {
-  bool done = false;
+RingCopy copy_while_open(CopyRing& ring, uint64_t control, std::byte* to, const std::byte* from, size_t size,
+                         uint32_t served) noexcept {
+  RingCopy done = RingCopy::kRevoked;
   const size_t tail = std::min<size_t>(std::bit_floor(size), sizeof(uint64_t));
   const size_t body = size - tail;
   switch (tail) {
@@ -52,7 +54,9 @@ bool copy_while_open(CopyRing& ring, uint64_t control, std::byte* to, const std:
 namespace uroce::shm {
 
 bool has_restartable_copy() noexcept { return false; }
-bool copy_while_open(CopyRing&, uint64_t, std::byte*, const std::byte*, size_t, uint32_t) noexcept { return false; }
+RingCopy copy_while_open(CopyRing&, uint64_t, std::byte*, const std::byte*, size_t, uint32_t) noexcept {
+  return RingCopy::kRevoked;
+}
 
 }  // namespace uroce::shm
 #endif

@@ -9,9 +9,11 @@ namespace uroce::shm {
 // Whether this process's threads can. Without that, it is given no CopyRing.
 bool has_restartable_copy() noexcept;
 
-// Copies, the tail last, and then stores `served`. False, with the tail untouched, if the ring's control word is not
-// `control`. `size` is not 0.
-bool copy_while_open(CopyRing& ring, uint64_t control, std::byte* to, const std::byte* from, size_t size,
-                     uint32_t served) noexcept;
+enum class RingCopy : uint8_t { kRevoked, kMade, kFaulted };
+
+// Copies, the tail last, and then stores `served`. The tail is untouched if the ring's control word is not `control`,
+// or the copy faults. `size` is not 0.
+RingCopy copy_while_open(CopyRing& ring, uint64_t control, std::byte* to, const std::byte* from, size_t size,
+                         uint32_t served) noexcept;
 
 }  // namespace uroce::shm

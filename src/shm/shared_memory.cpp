@@ -32,6 +32,8 @@ std::byte* SharedMemory::map_or_throw(size_t chunk) {
   mapping.keep_from_dumps_and_children();
   std::byte* known = nullptr;
   if (chunks_[chunk].compare_exchange_strong(known, mapping.data())) mappings_[chunk] = std::move(mapping);
+  reaches_[chunk].origin = address_of(chunks_[chunk].load()) - begin_of(chunk) * kCacheLine;
+  reaches_[chunk].end = end_of(chunk);
   return chunks_[chunk];
 }
 
@@ -46,7 +48,7 @@ std::byte* SharedMemory::map(size_t chunk) noexcept {
 
 void SharedMemory::grow_to_hold(size_t chunk) {
   if (const uint64_t size = end_of(chunk) * kCacheLine; size_of(file_) < size) set_file_size(file_, size);
-  if (chunks_[chunk] == nullptr) map_or_throw(chunk);
+  if (reaches_[chunk].end == 0) map_or_throw(chunk);
 }
 
 }  // namespace uroce::shm

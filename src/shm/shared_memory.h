@@ -39,13 +39,14 @@ class SharedMemory : Immovable {
   template <class T>
   T* at(Offset offset, uint64_t bytes = sizeof(T)) noexcept {
     const auto line = static_cast<uint32_t>(offset);
-    const auto chunk = static_cast<size_t>(std::bit_width(line >> kFirstChunkOrder));
-    std::byte* base = chunks_[chunk].load(std::memory_order_acquire);
-    if (base == nullptr) [[unlikely]]
-      base = map(chunk);
-    if (base == nullptr || line == 0 || line + lines_for(bytes) > end_of(chunk)) [[unlikely]]
-      return nullptr;
-    return reinterpret_cast<T*>(base + (line - begin_of(chunk)) * kCacheLine);
+    const auto chunk =
+        static_cast<size_t>(std::bit_width(line | static_cast<uint32_t>(end_of(0) - 1)) - kFirstChunkOrder);
+    const Reach& reach = reaches_[chunk];
+    const uint64_t end = line + lines_for(bytes);
+    if (end > reach.end.load(std::memory_order_acquire) || line == 0) [[unlikely]] {
+      if (line == 0 || end > end_of(chunk) || map(chunk) == nullptr) return nullptr;
+    }
+    return reinterpret_cast<T*>(pointer_to(reach.origin.load(std::memory_order_relaxed) + uint64_t{line} * kCacheLine));
   }
 
   // Why at() gave null for an offset that may be sound: an errno, or 0.
@@ -59,9 +60,15 @@ class SharedMemory : Immovable {
   static constexpr uint64_t begin_of(size_t chunk) { return chunk == 0 ? 0 : end_of(chunk - 1); }
 
  private:
+  struct Reach {
+    std::atomic<uint64_t> origin;  // Where line 0 would be, if the chunk's mapping went back that far.
+    std::atomic<uint64_t> end;     // 0 until it is mapped.
+  };
+
   [[gnu::cold, gnu::noinline]] std::byte* map(size_t chunk) noexcept;
   std::byte* map_or_throw(size_t chunk);
 
+  std::array<Reach, kChunks> reaches_{};
   std::array<std::atomic<std::byte*>, kChunks> chunks_{};
   Fd file_;
   std::array<Mapping, kChunks> mappings_;  // Each is set by the thread that won the race for its chunk.

@@ -47,7 +47,7 @@ class Cq final : public Object, public ibv_cq_ex, public engine::EventHandler {
   int poll(std::span<ibv_wc> completions, uint64_t* timestamp = nullptr) noexcept {
     idling_.before_poll();
     runtime_.engine().shards().drive();
-    queue_.serve_rings();
+    queue_.serve_rings(completions.size());
     roce::Wire& wire = runtime_.wire();
     const bool wired = wire.active();
     if (wired && queue_.looks_empty()) wire.drive();

@@ -106,7 +106,7 @@ Qp::Qp(Context& context, ibv_qp_init_attr_ex& attr, const ExtendedQp& operations
   if (inspect::Audit* audit = runtime_.audit()) audit->add_qp(&qp_base, qp_, asked);
 }
 
-Status Qp::post_receives(ibv_recv_wr*& wr) noexcept {
+[[gnu::flatten]] Status Qp::post_receives(ibv_recv_wr*& wr) noexcept {
   if (!receives_) [[unlikely]]
     return reject(rule::kRecvQueueAbsent, "QP {:#x} has no receive queue of its own", qp_base.qp_num);
   std::unique_lock lock{receives_->lock()};
@@ -200,7 +200,7 @@ void Qp::discard_work() {
   before_last_receive_.reset();
 }
 
-void Qp::flush() {
+[[gnu::noinline]] void Qp::flush() {
   const ScopedLock lock{sender_.lock()};
   if (qp_.state != IBV_QPS_ERR) return;
   sender_.run(Clock::now());

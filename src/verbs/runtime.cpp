@@ -92,7 +92,7 @@ void Runtime::recover_from_death() {
   const auto has_died = [this](ProcessId process) { return engine_.peers().has_died(process); };
   const auto can_flush = [this](QpId id) {
     const engine::QpContext* qp = engine_.qps().find(id);
-    return qp != nullptr && qp->type == IBV_QPT_RC && qp->state != IBV_QPS_RESET;
+    return qp != nullptr && qp->type == IBV_QPT_RC;
   };
   std::vector<std::pair<engine::Receive*, Cq*>> claimed;
   const auto list_claims = [&](engine::ReceiveQueue& queue, Cq* cq) {

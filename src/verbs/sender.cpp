@@ -87,13 +87,16 @@ void Sender::forget_requests() {
   uint32_t accepted = 0;
   for (; wr != nullptr && (status = accept(*wr, via, accepted)).ok(); wr = wr->next) ++accepted;
   if (!status.ok()) [[unlikely]] {
-    if (via == Via::kBuilder) return status;
-    const diag::ReasonKept while_earlier_requests_run;
-    commit(accepted);
+    if (via != Via::kBuilder) commit_before_refused(accepted);
     return status;
   }
   commit(accepted);
   return {};
+}
+
+void Sender::commit_before_refused(uint32_t count) {
+  const diag::ReasonKept while_they_run;
+  commit(count);
 }
 
 Status Sender::accept(const ibv_send_wr& wr, Via via, uint32_t ahead) {
@@ -116,21 +119,24 @@ Status Sender::take(const ibv_send_wr& wr, Via via, uint32_t ahead) {
   entry.opcode = static_cast<uint8_t>(opcode);
   entry.flags = static_cast<uint8_t>((wr.send_flags & heeded_flags_) | forced_flags_);
   entry.immediate = wr.imm_data;
-  if (const Status status = take_data(wr, entry); !status.ok()) [[unlikely]]
-    return status;
-  const Status status = take_target(wr, via, entry);
+  const Status status = engine::specialised_by_opcode(entry.opcode, [&](uint8_t known) {
+    const engine::OpcodeInfo& info = engine::kOpcodes[known];
+    const Status data = specialised<1>(static_cast<uint32_t>(wr.num_sge),
+                                       [&](uint32_t count) { return take_data(wr, info, count, entry); });
+    return data.ok() ? take_target(wr, info, via, entry) : data;
+  });
   if (quirks_.any && status.ok()) [[unlikely]]
     return check_early(entry);
   return status;
 }
 
-Status Sender::take_data(const ibv_send_wr& wr, engine::SendWqe& entry) const {
-  const engine::OpcodeInfo& info = entry.info();
-  if (static_cast<uint32_t>(wr.num_sge) > cap_.max_send_sge) [[unlikely]]  // A negative count fails too.
+Status Sender::take_data(const ibv_send_wr& wr, const engine::OpcodeInfo& info, uint32_t sge_count,
+                         engine::SendWqe& entry) const {
+  if (sge_count > cap_.max_send_sge) [[unlikely]]  // A negative count fails too.
     return reject(rule::kSendSgeLimit,
                   "wr.num_sge is {}, QP {:#x} allows {} (max_send_sge); the send queue is not full ({} of {})",
                   wr.num_sge, qp_.qpn.raw(), cap_.max_send_sge, queue_.occupied(), queue_.depth());
-  const std::span sges{wr.sg_list, info.carries_data() || info.fetches() ? static_cast<size_t>(wr.num_sge) : 0};
+  const std::span sges{wr.sg_list, info.carries_data() || info.fetches() ? sge_count : 0};
   uint64_t length = 0;
   for (const ibv_sge& sge : sges) length += sge.length;
   if (length > largest_message_) [[unlikely]]
@@ -145,7 +151,8 @@ Status Sender::take_data(const ibv_send_wr& wr, engine::SendWqe& entry) const {
       return reject(rule::kSendInlineLimit, "the message is {} bytes, QP {:#x} allows {} inline (max_inline_data)",
                     length, qp_.qpn.raw(), cap_.max_inline_data);
     std::byte* end = entry.inline_data();
-    for (const ibv_sge& sge : sges) end = std::copy_n(pointer_to(sge.addr), sge.length, end);
+    for (const ibv_sge& sge : sges)
+      mem::copy_tail_last(std::exchange(end, end + sge.length), pointer_to(sge.addr), sge.length);
     return {};
   }
   uint8_t count = 0;
@@ -158,7 +165,7 @@ Status Sender::take_data(const ibv_send_wr& wr, engine::SendWqe& entry) const {
   return {};
 }
 
-Status Sender::take_target(const ibv_send_wr& wr, Via via, engine::SendWqe& entry) {
+Status Sender::take_target(const ibv_send_wr& wr, const engine::OpcodeInfo& info, Via via, engine::SendWqe& entry) {
   if (qp_.type == IBV_QPT_UD) {
     const auto* ah = static_cast<const Ah*>(wr.wr.ud.ah);
     if (ah == nullptr || ah->protection() != qp_.pd) [[unlikely]]
@@ -166,7 +173,6 @@ Status Sender::take_target(const ibv_send_wr& wr, Via via, engine::SendWqe& entr
     entry.datagram() = {ah->route(), QueueNumber{wr.wr.ud.remote_qpn}, wr.wr.ud.remote_qkey};
     return {};
   }
-  const engine::OpcodeInfo& info = entry.info();
   const QueueNumber srq{wr.qp_type.xrc.remote_srqn};
   if (info.needs_read_depth() && qp_.attr.max_rd_atomic == 0) [[unlikely]]
     return reject(rule::kSendReadDepth, "{} needs a read depth, and max_rd_atomic of QP {:#x} is 0", info.name,

@@ -43,11 +43,13 @@ class Sender : Immovable {
   bool is_full(uint32_t ahead) const { return queue_.occupied() + ahead >= queue_.depth(); }
   void commit(uint32_t count);
   [[gnu::cold, gnu::noinline]] void commit_with_hooks(uint32_t count);
+  [[gnu::cold, gnu::noinline]] void commit_before_refused(uint32_t count);
   Status accept(const ibv_send_wr& wr, Via via, uint32_t ahead);
   Status take(const ibv_send_wr& wr, Via via, uint32_t ahead);
-  Status take_data(const ibv_send_wr& wr, engine::SendWqe& entry) const;
-  Status take_target(const ibv_send_wr& wr, Via via, engine::SendWqe& entry);
-  Status check_atomic_buffer(engine::SendWqe& entry) const;
+  Status take_data(const ibv_send_wr& wr, const engine::OpcodeInfo& info, uint32_t sge_count,
+                   engine::SendWqe& entry) const;
+  Status take_target(const ibv_send_wr& wr, const engine::OpcodeInfo& info, Via via, engine::SendWqe& entry);
+  [[gnu::noinline]] Status check_atomic_buffer(engine::SendWqe& entry) const;
   [[gnu::noinline]] Status check_early(engine::SendWqe& entry) const;
   [[gnu::cold, gnu::noinline]] Status refuse_state(ibv_qp_state state) const;
   [[gnu::cold, gnu::noinline]] Status refuse_opcode(unsigned opcode) const;

@@ -11,25 +11,47 @@ using engine::SendWqe;
 using engine::Syndrome;
 using mem::LocalBytes;
 
-uint32_t bytes_on_wire(const SendWqe& wqe) {
-  return wqe.info().operation == engine::Operation::kFlush ? 0 : wqe.length;
-}
-
 }  // namespace
 
 Step Connection::attempt(SendWqe& wqe, engine::EpochGuard& epoch) noexcept {
+  const bool is_one_piece = wqe.length != 0 && (wqe.has(IBV_SEND_INLINE) || wqe.sge_count == 1);
+  if (is_one_piece && wqe.opcode == IBV_WR_RDMA_WRITE) return attempt_simple<IBV_WR_RDMA_WRITE>(wqe, epoch);
+  if (is_one_piece && wqe.opcode == IBV_WR_SEND) return attempt_simple<IBV_WR_SEND>(wqe, epoch);
+  if (is_one_piece && wqe.opcode == IBV_WR_RDMA_READ) return attempt_simple<IBV_WR_RDMA_READ>(wqe, epoch);
+  return attempt_any(wqe, epoch);
+}
+
+template <uint8_t kOpcode>
+Step Connection::attempt_simple(SendWqe& wqe, engine::EpochGuard& epoch) noexcept {
+  if (wqe.length == 0) __builtin_unreachable();
+  return attempt(work_of(wqe, kOpcode, true), epoch);
+}
+
+Step Connection::attempt_any(SendWqe& wqe, engine::EpochGuard& epoch) noexcept {
+  return attempt(work_of(wqe, wqe.opcode, false), epoch);
+}
+
+Connection::Work Connection::work_of(SendWqe& wqe, uint8_t opcode, bool is_one_piece) const {
+  Work work{wqe, opcode, wqe.length, 0, is_one_piece};
+  work.packets = proto::packets_for(work.bytes_on_wire(), qp_.attr.path_mtu);
+  return work;
+}
+
+Step Connection::attempt(Work work, engine::EpochGuard& epoch) {
+  SendWqe& wqe = work.wqe;
   engine::Pieces pieces;
-  const Status local = engine::gather(own_, qp_, wqe, pieces.data());
+  const Status local =
+      engine::gather(own_, qp_, wqe, pieces.data(), work.info(), work.is_one_piece ? 1 : wqe.sge_count);
   if (!local.ok()) [[unlikely]] {
     // A NIC looks at the place for a response only when that arrives, so the responder's verdict comes first.
-    if (!wqe.info().fetches()) return Step::failure(IBV_WC_LOC_PROT_ERR, local);
+    if (!work.info().fetches()) return Step::failure(IBV_WC_LOC_PROT_ERR, local);
     pieces[0] = {nullptr, wqe.length};
   }
   LocalBytes data = engine::bytes_of(wqe, pieces.data());
-  const Step step = proxied_ ? collect_atomic(wqe, data) : deliver(wqe, data, epoch);
+  const Step step = proxied_ ? collect_atomic(wqe, data) : deliver(work, data, epoch);
   if (step.kind > Step::Kind::kInRing || step.status != IBV_WC_SUCCESS) [[unlikely]]
     return step;
-  next_psn = next_psn + proto::packets_for(bytes_on_wire(wqe), qp_.attr.path_mtu);
+  next_psn = next_psn + work.packets;
   return local.ok() || step.kind == Step::Kind::kInRing ? step : Step::failure(IBV_WC_LOC_PROT_ERR, local);
 }
 
@@ -43,21 +65,21 @@ Step Connection::place_fetched(SendWqe& wqe, const std::byte* fetched) noexcept 
 }
 
 // What depends only on the two QPs is checked once for each change of either.
-Step Connection::deliver(SendWqe& wqe, LocalBytes& data, engine::EpochGuard& epoch) {
+Step Connection::deliver(Work work, LocalBytes& data, engine::EpochGuard& epoch) {
   const engine::Process* process = peers_.find(peers_process_);
   if (process == nullptr || !process->alive() || found_at_revision_ != qp_.revision.load(std::memory_order_relaxed))
       [[unlikely]] {
     if (const auto step = find_peer()) return *step;
   }
-  if (!epoch.enter(*at_peer_, peer_id(), wqe.info().remote_right != 0 ? std::optional{wqe.remote.rkey} : std::nullopt))
-      [[unlikely]]
+  if (!epoch.enter(*at_peer_, peer_id(),
+                   work.info().remote_right != 0 ? std::optional{work.wqe.remote.rkey} : std::nullopt)) [[unlikely]]
     return Step::delayed();
   if (!is_as_last_checked()) [[unlikely]] {
     if (const auto step = check_peer()) return *step;
   }
   if (qp_.type == IBV_QPT_XRC_SEND) [[unlikely]]
-    return deliver_to_srq(wqe, data);
-  return submit({at_peer_->process(), peer_, *at_peer_, peer_.own_inbox, peer_.pd, arriving_, true, &waiter_}, wqe,
+    return deliver_to_srq(work, data);
+  return submit({at_peer_->process(), peer_, *at_peer_, peer_.own_inbox, peer_.pd, arriving_, true, &waiter_}, work,
                 data);
 }
 
@@ -110,10 +132,10 @@ Status Connection::check_reverse_path() const {
 }
 
 // Each request may go to another process, so none is left in a ring.
-Step Connection::deliver_to_srq(SendWqe& wqe, LocalBytes& data) {
-  const engine::XrcTarget srq{peers_, *at_peer_, peer_, wqe.remote.srq};
+Step Connection::deliver_to_srq(Work work, LocalBytes& data) {
+  const engine::XrcTarget srq{peers_, *at_peer_, peer_, work.wqe.remote.srq};
   if (srq.initiator == nullptr) return refused(srq.refusal);
-  return submit({at_peer_->process(), peer_, *srq.initiator, srq.inbox, srq.inbox.pd, arriving_}, wqe, data);
+  return submit({at_peer_->process(), peer_, *srq.initiator, srq.inbox, srq.inbox.pd, arriving_}, work, data);
 }
 
 Step Connection::refuse_mtu(const SendWqe& wqe) const {
@@ -123,30 +145,32 @@ Step Connection::refuse_mtu(const SendWqe& wqe) const {
   return refused(engine::refuse_request(at_peer_->process(), peer_, Syndrome::kInvalidRequest, cause));
 }
 
-Step Connection::submit(const engine::Target& target, SendWqe& wqe, LocalBytes& data) {
+Step Connection::submit(const engine::Target& target, Work work, LocalBytes& data) {
+  const SendWqe& wqe = work.wqe;
   const ibv_mtu mtu = qp_.attr.path_mtu;
-  if (mtu != peer_.mtu && bytes_on_wire(wqe) > proto::mtu_bytes(std::min(mtu, peer_.mtu))) [[unlikely]]
+  if (mtu != peer_.mtu && work.bytes_on_wire() > proto::mtu_bytes(std::min(mtu, peer_.mtu))) [[unlikely]]
     return refuse_mtu(wqe);
   if (wqe.has(IBV_SEND_FENCE)) reads_in_flight_ = 0;
-  if (wqe.info().needs_read_depth())
+  if (work.info().needs_read_depth())
     reads_in_flight_ = std::min<uint32_t>(reads_in_flight_ + 1, std::max<uint8_t>(qp_.attr.max_rd_atomic, 1));
 
-  const engine::Request request{.opcode = wqe.opcode,
+  const engine::Request request{.opcode = work.opcode,
                                 .solicited = wqe.has(IBV_SEND_SOLICITED),
-                                .length = wqe.length,
+                                .length = work.length,
                                 .immediate = wqe.immediate,
                                 .rkey = wqe.remote.rkey,
                                 .address = wqe.remote.address,
                                 .operand = wqe.remote.operand,
                                 .swap = wqe.remote.swap,
                                 .source_qpn = qp_.qpn,
-                                .reads_in_flight = reads_in_flight_};
+                                .reads_in_flight = reads_in_flight_,
+                                .packets = work.packets};
   const engine::Reply reply = engine::respond(target, request, data);
   if (!engine::is_accepted(reply.syndrome)) [[unlikely]] {
     // A process that dies during a copy takes its memory along, but refuses nothing.
     return target.qp_process.alive() ? refused(reply) : lost(no_process(peer_qpn(), {}, true));
   }
-  peer_.shared->expected_psn.store(next_psn + proto::packets_for(bytes_on_wire(wqe), mtu), std::memory_order_relaxed);
+  peer_.shared->expected_psn.store(next_psn + work.packets, std::memory_order_relaxed);
   if (reply.syndrome != Syndrome::kProxied) [[likely]]
     return reply.syndrome == Syndrome::kAck ? Step::success() : Step::in_ring();
   proxied_.begin(target.initiator);

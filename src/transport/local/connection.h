@@ -30,19 +30,37 @@ class Connection {
   void abandon() noexcept { proxied_.abandon(); }
 
   // As if it had refused a request with this status.
-  [[gnu::cold]] void fail_peer(ibv_wc_status status) noexcept;
+  [[gnu::cold, gnu::noinline]] void fail_peer(ibv_wc_status status) noexcept;
 
   Psn next_psn{0};
   uint8_t peers_rnr_timer() const { return peer_.min_rnr_timer; }
 
  private:
-  Step deliver(engine::SendWqe& wqe, mem::LocalBytes& data, engine::EpochGuard& epoch);
+  // With what is read most, in a form that the compiler can keep in registers or know beforehand.
+  struct Work {
+    engine::SendWqe& wqe;
+    uint8_t opcode;
+    uint32_t length;
+    uint32_t packets;
+    bool is_one_piece;
+
+    const engine::OpcodeInfo& info() const { return engine::kOpcodes[opcode]; }
+    uint32_t bytes_on_wire() const { return info().operation == engine::Operation::kFlush ? 0 : length; }
+  };
+
+  // Most requests have one piece of data. Each such opcode has a copy of the code, with nothing else in its frame.
+  template <uint8_t kOpcode>
+  [[gnu::flatten, gnu::noinline]] Step attempt_simple(engine::SendWqe& wqe, engine::EpochGuard& epoch) noexcept;
+  [[gnu::flatten, gnu::noinline]] Step attempt_any(engine::SendWqe& wqe, engine::EpochGuard& epoch) noexcept;
+  Work work_of(engine::SendWqe& wqe, uint8_t opcode, bool is_one_piece) const;
+  Step attempt(Work work, engine::EpochGuard& epoch);
+  Step deliver(Work work, mem::LocalBytes& data, engine::EpochGuard& epoch);
   bool is_as_last_checked() const;
   [[gnu::noinline]] std::optional<Step> find_peer();
   [[gnu::noinline]] std::optional<Step> check_peer();
   Status check_reverse_path() const;
-  [[gnu::noinline]] Step deliver_to_srq(engine::SendWqe& wqe, mem::LocalBytes& data);
-  Step submit(const engine::Target& target, engine::SendWqe& wqe, mem::LocalBytes& data);
+  [[gnu::noinline]] Step deliver_to_srq(Work work, mem::LocalBytes& data);
+  Step submit(const engine::Target& target, Work work, mem::LocalBytes& data);
   [[gnu::cold, gnu::noinline]] Step refuse_mtu(const engine::SendWqe& wqe) const;
   [[gnu::noinline]] Step collect_atomic(const engine::SendWqe& wqe, mem::LocalBytes& data);
   [[gnu::noinline]] Step lost(Status cause) const;
