@@ -38,8 +38,8 @@ std::vector<CommandReportMemory::Finding> CommandReportMemory::findings() const 
 
 void CommandReportMemory::add_counters_to(diag::Counters& total) const {
   const diag::ReportMemory& report_memory = contents();
-  for (size_t index = 0; index < std::min<size_t>(report_memory.tallies_taken, report_memory.tallies.size()); ++index)
-    total.add(report_memory.tallies[index]);
+  for (size_t index = 0; index < std::min<size_t>(report_memory.counters_taken, report_memory.counters.size()); ++index)
+    total.add(report_memory.counters[index]);
 }
 
 void CommandReportMemory::add_to(diag::ReportMemory& outer) const {

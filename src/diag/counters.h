@@ -13,11 +13,11 @@ enum class Counter : uint8_t {
   kMessagesSent,
   kBytesSent,
   kBytesFetched,
-  kFurtherSegments,
+  kFurtherPacketsOfMessages,
   kMessagesReceived,
   kBytesReceived,
   kBytesServed,
-  kSegmentsReceived,
+  kPacketsOfMessagesReceived,
   kNotReady,
   kResent,
   // Of a process's wire.

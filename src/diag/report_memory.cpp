@@ -27,12 +27,12 @@ ReportMemory::Finding* ReportMemory::count(const Rule& rule, Severity severity, 
 }
 
 Counters* ReportMemory::take_counters() {
-  if (tallies_taken >= tallies.size()) return nullptr;
-  const uint32_t index = tallies_taken++;
-  return index < tallies.size() ? &tallies[index] : nullptr;
+  if (counters_taken >= counters.size()) return nullptr;
+  const uint32_t index = counters_taken++;
+  return index < counters.size() ? &counters[index] : nullptr;
 }
 
-std::string report_memory_prefix(uid_t launcher) { return fmt::format("uroce-ledger-{}-", launcher); }
+std::string report_memory_prefix(uid_t launcher) { return fmt::format("uroce-report-{}-", launcher); }
 
 ReportMemory& map_report_memory(const std::string& path) {
   const Fd file{checked(open(path.c_str(), O_RDWR | O_CLOEXEC | O_NOFOLLOW), path.c_str())};

@@ -37,11 +37,11 @@ struct ReportMemory {
   std::atomic<uint32_t> processes;
   std::atomic<uint32_t> findings_made;
   std::atomic<uint32_t> calls_made;
-  std::atomic<uint32_t> tallies_taken;
+  std::atomic<uint32_t> counters_taken;
   std::array<std::atomic<uint64_t>, kMostFaults + 1> fired;  // The last is of those that came from `uroce inject`.
   std::array<std::array<Finding, kSeverities>, rule::kCatalogue.size()> findings;
   std::array<Call, 4096> calls;
-  std::array<Counters, 1 << 20> tallies;
+  std::array<Counters, 1 << 20> counters;
 
   static uint64_t own_layout();
   // Counts it. Non-null if it is the first of its kind, whose text the caller fills in.

@@ -373,7 +373,7 @@ void count_inflow(const QpView& qp, const Request& request) {
   const OpcodeInfo& info = request.info();
   const uint32_t messages = !request.more_follows && request.still_to_come == 0 ? 1 : 0;
   add(inflow.messages, messages);
-  add(inflow.segments, info.carries_data() ? request.packets : messages);
+  add(inflow.packets, info.carries_data() ? request.packets : messages);
   if (info.carries_data() || info.fetches()) add(info.fetches() ? inflow.bytes_served : inflow.bytes, request.length);
 }
 
@@ -463,7 +463,7 @@ Status place_datagram(Initiator& initiator, const QpView& qp, const Datagram& da
       place_send({initiator.process(), qp, initiator, qp.own_inbox, qp.pd, arriving, true}, request, data);
   if (reply.syndrome == Syndrome::kAck) {
     ++qp.shared->inflow.messages;
-    ++qp.shared->inflow.segments;
+    ++qp.shared->inflow.packets;
     qp.shared->inflow.bytes += datagram.length;
   }
   return reply.syndrome == Syndrome::kNotReady

@@ -108,7 +108,7 @@ class SendQueue : Immovable {
     if (info.carries_data()) [[likely]] {
       counters_.add(kBytesSent, length);
       if (length > proto::mtu_bytes(IBV_MTU_256))
-        counters_.add(kFurtherSegments, proto::packets_for(length, qp_.attr.path_mtu) - 1);
+        counters_.add(kFurtherPacketsOfMessages, proto::packets_for(length, qp_.attr.path_mtu) - 1);
     } else if (info.fetches()) {
       counters_.add(kBytesFetched, length);
     }

@@ -203,7 +203,7 @@ struct QpConfig {
 // What a QP has taken from its peers, counted by whoever runs the responder.
 struct Inflow {
   std::atomic<uint64_t> messages;
-  std::atomic<uint64_t> segments;
+  std::atomic<uint64_t> packets;
   std::atomic<uint64_t> bytes;
   std::atomic<uint64_t> bytes_served;
 };

@@ -6,8 +6,8 @@
 
 #include "diag/explain.h"
 #include "engine/loopback.h"
+#include "inspect/device/sysfs.h"
 #include "inspect/fault/injector.h"
-#include "verbs/sysfs.h"
 
 namespace uroce::verbs {
 namespace {

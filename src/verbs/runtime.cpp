@@ -2,10 +2,10 @@
 
 #include "diag/report_memory.h"
 #include "engine/loopback.h"
+#include "inspect/device/answers.h"
+#include "inspect/device/incidents.h"
 #include "inspect/fault/injector.h"
-#include "verbs/answers.h"
 #include "verbs/cq.h"
-#include "verbs/incidents.h"
 #include "verbs/process.h"
 #include "verbs/qp.h"
 #include "verbs/srq.h"

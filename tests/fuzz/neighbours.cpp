@@ -96,7 +96,7 @@ void await_hang_up(const Fd& socket) {
 void ask(std::string_view text) {
   std::array<char, admin::kLongestQuestion> question{};
   text.copy(question.data(), question.size());
-  const Fd socket = shm::dial(Program::socket_named("inquiry-v1/"));
+  const Fd socket = shm::dial(Program::socket_named("admin-v1/"));
   require(shm::send_message(socket, shm::bytes_of(std::as_const(question))) && shm::becomes_readable(socket, 5000));
 }
 

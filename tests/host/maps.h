@@ -6,7 +6,7 @@
 
 namespace uroce::test {
 
-// Whether the page is in uroce's arena, which is to say on the shared tier.
+// Whether the page is in uroce's arena, which is to say mapped by peers.
 inline bool is_moved(const void* page) {
   std::ifstream maps{"/proc/self/maps"};
   for (std::string line; std::getline(maps, line);) {

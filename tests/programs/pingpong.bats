@@ -26,7 +26,7 @@ load common
   done
 }
 
-@test "on the copied tier" {
+@test "with --memory copy" {
   UROCE_MEMORY=copy pair ibv_rc_pingpong -g "$(gid)" -c -n 100
 }
 

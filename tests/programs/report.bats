@@ -36,7 +36,7 @@ load examples
   [ "$(json report.json 'it["command"][3] == "a\"b\\\n\ufffd<&"')" = True ]
   run -0 alone "$UROCE" run --report report.json -- "$UROCE" run --strict --transport wire -- ./failover
   [ "$(json report.json 'it["counters"]["messages_sent"], it["counters"]["packets_sent"] > 100')" = "100 True" ]
-  [ -z "$(find . -name 'uroce-ledger-*')" ]
+  [ -z "$(find . -name 'uroce-report-*')" ]
 }
 
 @test "the report has what a process did before it crashed, and the signal is passed on" {

@@ -15,7 +15,7 @@ void forbid_ipv6() {
                 BPF_JUMP(BPF_JMP | BPF_JEQ, AF_INET6, 0, 1), BPF_STMT(BPF_RET, SECCOMP_RET_ERRNO | EAFNOSUPPORT)});
 }
 
-void on_each_tier(const std::function<void()>& restrict) {
+void in_each_mode(const std::function<void()>& restrict) {
   for (const auto& [name, value] :
        {std::pair{"UROCE_MEMORY", "share"}, {"UROCE_MEMORY", "copy"}, {"UROCE_TRANSPORT", "wire"}}) {
     SCOPED_TRACE(value);
@@ -24,8 +24,8 @@ void on_each_tier(const std::function<void()>& restrict) {
   }
 }
 
-TEST(LockedDown, SeccompMayForbidReachingOtherProcesses) { on_each_tier(forbid_reaching_other_processes); }
-TEST(LockedDown, TheKernelMayLackIpv6) { on_each_tier(forbid_ipv6); }
+TEST(LockedDown, SeccompMayForbidReachingOtherProcesses) { in_each_mode(forbid_reaching_other_processes); }
+TEST(LockedDown, TheKernelMayLackIpv6) { in_each_mode(forbid_ipv6); }
 
 TEST(LockedDown, EachProcessMayHaveItsOwnPidNamespace) {
   const auto enter = [] {

@@ -173,7 +173,7 @@ TEST_F(Users, OneWhoPosesAsThePortsHolderIsToldNothing) {
 }
 
 TEST_F(Users, AFilePlantedInPlaceOfTheLaunchersIsRefused) {
-  std::string path = testing::TempDir() + "uroce-ledger-60001-XXXXXX";
+  std::string path = testing::TempDir() + "uroce-report-60001-XXXXXX";
   const int planted = mkstemp(path.data());
   MUST(fchown(planted, kAnotherUser, kAnotherUser));
   MUST(fchmod(planted, 0666));

@@ -4,7 +4,7 @@
 #include <csignal>
 #include <cstddef>
 
-#include "verbs/sysfs.h"
+#include "inspect/device/sysfs.h"
 
 extern "C" {
 

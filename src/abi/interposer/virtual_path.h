@@ -9,7 +9,7 @@
 #include <string>
 #include <string_view>
 
-#include "verbs/sysfs.h"
+#include "inspect/device/sysfs.h"
 
 #define UROCE_INTERPOSE extern "C" [[gnu::visibility("default")]]
 

@@ -10,7 +10,7 @@ namespace {
 
 using Question = std::array<char, kLongestQuestion>;
 
-std::string admin_socket_of(size_t peer_id) { return fmt::format("inquiry-v1/{}", peer_id); }
+std::string admin_socket_of(size_t peer_id) { return fmt::format("admin-v1/{}", peer_id); }
 
 // The answer comes as a file, so that giving it never waits for the reader.
 std::optional<std::string> read_answer(const Fd& socket) {

@@ -24,7 +24,7 @@ void QpCounters::read(OpenQp& open_qp) {
   open_qp.counters->set(kMessagesReceived, qp.shared.inflow.messages);
   open_qp.counters->set(kBytesReceived, qp.shared.inflow.bytes);
   open_qp.counters->set(kBytesServed, qp.shared.inflow.bytes_served);
-  open_qp.counters->set(kSegmentsReceived, qp.shared.inflow.segments);
+  open_qp.counters->set(kPacketsOfMessagesReceived, qp.shared.inflow.packets);
 }
 
 void QpCounters::read_all() {

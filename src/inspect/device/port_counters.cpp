@@ -1,4 +1,4 @@
-#include "verbs/port_counters.h"
+#include "inspect/device/port_counters.h"
 
 #include <nlohmann/json.hpp>
 
@@ -24,16 +24,17 @@ std::map<std::string, uint64_t> own_port_counters(Runtime* runtime, Endpoint por
     times_down = port.device < devices().size() ? devices()[port.device].times_unplugged(port.port) : 0;
     bad_pkeys = runtime->engine().header().ports.at(port.device)[port.port].bad_pkeys;
   }
-  return {{"port_xmit_data", (traffic.of(kBytesSent) + traffic.of(kBytesServed)) / 4},
-          {"port_rcv_data", (traffic.of(kBytesReceived) + traffic.of(kBytesFetched)) / 4},
-          {"port_xmit_packets", traffic.of(kMessagesSent) + traffic.of(kFurtherSegments) + traffic.of(kResent)},
-          {"port_rcv_packets", traffic.of(kSegmentsReceived)},
-          {"port_rcv_errors", wire.of(kMalformed) + wire.of(kBadIcrc)},
-          {"port_rcv_constraint_errors", bad_pkeys},
-          {"link_downed", times_down},
-          {"port_xmit_discards", 0},
-          {"port_xmit_wait", 0},
-          {"symbol_error", 0}};
+  return {
+      {"port_xmit_data", (traffic.of(kBytesSent) + traffic.of(kBytesServed)) / 4},
+      {"port_rcv_data", (traffic.of(kBytesReceived) + traffic.of(kBytesFetched)) / 4},
+      {"port_xmit_packets", traffic.of(kMessagesSent) + traffic.of(kFurtherPacketsOfMessages) + traffic.of(kResent)},
+      {"port_rcv_packets", traffic.of(kPacketsOfMessagesReceived)},
+      {"port_rcv_errors", wire.of(kMalformed) + wire.of(kBadIcrc)},
+      {"port_rcv_constraint_errors", bad_pkeys},
+      {"link_downed", times_down},
+      {"port_xmit_discards", 0},
+      {"port_xmit_wait", 0},
+      {"symbol_error", 0}};
 }
 
 }  // namespace

@@ -1,10 +1,10 @@
-#include "verbs/answers.h"
+#include "inspect/device/answers.h"
 
+#include "inspect/device/incidents.h"
+#include "inspect/device/port_counters.h"
+#include "inspect/device/stat.h"
 #include "inspect/fault/injector.h"
-#include "verbs/incidents.h"
-#include "verbs/port_counters.h"
 #include "verbs/process.h"
-#include "verbs/stat.h"
 
 namespace uroce::verbs {
 namespace {

@@ -1,4 +1,4 @@
-#include "verbs/incidents.h"
+#include "inspect/device/incidents.h"
 
 #include "engine/failure.h"
 #include "inspect/fault/injector.h"

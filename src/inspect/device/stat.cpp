@@ -1,4 +1,4 @@
-#include "verbs/stat.h"
+#include "inspect/device/stat.h"
 
 #include <nlohmann/json.hpp>
 
@@ -46,7 +46,7 @@ struct Registered {
   uint64_t copied = 0;
 
   // Partial pages are always copied, so a few such bytes do not make a mixture.
-  const char* tier() const {
+  const char* kind() const {
     if (shared == 0) return copied == 0 ? "none" : "copied";
     return copied <= shared / 4 ? "shared" : "mixed";
   }
@@ -65,7 +65,7 @@ Json describe(Runtime& runtime, const engine::QpContext& qp, const Registered& m
       {"device", devices().at(qp.route.from.device).name},
       {"peer", connected ? Json{{"qpn", qp.attr.dest_qp_num}, {"gid", qp.route.header.destination.text()}} : Json()},
       {"transport", qp.route.on_wire || qp.shared.on_wire != 0 ? "wire" : "memory"},
-      {"memory", memory.tier()},
+      {"memory", memory.kind()},
       {"send_queue",
        queues != nullptr ? fill(queues->sender().queue().occupied(), queues->sender().queue().depth()) : Json()},
       {"receive_queue", receives != nullptr ? fill(receives->outstanding(), receives->max_wr()) : Json()},

@@ -1,4 +1,4 @@
-#include "verbs/sysfs.h"
+#include "inspect/device/sysfs.h"
 
 #include <fmt/format.h>
 
@@ -6,8 +6,8 @@
 #include <functional>
 #include <map>
 
+#include "inspect/device/port_counters.h"
 #include "verbs/attributes.h"
-#include "verbs/port_counters.h"
 #include "verbs/process.h"
 
 namespace uroce::verbs {
