@@ -1,7 +1,9 @@
 // A message for private memory may wait in a ring, for its receiver to copy.
 #include <sys/mman.h>
 
-#include "support/side.h"
+#include <cstring>
+
+#include "support/habits.h"
 
 namespace uroce::test {
 namespace {
@@ -178,6 +180,43 @@ TEST(Rings, MoreShortMessagesThanOneHoldsAllArrive) {
                             pattern(1, size_t{kMessages} * kLongestShort)));
         }
       });
+}
+
+// The target makes a part of each long copy, on whichever of its threads is free.
+TEST(Rings, LongCopiesAreWholeThoughTheTargetIsStoppedAtAnyMoment) {
+  constexpr size_t kLongest = 3 << 20;
+  for (const Habit habit : kHabits) {
+    run_sides({[&](Side& side) {
+                 const Link link = link_up(side, {}, 1, 2 * kLongest);
+                 const auto target = link.hear<pid_t>();
+                 const Bytes source = pattern(3, 2 * kLongest);
+                 const std::jthread stopper{[&](const std::stop_token& stop) {
+                   for (std::minstd_rand random{1}; !stop.stop_requested();) {
+                     std::this_thread::sleep_for(1us * (random() % 4000));
+                     kill(target, SIGSTOP);
+                     std::this_thread::sleep_for(1us * (random() % 1000));
+                     kill(target, SIGCONT);
+                   }
+                 }};
+                 std::minstd_rand random{2};
+                 for (int round = 0; round < 300 && !testing::Test::HasFailure(); ++round) {
+                   const size_t length = 40'000 + random() % (round % 8 == 0 ? kLongest - 50'000 : 200'000);
+                   const Remote remote = link.remote + random() % 5000;
+                   const auto sent = std::span{source}.subspan(random() % kLongest, length);
+                   std::ranges::copy(sent, link.local.bytes.begin());
+                   Request{IBV_WR_RDMA_WRITE, {link.local.sge(0, length)}, remote}.post(link.qp);
+                   Request{IBV_WR_RDMA_READ, {link.local.sge(kLongest, length)}, remote}.post(link.qp);
+                   link.expect_completion(), link.expect_completion();
+                   EXPECT_EQ(std::memcmp(&link.local.bytes[kLongest], sent.data(), length), 0) << round;
+                 }
+                 link.tell('d');
+               },
+               [&](Side& side) {
+                 const Link link = link_up(side, {}, 2, kLongest);
+                 link.tell(getpid());
+                 Waiter{link, habit}.hear<char>();
+               }});
+  }
 }
 
 constexpr size_t kFlagAt = 15 * kPage;
