@@ -70,7 +70,7 @@ repeat: everything
 	for run in $$(seq $(RUNS)); do echo "Run $$run of $(RUNS)"; $(CTEST) || exit; done
 
 soak: everything
-	TEST_SOAK=1 $(CTEST) -R '^reliability'
+	TEST_SOAK=1 $(CTEST) -R '^(reliability|host)'
 	$(MAKE) fuzz FUZZ_SECONDS=600
 
 interop: everything
