@@ -187,9 +187,10 @@ void ReceiveQueue::flush(const InboxView& inbox, QpId qp) noexcept {
 
 std::vector<Receive*> ReceiveQueue::take_orphans(QpId qp) {
   const ScopedLock lock{lock_};
-  const auto taken = std::ranges::partition(orphans_, [&](const Receive* receive) { return receive->cqe.qp != qp; });
-  std::vector<Receive*> receives{taken.begin(), taken.end()};
-  orphans_.erase(taken.begin(), taken.end());
+  const auto taken =
+      std::partition(orphans_.begin(), orphans_.end(), [&](const Receive* receive) { return receive->cqe.qp != qp; });
+  std::vector<Receive*> receives{taken, orphans_.end()};
+  orphans_.erase(taken, orphans_.end());
   return receives;
 }
 

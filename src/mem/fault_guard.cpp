@@ -5,7 +5,7 @@
 #include <algorithm>
 
 // The C library's own, which neither our interposer nor a sanitizer replaces.
-extern "C" int __sigaction(int signal, const struct sigaction* action, struct sigaction* old);
+extern "C" int libc_sigaction(int signal, const struct sigaction* action, struct sigaction* old) asm("__sigaction");
 
 // The linker's bounds of the table.
 [[gnu::weak, gnu::visibility("hidden")]] extern const uroce::FaultFixup first_fixup asm("__start_uroce_fault_fixups");
@@ -44,7 +44,7 @@ void set_programs_action(int signal, const struct sigaction& action) {
   struct sigaction ours = action;
   ours.sa_sigaction = on_fault;
   ours.sa_flags = static_cast<int>((static_cast<unsigned>(action.sa_flags) | SA_SIGINFO) & ~SA_RESETHAND);
-  __sigaction(signal, &ours, nullptr);
+  libc_sigaction(signal, &ours, nullptr);
 }
 
 void pass_to_program(int signal, siginfo_t* info, void* context) {
@@ -54,7 +54,7 @@ void pass_to_program(int signal, siginfo_t* info, void* context) {
   if (action.sa_handler == SIG_IGN && sent) return;
   if (action.sa_handler == SIG_DFL || action.sa_handler == SIG_IGN || blocked) {
     const struct sigaction by_default {};
-    __sigaction(signal, &by_default, nullptr);
+    libc_sigaction(signal, &by_default, nullptr);
     if (sent) raise(signal);  // A real fault happens again on return, and the core dump shows where.
     return;
   }
@@ -97,7 +97,7 @@ void install_fault_handler() {
   if (installed) return;
   for (const int signal : kFaultSignals) {
     struct sigaction programs {};
-    __sigaction(signal, nullptr, &programs);
+    libc_sigaction(signal, nullptr, &programs);
     set_programs_action(signal, programs);
   }
   installed = true;

@@ -23,7 +23,7 @@ class Program final : public cm::Protocol::Host, public cm::Party {
   }
   void send(const cm::CmPath& /*path*/, const proto::CmMessage& message) override { proto::encode(message); }
   void send_at_death(const cm::CmPath& /*path*/, proto::CommId /*key*/,
-                     const std::optional<proto::CmMessage>& /*will*/) override {}
+                     const std::optional<proto::CmMessage>& /*message*/) override {}
   void on_unexpected(const proto::CmMessage& /*message*/) override {}
 };
 
@@ -31,7 +31,7 @@ class Program final : public cm::Protocol::Host, public cm::Party {
 
 void run(Input input) {
   Program program;
-  cm::Protocol protocol{program, PeerId{1}, 0};
+  cm::Protocol protocol{program, PeerId{1}, 0, std::chrono::milliseconds{100}};
   Instant now{};
   while (!input.empty()) {
     const uint8_t step = input.byte();
