@@ -15,11 +15,9 @@ void Engine::on_note(Peers::Delivery& delivery) {
         delivery.answer({kRing, note.subject, {grant->index, static_cast<uint32_t>(grant->ring)}});
       return;
     case kRing:
-      if (const auto shard = static_cast<Shard>(note.subject % kShards); sender != nullptr) {
-        const ScopedLock lock{lock_of(shard)};
-        sender->initiator(shard).ring().on_granted(static_cast<uint32_t>(note.details[0]),
-                                                   static_cast<Offset>(note.details[1]));
-      }
+      if (sender != nullptr)
+        sender->ring_grant(static_cast<Shard>(note.subject % kShards)) = {static_cast<uint32_t>(note.details[0]),
+                                                                          static_cast<Offset>(note.details[1])};
       return;
     case kServe: return static_cast<void>(rings_.serve(uint64_t{1} << note.subject % 64));
     case kStayAwake:

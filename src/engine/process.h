@@ -73,6 +73,13 @@ class Process : Immovable {
   }
   Initiator* initiator_if_any(Shard shard) const { return initiators_[index_of(shard)]; }
 
+  // The engine thread leaves it here, since a shard that is making long copies hardly ever lets go of its lock.
+  struct alignas(uint64_t) RingGrant {
+    uint32_t index;
+    Offset ring;
+  };
+  std::atomic<RingGrant>& ring_grant(Shard shard) { return ring_grants_[index_of(shard)]; }
+
   // Has the owner's engine thread look at an object.
   void signal(QpId qp) const noexcept { signal(Subject::kQp, static_cast<uint32_t>(qp)); }
   void signal(CqId cq) const noexcept { signal(Subject::kCq, static_cast<uint32_t>(cq)); }
@@ -103,6 +110,7 @@ class Process : Immovable {
   std::array<Initiator*, kShards> initiators_{};
   std::unique_ptr<InitiatorRoom> initiator_room_;  // So that making one on the data path cannot fail.
   mem::AddressSpace memory_;
+  std::array<std::atomic<RingGrant>, kShards> ring_grants_{};
   Spinlock channels_lock_;
   std::unordered_map<ChannelId, Fd> channels_ UROCE_GUARDED_BY(channels_lock_);
 };

@@ -268,7 +268,9 @@ Reply transfer(const Target& target, const Request& request, LocalBytes& data) {
   return data.is_gone() ? Reply{Syndrome::kLocalMemoryGone, status} : refuse_at(target, Syndrome::kAccessError, status);
 }
 
-// Its data is in place when it returns, even by the ring: the receiver may be watching the memory and not the CQ.
+// Its data is in place when it returns, even by the ring: the receiver may be watching the memory and not the CQ. Only
+// an unsignalled one may wait for the poll that its event brings; its requester settles the ring before it reports
+// more.
 Reply place_write_with_immediate(const Target& target, const Request& request, LocalBytes& data) {
   const KeyUse use = remote_use(target, request);
   KeyView* key = request.length == 0 ? nullptr : target.initiator.use_key(use);
@@ -281,14 +283,15 @@ Reply place_write_with_immediate(const Target& target, const Request& request, L
   if (key != nullptr) {
     RingWriter& ring = target.initiator.ring();
     const uint64_t address = address_at(*key, request.address);
-    const bool sleeps = target.inbox.shared_cq->arming.load().armed != shm::Arming::kNo;
-    if (!sleeps && !target.inbox.cq.timestamps && suits_ring(target, *key, address, request.length) &&
-        ring.accepts(request.length, false)) {
+    const uint64_t armed = target.inbox.shared_cq->arming.load().armed;
+    const bool may_wait = armed == shm::Arming::kForAny && !request.is_signalled && ring.is_polled();
+    if ((may_wait || armed == shm::Arming::kNo) && !target.inbox.cq.timestamps &&
+        suits_ring(target, *key, address, request.length) && ring.accepts(request.length, may_wait)) {
       data.copy_out(ring.data_for(request.length), request.length);
       if (data.is_gone()) return fail_placing(target, receive, data, local_memory_gone());
       complete_by_ring(target, receive, request,
                        ring_fields(RingEntry::kWriteWithImmediate, target, *key, address, request.length));
-      ring.settle();
+      if (!may_wait) ring.settle();
       return kAck;
     }
     prepare_to_publish(memory_owner(target), *target.inbox.shared_cq);

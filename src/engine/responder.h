@@ -27,6 +27,8 @@ struct Request {
   uint32_t reads_in_flight = 1;  // READs and atomics that were sent before any of them was answered, with this one.
   uint32_t packets = 1;          // That it would take on the wire.
 
+  bool is_signalled = true;  // Else the requester cannot tell yet whether its data is in place.
+
   // A packet is `length` bytes of its message, from `offset`. `address` is where those bytes go.
   uint32_t offset = 0;
   uint32_t still_to_come = 0;  // Of a WRITE or READ, so that its first packet checks the whole range.

@@ -25,14 +25,16 @@ constexpr uint32_t kLongestShunning = 16 << 10;
 
 void RingWriter::ask_for_ring() {
   if (target_.is_ours() || !target_.shares_thread_ids() || entries_ != nullptr) return;
+  if (const Process::RingGrant grant = target_.ring_grant(shard_); grant.ring != Offset::kNone) return open(grant);
   // Again now and then, since the target may have had none to spare.
   if (++messages_without_ring_ % kLongestShunning == kMessagesBeforeRing)
     target_.send({shm::Note::Kind::kWantRing, static_cast<uint32_t>(shard_)});
 }
 
-void RingWriter::on_granted(uint32_t index, Offset ring) {
-  if (entries_ != nullptr) return;
-  entries_ = std::make_unique_for_overwrite<std::array<Entry, CopyRing::kLines>>();
+void RingWriter::open(Process::RingGrant grant) {
+  const auto [index, ring] = grant;
+  entries_.reset(new (std::nothrow) std::array<Entry, CopyRing::kLines>);
+  if (entries_ == nullptr) return;
   ring_ = target_.shared().at<CopyRing>(ring);
   index_ = index;
   watch_bit_ = uint64_t{1} << index % 64;
@@ -120,6 +122,7 @@ void RingWriter::look_after_receives(Instant now) {
   if (now < due_) return shards.retry_at(shard_, *this, due_);
   if (!is_before(reaped_, due_before_)) return schedule();
   trusted_ = false;
+  is_polled_ = false;
   if (const RingEntry& oldest = entry_at(*ring_, reaped_); oldest.stamp != stamp_for(oldest.fields, reaped_))
     take_back();
   target_.send({shm::Note::Kind::kServe, index_});

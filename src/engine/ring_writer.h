@@ -50,6 +50,8 @@ class RingWriter final : public Task {
   }
   // Whether the target is on trial, so that the caller must settle.
   bool is_probing() const { return probing_; }
+  // False once the target has left a completion in the ring for long.
+  bool is_polled() const { return is_polled_; }
 
   // With the ring settled; see CopySharer. The pollers of `cq` may help.
   bool offer_copy(mem::Direction direction, uint64_t address, mem::Piece piece, SharedCq* cq);
@@ -61,7 +63,6 @@ class RingWriter final : public Task {
     run();
   }
   // From the engine thread.
-  void on_granted(uint32_t index, Offset ring);
   void on_target_gone() noexcept;
 
  private:
@@ -81,6 +82,7 @@ class RingWriter final : public Task {
   }
   [[gnu::noinline]] bool accepts_after_all(uint32_t length, bool is_short) noexcept;
   void ask_for_ring();
+  void open(Process::RingGrant grant);
   bool may_probe();
   Duration patience() const;
   void distrust();
@@ -104,6 +106,7 @@ class RingWriter final : public Task {
   bool trusted_ = false;
   bool probing_ = false;
   bool polls_drive_us_ = false;
+  bool is_polled_ = true;
   uint64_t watch_bit_ = 0;
   std::unique_ptr<std::array<Entry, CopyRing::kLines>> entries_;
   Process& target_;

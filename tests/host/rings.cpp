@@ -182,6 +182,43 @@ TEST(Rings, MoreShortMessagesThanOneHoldsAllArrive) {
       });
 }
 
+TEST(Rings, AnUnsignalledWriteForASleeperIsInPlaceByItsPollOrTheSendersNextCompletion) {
+  constexpr size_t kLength = 500;
+  run_sides({[](Side& side) {
+               const Link link = link_up(side, {}, 1, 64 * kPage);
+               warm_up(link, true);
+               for (uint64_t round = 10; round < 16; ++round) {
+                 link.local.put(0, pattern(round, kLength));
+                 link.meet();
+                 Request{IBV_WR_RDMA_WRITE_WITH_IMM, {link.local.sge(0, kLength)}, link.remote}.flags(0).post(link.qp);
+                 if (round % 3 == 0) {
+                   Request{IBV_WR_SEND, {link.local.sge(0, 8)}}.post(link.qp);
+                   link.expect_completion();
+                 }
+                 link.meet(), link.meet();
+               }
+             },
+             [](Side& side) {
+               ibv_comp_channel* channel = MUST(ibv_create_comp_channel(side.context));
+               side.cq = side.new_cq(64, channel);
+               const Link link = link_up(side, {}, 2, 64 * kPage);
+               warm_up(link, false);
+               for (uint64_t round = 10; round < 16; ++round) {
+                 const auto is_in_place = [&] { return link.local.copy(0, kLength) == pattern(round, kLength); };
+                 receive(link.qp, {});
+                 if (round % 3 == 0) receive(link.qp, {link.local.sge(kPage, 8)});
+                 MUST(ibv_req_notify_cq(link.cq, 0));
+                 link.meet(), link.meet();
+                 EXPECT_TRUE(is_readable(channel->fd, kPatience));
+                 EXPECT_TRUE(round % 3 == 1 || (round % 3 == 0 ? is_in_place() : eventually(is_in_place)));
+                 EXPECT_EQ(link.expect_completion().byte_len, kLength);
+                 EXPECT_TRUE(is_in_place());
+                 if (round % 3 == 0) link.expect_completion();
+                 link.meet();
+               }
+             }});
+}
+
 // The target makes a part of each long copy, on whichever of its threads is free.
 TEST(Rings, LongCopiesAreWholeThoughTheTargetIsStoppedAtAnyMoment) {
   constexpr size_t kLongest = 3 << 20;

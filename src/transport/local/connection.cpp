@@ -164,17 +164,26 @@ Step Connection::submit(const engine::Target& target, Work work, LocalBytes& dat
                                 .swap = wqe.remote.swap,
                                 .source_qpn = qp_.qpn,
                                 .reads_in_flight = reads_in_flight_,
-                                .packets = work.packets};
+                                .packets = work.packets,
+                                .is_signalled = wqe.has(IBV_SEND_SIGNALED)};
   const engine::Reply reply = engine::respond(target, request, data);
   if (!engine::is_accepted(reply.syndrome)) [[unlikely]] {
     // A process that dies during a copy takes its memory along, but refuses nothing.
     return target.qp_process.alive() ? refused(reply) : lost(no_process(peer_qpn(), {}, true));
   }
   peer_.shared->expected_psn.store(next_psn + work.packets, std::memory_order_relaxed);
+  if (work.opcode == IBV_WR_RDMA_WRITE_WITH_IMM) has_unplaced_write_ = true;
+  if (has_unplaced_write_ && reply.syndrome == Syndrome::kAck) [[unlikely]]
+    place_writes_before(wqe);
   if (reply.syndrome != Syndrome::kProxied) [[likely]]
     return reply.syndrome == Syndrome::kAck ? Step::success() : Step::in_ring();
   proxied_.begin(target.initiator);
   return Step::delayed();
+}
+
+void Connection::place_writes_before(const SendWqe& wqe) noexcept {
+  if (wqe.has(IBV_SEND_SIGNALED) && std::exchange(has_unplaced_write_, false) && peers_.find(peers_process_) != nullptr)
+    ring().settle();
 }
 
 Step Connection::collect_atomic(const SendWqe& wqe, LocalBytes& data) {

@@ -22,6 +22,8 @@ class Connection {
   // Of the last attempt that reached a process.
   engine::RingWriter& ring() const { return at_peer_->ring(); }
 
+  // A completion tells the program that all earlier WRITEs are in place.
+  [[gnu::noinline]] void place_writes_before(const engine::SendWqe& wqe) noexcept;
   // Requests that are posted together would be in flight together.
   void begin_burst() {
     if (!proxied_) reads_in_flight_ = 0;
@@ -78,6 +80,7 @@ class Connection {
   uint32_t found_at_revision_ = 0;        // Of our QP.
   uint32_t reads_in_flight_ = 0;
   bool checked_ = false;
+  bool has_unplaced_write_ = false;  // Perhaps; see place_write_with_immediate.
   engine::QpView peer_{};
   engine::ClaimedReceive arriving_;  // Always empty, since messages arrive whole.
   engine::PendingAtomic proxied_;

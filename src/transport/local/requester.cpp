@@ -114,6 +114,7 @@ Step Requester::attempt(engine::SendWqe& wqe, engine::EpochGuard& epoch) {
 }
 
 [[gnu::noinline]] Step Requester::run_locally(const engine::SendWqe& wqe) {
+  connection_.place_writes_before(wqe);
   const auto result = hold().local.attempt(engine_, qp_, wqe);
   if (!result) return Step::delayed();
   if (wqe.opcode == engine::kWrDecided && (wqe.flags & engine::kRefusedByPeer) != 0)
