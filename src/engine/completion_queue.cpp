@@ -112,7 +112,7 @@ void CompletionQueue::add_receive(Receive& receive, const shm::ReceiveCqe& cqe) 
   receive.cqe = cqe;
   ReceiveQueue& queue = *receive.queue;
   const bool held_back_none = !queue.holds_back();
-  queue.complete(receive, [this](Receive& due) UROCE_REQUIRES(lock_) { append(due); });
+  queue.complete(receive, [this](Receive& due) { lock_.assert_held(), append(due); });
   if (held_back_none && queue.holds_back()) [[unlikely]]
     engine_.handle_events_by(Clock::now() + kPatienceWithProducer, cqe.qp);
 }

@@ -22,7 +22,8 @@ void signal_cq_event(Process& process, const CqAddress& address, SharedCq& cq) n
   // The owner may have stood in for us meanwhile.
   change_arming(cq, [&](Arming& arming) {
     if (unsignalled(arming) <= arming.owed) return false;
-    signalled ? ++arming.signalled : ++arming.owed;
+    arming.signalled += signalled ? 1 : 0;
+    arming.owed += signalled ? 0 : 1;
     return true;
   });
   if (!signalled) process.signal(address.id);

@@ -109,7 +109,7 @@ RingReader::Stop RingReader::serve_entries(CopyRing& ring, uint64_t control, Com
     if (stamp != stamp_for(fields, position)) [[unlikely]]
       return ring.control != control ? Stop::kRevoked : Stop::kEmpty;
     // The initiator may have taken the entry back, and completed its receive.
-    const auto garbled = [&] {
+    const auto garbled = [&]() UROCE_REQUIRES(lock_) {
       return ring.control != control ? Stop::kRevoked : (report_garbage(ring), Stop::kEmpty);
     };
     for (uint32_t line = position + 1; is_before(line, end); ++line)

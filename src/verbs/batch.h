@@ -11,8 +11,9 @@ class Batch : Immovable {
  public:
   explicit Batch(uint64_t send_ops) : send_ops_(send_ops) {}
 
-  void start() noexcept;
-  void abort() noexcept { lock_.unlock(); }
+  // The program holds the lock from one call to another, which the analysis cannot follow.
+  void start() noexcept UROCE_LOCK_RULE(no_thread_safety_analysis);
+  void abort() noexcept UROCE_LOCK_RULE(no_thread_safety_analysis) { lock_.unlock(); }
   Status complete(Sender& sender, const void* posted_from) noexcept;
 
   ibv_send_wr& add(const ibv_qp_ex& qp, uint8_t opcode) noexcept;

@@ -44,7 +44,10 @@ int next_poll(ibv_cq_ex* cq) noexcept {
   return 0;
 }
 
-int start_poll(ibv_cq_ex* cq, ibv_poll_cq_attr* attr) noexcept {
+// The program holds the cursor's lock until ibv_end_poll, which the analysis cannot follow.
+UROCE_LOCK_RULE(no_thread_safety_analysis) void end_poll(ibv_cq_ex* cq) noexcept { cursor(cq).lock.unlock(); }
+
+UROCE_LOCK_RULE(no_thread_safety_analysis) int start_poll(ibv_cq_ex* cq, ibv_poll_cq_attr* attr) noexcept {
   if (const int error = objection_to_cq("ibv_start_poll", ibv_cq_ex_to_cq(cq)); error != 0) return error;
   if (attr != nullptr && attr->comp_mask != 0)
     return failed("ibv_start_poll", reject(rule::kUnknownFlag, "comp_mask is {:#x}", attr->comp_mask));
@@ -58,7 +61,7 @@ constexpr ibv_cq_ex kPolling = [] {
   ibv_cq_ex table{};
   table.start_poll = start_poll;
   table.next_poll = next_poll;
-  table.end_poll = [](ibv_cq_ex* cq) { cursor(cq).lock.unlock(); };
+  table.end_poll = end_poll;
   table.read_opcode = [](ibv_cq_ex* cq) { return cursor(cq).wc.opcode; };
   table.read_vendor_err = [](ibv_cq_ex* cq) { return cursor(cq).wc.vendor_err; };
   table.read_byte_len = [](ibv_cq_ex* cq) { return cursor(cq).wc.byte_len; };

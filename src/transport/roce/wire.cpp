@@ -275,7 +275,7 @@ void Wire::on_peer_change() {
   finish_turn();
 }
 
-void Wire::send_last_acks() noexcept {
+void Wire::send_last_acks() noexcept UROCE_LOCK_RULE(no_thread_safety_analysis) {
   constexpr std::chrono::milliseconds kPatienceAtExit{150};
   if (!active() || getpid() != pid_) return;
   for (const Instant deadline = Clock::now() + kPatienceAtExit; !lock_.try_lock(); sched_yield()) {
