@@ -183,7 +183,7 @@ TEST(Rings, MoreShortMessagesThanOneHoldsAllArrive) {
 }
 
 TEST(Rings, AnUnsignalledWriteForASleeperIsInPlaceByItsPollOrTheSendersNextCompletion) {
-  constexpr size_t kLength = 500;
+  static constexpr size_t kLength = 500;
   run_sides({[](Side& side) {
                const Link link = link_up(side, {}, 1, 64 * kPage);
                warm_up(link, true);
