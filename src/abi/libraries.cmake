@@ -58,7 +58,11 @@ target_link_libraries(cm_alias_library PRIVATE cm_library)
 
 uroce_preloaded(interposer_library liburoce-interposer.so.1 liburoce-interposer.so abi/interposer/virtual_path.cpp
                 abi/interposer/files.cpp abi/interposer/directories.cpp abi/interposer/madvise.cpp abi/interposer/exit.cpp
-                abi/interposer/close.cpp abi/interposer/signals.cpp)
+                abi/interposer/close.cpp)
+# ThreadSanitizer calls sigaction before it can run instrumented code.
+if(NOT UROCE_SANITIZE STREQUAL thread)
+  target_sources(interposer_library PRIVATE abi/interposer/signals.cpp)
+endif()
 target_link_libraries(interposer_library PRIVATE verbs_library)
 set_target_properties(interposer_library PROPERTIES INTERPROCEDURAL_OPTIMIZATION_RELEASE OFF
                                                     INTERPROCEDURAL_OPTIMIZATION_RELWITHDEBINFO OFF)

@@ -119,6 +119,8 @@ void CompletionQueue::add_receive(Receive& receive, const shm::ReceiveCqe& cqe) 
 
 void CompletionQueue::take_in(Offset wqe) {
   const auto* shared_wqe = engine_.self().shared().at<RecvWqe>(wqe);
+  // The post came before the peer's claim. This shows that to ThreadSanitizer, which cannot see the peer.
+  if (shared_wqe != nullptr) static_cast<void>(shared_wqe->claim.load(std::memory_order_acquire));
   const shm::ReceiveCqe cqe = shared_wqe != nullptr ? shared_wqe->cqe : shm::ReceiveCqe{};
   ReceiveQueue* queue = nullptr;
   if (shared_wqe != nullptr && shared_wqe->checksum == checksum_of(cqe, wqe)) [[likely]]

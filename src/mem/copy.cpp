@@ -1,13 +1,27 @@
 #include "mem/copy.h"
 
+#ifdef UROCE_SANITIZE_thread
+extern "C" void AnnotateIgnoreWritesBegin(const char* file, int line);
+extern "C" void AnnotateIgnoreWritesEnd(const char* file, int line);
+#endif
+
 namespace uroce::mem {
 namespace {
+
+// What orders a device's copy with the program's own accesses goes through the peer, where ThreadSanitizer cannot see.
+struct DeviceAccess {
+#ifdef UROCE_SANITIZE_thread
+  DeviceAccess() { AnnotateIgnoreWritesBegin(__FILE__, __LINE__); }
+  ~DeviceAccess() { AnnotateIgnoreWritesEnd(__FILE__, __LINE__); }
+#endif
+};
 
 constinit std::atomic<int> own_memory_file = -1;
 
 }  // namespace
 
 void copy_long_tail_last(std::byte* to, const std::byte* from, size_t size) noexcept {
+  [[maybe_unused]] const DeviceAccess access;
   if (size < kTailBytes) return static_cast<void>(std::memmove(to, from, size));
   uint64_t tail = 0;
   std::memcpy(&tail, from + size - kTailBytes, kTailBytes);
