@@ -36,7 +36,7 @@ class AtomicClaim : Immovable {
         word_(
             process_.header().atomic_claims[address / sizeof address % process_.header().atomic_claims.size()].holder),
         ours_((initiator.epoch_word() & ~uint64_t{0xff}) | index_of(initiator.shard())) {
-    for (Backoff backoff; !is_held_ && !backoff.has_yielded(); backoff.pause()) {
+    for (Backoff backoff; !backoff.has_yielded(); backoff.pause()) {
       uint64_t holder = word_;
       is_held_ =
           (holder == 0 || may_take_from(holder, backoff.has_spun())) && word_.compare_exchange_strong(holder, ours_);

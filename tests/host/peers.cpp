@@ -6,25 +6,13 @@
 #include <thread>
 
 #include "host/maps.h"
-#include "support/side.h"
+#include "support/habits.h"
 #include "support/surroundings.h"
 
 namespace uroce::test {
 namespace {
 
 constexpr size_t kLarge = 32 << 20;
-
-bool is_stopped(pid_t pid) {
-  std::ifstream stat{"/proc/" + std::to_string(pid) + "/stat"};
-  std::string word;
-  stat >> word >> word >> word;
-  return word == "T";
-}
-
-void stop(pid_t pid) {
-  kill(pid, SIGSTOP);
-  if (!eventually([&] { return is_stopped(pid); })) throw std::runtime_error("the peer did not stop");
-}
 
 // Sends large messages, one each time that it is told to.
 void large_sender(Side& side) {
@@ -38,21 +26,26 @@ void large_sender(Side& side) {
   }
 }
 
-// Returns with the sender stopped in the middle of copying into a receive, whose wr_id is 1.
-template <class Queue>
-pid_t stop_in_mid_copy(const Link& link, Queue* queue) {
-  const auto sender = link.hear<pid_t>();
+// Returns with the peer stopped in the middle of the copy that `start` asks for. `finish` awaits one that was missed.
+pid_t stop_between(const Link& link, const std::function<void()>& start, const std::function<void()>& finish) {
+  const auto peer = link.hear<pid_t>();
   for (int tries = 0; tries < 100; ++tries) {
     link.local.word(kLarge / 8) = link.local.word(kLarge - 8) = 0;
-    receive(queue, {link.local.sge(0, kLarge)}, 1);
-    link.tell('g');
+    start();
     while (link.local.word(kLarge / 8) == 0) sched_yield();
-    stop(sender);
-    if (link.local.word(kLarge - 8) == 0) return sender;
-    kill(sender, SIGCONT);
-    link.expect_completion();
+    const Undo resume = stop_process(peer);
+    if (link.local.word(kLarge - 8) == 0) return peer;
+    resume();
+    finish();
   }
-  throw std::runtime_error("the sender was never caught in mid-copy");
+  throw std::runtime_error("the peer was never caught in mid-copy");
+}
+
+// Into a receive, whose wr_id is 1.
+template <class Queue>
+pid_t stop_in_mid_copy(const Link& link, Queue* queue) {
+  return stop_between(
+      link, [&] { receive(queue, {link.local.sge(0, kLarge)}, 1), link.tell('g'); }, [&] { link.expect_completion(); });
 }
 
 void small_sender(Side& side) {
@@ -114,17 +107,8 @@ void large_writer(Side& side) {
 }
 
 pid_t stop_in_mid_write(const Link& link, Remote remote) {
-  const auto writer = link.hear<pid_t>();
-  for (int tries = 0; tries < 100; ++tries) {
-    link.local.word(kLarge / 8) = link.local.word(kLarge - 8) = 0;
-    link.tell(remote);
-    while (link.local.word(kLarge / 8) == 0) sched_yield();
-    stop(writer);
-    if (link.local.word(kLarge - 8) == 0) return writer;
-    kill(writer, SIGCONT);
-    link.hear<char>();
-  }
-  throw std::runtime_error("the writer was never caught in mid-copy");
+  return stop_between(
+      link, [&] { link.tell(remote); }, [&] { link.hear<char>(); });
 }
 
 TEST(Peers, AnInvalidationWaitsOnlyForOneThatIsUsingItsKey) {
@@ -175,7 +159,7 @@ TEST(Peers, OneThatIsStoppedStillTakesMessagesAndOneSidedRequests) {
       {},
       [](Link& link) {
         const auto target = link.hear<pid_t>();
-        stop(target);
+        stop_process(target);
         Request{IBV_WR_SEND, {link.local.sge(0, 100)}}.post(link.qp);
         Request{IBV_WR_RDMA_READ, {link.local.sge(kPage, 100)}, link.remote}.post(link.qp);
         Request{IBV_WR_ATOMIC_FETCH_AND_ADD, {link.local.sge(0, 8)}, link.remote + kPage}.post(link.qp);
