@@ -72,6 +72,9 @@ add_suite(verbs.copied ${all_but_counts} ${uroce} run)
 add_suite(verbs.wire ${all_but_counts} ${one_host} ${uroce} run --transport wire)
 add_suite(verbs.ipv4 ${all_but_counts} ${two_hosts} ${on_net0})
 add_suite(verbs.ipv6 ${all_but_counts} ${two_hosts} env TEST_GID=2 ${on_net0})
+# As the real root, where there is one. Multicast and XRC domains stay within one user.
+add_suite(verbs.users ${all_but_counts}:Datagrams.ToAGroup*:Xrc.OneQpReaches*:Xrc.AReceiveQpLives*
+          env TEST_USERS=1 ${uroce} run)
 
 set(traffic Transfer*:Atomics*:Srq*)
 add_suite(verbs.link-local ${traffic} ${two_hosts} env TEST_GID=0 ${on_net0})
@@ -91,6 +94,9 @@ add_suite(host.pages Pages*:Rings*:Garbage* ${uroce} run)
 add_suite(host.peers Peers* ${uroce} run --memory share)  # Only a copy by the CPU can be stopped half way.
 add_suite(wire.strangers Strangers* ${one_host} ${uroce} run --netdev lo)
 add_suite(wire.hosts Hosts* ${two_hosts} env TEST_KEEP_CAPABILITIES=1 ${on_net0})
+add_suite(wire.load Load* ${two_hosts} ${on_net0})
+add_suite(wire.routers Routers* ${two_hosts} --router --mtu 9000 ${on_net0})
+add_suite(wire.impostors Impostors* env TEST_UROCE=${uroce} ${uroce} run)
 
 add_library(quick_clock MODULE programs/quick_clock.cpp)
 
@@ -134,6 +140,7 @@ set(threaded Concurrency*:Events*:Srq*:Atomics*:TransferRc*:Retries*-*Cancelled*
 add_sanitized_suite(thread verbs.shared ${threaded} ${one_host} ${uroce} run --memory share)
 add_sanitized_suite(thread verbs.copied ${threaded} ${one_host} ${uroce} run)
 add_sanitized_suite(thread verbs.wire ${threaded} ${one_host} ${uroce} run --transport wire)
+add_sanitized_suite(thread wire.load Load.QpsOfDifferent*:Load.ABurst* ${two_hosts} ${on_net0})
 add_sanitized_suite(thread host.pages Pages.StayPutWhile* ${one_host} ${uroce} run)
 add_sanitized_suite(thread diagnostics.shared * ${one_host} ${uroce} run)
 foreach(transport auto wire)

@@ -7,7 +7,7 @@
 
 namespace uroce {
 
-// A process's place among its user's processes on this host: 1 to 255.
+// A process's place on this host: 1 to 255. Two users have the same one only when the host has run out of them.
 enum class PeerId : uint8_t { kNone = 0 };
 inline constexpr size_t kPeerIdCount = 256;
 constexpr size_t index_of(PeerId peer_id) { return static_cast<size_t>(peer_id); }
@@ -17,6 +17,21 @@ inline constexpr auto kAllPeerIds = [] {
   return peer_ids;
 }();
 
+// Another user of this host. Zero stands for this process's own user, and for another host.
+enum class OtherUser : uint32_t { kNone = 0 };
+constexpr OtherUser other_user(uint32_t uid) { return static_cast<OtherUser>(uid + 1); }
+constexpr uint32_t uid_of(OtherUser user) { return static_cast<uint32_t>(user) - 1; }
+
+// The QP numbers whose packets one socket takes: a peer id, then one of its process's wire shards.
+enum class QpBlock : uint16_t { kOfQp1 = 0 };
+inline constexpr size_t kWireShards = 4;
+inline constexpr int kQpBlockShift = 14;
+constexpr QpBlock qp_block(PeerId peer_id, size_t wire_shard) {
+  return static_cast<QpBlock>(index_of(peer_id) * kWireShards + wire_shard);
+}
+constexpr PeerId peer_id_of(QpBlock block) { return static_cast<PeerId>(static_cast<size_t>(block) / kWireShards); }
+constexpr size_t wire_shard_of(QpBlock block) { return static_cast<size_t>(block) % kWireShards; }
+
 // A QP or XRC SRQ number. It leads to its process with no lookup.
 class QueueNumber {
  public:
@@ -24,6 +39,8 @@ class QueueNumber {
   constexpr explicit QueueNumber(uint32_t raw) : bits_(raw & 0xff'ffff) {}
   constexpr QueueNumber(PeerId peer_id, uint16_t index) : bits_(static_cast<uint32_t>(peer_id) << 16 | index) {}
   constexpr PeerId peer_id() const { return static_cast<PeerId>(bits_ >> 16); }
+  constexpr QpBlock block() const { return static_cast<QpBlock>(bits_ >> kQpBlockShift); }
+  constexpr size_t wire_shard() const { return wire_shard_of(block()); }
   constexpr uint16_t index() const { return static_cast<uint16_t>(bits_); }
   constexpr uint32_t raw() const { return bits_; }
   bool operator==(const QueueNumber&) const = default;
@@ -32,6 +49,7 @@ class QueueNumber {
   uint32_t bits_;
 };
 inline constexpr QueueNumber kMulticastQpn{0xff'ffff};
+static_assert(kMulticastQpn.block() == qp_block(PeerId{0xff}, kWireShards - 1));
 
 class Psn {  // No operator<: order on a circle is not transitive.
  public:

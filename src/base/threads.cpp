@@ -5,6 +5,7 @@
 #include <sys/stat.h>
 
 #include <array>
+#include <atomic>
 #include <string_view>
 
 #include "base/system.h"
@@ -13,6 +14,7 @@ namespace uroce {
 namespace {
 
 [[gnu::tls_model("initial-exec")]] constinit thread_local pid_t own_thread_id = 0;
+constinit std::atomic<int> own_threads = 0;
 
 using ProcText = std::array<char, 256>;
 
@@ -33,7 +35,7 @@ pid_t this_thread_id() noexcept {
   return own_thread_id;
 }
 
-void forget_thread_id() noexcept { own_thread_id = 0; }
+void forget_threads() noexcept { own_threads = own_thread_id = 0; }
 
 void Backoff::pause() noexcept {
   constexpr timespec kNap{0, 50'000};
@@ -78,11 +80,19 @@ uint64_t pid_namespace() noexcept {
   return shows_ours && stat("/proc/thread-self/ns/pid", &status) == 0 ? status.st_ino : 0;
 }
 
-unsigned count_live_threads() noexcept {
+void count_own_thread(int change) noexcept { own_threads += change; }
+
+unsigned count_program_threads() noexcept {
+  const int ours = own_threads;
   // The link count of this directory is two more than the threads.
   struct stat tasks {};
   if (stat("/proc/self/task", &tasks) != 0) return UINT32_MAX;
-  return static_cast<unsigned>(tasks.st_nlink) - 2 - (state_of_thread(getpid()) == ThreadState::kGone ? 1 : 0);
+  return static_cast<unsigned>(tasks.st_nlink) - 2 - ours - (state_of_thread(getpid()) == ThreadState::kGone ? 1 : 0);
+}
+
+unsigned count_usable_cpus() noexcept {
+  cpu_set_t allowed{};
+  return sched_getaffinity(0, sizeof allowed, &allowed) == 0 ? CPU_COUNT(&allowed) : CPU_SETSIZE;
 }
 
 }  // namespace uroce

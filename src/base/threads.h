@@ -13,7 +13,7 @@ inline const void* this_thread() noexcept { return __builtin_thread_pointer(); }
 // The kernel's number for this thread, with no system call but the first.
 pid_t this_thread_id() noexcept;
 // In the child of a fork.
-void forget_thread_id() noexcept;
+void forget_threads() noexcept;
 
 inline void relax_cpu() noexcept {
 #ifdef __x86_64__
@@ -46,7 +46,12 @@ uint64_t next_instruction_of(pid_t thread) noexcept;
 // Thread ids mean the same to two processes only if this does. 0 if it is not known.
 uint64_t pid_namespace() noexcept;
 
-// Of this process, not counting a main thread that has exited.
-unsigned count_live_threads() noexcept;
+// Each of uroce's own threads calls it, with 1 as it begins and -1 as it ends.
+void count_own_thread(int change) noexcept;
+// Not counting ours, or a main thread that has exited.
+unsigned count_program_threads() noexcept;
+
+// That this thread may run on.
+unsigned count_usable_cpus() noexcept;
 
 }  // namespace uroce

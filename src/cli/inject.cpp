@@ -37,7 +37,7 @@ bool inject(const InjectOptions& options) {
   };
   const std::vector<admin::Answer> answers = admin::ask_all(question_for(options), wanted);
   bool everywhere = !answers.empty();
-  for (const auto& [pid, text] : answers) {
+  for (const auto& [pid, text, user] : answers) {
     fmt::print("{}: {}\n", pid, text.value_or("does not answer; it takes the fault when it runs again"));
     everywhere = everywhere && text && text->starts_with("done");
   }

@@ -50,13 +50,17 @@ void add_qp_lines(const Overview& qp, std::vector<std::string>& lines) {
       text("transport"), text("memory"), fill_of(qp.at("send_queue")), fill_of(qp.at("receive_queue")),
       scaled(messages_of(qp)), scaled(bytes_of(qp)), rate("messages_per_second"), rate("bytes_per_second"),
       scaled(sum_of(qp, {"rnr_waits"})), scaled(sum_of(qp, {"packets_retransmitted"}))));
-  if (!qp.at("last_error").is_null()) lines.push_back("    last error: " + printable(text("last_error")));
+  if (!qp.at("last_error").is_null()) lines.push_back("    last error: " + text("last_error"));
 }
 
 void add_process_lines(const Overview& process, std::vector<std::string>& lines) {
   const auto pid = process.at("pid").get<int>();
-  if (process.at("answered") != true) return lines.push_back(fmt::format("{} does not answer; it may be stopped", pid));
-  lines.push_back(fmt::format("{} {} ({})", pid, printable(process.at("command")), printable(process.at("profile"))));
+  const auto user = process.at("user").get<uid_t>();
+  const std::string whose = user == geteuid() ? "" : fmt::format(" of user {}", user);
+  if (process.at("answered") != true)
+    return lines.push_back(fmt::format("{}{} does not answer; it may be stopped", pid, whose));
+  lines.push_back(fmt::format("{} {} ({}){}", pid, process.at("command").get<std::string>(),
+                              process.at("profile").get<std::string>(), whose));
   for (const Overview& device : process.at("devices")) {
     std::string counts;
     for (const auto& [kind, count] : device.at("objects").items()) {
@@ -68,13 +72,32 @@ void add_process_lines(const Overview& process, std::vector<std::string>& lines)
   }
   for (const Overview& srq : process.at("srqs")) lines.push_back(fmt::format("  SRQ {}", fill_of(srq)));
   for (const Overview& fault : process.at("faults"))
-    lines.push_back(
-        fmt::format("  fault {} fired {} times", printable(fault.at("fault")), fault.at("fired").get<uint64_t>()));
+    lines.push_back(fmt::format("  fault {} fired {} times", fault.at("fault").get<std::string>(),
+                                fault.at("fired").get<uint64_t>()));
   if (!process.at("qps").empty()) {
     lines.push_back(fmt::format(kQpColumns, "QP", "TYPE", "STATE", "PEER", "VIA", "MEMORY", "SQ", "RQ", "MSGS", "BYTES",
                                 "MSG/s", "B/s", "RNR", "RESENT"));
   }
   for (const Overview& qp : process.at("qps")) add_qp_lines(qp, lines);
+}
+
+// Root hears from other users, who may say anything. What cannot be shown counts as no answer.
+Overview process_of(const admin::Answer& answer) {
+  constexpr int kDeepest = 8;
+  const auto identity = [&](bool answered) {
+    return Overview{{"pid", answer.pid}, {"answered", answered}, {"user", answer.user}};
+  };
+  try {
+    Overview process = identity(true);
+    process.update(Overview::parse(answer.text.value_or(""), [](int depth, auto&&...) { return depth <= kDeepest; }));
+    process.update(identity(true));
+    std::vector<std::string> unused;
+    add_process_lines(process, unused);
+    for (const Overview& qp : process.at("qps")) qp.at("order").get<uint32_t>();
+    return process;
+  } catch (const Overview::exception&) {
+    return identity(false);
+  }
 }
 
 }  // namespace
@@ -83,11 +106,7 @@ Overview take_overview() {
   Overview overview{{"format", 1},
                     {"time", std::chrono::duration<double>{Clock::now().time_since_epoch()}.count()},
                     {"processes", Overview::array()}};
-  for (const auto& [pid, text] : admin::ask_all("stat")) {
-    Overview process{{"pid", pid}, {"answered", text.has_value()}};
-    if (text) process.update(Overview::parse(*text));
-    overview["processes"].push_back(std::move(process));
-  }
+  for (const auto& answer : admin::ask_for_stat()) overview["processes"].push_back(process_of(answer));
   return overview;
 }
 
@@ -115,7 +134,11 @@ std::vector<std::string> lines_of(const Overview& overview) {
     if (!lines.empty()) lines.emplace_back();
     add_process_lines(process, lines);
   }
-  if (lines.empty()) lines.emplace_back("No process of this user and network namespace has a device open.");
+  for (std::string& line : lines) line = printable(std::move(line));
+  if (lines.empty()) {
+    lines.push_back(
+        fmt::format("No process of this {}network namespace has a device open.", geteuid() == 0 ? "" : "user and "));
+  }
   return lines;
 }
 

@@ -257,11 +257,12 @@ void Id::report_rejection(const CmMessage& cause) {
   const std::string peer = destination_.text();
   Status why;
   if (cause.reason == (lookup ? CmReason::kSidrUnsupported : CmReason::kInvalidService)) {
-    const bool is_others = diag::would_show(rule::kCmNoListener) && place_of(destination_.ip()) &&
-                           manager_.ports().does_another_user_listen(ps, destination_.port(), destination_.ip());
-    why = uroce::reject(
-        rule::kCmNoListener, "nothing listens on {} in port space {:#x}{}", peer, static_cast<unsigned>(ps),
-        is_others ? " for this user; another user does, so run both ends as one, under sudo or neither" : "");
+    const Exchange& asked = exchange();
+    std::string more = asked.icmp_error ? "; " + asked.icmp_error->text() : "";
+    if (asked.path.route.is_local() && diag::would_show(rule::kCmNoListener))
+      more += manager_.qp1().why_no_other_listener(asked.request);
+    why = uroce::reject(rule::kCmNoListener, "nothing listens on {} in port space {:#x}{}", peer,
+                        static_cast<unsigned>(ps), more);
   } else if (cause.reason == CmReason::kStale) {
     why = uroce::reject(rule::kCmRejected, "one of the QPs still has an earlier connection with {}", peer);
   } else if (cause.reason == CmReason::kTimeout) {
@@ -286,6 +287,11 @@ void Id::notice(Notice notice, const CmMessage& cause) {
       explain(uroce::reject(rule::kCmUnreachable, "{} did not answer {} tries of a {}", destination_.text(),
                             exchange().request.max_retries + 1, name_of(cause.kind)),
               "RDMA_CM_EVENT_UNREACHABLE");
+      return raise(RDMA_CM_EVENT_UNREACHABLE, -ETIMEDOUT);
+    }
+    case Notice::kNoRoute: {
+      explain(uroce::reject(rule::kCmUnreachable, "{}", exchange().icmp_error.value().text()),
+              "RDMA_CM_EVENT_UNREACHABLE for {}", destination_.text());
       return raise(RDMA_CM_EVENT_UNREACHABLE, -ETIMEDOUT);
     }
     case Notice::kUnansweredDisconnect: {

@@ -37,6 +37,9 @@ Manager::Manager(verbs::Runtime& runtime, const verbs_context& operations)
       if (id->is_on(device)) id->raise(RDMA_CM_EVENT_DEVICE_REMOVAL);
     }
   };
+  runtime.wire().on_icmp_error = [this](const link::IcmpError& error) {
+    with_protocol(&Protocol::on_icmp_error, error);
+  };
   runtime.engine().progress().watch(alarm_, [this] { on_alarm(); });
   if (interface_changes_) runtime.engine().progress().watch(interface_changes_, [this] { on_interface_change(); });
 }
@@ -91,6 +94,8 @@ std::shared_ptr<DefaultDomains> Manager::domains_of(verbs::Device& device) {
 
 void Manager::on_message(const proto::CmMessage& message, const CmPath& path) {
   if (is_cut_off(path)) return;
+  // Or another user could have us send to any host, and take packets from it.
+  if (path.route.leads_to_other_user() && !place_of(path.route.header.destination)) return on_unexpected(message);
   const std::chrono::milliseconds longest_wait{runtime_.settings().profile.cm_disconnect_wait_ms};
   arrivals_.push_back({message, path, Clock::now() + longest_wait});
   pass_on_arrivals();
@@ -99,7 +104,7 @@ void Manager::on_message(const proto::CmMessage& message, const CmPath& path) {
 // With a card, a spinning program gets its last completion before the disconnection. Our engine thread may bring
 // both in one turn, on the program's core, and libfabric then destroys the QP with that completion unread.
 verbs::Cq* Manager::cq_to_wait_for(const Arrival& arrival) const {
-  if (arrival.message.kind != proto::CmKind::kDreq || !arrival.path.route.on_wire) return nullptr;
+  if (arrival.message.kind != proto::CmKind::kDreq || !arrival.path.leads_to_packets()) return nullptr;
   const engine::QpContext* context =
       runtime_.engine().qps().find(qp_id(arrival.path.route.from.device, QueueNumber{arrival.message.qpn}));
   const auto* qp = context != nullptr ? dynamic_cast<const verbs::Qp*>(context->handler) : nullptr;
@@ -167,6 +172,14 @@ Protocol::Host::Admission Manager::admit(Exchange& exchange) {
   }
   runtime_.wire().count(link::Counter::kCmBacklogFull);
   return Admission::kBacklogFull;
+}
+
+void Manager::look_for_listener(Exchange& exchange, bool is_last_try) {
+  try {
+    qp1_->look_for_listener(exchange.path, exchange.request, is_last_try);
+  } catch (const std::exception& error) {
+    warn(reject(rule::kHostResource, "{}", error.what()), "a listener may be missed");
+  }
 }
 
 // The protocol takes a message that cannot be sent for one that was lost.

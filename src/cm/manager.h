@@ -59,6 +59,7 @@ class Manager final : Protocol::Host, Immovable {
   void on_interface_change();
 
   Admission admit(Exchange& exchange) override;
+  void look_for_listener(Exchange& exchange, bool is_last_try) override;
   void send(const CmPath& path, const proto::CmMessage& message) override;
   void send_at_death(const CmPath& path, proto::CommId key,
                      const std::optional<proto::CmMessage>& mad_at_death) override;

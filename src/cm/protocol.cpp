@@ -33,7 +33,7 @@ Duration time_to_answer(const Exchange& exchange) {
 }
 
 auto peer_key(const CmPath& path, auto number) {
-  return std::pair{path.route.header.destination.bytes, static_cast<uint32_t>(number)};
+  return std::tuple{path.route.header.destination.bytes, path.route.user, static_cast<uint32_t>(number)};
 }
 
 CmMessage addressed(const Exchange& exchange, CmKind kind, CmMessage message = {}) {
@@ -75,6 +75,17 @@ std::optional<CmMessage> last_mad(const Exchange& exchange) {
     case kDisconnectReceived: return exchange.last_sent;
     default: return std::nullopt;
   }
+}
+
+CmMessage awaiting_answer(const Exchange& exchange) {
+  return exchange.state == kDisconnectSent ? addressed(exchange, CmKind::kDreq) : exchange.last_sent;
+}
+
+// Our own user's processes are trusted. Any other sender speaks only for the connections that lead to it.
+bool may_speak_for(const CmPath& sender, const CmPath& connection) {
+  return sender.route.header.destination == connection.route.header.destination &&
+         (!sender.leads_to_packets() ||
+          (sender.route.user == connection.route.user && sender.route.on_wire == connection.route.on_wire));
 }
 
 void tell(Exchange& exchange, Notice notice, const CmMessage& cause) {
@@ -136,12 +147,15 @@ void Protocol::move_on(Exchange& exchange, State state, Notice notice, const CmM
 
 void Protocol::send(Exchange& exchange, const CmMessage& message) {
   exchange.last_sent = message;
+  exchange.is_pausing = false;
+  exchange.icmp_error.reset();
   host_.send(exchange.path, message);
 }
 
 Exchange& Protocol::request(Party& party, const CmPath& path, CmMessage message, Instant now) {
   Exchange& exchange = create(false, path, message);
   exchange.party = &party;
+  if (is_last_try(exchange)) host_.look_for_listener(exchange, true);
   exchange.request.sender = exchange.id;
   exchange.request.transaction = static_cast<uint32_t>(exchange.id);
   send(exchange, exchange.request);
@@ -293,11 +307,15 @@ bool Protocol::on_disconnect_request(Exchange& exchange, const CmMessage& messag
   }
 }
 
+bool Protocol::is_last_try(const Exchange& exchange) const {
+  return listener_wait_ == Duration{} || exchange.pauses == kListenerWaitDivisors.size();
+}
+
 // False if the message makes no sense in this state.
 bool Protocol::on_message(Exchange& exchange, const CmMessage& message, Instant now) {
   if (exchange.is_lookup() != (message.kind == CmKind::kSidrRep)) return false;
-  if (exchange.state == kRequestSent && finds_nobody(message) && listener_wait_ != Duration{} &&
-      exchange.pauses < kListenerWaitDivisors.size()) {
+  if (exchange.state == kRequestSent && finds_nobody(message) && !is_last_try(exchange)) {
+    exchange.is_pausing = true;
     host_.send_at_death(exchange.path, exchange.id, std::nullopt);
     exchange.path.peer = PeerId::kNone;
     set_deadline(exchange, now + listener_wait_ / kListenerWaitDivisors.at(exchange.pauses++));
@@ -336,8 +354,7 @@ void Protocol::receive(const CmMessage& message, const CmPath& path, Instant now
     const auto theirs = by_peers_id_.find(peer_key(path, message.sender));
     if (theirs != by_peers_id_.end()) exchange = theirs->second;
   }
-  const bool from_peer = exchange != nullptr &&
-                         exchange->path.route.header.destination == path.route.header.destination &&
+  const bool from_peer = exchange != nullptr && may_speak_for(path, exchange->path) &&
                          (exchange->peers_id == message.sender || exchange->state == kRequestSent);
   if (!from_peer) answer_for_nobody(message, path);
   if (!from_peer || !on_message(*exchange, message, now)) host_.on_unexpected(message);
@@ -352,12 +369,42 @@ void Protocol::on_deadline(Exchange& exchange, Instant now) {
     --exchange.retries_left;
     exchange.acknowledged = false;
     set_deadline(exchange, now + time_to_answer(exchange));
-    return send(exchange, exchange.state == kDisconnectSent ? addressed(exchange, CmKind::kDreq) : exchange.last_sent);
+    if (exchange.state == kRequestSent) host_.look_for_listener(exchange, is_last_try(exchange));
+    return send(exchange, awaiting_answer(exchange));
   }
+  give_up(exchange, Notice::kTimedOut, now);
+}
+
+void Protocol::give_up(Exchange& exchange, Notice notice, Instant now) {
   const bool leaving = exchange.state == kDisconnectSent;
   const CmMessage unanswered = exchange.last_sent;
-  if (!leaving && !exchange.is_lookup()) send(exchange, rejection(exchange, CmReason::kTimeout));
-  move_on(exchange, kTimeWait, leaving ? Notice::kUnansweredDisconnect : Notice::kTimedOut, unanswered, now);
+  if (!leaving && !exchange.is_lookup() && notice == Notice::kTimedOut)
+    send(exchange, rejection(exchange, CmReason::kTimeout));
+  move_on(exchange, kTimeWait, leaving ? Notice::kUnansweredDisconnect : notice, unanswered, now);
+}
+
+// A router need not quote enough of a packet to tell whose it was, so it counts for all that wait on that address.
+// A closed port is answered as that host's card would answer: nobody listens.
+void Protocol::on_icmp_error(const link::IcmpError& error, Instant now) {
+  if (error.kind == link::IcmpError::Kind::kTooBig) return;  // No MAD is.
+  std::vector<proto::CommId> affected;
+  for (const auto& [deadline, id] : deadlines_) {
+    const Exchange& exchange = exchanges_.at(id);
+    const bool is_closed = error.kind == link::IcmpError::Kind::kPortClosed;
+    if ((exchange.state == kRequestSent || (exchange.state == kDisconnectSent && is_closed)) && !exchange.is_pausing &&
+        !exchange.acknowledged && exchange.path.route.on_wire &&
+        exchange.path.route.header.destination == error.destination)
+      affected.push_back(id);
+  }
+  for (const proto::CommId id : affected) {
+    Exchange& exchange = exchanges_.at(id);
+    exchange.icmp_error = error;
+    if (error.kind != link::IcmpError::Kind::kPortClosed) {
+      give_up(exchange, Notice::kNoRoute, now);
+    } else if (const auto answer = proto::answer_for_nobody(awaiting_answer(exchange))) {
+      on_message(exchange, *answer, now);
+    }
+  }
 }
 
 void Protocol::run_timers(Instant now) {

@@ -18,6 +18,7 @@ enum class Notice : uint8_t {
   kEstablished,
   kRejected,
   kTimedOut,
+  kNoRoute,
   kDisconnected,
   kUnansweredDisconnect,
   kTimeWaitOver
@@ -57,7 +58,9 @@ struct Exchange {
   Instant deadline = kNever;
   uint8_t retries_left = 0;
   uint8_t pauses = 0;
-  bool acknowledged = false;  // By an MRA.
+  bool is_pausing = false;
+  bool acknowledged = false;                    // By an MRA.
+  std::optional<link::IcmpError> icmp_error{};  // That the last message drew.
 
   bool is_lookup() const { return request.kind == proto::CmKind::kSidrReq; }
   uint32_t peers_qpn() const { return passive ? request.qpn : (is_xrc() ? reply.xrc_qpn : reply.qpn); }
@@ -71,6 +74,8 @@ class Protocol : Immovable {
     enum class Admission : uint8_t { kAdmitted, kNoListener, kWrongType, kBacklogFull };
     // Gives the exchange a party if it is admitted.
     virtual Admission admit(Exchange& exchange) = 0;
+    // Before a request is sent again.
+    virtual void look_for_listener(Exchange& /*exchange*/, bool /*is_last_try*/) {}
     virtual void send(const CmPath& path, const proto::CmMessage& message) = 0;
     virtual void send_at_death(const CmPath& path, proto::CommId key,
                                const std::optional<proto::CmMessage>& mad_at_death) = 0;
@@ -97,14 +102,15 @@ class Protocol : Immovable {
   void release(Exchange& exchange, Instant now);
 
   void receive(const proto::CmMessage& message, const CmPath& path, Instant now);
+  void on_icmp_error(const link::IcmpError& error, Instant now);
   void run_timers(Instant now);
   Instant next_deadline() const;
   size_t size() const { return exchanges_.size() + finished_.size(); }
 
  private:
   using State = Exchange::State;
-  // A number of the other side's, which is unique only at its address.
-  using PeerKey = std::pair<std::array<uint8_t, 16>, uint32_t>;
+  // A number of the other side's, which is unique only for its address and user.
+  using PeerKey = std::tuple<std::array<uint8_t, 16>, OtherUser, uint32_t>;
 
   Exchange& create(bool passive, const CmPath& path, const proto::CmMessage& request);
   void erase(Exchange& exchange);
@@ -119,6 +125,8 @@ class Protocol : Immovable {
   bool on_reply(Exchange& exchange, const proto::CmMessage& message, Instant now);
   bool on_rejection(Exchange& exchange, const proto::CmMessage& message, Instant now);
   bool on_disconnect_request(Exchange& exchange, const proto::CmMessage& message, Instant now);
+  bool is_last_try(const Exchange& exchange) const;
+  void give_up(Exchange& exchange, Notice notice, Instant now);
   void on_deadline(Exchange& exchange, Instant now);
   void move_on(Exchange& exchange, State state, Notice notice, const proto::CmMessage& cause, Instant now);
 

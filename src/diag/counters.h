@@ -46,13 +46,16 @@ inline constexpr auto kCounterNames = std::to_array<std::string_view>({"messages
                                                                        "cnp_sent",          "cnp_received",
                                                                        "cm_unexpected",     "cm_backlog_full"});
 
-// Each counter has one writer at a time, and any number of readers.
+// Each counter has one writer at a time, unless all use add_shared, and any number of readers.
 class alignas(kCacheLine) Counters {
  public:
   void set(Counter counter, uint64_t value) {
     values_[static_cast<size_t>(counter)].store(value, std::memory_order_relaxed);
   }
   void add(Counter counter, uint64_t amount = 1) { set(counter, of(counter) + amount); }
+  void add_shared(Counter counter, uint64_t amount = 1) {
+    values_[static_cast<size_t>(counter)].fetch_add(amount, std::memory_order_relaxed);
+  }
   uint64_t of(Counter counter) const { return values_[static_cast<size_t>(counter)].load(std::memory_order_relaxed); }
 
   void add(const Counters& other) {

@@ -174,10 +174,10 @@ bool ask_owner(Initiator& initiator, const KeyUse& use, const Atomic& atomic) no
 
 std::optional<shm::Note> run_proxied_atomic(Process& self, ProcessId sender, const shm::Note& note) noexcept {
   const auto request = std::bit_cast<ProxiedAtomic::Request>(note.details);
-  const ScopedLock lock{self.own_side().shards.lock_of(kWireShard)};
+  const ScopedLock lock{self.own_side().shards.lock_of(kFirstWireShard)};
   if (!take_ticket(self.header().epochs[index_of(peer_id_of(sender))][note.subject % kShards], request.ticket))
     return std::nullopt;
-  Initiator& initiator = self.initiator(kWireShard);
+  Initiator& initiator = self.initiator(kFirstWireShard);
   EpochGuard epoch;
   static_cast<void>(epoch.enter(initiator, request.qp, request.rkey));  // Pages do not move while this thread is awake.
   uint64_t found = 0;

@@ -39,7 +39,7 @@ Engine::Engine(ControlMutex& control, const Options& options, Handlers handlers)
           options.memory == MemoryChoice::kShare ? mem::SharedPages::Policy::kMove : mem::SharedPages::Policy::kNever,
           [this](const auto& work) { with_peers_paused(work); },
           [this](uint64_t address) { return self_.memory().is_arena_view(address); }),
-      progress_(control),
+      progress_(control, 0),
       shards_(progress_),
       own_{make_process_id(listener_.peer_id, random_bits()),
            pid_namespace(),
@@ -69,7 +69,8 @@ Engine::Engine(ControlMutex& control, const Options& options, Handlers handlers)
                 progress_.want_control();
               },
               [this] { on_peer_change(); }}) {
-  peers_.listen(std::move(listener_));
+  peers_.listen(listener_.peer_id, std::move(listener_.socket));
+  host_names_.emplace(listener_.peer_id, std::move(listener_.host_name));
   mem::set_own_memory_file(memory_file_.get());
 }
 
@@ -113,8 +114,9 @@ std::vector<int> Engine::files_for_peers() const {
 PeerId Engine::take_peer_id() {
   shm::Listener listener = shm::claim_peer_id();
   const PeerId peer_id = listener.peer_id;
+  host_names_.emplace(peer_id, std::move(listener.host_name));
   handlers_.on_new_peer_id(peer_id);
-  peers_.listen(std::move(listener));
+  peers_.listen(peer_id, std::move(listener.socket));
   return peer_id;
 }
 
@@ -177,7 +179,7 @@ void Engine::with_peers_paused(const std::function<void()>& work) {
   for (Backoff backoff; !grace.has_ended("a move of pages"); backoff.pause()) {
     if (Clock::now() > deadline) return;
   }
-  const std::lock_guard asleep{progress::awake_mutex()};
+  const progress::AllAsleep asleep;
   work();
 }
 

@@ -2,6 +2,7 @@
 #pragma once
 
 #include <functional>
+#include <map>
 #include <set>
 
 #include "engine/grace.h"
@@ -16,13 +17,14 @@ namespace uroce::engine {
 // How long a producer may take over its next step before the owner asks whether it has been stopped.
 inline constexpr std::chrono::milliseconds kPatienceWithProducer{20};
 
-// Lock order: control, a shard, the wire's shard, a copy ring, a CQ, a receive queue. The data path never takes the
+// Lock order: control, a shard, a wire shard, a copy ring, a CQ, a receive queue. The data path never takes the
 // control lock.
 class Engine : Immovable {
  public:
   struct Options {
     MemoryChoice memory = MemoryChoice::kCopy;
     Duration early_resend{};
+    Duration min_ack_timeout{};
     bool send_completes_first = true;
     bool datagram_read_ahead = true;
   };
@@ -41,6 +43,9 @@ class Engine : Immovable {
   void start(bool wants_wire);
 
   const Options& options() const { return options_; }
+  // Whether other users can find this process.
+  bool has_host_name() const { return has_host_name_; }
+  ControlMutex& control() { return control_; }
   Process& self() { return self_; }
   shm::Header& header() const { return self_.header(); }
   shm::Heap& heap() { return heap_; }
@@ -111,7 +116,7 @@ class Engine : Immovable {
   // A QP's number and its entry in the shared table. Peers find it once its context has been published.
   class QpEntry : Immovable {
    public:
-    QpEntry(Engine& engine, uint8_t device, ibv_qp_type type);
+    QpEntry(Engine& engine, uint8_t device, ibv_qp_type type, size_t wire_shard = 0);
     ~QpEntry();
     QpContext& context() { return *context_; }
     const QpContext& context() const { return *context_; }
@@ -124,6 +129,7 @@ class Engine : Immovable {
     std::optional<QpContext> context_;
   };
   const std::vector<PeerId>& peer_ids() const { return qp_numbers_.peer_ids(); }
+  const shm::HostName& host_name(PeerId own) const { return host_names_.at(own); }
 
   // An XRC SRQ's number. Requests find the SRQ from publish() until withdraw().
   class XrcEntry : Immovable {
@@ -178,6 +184,8 @@ class Engine : Immovable {
   Options options_;
   Handlers handlers_;
   shm::Listener listener_;
+  bool has_host_name_ = static_cast<bool>(listener_.host_name.listener);
+  std::map<PeerId, shm::HostName> host_names_;
   Fd memory_file_;
   Mapping canary_;
   mem::SharedPages pages_;

@@ -4,8 +4,8 @@
 
 namespace uroce::engine {
 
-Engine::QpEntry::QpEntry(Engine& engine, uint8_t device, ibv_qp_type type)
-    : engine_(engine), id_(engine.qp_numbers_.take(device)) {
+Engine::QpEntry::QpEntry(Engine& engine, uint8_t device, ibv_qp_type type, size_t wire_shard)
+    : engine_(engine), id_(engine.qp_numbers_.take(device, wire_shard)) {
   try {
     const auto id = static_cast<uint32_t>(id_);
     engine.failures_.entry(id);

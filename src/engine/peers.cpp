@@ -37,9 +37,9 @@ bool is_shortage(int error) {
 Peers::Peers(Process& self, std::vector<int> files, Handlers handlers)
     : self_(self), files_(std::move(files)), handlers_(std::move(handlers)) {}
 
-void Peers::listen(shm::Listener listener) {
-  const Fd& socket = listeners_.emplace_back(std::move(listener.socket));
-  processes_[index_of(listener.peer_id)] = &self_;
+void Peers::listen(PeerId peer_id, Fd listener) {
+  const Fd& socket = listeners_.emplace_back(std::move(listener));
+  processes_[index_of(peer_id)] = &self_;
   self_.own_side().progress.watch(
       socket, [this, &socket] { accept_caller(socket); }, progress::Needs::kNothing);
 }

@@ -36,7 +36,7 @@ class Peers : Immovable {
   Peers(Process& self, std::vector<int> files, Handlers handlers);
 
   // Answers to this peer id too.
-  void listen(shm::Listener listener);
+  void listen(PeerId peer_id, Fd listener);
   bool is_ours(PeerId peer_id) const { return processes_[index_of(peer_id)].load(std::memory_order_acquire) == &self_; }
 
   // Never blocks.

@@ -1,5 +1,5 @@
 // Each device has its own QP numbers. The top byte of one is a peer id, which leads to its process with no look-up,
-// so a process that needs more than 65,534 on one device takes another peer id.
+// so a process that needs more than 65,534 on one device takes another peer id. The next two bits are its wire shard.
 #pragma once
 
 #include <algorithm>
@@ -22,21 +22,29 @@ class QpNumbers : Immovable {
 
   const std::vector<PeerId>& peer_ids() const { return peer_ids_; }
 
-  QpId take(uint8_t device) {
+  // In another wire shard's block if that one's is full.
+  QpId take(uint8_t device, size_t wire_shard) {
     std::vector<IndexPool>& pools = pools_.at(device);
     for (size_t place = 0;; ++place) {
       if (place == peer_ids_.size()) peer_ids_.push_back(take_peer_id_());
-      if (place == pools.size()) pools.emplace_back(1, kLastQueueIndex, start_);
-      if (const auto index = pools[place].take())
-        return qp_id(device, {peer_ids_[place], static_cast<uint16_t>(*index)});
+      while (pools.size() < (place + 1) * kWireShards) pools.push_back(pool_of(pools.size() % kWireShards));
+      for (size_t tried = 0; tried < kWireShards; ++tried) {
+        if (const auto index = pools[place * kWireShards + (wire_shard + tried) % kWireShards].take())
+          return qp_id(device, {peer_ids_[place], static_cast<uint16_t>(*index)});
+      }
     }
   }
   void give_back(QpId qp) {
     const auto place = std::ranges::find(peer_ids_, qpn_of(qp).peer_id()) - peer_ids_.begin();
-    pools_.at(device_of(qp)).at(place).give_back(qpn_of(qp).index());
+    pools_.at(device_of(qp)).at(place * kWireShards + qpn_of(qp).wire_shard()).give_back(qpn_of(qp).index());
   }
 
  private:
+  IndexPool pool_of(uint32_t wire_shard) const {
+    return {std::max(wire_shard << kQpBlockShift, 1U),
+            std::min(((wire_shard + 1) << kQpBlockShift) - 1, kLastQueueIndex), start_};
+  }
+
   std::vector<PeerId> peer_ids_;
   std::function<PeerId()> take_peer_id_;
   uint64_t start_ = random_bits();  // The same on each device, as two cards of one kind count alike.

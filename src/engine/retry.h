@@ -32,11 +32,14 @@ class RetryPolicy {
     complain_at_.reset();
   }
   // A request is on its way. With a timeout of 0, it is waited for for ever.
-  void on_sent(Instant now) {
+  void on_sent(Instant now, Duration min_timeout = {}, double patience = 1) {
     if (attr_.timeout == 0) return;
-    if (timeout_at_ == kNever) timeout_at_ = now + proto::ack_timeout(attr_.timeout);
-    if (resend_at_ == kNever && early_resend_ != Duration{}) resend_at_ = now + resend_delay_;
+    if (timeout_at_ == kNever) timeout_at_ = now + std::max<Duration>(proto::ack_timeout(attr_.timeout), min_timeout);
+    if (resend_at_ == kNever && early_resend_ != Duration{})
+      resend_at_ = now + std::chrono::ceil<Duration>(resend_delay_ * patience);
   }
+  // Nothing is on its way, so no time counts.
+  void on_queued() { timeout_at_ = resend_at_ = kNever; }
   Action on_timer(Instant now) {
     if (now >= paused_until_) paused_until_ = kNever;
     if (now < std::min(timeout_at_, resend_at_)) return Action::kWait;

@@ -16,9 +16,11 @@ struct Route {
   bool infiniband;  // The link layer of `from`.
   bool by_lid;      // The program gave no GRH, so the addresses are only stand-ins.
   uint8_t service_level;
+  OtherUser user;  // Whose process it leads to. Then packets travel through a Unix socket.
 
   bool is_local() const { return to.port != 0; }
-  bool needs_raw_frames() const { return header.is_grh || vlan_tag != 0; }
+  bool leads_to_other_user() const { return user != OtherUser::kNone; }
+  bool needs_raw_frames() const { return !leads_to_other_user() && (header.is_grh || vlan_tag != 0); }
 };
 
 }  // namespace uroce::engine

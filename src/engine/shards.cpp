@@ -10,7 +10,7 @@ void Shards::pass_all() const {
 }
 
 Shards::Lease::Lease(Shards& shards) : shards_(shards) {
-  State& chosen = *std::ranges::min_element(std::span{shards.shards_}.subspan(1), {}, &State::leases);
+  State& chosen = *std::ranges::min_element(std::span{shards.shards_}.subspan(kWireShards), {}, &State::leases);
   ++chosen.leases;
   shard_ = static_cast<Shard>(&chosen - shards.shards_.data());
 }

@@ -11,8 +11,9 @@ using shm::index_of;
 using shm::kShards;
 using shm::Shard;
 
-// Its lock is the wire's. It may be taken while another shard's is held, and not the other way round.
-inline constexpr Shard kWireShard{0};
+// The first kWireShards are the wire's. One's lock may be taken while another shard's is held, but for a wire shard's.
+constexpr Shard wire_shard_of(QueueNumber qpn) { return static_cast<Shard>(qpn.wire_shard()); }
+inline constexpr Shard kFirstWireShard{0};
 
 // How soon the engine thread retries for a program that is not polling. Sooner would take a core from one that is.
 inline constexpr std::chrono::microseconds kStandInDelay{1000};

@@ -29,7 +29,10 @@ class Transport {
 class DatagramWire {
  public:
   enum class Choice : uint8_t { kSharedMemory, kWire, kNotYet };
-  virtual Choice choose(const SendWqe::Datagram& datagram, const Process* local_target) noexcept = 0;
+  // True if it was lately, so that there is no need to look among our own user's processes.
+  virtual bool is_other_users(PeerId peer_id) noexcept = 0;
+  // Completes the datagram's route.
+  virtual Choice choose(const QpContext& qp, SendWqe::Datagram& datagram, const Process* local_target) noexcept = 0;
   virtual void send(const QpContext& qp, const SendWqe& entry, Psn psn, mem::LocalBytes& data) noexcept = 0;
 
  protected:

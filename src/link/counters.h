@@ -5,7 +5,7 @@
 namespace uroce::link {
 
 using diag::Counter;
-// Changed only under the wire's lock.
+// All wire shards share one set, so they change it by add_shared.
 using Counters = diag::Counters;
 
 }  // namespace uroce::link

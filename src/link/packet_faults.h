@@ -1,4 +1,4 @@
-// What a process's faults do to the packets that it sends. Needs the wire's lock.
+// What a process's faults do to the packets that it sends. Needs its wire shard's lock.
 #pragma once
 
 #include <map>

@@ -16,8 +16,8 @@ constexpr size_t kFramesPerTurn = 64;
 }  // namespace
 
 // The kernel has taken any tag out by now. Untagged IP is for the UDP sockets.
-void RawLink::keep_only(std::span<const PeerId> peer_ids) const {
-  constexpr uint32_t kTopByteOfQpn = ETH_HLEN + 5;
+void RawLink::keep_only(std::span<const QpBlock> blocks) const {
+  constexpr uint32_t kTopByteOfQpn = ETH_HLEN + proto::kDestinationAt;
   // clang-format off
   std::vector<sock_filter> code({
       BPF_STMT(BPF_LD | BPF_H | BPF_ABS, 12),
@@ -30,27 +30,26 @@ void RawLink::keep_only(std::span<const PeerId> peer_ids) const {
       BPF_STMT(BPF_LD | BPF_B | BPF_ABS, static_cast<uint32_t>(SKF_AD_OFF + SKF_AD_VLAN_TAG_PRESENT)),
       BPF_JUMP(BPF_JMP | BPF_JEQ, 0, 0, 1),
       BPF_STMT(BPF_RET, 0),
-      BPF_STMT(BPF_LD | BPF_B | BPF_IND, kTopByteOfQpn),
+      BPF_STMT(BPF_LD | BPF_H | BPF_IND, kTopByteOfQpn),
+      BPF_STMT(BPF_ALU | BPF_RSH | BPF_K, kQpBlockShift - 8),
   });
   // clang-format on
-  const auto keep = [&](PeerId peer_id) {
-    code.push_back(BPF_JUMP(BPF_JMP | BPF_JEQ, static_cast<uint32_t>(peer_id), 0, 1));
+  for (const QpBlock block : blocks) {
+    code.push_back(BPF_JUMP(BPF_JMP | BPF_JEQ, static_cast<uint32_t>(block), 0, 1));
     code.push_back(BPF_STMT(BPF_RET, UINT32_MAX));
-  };
-  std::ranges::for_each(peer_ids, keep);
-  keep(kMulticastQpn.peer_id());
+  }
   code.push_back(BPF_STMT(BPF_RET, 0));
   const sock_fprog program{static_cast<uint16_t>(code.size()), code.data()};
   checked(setsockopt(socket_.get(), SOL_SOCKET, SO_ATTACH_FILTER, &program, sizeof program),
           "attaching a packet filter");
 }
 
-RawLink::RawLink(unsigned interface, std::span<const PeerId> peer_ids, bool with_vlan)
+RawLink::RawLink(unsigned interface, std::span<const QpBlock> blocks, bool with_vlan)
     : socket_(::socket(AF_PACKET, SOCK_RAW | SOCK_CLOEXEC | SOCK_NONBLOCK, 0)), interface_(interface) {
   if (!socket_)
     refuse(rule::kWireRawFrames, "RoCE v1 and VLAN GIDs need a packet socket: {}",
            std::generic_category().message(errno));
-  keep_only(peer_ids);
+  keep_only(blocks);
   set_option(socket_, SOL_PACKET, PACKET_AUXDATA);
   set_option(socket_, SOL_PACKET, PACKET_IGNORE_OUTGOING);
   set_option(socket_, SOL_SOCKET, SO_RCVBUF, kSocketBufferBytes);
@@ -85,6 +84,7 @@ size_t RawLink::receive(const ArrivalHandler& handle) const {
     std::memcpy(&details, CMSG_DATA(reinterpret_cast<cmsghdr*>(control.data())), sizeof details);
     if (const auto frame = proto::parse_frame(std::span{bytes}.first(size))) {
       Arrival arrival{frame->envelope, frame->packet, details.tp_vlan_tci, true, frame->link.source};
+      arrival.is_congested = is_marked_congested(frame->envelope.header);
       handle(arrival);
     }
   }

@@ -9,10 +9,9 @@ namespace uroce::link {
 
 class RawLink {
  public:
-  // Takes only frames for this process's QPs and for groups. Refuses with an explanation.
-  RawLink(unsigned interface, std::span<const PeerId> peer_ids, bool with_vlan);
-  // Takes the frames for these peer ids' QPs, and for multicast groups.
-  void keep_only(std::span<const PeerId> peer_ids) const;
+  // Takes only frames for those QP numbers. Refuses with an explanation.
+  RawLink(unsigned interface, std::span<const QpBlock> blocks, bool with_vlan);
+  void keep_only(std::span<const QpBlock> blocks) const;
 
   const Fd& socket() const { return socket_; }
   void send(const proto::LinkHeader& link, const proto::Envelope& envelope, std::span<std::byte> packet) const noexcept;

@@ -13,6 +13,9 @@ class PacketSink {
   // `sender` is null for a packet that no QP of the program sends.
   virtual void send(const engine::QpContext* sender) noexcept = 0;
 
+  // False while this host's own queue towards that QP is long.
+  virtual bool has_room_towards(const engine::Route& /*route*/, QueueNumber /*destination*/) noexcept { return true; }
+
   void send_headers(const engine::QpContext& qp, const proto::Packet& packet) noexcept {
     begin(qp.route, packet, 0);
     send(&qp);

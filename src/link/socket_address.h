@@ -50,8 +50,9 @@ inline std::optional<proto::Gid> gid_of(const sockaddr* address) {
   return gid;
 }
 
-inline void set_option(const Fd& socket, int level, int name, int value = 1) {
-  setsockopt(socket.get(), level, name, &value, sizeof value);
+// False if the kernel lacks it, which callers ignore where they can do without.
+inline bool set_option(const Fd& socket, int level, int name, int value = 1) {
+  return setsockopt(socket.get(), level, name, &value, sizeof value) == 0;
 }
 
 // `shared` is SO_REUSEPORT, SO_REUSEADDR or 0. An IPv6 address may still be being checked for duplicates.
@@ -65,6 +66,14 @@ inline Fd bound_udp_socket(const SocketAddress& address, int shared = 0) {
 
 // As large as net.core.rmem_max and wmem_max allow, up to this.
 inline constexpr int kSocketBufferBytes = 4 << 20;
+
+// `which` is SO_RCVBUF or SO_SNDBUF.
+inline size_t buffer_bytes_of(const Fd& socket, int which) {
+  int bytes = 0;
+  socklen_t size = sizeof bytes;
+  checked(getsockopt(socket.get(), SOL_SOCKET, which, &bytes, &size), "getsockopt");
+  return bytes;
+}
 
 inline void prepare_to_receive(const Fd& socket) {
   set_option(socket, SOL_SOCKET, SO_RCVBUF, kSocketBufferBytes);

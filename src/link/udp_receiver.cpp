@@ -1,5 +1,7 @@
 #include "link/udp_receiver.h"
 
+#include <linux/sock_diag.h>
+
 namespace uroce::link {
 namespace {
 
@@ -27,6 +29,20 @@ size_t read_controls(msghdr& message, proto::NetworkHeader& header) {
   return segment_bytes;
 }
 
+// A reply, and the ACK of what it answers. A card would have shown the ACK's completion first.
+bool is_reply_with_ack(std::span<const std::byte> train, size_t segment_bytes) {
+  const auto info_at = [&](size_t offset) { return proto::kPackets[static_cast<uint8_t>(train[offset])]; };
+  return segment_bytes != 0 && train.size() > segment_bytes && train.size() <= 2 * segment_bytes &&
+         info_at(0).is_request() && info_at(segment_bytes).kind == proto::Kind::kAck;
+}
+
+bool is_filling_up(const Fd& socket) {
+  std::array<uint32_t, SK_MEMINFO_VARS> memory{};
+  socklen_t size = sizeof memory;
+  getsockopt(socket.get(), SOL_SOCKET, SO_MEMINFO, memory.data(), &size);
+  return memory[SK_MEMINFO_RMEM_ALLOC] > memory[SK_MEMINFO_RCVBUF] / 3 * 2;
+}
+
 }  // namespace
 
 UdpReceiver::UdpReceiver() {
@@ -48,23 +64,27 @@ size_t UdpReceiver::read(const Fd& socket) {
   return size < 0 ? 0 : 1;
 }
 
-size_t UdpReceiver::receive(const Fd& socket, const proto::Gid& address, const ArrivalHandler& handle) {
+size_t UdpReceiver::receive(const Fd& socket, const proto::Gid& address, uint32_t longest_run,
+                            const ArrivalHandler& handle) {
   const size_t count = read(socket);
   streaming_ = count != 0;
+  const bool is_filling = count == kBatch && is_filling_up(socket);
   size_t packets = 0;
   for (size_t index = 0; index < count; ++index) {
     const Slot& slot = slots_[index];
-    proto::Envelope envelope{{gid_of(slot.source.get()).value_or(proto::Gid{}), address}, slot.source.port(), 0};
-    std::span<const std::byte> left{static_cast<std::byte*>(slot.data.iov_base), messages_[index].msg_len};
-    const size_t segment_bytes = read_controls(messages_[index].msg_hdr, envelope.header);
-    do {
-      const size_t size = segment_bytes == 0 ? left.size() : std::min(segment_bytes, left.size());
-      Arrival arrival{envelope, left.first(size), 0, false};
-      handle(arrival);
+    Arrival train{{{gid_of(slot.source.get()).value_or(proto::Gid{}), address}, slot.source.port(), 0},
+                  {static_cast<std::byte*>(slot.data.iov_base), messages_[index].msg_len}};
+    const size_t segment_bytes = read_controls(messages_[index].msg_hdr, train.envelope.header);
+    train.is_congested = is_filling || is_marked_congested(train.envelope.header);
+    if (is_reply_with_ack(train.packet, segment_bytes)) {
+      Arrival ack = train;
+      ack.packet = train.packet.subspan(segment_bytes);
+      ack.envelope.ip_id = 1;
+      handle(ack);
       ++packets;
-      left = left.subspan(size);
-      ++envelope.ip_id;  // The likeliest.
-    } while (!left.empty());
+      train.packet = train.packet.first(segment_bytes);
+    }
+    packets += for_each_run(train, segment_bytes == 0 ? train.packet.size() : segment_bytes, longest_run, handle);
     reset(index);
   }
   return packets;

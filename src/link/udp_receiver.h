@@ -10,7 +10,7 @@ class UdpReceiver : Immovable {
  public:
   UdpReceiver();
   // `address` is what the socket is bound to. Returns the number of packets.
-  size_t receive(const Fd& socket, const proto::Gid& address, const ArrivalHandler& handle);
+  size_t receive(const Fd& socket, const proto::Gid& address, uint32_t longest_run, const ArrivalHandler& handle);
 
  private:
   static constexpr size_t kBatch = 8;

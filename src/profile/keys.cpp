@@ -180,6 +180,7 @@ constexpr auto kKeys = std::to_array<Key>({
     count<&P::active_speed>("active_speed", 1, 256),
 
     count<&P::early_resend_us>("early_resend_us", 0, 1'000'000),
+    count<&P::min_ack_timeout_ms>("min_ack_timeout_ms", 0, 60'000),
     count<&P::linger_ms>("linger_ms", 0, 60'000),
     of<&P::datagram_read_ahead>(kFlag, "datagram_read_ahead"),
     of<&P::send_completes_first>(kFlag, "send_completes_first"),

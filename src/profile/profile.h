@@ -88,7 +88,7 @@ struct Profile {
   std::vector<GidKind> gid_table;
 
   // Allowances: each hides a race that some programs have and that a card's timing hides too. 0 or false exposes it.
-  uint32_t early_resend_us, linger_ms, cm_listener_wait_ms, cm_disconnect_wait_ms;
+  uint32_t early_resend_us, min_ack_timeout_ms, linger_ms, cm_listener_wait_ms, cm_disconnect_wait_ms;
   bool datagram_read_ahead, send_completes_first;
 
   std::vector<std::pair<const Rule*, Outcome>> outcomes;

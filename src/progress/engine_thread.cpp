@@ -47,11 +47,19 @@ void hide_from_thread_sanitizer() {
 }
 
 // Not on the heap, whose pages may be moved while the thread waits for it.
-constinit std::mutex awake;
+constinit std::array<std::mutex, kWireShards> awake;
 
 }  // namespace
 
-std::mutex& awake_mutex() { return awake; }
+AllAsleep::AllAsleep() UROCE_LOCK_RULE(no_thread_safety_analysis) {
+  for (std::mutex& mutex : awake) mutex.lock();
+}
+
+AllAsleep::~AllAsleep() UROCE_LOCK_RULE(no_thread_safety_analysis) {
+  for (std::mutex& mutex : awake) mutex.unlock();
+}
+
+void AllAsleep::reset_in_child() { std::construct_at(&awake); }
 
 void set_timer(const Fd& timer, Instant deadline) noexcept {
   const auto since_boot = std::max(deadline.time_since_epoch(), Duration{1});  // Zero would disarm it.
@@ -60,8 +68,9 @@ void set_timer(const Fd& timer, Instant deadline) noexcept {
   timerfd_settime(timer.get(), TFD_TIMER_ABSTIME, &when, nullptr);
 }
 
-EngineThread::EngineThread(ControlMutex& control)
+EngineThread::EngineThread(ControlMutex& control, size_t wire_shard)
     : control_(control),
+      awake_(awake.at(wire_shard)),
       poller_(checked(epoll_create1(EPOLL_CLOEXEC), "epoll_create1")),
       alarm_(checked(timerfd_create(CLOCK_MONOTONIC, TFD_CLOEXEC | TFD_NONBLOCK), "timerfd_create")) {
   watch(
@@ -76,8 +85,10 @@ void EngineThread::start(Handlers handlers) {
     ask_for_short_turns();
     hide_from_thread_sanitizer();
     thread.handlers_.on_start();
+    count_own_thread(1);
     thread.thread_pointer_ = this_thread();
     thread.run();
+    count_own_thread(-1);
     return nullptr;
   };
   // Under mlockall, all of a stack is resident.
@@ -157,10 +168,10 @@ void EngineThread::on_alarm() {
   }
   for (const int fd : std::exchange(failed_, {})) set_muted(fd, false);
   if (ends_with_last_thread_) {
-    if (count_live_threads() == 1) stopping_ = true;
+    if (count_program_threads() == 0) stopping_ = true;
     wake_by(Clock::now() + 50ms);
   }
-  control_wanted_ = true;
+  control_wanted_ = static_cast<bool>(handlers_.on_control_alarm);
   handlers_.on_alarm();
 }
 
@@ -207,25 +218,16 @@ void EngineThread::run_put_off() {
   }
 }
 
-// Staying awake pays only on a core that nobody else wants, and being preempted shows that somebody does.
-void EngineThread::sleep_if_crowded() {
+// Staying awake pays only on a core that nobody else wants. The kernel's threads and other engine threads preempt this
+// one for microseconds, so only a long absence shows that a program does.
+void EngineThread::look_for_crowding(Instant turn_began) {
+  const Instant now = Clock::now();
+  if (now - turn_began < 1ms) return;
   rusage usage{};
   getrusage(RUSAGE_THREAD, &usage);
-  if (std::exchange(preemptions_, usage.ru_nivcsw) == usage.ru_nivcsw) return;
+  if (std::exchange(preemptions_, usage.ru_nivcsw) == usage.ru_nivcsw) return;  // It was only busy.
   awake_until_ = {};
-  crowded_until_ = Clock::now() + 20ms;
-}
-
-// Other engine threads preempt this one for microseconds. A long absence means that a program wants the core.
-void EngineThread::spin() {
-  const Instant now = Clock::now();
-  if (last_spin_ != Instant{} && now - last_spin_ > 1ms) crowded_until_ = now + 20ms;
-  spinning_ = handlers_.on_spin();
-  last_spin_ = spinning_ ? now : Instant{};
-}
-
-int EngineThread::timeout_ms() const {
-  return spinning_ || control_wanted_ || !put_off_.empty() || Clock::now() < awake_until_ ? 0 : -1;
+  crowded_until_ = now + 20ms;
 }
 
 void EngineThread::run() {
@@ -233,14 +235,16 @@ void EngineThread::run() {
   while (!stopping_) {
     // One event at a time: a handler may close a descriptor that a longer list still names.
     epoll_event event{};
-    const int ready = epoll_wait(poller, &event, 1, timeout_ms());
+    const Instant now = Clock::now();
+    const bool stays_awake = spinning_ || now < awake_until_;
+    const int ready = epoll_wait(poller, &event, 1, stays_awake || control_wanted_ || !put_off_.empty() ? 0 : -1);
     if (ready < 0 && errno != EINTR) return;  // The program closed our descriptors. Peers now see this process as dead.
-    const std::lock_guard lock{awake};
+    const std::lock_guard lock{awake_};
     try {
       if (ready > 0) dispatch(event.data.fd);
-      if (ready == 0 && !spinning_ && Clock::now() < awake_until_) sleep_if_crowded();
       run_put_off();
-      if (spinning_) spin();
+      if (spinning_) spinning_ = handlers_.on_spin();
+      if (stays_awake) look_for_crowding(now);
     } catch (const std::bad_alloc&) {
       wake_by(Clock::now() + 10ms);
     }

@@ -1,4 +1,5 @@
-// The one thread that uroce adds to a program. It sleeps until a descriptor or its alarm wakes it.
+// The thread that uroce adds to a program. It sleeps until a descriptor or its alarm wakes it. Each wire shard but the
+// first has another, once a QP sends packets through it.
 #pragma once
 
 #include <pthread.h>
@@ -12,6 +13,7 @@
 #include <unordered_map>
 
 #include "base/clock.h"
+#include "base/ids.h"
 #include "base/spinlock.h"
 #include "base/system.h"
 
@@ -20,8 +22,13 @@ namespace uroce::progress {
 // Of a timerfd.
 void set_timer(const Fd& timer, Instant deadline) noexcept;
 
-// Whoever holds this knows that the engine thread writes to nothing but its stack.
-std::mutex& awake_mutex();
+// While one lives, our threads write to nothing but their stacks.
+class AllAsleep : Immovable {
+ public:
+  AllAsleep();
+  ~AllAsleep();
+  static void reset_in_child();
+};
 
 // Progress never waits for the control path: while a verb holds the control lock, the handlers that need it are put
 // off, and the others go on.
@@ -33,11 +40,11 @@ class EngineThread : Immovable {
   struct Handlers {
     Handler on_start;               // Runs first, on the new thread.
     Handler on_alarm;               // Has no control lock.
-    Handler on_control_alarm;       // Follows each alarm, and each call of want_control, with the lock.
+    Handler on_control_alarm;       // Follows each alarm, and each call of want_control, with the lock. Optional.
     std::function<bool()> on_spin;  // Between events while it stays awake. False once it has nothing to wait for.
   };
 
-  explicit EngineThread(ControlMutex& control);
+  EngineThread(ControlMutex& control, size_t wire_shard);
   ~EngineThread() { stop(); }
 
   void start(Handlers handlers);
@@ -46,6 +53,7 @@ class EngineThread : Immovable {
   bool is_current() const { return thread_pointer_.load(std::memory_order_relaxed) == this_thread(); }
   // The program's main thread has left. This one must then not be all that keeps the process alive.
   void end_with_last_thread() noexcept;
+  bool ends_with_last_thread() const { return ends_with_last_thread_; }
 
   // Any thread may watch. Only a handler may forget, which it must do before the descriptor is closed.
   // A handler that throws is called again after a pause.
@@ -75,18 +83,17 @@ class EngineThread : Immovable {
   };
 
   void run();
-  int timeout_ms() const;
   void dispatch(int fd);
   void call(int fd, const Watched& watched);
   void run_put_off();
-  void spin();
-  void sleep_if_crowded();
+  void look_for_crowding(Instant turn_began);
   void on_alarm();
   void set_alarm(Instant deadline) noexcept;
   void set_muted(int fd, bool muted) noexcept;
   std::shared_ptr<const Watched> find(int fd);
 
   ControlMutex& control_;
+  std::mutex& awake_;
   Fd poller_;
   Fd alarm_;
   Handlers handlers_;
@@ -105,7 +112,6 @@ class EngineThread : Immovable {
   bool spinning_ = false;
   Instant awake_until_{};
   Instant crowded_until_{};
-  Instant last_spin_{};
   long preemptions_ = 0;
 };
 

@@ -17,7 +17,7 @@ constexpr uint32_t kOne = 0x8000'0000;
 constexpr uint32_t times_x(uint32_t value) { return value >> 1 ^ ((value & 1) != 0 ? kPolynomial : 0); }
 constexpr uint32_t over_x(uint32_t value) { return (value & kOne) != 0 ? (value ^ kPolynomial) << 1 | 1 : value << 1; }
 
-uint32_t multiply(uint32_t a, uint32_t b) {
+constexpr uint32_t multiply(uint32_t a, uint32_t b) {
   uint32_t product = 0;
   for (; a != 0; a <<= 1, b = times_x(b)) product ^= (a & kOne) != 0 ? b : 0;
   return product;
@@ -33,40 +33,58 @@ constexpr auto kRewind = [] {
   return table;
 }();
 
-uint32_t compute(const Envelope& envelope, std::span<const std::byte> packet) {
+uint32_t extend(uint32_t crc, std::span<const std::byte> bytes) {
+  return crc32_gzip_refl(crc, reinterpret_cast<const unsigned char*>(bytes.data()), bytes.size());
+}
+
+uint32_t crc_of_envelope(const Envelope& envelope, size_t packet_bytes) {
   constexpr std::byte kOnes{0xff};
-  std::array<std::byte, 8 + 40 + 8 + kBthBytes> head;
+  std::array<std::byte, 8 + 40 + 8> head;
   std::byte* network = std::fill_n(head.data(), 8, kOnes);  // In place of InfiniBand's local route header.
-  std::byte* bth = write_envelope(envelope, packet.size(), network);
+  std::byte* end = write_envelope(envelope, packet_bytes, network);
   if (envelope.header.travels_in_ipv4()) {
     network[1] = network[8] = network[10] = network[11] = kOnes;  // TOS, TTL and checksum.
   } else {
     network[0] |= std::byte{0x0f};
     network[1] = network[2] = network[3] = network[7] = kOnes;  // Traffic class, flow label and hop limit.
   }
-  if (!envelope.header.is_grh) bth[-1] = bth[-2] = kOnes;  // The UDP checksum.
-  std::memcpy(bth, packet.data(), kBthBytes);
-  bth[4] = kOnes;  // The congestion bits.
-  const auto extend = [](uint32_t crc, const std::byte* from, const std::byte* to) {
-    return crc32_gzip_refl(crc, reinterpret_cast<const unsigned char*>(from), to - from);
-  };
-  return extend(extend(0, head.data(), bth + kBthBytes), packet.data() + kBthBytes,
-                packet.data() + packet.size() - kIcrcBytes);
+  if (!envelope.header.is_grh) end[-1] = end[-2] = kOnes;  // The UDP checksum.
+  return extend(0, {head.data(), end});
+}
+
+// The BTH's fifth byte counts as all ones. Changing the CRC that we start from by this has the same effect.
+constexpr auto kAsIfMasked = [] {
+  std::array<uint32_t, 256> table{};
+  for (uint32_t congestion_bits = 0; congestion_bits < table.size(); ++congestion_bits)
+    table[congestion_bits] = multiply(congestion_bits ^ 0xff, kRewind[1]);
+  return table;
+}();
+
+uint32_t compute(uint32_t of_envelope, std::span<const std::byte> packet) {
+  return extend(of_envelope ^ kAsIfMasked[static_cast<uint8_t>(packet[4])], packet.first(packet.size() - kIcrcBytes));
+}
+
+void store(uint32_t icrc, std::span<std::byte> packet) {
+  icrc = htole32(icrc);
+  std::memcpy(packet.last(kIcrcBytes).data(), &icrc, kIcrcBytes);
+}
+
+uint32_t carried_by(std::span<const std::byte> packet) {
+  uint32_t carried = 0;
+  std::memcpy(&carried, packet.last(kIcrcBytes).data(), kIcrcBytes);
+  return le32toh(carried);
 }
 
 // Of the computed ICRC from the one that came.
 std::optional<uint32_t> difference(const Envelope& envelope, std::span<const std::byte> packet) {
   if (!is_packet_size(packet.size())) return std::nullopt;
-  uint32_t carried = 0;
-  std::memcpy(&carried, packet.last(kIcrcBytes).data(), kIcrcBytes);
-  return le32toh(carried) ^ compute(envelope, packet);
+  return carried_by(packet) ^ compute(crc_of_envelope(envelope, packet.size()), packet);
 }
 
 }  // namespace
 
 void seal(const Envelope& envelope, std::span<std::byte> packet) {
-  const uint32_t icrc = htole32(compute(envelope, packet));
-  std::memcpy(packet.last(kIcrcBytes).data(), &icrc, kIcrcBytes);
+  store(compute(crc_of_envelope(envelope, packet.size()), packet), packet);
 }
 
 bool is_sealed(const Envelope& envelope, std::span<const std::byte> packet) {
@@ -80,6 +98,29 @@ bool is_sealed_with_some_id(Envelope& envelope, std::span<const std::byte> packe
   const uint32_t id_and_flags = be32toh(htole32(multiply(*found, kRewind[(packet.size() + 20) / 4])));
   envelope.ip_id ^= id_and_flags >> 16;
   return (id_and_flags & 0xffff) == 0;
+}
+
+void FlowIcrc::use(const NetworkHeader& header, uint16_t source_port) {
+  if (header == header_ && source_port == source_port_) return;
+  header_ = header;
+  source_port_ = source_port;
+  ++flow_;
+}
+
+uint32_t FlowIcrc::start_of(uint16_t ip_id, size_t packet_bytes) {
+  const uint64_t key = flow_ << 29 | packet_bytes << 16 | ip_id;
+  Known& known = known_[(ip_id + packet_bytes * 17) % known_.size()];
+  if (known.key != key) [[unlikely]]
+    known = {key, crc_of_envelope({header_, source_port_, ip_id}, packet_bytes)};
+  return known.crc;
+}
+
+void FlowIcrc::seal(uint16_t ip_id, std::span<std::byte> packet) {
+  store(compute(start_of(ip_id, packet.size()), packet), packet);
+}
+
+bool FlowIcrc::is_sealed(uint16_t ip_id, std::span<const std::byte> packet) {
+  return is_packet_size(packet.size()) && carried_by(packet) == compute(start_of(ip_id, packet.size()), packet);
 }
 
 }  // namespace uroce::proto

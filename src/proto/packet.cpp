@@ -8,6 +8,9 @@
 namespace uroce::proto {
 namespace {
 
+constexpr size_t kPsnWordAt = 8;
+constexpr uint32_t kAckRequestBit = 1U << 31;
+
 struct Reader {
   const std::byte* at;
 
@@ -51,6 +54,7 @@ void walk(Cursor& cursor, Fields& packet, uint8_t& flags, uint8_t& ack) {
   cursor.template field<3>(packet.destination);
   cursor.template field<1>(ack);
   cursor.template field<3>(packet.psn);
+  if (info.headers == 0) return;
   if (info.has(kDeth)) cursor.template field<4>(packet.qkey), cursor.template field<4>(packet.source);
   if (info.has(kXrceth)) cursor.template field<4>(packet.srq);
   if (info.has(kFeth)) cursor.template field<4>(packet.flush_control);
@@ -104,13 +108,46 @@ std::optional<Packet> parse(std::span<const std::byte> bytes) {
   return packet;
 }
 
+QueueNumber destination_of(std::span<const std::byte> packet) {
+  QueueNumber destination{};
+  Reader{&packet[kDestinationAt]}.field<3>(destination);
+  return destination;
+}
+
+uint32_t run_length(std::span<const std::byte> bytes, size_t size) {
+  if (!is_packet_size(size) || bytes.size() < 2 * size) return 1;
+  const PacketInfo& info = kPackets[static_cast<uint8_t>(bytes[0])];
+  const bool is_plain = (bytes[1] & std::byte{0x3f}) == std::byte{};  // No padding, and version 0.
+  if (info.position != kMiddle || info.headers != 0 || !is_plain) return 1;
+  const auto ack_and_psn = [&](uint32_t index) {
+    uint32_t word = 0;
+    Reader{&bytes[index * size + kPsnWordAt]}.field<4>(word);
+    return word;
+  };
+  uint32_t count = 1;
+  while (count < kLongestRun && (count + 1) * size <= bytes.size() &&
+         std::memcmp(bytes.data(), &bytes[count * size], kPsnWordAt) == 0 &&
+         (ack_and_psn(count) & ~kAckRequestBit) == ack_and_psn(count - 1) + 1)
+    ++count;
+  return count;
+}
+
+std::optional<Packet> parse_run(std::span<const std::byte> bytes, uint32_t count) {
+  const size_t size = bytes.size() / count;
+  std::optional<Packet> packet = parse(bytes.first(size - kIcrcBytes));
+  if (!packet) return packet;
+  packet->count = count;
+  packet->ack_request = (bytes[bytes.size() - size + kPsnWordAt] & std::byte{kAckRequestBit >> 24}) != std::byte{};
+  return packet;
+}
+
 std::byte* encode(const Packet& packet, size_t payload_bytes, std::byte* out) {
   const size_t padding = padded(payload_bytes) - payload_bytes;
   auto flags = static_cast<uint8_t>((packet.solicited ? 0x80 : 0) | (packet.migrated ? 0x40 : 0) | padding << 4);
   uint8_t ack = packet.ack_request ? 0x80 : 0;
   Writer writer{out};
   walk(writer, packet, flags, ack);
-  std::memset(writer.at + payload_bytes, 0, padding);
+  if (padding != 0) std::memset(writer.at + payload_bytes, 0, padding);
   return writer.at;
 }
 

@@ -18,7 +18,7 @@ inline constexpr size_t kMostHeaderBytes = 44;  // An XRC atomic's.
 inline constexpr size_t kMostPacketBytes = kMostHeaderBytes + 4096 + kIcrcBytes;
 
 // An opcode's top three bits.
-enum class Service : uint8_t { kRc = 0x00, kUc = 0x20, kUd = 0x60, kCongestion = 0x80, kXrc = 0xa0 };
+enum class Service : uint8_t { kRc = 0x00, kUc = 0x20, kUd = 0x60, kCongestion = 0x80, kXrc = 0xa0, kOurs = 0xc0 };
 
 enum class Kind : uint8_t {
   kSend,
@@ -31,7 +31,9 @@ enum class Kind : uint8_t {
   kReadResponse,
   kAck,
   kAtomicAck,
-  kCnp
+  kCnp,
+  kProbe,
+  kEcho
 };
 
 // In the order in which they follow the BTH.
@@ -62,10 +64,13 @@ struct PacketInfo {
   constexpr bool is_request() const { return kind < Kind::kReadResponse; }
   constexpr size_t payload_offset() const {
     size_t offset = kBthBytes;
-    for (size_t bit = 0; bit < kHeaderBytes.size(); ++bit) offset += (headers >> bit & 1) != 0 ? kHeaderBytes[bit] : 0;
+    for (size_t bit = 0; headers >> bit != 0; ++bit) offset += (headers >> bit & 1) != 0 ? kHeaderBytes[bit] : 0;
     return offset;
   }
 };
+
+inline constexpr uint8_t kProbeOpcode = 0xc0;
+inline constexpr uint8_t kEchoOpcode = 0xc1;
 
 inline constexpr auto kPackets = [] {
   using enum Kind;
@@ -105,6 +110,9 @@ inline constexpr auto kPackets = [] {
   derive(Service::kUd, 0x04, 0x05, kDeth);
   derive(Service::kXrc, 0x00, 0x1d, kXrceth);
   table[0x81] = {"CNP", kCnp};
+  // Two of the opcodes that the specification leaves to manufacturers. Other devices drop them.
+  table[kProbeOpcode] = {"PACING_PROBE", kProbe, kOnly, kDeth};
+  table[kEchoOpcode] = {"PACING_ECHO", kEcho, kOnly, kDeth};
   return table;
 }();
 static_assert(kPackets[0x0b].payload_offset() == 32 && kPackets[0xb3].payload_offset() == kMostHeaderBytes);
@@ -153,11 +161,33 @@ struct Packet {
 
   std::span<const std::byte> payload;  // Of a parsed packet.
 
+  // A parsed packet may stand for a run of middle packets that lie one after another. `ack_request` is the last's.
+  uint32_t count = 1;
   const PacketInfo& info() const { return kPackets[opcode]; }
+  Psn last_psn() const { return psn + (count - 1); }
+  std::span<const std::byte> payload_of(uint32_t index) const {
+    return {payload.data() + index * (kBthBytes + payload.size() + kIcrcBytes), payload.size()};
+  }
+  void skip(uint32_t packets) {
+    payload = payload_of(packets);
+    psn = psn + packets;
+    count -= packets;
+  }
 };
 
 // `bytes` excludes the ICRC. Empty if they are too few, or the opcode or version is unknown.
 std::optional<Packet> parse(std::span<const std::byte> bytes);
+
+// Of a packet that has a whole BTH. Packet filters look at the same place.
+inline constexpr uint32_t kDestinationAt = 5;
+QueueNumber destination_of(std::span<const std::byte> packet);
+
+inline constexpr uint32_t kLongestRun = 64;
+// How many of the packets in `bytes`, from the first, make a run: middles of one message, of which only the last may
+// ask for an ACK. Each is `size` bytes with its ICRC. At least 1.
+uint32_t run_length(std::span<const std::byte> bytes, size_t size);
+// `bytes` holds `count` packets with their ICRCs.
+std::optional<Packet> parse_run(std::span<const std::byte> bytes, uint32_t count);
 
 constexpr bool is_packet_size(size_t bytes) {
   return bytes >= kBthBytes + kIcrcBytes && bytes <= kMostPacketBytes && bytes % 4 == 0;

@@ -31,8 +31,9 @@ class Message : Immovable {
 
 class Address {
  public:
-  explicit Address(std::string_view name) {
-    const char* end = fmt::format_to(&address_.sun_path[1], "uroce/{}/{}", first_user(), name);
+  explicit Address(std::string_view name, uid_t user = first_user()) {
+    const char* end = user == kEveryUser ? fmt::format_to(&address_.sun_path[1], "uroce/host/{}", name)
+                                         : fmt::format_to(&address_.sun_path[1], "uroce/{}/{}", user, name);
     size_ = static_cast<socklen_t>(end - reinterpret_cast<const char*>(&address_));
   }
   const sockaddr* get() const { return reinterpret_cast<const sockaddr*>(&address_); }
@@ -68,9 +69,9 @@ bool has_event(const Fd& socket, short events, int milliseconds) {
 void adopt_user() { adopted_user = geteuid(); }
 uid_t first_user() { return adopted_user == kNobodyYet ? geteuid() : adopted_user.load(); }
 
-Fd listen_as(std::string_view name) {
+Fd listen_as(std::string_view name, uid_t user) {
   Fd socket{checked(new_socket(), "socket")};
-  const Address address{name};
+  const Address address{name, user};
   if (bind(socket.get(), address.get(), address.size()) != 0) {
     if (errno != EADDRINUSE) checked(-1, "bind");
     return {};
@@ -80,15 +81,19 @@ Fd listen_as(std::string_view name) {
 }
 
 // The data path dials and sends, so these are raw calls, at which no thread can be cancelled.
-Fd dial(std::string_view name) noexcept {
+Fd dial(std::string_view name, uid_t user) noexcept {
   Fd socket{new_socket()};
   if (!socket) return {};
-  const Address address{name};
+  const Address address{name, user};
   return syscall(SYS_connect, socket.get(), address.get(), address.size()) == 0 ? std::move(socket) : Fd{};
 }
 
+Fd accept_any_user(const Fd& listener) {
+  return Fd{checked(accept4(listener.get(), nullptr, nullptr, SOCK_NONBLOCK | SOCK_CLOEXEC), "accept4")};
+}
+
 Fd accept_own_user(const Fd& listener) {
-  Fd socket{checked(accept4(listener.get(), nullptr, nullptr, SOCK_NONBLOCK | SOCK_CLOEXEC), "accept4")};
+  Fd socket = accept_any_user(listener);
   return is_same_user(socket) ? std::move(socket) : Fd{};
 }
 
@@ -113,6 +118,7 @@ bool is_still_our_user(const Fd& socket) {
   return stat(fmt::format("/proc/{}", credentials_of(socket).pid).c_str(), &process) == 0 &&
          process.st_uid == geteuid();
 }
+uid_t user_at(const Fd& socket) { return credentials_of(socket).uid; }
 pid_t pid_at(const Fd& socket) { return credentials_of(socket).pid; }
 
 bool send_message(const Fd& socket, std::span<const std::byte> bytes, std::span<const int> files) noexcept {
@@ -147,6 +153,13 @@ std::optional<std::vector<Fd>> receive_message(const Fd& socket, std::span<std::
   Received received = receive(socket, bytes);
   if (received.outcome != Received::Outcome::kMessage || received.files_lost) return std::nullopt;
   return std::move(received.files);
+}
+
+Received::Outcome receive_only_bytes(const Fd& socket, std::span<std::byte> bytes) {
+  using enum Received::Outcome;
+  const ssize_t size = recv(socket.get(), bytes.data(), bytes.size(), MSG_TRUNC);
+  if (size < 0 && errno == EAGAIN) return kNothingYet;
+  return size == std::ssize(bytes) ? kMessage : kHungUp;
 }
 
 bool becomes_readable(const Fd& socket, int milliseconds) { return has_event(socket, POLLIN, milliseconds); }

@@ -19,9 +19,16 @@ std::string multicast_name(PeerId peer_id) { return fmt::format("multicast/{}", 
 
 Listener claim_peer_id() {
   const uint64_t start = random_bits() % kPeerIdCount;  // So that a dead process's QP numbers rarely return soon.
-  for (size_t tried = 0; tried < kPeerIdCount - 1; ++tried) {
-    const size_t peer_id = 1 + (start + tried) % (kPeerIdCount - 1);
-    if (Fd socket = listen_as(std::to_string(peer_id))) return {static_cast<PeerId>(peer_id), std::move(socket)};
+  for (const bool may_share : {false, true}) {
+    for (size_t tried = 0; tried < kPeerIdCount - 1; ++tried) {
+      const auto peer_id = static_cast<PeerId>(1 + (start + tried) % (kPeerIdCount - 1));
+      HostName host_name = take_host_name(peer_id);
+      if (!host_name.listener && !may_share) continue;
+      Fd socket = listen_as(std::to_string(index_of(peer_id)));
+      if (!socket) continue;
+      if (!host_name.listener) host_name = contest_host_name(peer_id);
+      return {peer_id, std::move(socket), std::move(host_name)};
+    }
   }
   throw std::system_error(EBUSY, std::generic_category(), "255 processes of this user already have the device open");
 }

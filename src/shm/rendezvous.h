@@ -11,16 +11,19 @@
 
 #include "base/ids.h"
 #include "shm/local_socket.h"
+#include "shm/users.h"
 
 namespace uroce::shm {
 
 // Raise it with any change to what two processes share: the layout, the notes, or the meaning of either.
-inline constexpr uint64_t kLayoutVersion = 2;
+inline constexpr uint64_t kLayoutVersion = 3;
 
 struct Listener {
   PeerId peer_id;
   Fd socket;
+  HostName host_name;
 };
+// One that no other user has, as long as there is any.
 Listener claim_peer_id();
 
 // Never blocks. Empty, with errno set, if nobody holds the peer id or there is no descriptor.

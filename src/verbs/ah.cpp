@@ -1,5 +1,7 @@
 #include "verbs/ah.h"
 
+#include "proto/cm_message.h"
+
 namespace uroce::verbs {
 
 Ah::Ah(Context& context, ibv_pd* domain, const ibv_ah_attr& attr)
@@ -11,7 +13,8 @@ Ah::Ah(Context& context, ibv_pd* domain, const ibv_ah_attr& attr)
       quota_(context.device().usage().ahs, context.profile().max_ah, "max_ah") {
   context.device().check_reachable(attr, route_);
   if (route_.header.destination.is_multicast()) context.engine().take_part_in_multicast();
-  if (!route_.is_local() && !route_.by_lid) context.runtime().wire().plan(route_, PeerId::kNone);
+  // No QP is known yet, so the route is tried as QP1 would use it.
+  if (!route_.is_local() && !route_.by_lid) context.runtime().wire().plan(route_, proto::kQp1, proto::kQp1);
 }
 
 }  // namespace uroce::verbs

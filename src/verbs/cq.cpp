@@ -59,6 +59,10 @@ Cq::~Cq() {
   if (channel_) --channel_->refcnt;
 }
 
+void Cq::doze(Duration longest) noexcept {
+  if (queue_.looks_empty()) runtime_.wire().await_answers(wire_shards_, Clock::now() + longest);
+}
+
 void Cq::retire() {
   queue_.retire();
   owner().events().withdraw(async_debt_);

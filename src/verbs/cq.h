@@ -45,14 +45,14 @@ class Cq final : public Object, public ibv_cq_ex, public engine::EventHandler {
   bool inherited() const { return runtime_.inherited(); }
 
   int poll(std::span<ibv_wc> completions, uint64_t* timestamp = nullptr) noexcept {
-    idling_.before_poll();
+    idling_.before_poll([this](Duration longest) { doze(longest); });
     runtime_.engine().shards().drive();
     queue_.serve_rings(completions.size());
-    roce::Wire& wire = runtime_.wire();
-    const bool wired = wire.active();
-    if (wired && queue_.looks_empty()) wire.drive();
+    const bool wired =
+        (wire_shards_.load(std::memory_order_relaxed) & runtime_.wire().running_shards()) != 0 && reads_sockets();
+    if (wired && queue_.looks_empty()) for_each_wire_shard(std::mem_fn(&roce::WireShard::drive));
     const int count = queue_.looks_empty() ? 0 : queue_.take(completions, timestamp);
-    if (wired) wire.note_poll(count != 0);
+    if (wired) for_each_wire_shard([&](roce::WireShard& shard) { shard.note_poll(count != 0); });
     idling_.after_poll(count != 0, wired);
     return count;
   }
@@ -62,8 +62,10 @@ class Cq final : public Object, public ibv_cq_ex, public engine::EventHandler {
     queue_.arm(solicited_only);
     idling_.note_pause();
     runtime_.engine().shards().hurry();
-    runtime_.wire().take_over();
+    for_each_wire_shard(std::mem_fn(&roce::WireShard::before_sleep));
   }
+  // Their packets can lead to completions here.
+  void add_wire_shards(roce::ShardSet shards) { wire_shards_ |= shards; }
 
   // It has what the program is spinning for.
   bool is_about_to_be_polled() const { return idling_.is_spinning() && !queue_.looks_empty(); }
@@ -92,6 +94,13 @@ class Cq final : public Object, public ibv_cq_ex, public engine::EventHandler {
   }
 
  private:
+  // A few polls of an armed CQ are the last before a sleep.
+  bool reads_sockets() const { return !queue_.is_armed() || idling_.is_spinning(); }
+  template <class Callback>
+  void for_each_wire_shard(Callback visit) {
+    runtime_.wire().for_each(wire_shards_.load(std::memory_order_relaxed), visit);
+  }
+  [[gnu::noinline]] void doze(Duration longest) noexcept;
   void release_held_back_event();
   void fail(Status cause);
 
@@ -101,6 +110,7 @@ class Cq final : public Object, public ibv_cq_ex, public engine::EventHandler {
   Quota quota_;
   engine::CompletionQueue queue_;
   Idling idling_;
+  std::atomic<roce::ShardSet> wire_shards_ = 0;
   engine::Shards::Lease shard_;
   Cursor cursor_;
   EventDebt completion_debt_{comp_events_completed};

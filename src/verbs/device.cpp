@@ -4,16 +4,35 @@
 
 #include <bit>
 
+#include "base/checksum.h"
 #include "diag/explain.h"
 #include "engine/loopback.h"
 #include "inspect/device/sysfs.h"
 #include "inspect/fault/injector.h"
+#include "link/interface.h"
 
 namespace uroce::verbs {
 namespace {
 
 ibv_mtu mtu_within(uint32_t bytes) {
   return static_cast<ibv_mtu>(std::bit_width(std::clamp(bytes, 256U, 4096U) / 256));
+}
+
+// The interface's, or else a locally administered one that follows from the host's name.
+uint64_t mac_of_host(const WireSettings& wire) {
+  uint64_t mac = 0;
+  for (const uint8_t byte : wire.netdev.empty() ? proto::Mac{} : link::read_interface(wire.netdev).mac)
+    mac = mac << 8 | byte;
+  if (mac != 0) return mac;
+  std::array<char, 72> name{};
+  gethostname(name.data(), name.size() - 1);
+  return uint64_t{0x02} << 40 | Checksum{}.add_all(name).wide() >> 24;
+}
+
+// As RoCE cards make theirs: the halves of a MAC address around two bytes, which here tell a host's devices apart.
+uint64_t guid_of(uint8_t index, const WireSettings& wire) {
+  const uint64_t mac = mac_of_host(wire) ^ uint64_t { 0x02 } << 40;
+  return mac >> 24 << 40 | uint64_t{0xfffeU - index} << 24 | (mac & 0xff'ffff);
 }
 
 template <class... Args>
@@ -24,7 +43,11 @@ void set_text(std::span<char> field, fmt::format_string<Args...> text, Args&&...
 }  // namespace
 
 Device::Device(uint8_t index, const Settings& settings)
-    : ibv_device{}, profile_(settings.profile), caps_fallback_(settings.caps_fallback), index_(index) {
+    : ibv_device{},
+      profile_(settings.profile),
+      caps_fallback_(settings.caps_fallback),
+      index_(index),
+      guid_(guid_of(index, settings.wire)) {
   const std::string& device_name = settings.device_names.at(index);
   if (index == engine::kNetdevPort.device && !settings.wire.netdev.empty()) netdev_.emplace(settings.wire, profile_);
   node_type = is_iwarp() ? IBV_NODE_RNIC : IBV_NODE_CA;
@@ -34,8 +57,6 @@ Device::Device(uint8_t index, const Settings& settings)
   set_text(dev_path, "{}/uverbs{}", kVerbsClassPath, index);
   set_text(ibdev_path, "{}/{}", kClassPath, device_name);
 }
-
-uint64_t Device::guid() const { return 0x0275'72ff'fe00'0001 | uint64_t{index_} << 8; }
 
 uint64_t Device::ticks_at(uint64_t nanoseconds) const {
   constexpr uint64_t kPerMillisecond = 1'000'000;

@@ -28,7 +28,7 @@ class Device : public ibv_device, Immovable {
   const Profile& profile() const { return profile_; }
   Usage& usage() { return usage_; }
   uint8_t index() const { return index_; }
-  uint64_t guid() const;
+  uint64_t guid() const { return guid_; }
   bool is_iwarp() const { return profile_.transport == Fabric::kIwarp; }
   bool is_infiniband() const { return profile_.link_layer == LinkLayer::kInfiniBand; }
   bool is_roce() const { return !is_iwarp() && !is_infiniband(); }
@@ -85,6 +85,7 @@ class Device : public ibv_device, Immovable {
   const Profile& profile_;
   const std::string& caps_fallback_;
   uint8_t index_;
+  uint64_t guid_;
   Usage usage_{};
   std::bitset<256> unplugged_;
   std::array<uint32_t, 256> times_unplugged_{};

@@ -6,7 +6,7 @@
 #include "diag/explain.h"
 #include "engine/loopback.h"
 #include "link/interface.h"
-#include "link/links.h"
+#include "link/outbox.h"
 #include "verbs/device.h"
 
 namespace uroce::verbs {
@@ -141,7 +141,10 @@ engine::Route Device::resolve(const ibv_ah_attr& address) const {
     source->gid = engine::loopback_gid(from, destination.is_ipv4() ? kIpv4Index : kLinkLocalIndex);
   }
   const auto vlan_tag = static_cast<uint16_t>(source->vlan == 0 ? 0 : (address.sl & 7) << 13 | source->vlan);
-  return {.header = {source->gid, destination, grh.flow_label, grh.traffic_class, grh.hop_limit, source->roce_v1},
+  // As Linux resolves the peer's MAC address, it replaces the hop limit with that of the route.
+  const bool is_routed = is_roce() && !destination.is_multicast() && !(source->roce_v1 && destination.is_link_local());
+  const uint8_t hop_limit = is_routed ? link::kDefaultHopLimit : grh.hop_limit;
+  return {.header = {source->gid, destination, grh.flow_label, grh.traffic_class, hop_limit, source->roce_v1},
           .from = from,
           .to = port_with(destination),
           .vlan_tag = vlan_tag,

@@ -62,7 +62,7 @@ void after_fork_in_parent() {
 // Other threads may have held any lock, so nothing of the parent's is destroyed: it is only let go of.
 void after_fork_in_child() {
   const int saved_errno = errno;
-  forget_thread_id();
+  forget_threads();
   pthread_setspecific(main_thread_key, &main_thread_key);
   main_thread_has_left = false;
   runtime_uses = 0;
@@ -75,7 +75,7 @@ void after_fork_in_child() {
     mem::ShareableBuffer::make_all_private();
     mem::set_own_memory_file(-1);
     OwnDescriptors::close_parents();
-    std::construct_at(&progress::awake_mutex());
+    progress::AllAsleep::reset_in_child();
     current_inventory = nullptr;
     fault::injector().restart();
     for (Device& device : configuration.load()->devices) device.start_afresh();
@@ -88,7 +88,7 @@ void after_fork_in_child() {
 void on_main_thread_exit(void* /*mark*/) {
   main_thread_has_left = true;
   const RuntimeUse use;
-  if (Runtime* running = current) running->engine().progress().end_with_last_thread();
+  if (Runtime* running = current) running->end_with_last_thread();
 }
 
 // Before the program registers its own fork handlers, so that those can call verbs.
@@ -192,7 +192,7 @@ Inventory& inventory() {
 Runtime& runtime() {
   if (current != nullptr) return *current;
   current = new Runtime{control, configured().settings, inventory()};
-  if (main_thread_has_left) current.load()->engine().progress().end_with_last_thread();
+  if (main_thread_has_left) current.load()->end_with_last_thread();
   return *current;
 }
 

@@ -65,7 +65,8 @@ Qp::Qp(Context& context, ibv_qp_init_attr_ex& attr, const ExtendedQp& operations
       cap_(qp_capacity(context.profile(), attr)),
       signal_all_(attr.sq_sig_all != 0),
       refuses_receives_in_error_(!context.profile().ignores(rule::kRecvInError)),
-      entry_(context, attr.qp_type),
+      entry_(context, attr.qp_type,
+             runtime_.wire().wire_shard_for(context.device().index(), shard_for(*pd_.get(), *send_cq_.get()))),
       qp_(entry_.context()),
       sender_(context, entry_, *send_cq_.get(), shard_for(*pd_.get(), *send_cq_.get()),
               with_capacity(attr, cap_.usable)) {
@@ -85,7 +86,9 @@ Qp::Qp(Context& context, ibv_qp_init_attr_ex& attr, const ExtendedQp& operations
                                       cap_.usable.max_recv_wr, cap_.usable.max_recv_sge);
     qp_.inbox = {receives_->list_offset(), qp_.pd};
   }
+  send_cq_->add_wire_shards(roce::shard_set_of(qp_.qpn));
   if (recv_cq_) {
+    recv_cq_->add_wire_shards(roce::shard_set_of(qp_.qpn));
     qp_.recv_cq = &recv_cq_->queue();
     qp_.inbox.cq = qp_.recv_cq->address();
   }
@@ -168,6 +171,7 @@ void Qp::attach(const proto::Gid& group) {
   if (qp_.type != IBV_QPT_UD)
     refuse(rule::kMulticastGroup, "QP {:#x} is {}", qp_base.qp_num, engine::name_of(qp_.type));
   runtime_.groups().attach(owner(), qp_.id, group);
+  recv_cq_->add_wire_shards(roce::kFirstShardOnly);
 }
 
 void Qp::retire() {
@@ -213,7 +217,7 @@ void Qp::follow_addresses() {
       (qp_.shared.on_wire == 0 && qp_.shared.wire_requested == 0))
     return;
   try {
-    runtime_.wire().listen_for_datagrams(owner().device().ip_addresses(qp_.attr.port_num));
+    runtime_.wire().listen_for_datagrams(qp_.qpn, owner().device().ip_addresses(qp_.attr.port_num));
   } catch (const Refusal& refusal) {
     explain(Status{&refusal.rule()}, "QP {:#x} will miss datagrams", qp_base.qp_num);
   }

@@ -128,12 +128,12 @@ QpChange::QpChange(Context& context, const engine::QpContext& qp, const ibv_qp_a
     if (attr.ah_attr.port_num != port)
       refuse(rule::kPortNumber, "ah_attr.port_num is {}, the QP is on port {}", attr.ah_attr.port_num, port);
     device.check_reachable(attr.ah_attr, route_);
-    context.runtime().plan(route_, QueueNumber{has(IBV_QP_DEST_QPN) ? attr.dest_qp_num : qp.attr.dest_qp_num});
+    context.runtime().plan(route_, qp.qpn, QueueNumber{has(IBV_QP_DEST_QPN) ? attr.dest_qp_num : qp.attr.dest_qp_num});
     if (from_ == IBV_QPS_SQD && route_.on_wire != qp.route.on_wire)
       refuse(rule::kUnsupported, "a QP cannot move between shared memory and the wire without a reset");
   }
   if (qp.type == IBV_QPT_UD && to_ == IBV_QPS_RTR && context.runtime().wire().enabled())
-    context.runtime().wire().listen_for_datagrams(device.ip_addresses(port));
+    context.runtime().wire().listen_for_datagrams(qp.qpn, device.ip_addresses(port));
   route_.from = {device.index(), port};
   route_.infiniband = device.is_infiniband();
   unplugged_ = device.is_unplugged(port);

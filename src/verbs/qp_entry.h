@@ -7,9 +7,9 @@ namespace uroce::verbs {
 // A QP's number, its place in the shared table and its counters. Peers find it from publish() until withdraw().
 class QpEntry : Immovable {
  public:
-  QpEntry(Context& context, ibv_qp_type type)
+  QpEntry(Context& context, ibv_qp_type type, size_t wire_shard = 0)
       : quota_(context.device().usage().qps, context.profile().max_qp, "max_qp"),
-        entry_(context.engine(), context.device().index(), type),
+        entry_(context.engine(), context.device().index(), type, wire_shard),
         qp_counters_(context.runtime().qp_counters()),
         counters_(qp_counters_.open(entry_.context())) {}
   ~QpEntry() { qp_counters_.close(entry_.context()); }

@@ -15,7 +15,8 @@ namespace {
 
 engine::Engine::Options engine_options(const Settings& settings) {
   return {settings.memory, std::chrono::microseconds{settings.profile.early_resend_us},
-          settings.profile.send_completes_first, settings.profile.datagram_read_ahead};
+          std::chrono::milliseconds{settings.profile.min_ack_timeout_ms}, settings.profile.send_completes_first,
+          settings.profile.datagram_read_ahead};
 }
 
 // The first opening of a device also counts the process in the report.
@@ -53,17 +54,22 @@ Runtime::Runtime(ControlMutex& control, const Settings& settings, Inventory& inv
 }
 
 engine::Engine::Handlers Runtime::handlers() {
-  return {.on_alarm = [this] { wire_.on_alarm(); },
-          .on_peer_change = [this] { wire_.on_peer_change(); },
+  return {.on_alarm = [this] { wire_.for_each(roce::kFirstShardOnly, std::mem_fn(&roce::WireShard::on_alarm)); },
+          .on_peer_change = [this] { wire_.for_each(std::mem_fn(&roce::WireShard::on_peer_change)); },
           .on_control_alarm = [this] { on_control_alarm(); },
           .on_death_inside = [this] { recover_from_death(); },
           .on_new_peer_id = [this](PeerId peer_id) { wire_.add_peer_id(peer_id); }};
 }
 
-void Runtime::plan(engine::Route& route, QueueNumber peer) {
+void Runtime::plan(engine::Route& route, QueueNumber own, QueueNumber peer) {
   if (route.by_lid && !route.is_local()) return;  // A LID reaches no other host.
   if (route.is_local()) engine_.await_contact(peer.peer_id());
-  wire_.plan(route, peer.peer_id());
+  wire_.plan(route, own, peer);
+}
+
+void Runtime::end_with_last_thread() noexcept {
+  engine_.progress().end_with_last_thread();
+  wire_.for_each(std::mem_fn(&roce::WireShard::end_with_last_thread));
 }
 
 void Runtime::on_interface_change() {

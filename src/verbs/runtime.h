@@ -31,6 +31,8 @@ class Runtime : Immovable {
   // True in the child of a fork, for the parent's runtime. Its memory and descriptors are gone.
   bool inherited() const { return inherited_; }
   void disinherit() noexcept { inherited_ = true; }
+  // The program's main thread has left.
+  void end_with_last_thread() noexcept;
 
   // The rest needs the control lock.
 
@@ -39,8 +41,8 @@ class Runtime : Immovable {
   // Whether something would be lost with it, although no device is open.
   bool is_needed() { return on_device_failure || qp_counters().has_open_qps() || engine_.pages().any_shared(); }
 
-  // Chooses the transport for a connection to QP `peer`. May let go of the control lock.
-  void plan(engine::Route& route, QueueNumber peer);
+  // Chooses the transport for a connection from QP `own` to QP `peer`. May let go of the control lock.
+  void plan(engine::Route& route, QueueNumber own, QueueNumber peer);
 
  private:
   engine::Engine::Handlers handlers();

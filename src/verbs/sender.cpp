@@ -45,7 +45,7 @@ Sender::Sender(Context& context, QpEntry& entry, Cq& cq, engine::Shard shard, co
 
 void Sender::use_wire(roce::Wire& wire) {
   transport_ = &on_wire_.emplace(wire, qp_, &queue_);
-  lock_ = &engine_.lock_of(engine::kWireShard);
+  lock_ = &engine_.lock_of(engine::wire_shard_of(qp_.qpn));
 }
 
 void Sender::use_shared_memory() {

@@ -79,8 +79,8 @@ Status Sender::check_early(engine::SendWqe& entry) const {
     return reject(rule::kAtomicAlignment, "address {:#x} is not a multiple of 8", entry.remote.address);
   if (!quirks_.checks_keys) return {};
   engine::Pieces pieces;
-  const Status status =
-      engine::gather(engine_.self().initiator(on_wire_ ? engine::kWireShard : shard_), qp_, entry, pieces.data());
+  const Status status = engine::gather(engine_.self().initiator(on_wire_ ? engine::wire_shard_of(qp_.qpn) : shard_),
+                                       qp_, entry, pieces.data());
   if (status.ok()) return {};
   const Rule& broken = status.broken == &rule::kKeyRange ? rule::kSendLocalRange : rule::kSendLocalKey;
   return profile_.ignores(broken) ? Status{} : Status{&broken};  // With the reason that the key's check noted.

@@ -37,6 +37,7 @@ Srq::Srq(Context& context, ibv_srq_init_attr_ex& attr)
   if (context.profile().reports_rounded_depths) attr.attr.max_wr = queue_.max_wr();
   inbox_ = {queue_.list_offset(), pd_->protection(), id_.get()};
   if (!is_xrc()) return;
+  cq_->add_wire_shards(roce::kFirstShardOnly);  // That of XRC receive QPs.
   inbox_.cq = cq_->queue().address();
   inbox_.xrc_srq = xrc_entry_.emplace(context.engine(), queue_).number().index();
   xrc_entry_->publish(xrcd_->domain(), inbox_);

@@ -50,7 +50,7 @@ class Home final : public engine::EventHandler {
     if (!receives) on_wire_.reset();
     if (engine::QpAttributes attributes{};
         attributes_.as<SharedAttributes>()->read(attributes) == shm::Reading::kSound) {
-      const ScopedLock lock{runtime_.engine().lock_of(engine::kWireShard)};
+      const ScopedLock lock{runtime_.engine().lock_of(engine::wire_shard_of(qp_.qpn))};
       static_cast<engine::QpAttributes&>(qp_) = attributes;
     }
     if (receives && qp_.route.on_wire && !on_wire_) on_wire_.emplace(runtime_.wire(), qp_, nullptr);

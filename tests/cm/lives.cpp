@@ -69,6 +69,7 @@ TEST(Lives, AServerThatDiesBeforeAnsweringRejects) {
 
 TEST(Lives, ASilentHostIsUnreachableButASlowProgramIsNot) {
   if (!is_on_two_hosts()) GTEST_SKIP() << "this host is never silent";
+  shell("nsenter --net=$HOST_B ip neighbour replace 192.0.2.77 lladdr 02:00:00:00:00:77 dev net0");
   run_peers({[](Peer& peer) {
                peer.listener();
                ASSERT_TRUE(is_readable(peer.channel->fd, kPatience));

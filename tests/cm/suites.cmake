@@ -14,6 +14,8 @@ target_include_directories(unit_tests PRIVATE $<TARGET_PROPERTY:uroce_cm,INTERFA
 add_suite(cm.memory * ${one_host} ${uroce} run)
 add_suite(cm.wire *-Lives.TenThousand* ${one_host} ${uroce} run --transport wire)
 add_suite(cm.ipv4 *-Lives.TenThousand* ${two_hosts} ${on_net0})
+# Each user has their own ports and multicast groups.
+add_suite(cm.users *-Lives.TenThousand*:Addresses.APortIsTaken*:Groups* env TEST_USERS=1 ${uroce} run)
 add_suite(cm.ipv6 Connections*:Lookups* ${two_hosts} env TEST_ADDRESS=2001:db8::1 ${on_net0})
 add_suite(cm.loopback-ipv6 Connections*:Lookups* ${one_host} TEST_ADDRESS=::1 ${uroce} run)
 foreach(network memory ipv4)

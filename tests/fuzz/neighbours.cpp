@@ -96,7 +96,7 @@ void await_hang_up(const Fd& socket) {
 void ask(std::string_view text) {
   std::array<char, admin::kLongestQuestion> question{};
   text.copy(question.data(), question.size());
-  const Fd socket = shm::dial(Program::socket_named("admin-v1/"));
+  const Fd socket = shm::dial(Program::socket_named("admin-v2/"));
   require(shm::send_message(socket, shm::bytes_of(std::as_const(question))) && shm::becomes_readable(socket, 5000));
 }
 
@@ -109,23 +109,41 @@ void tell_holder(const std::string& socket_name, const Message& sound, Input& in
   await_hang_up(socket);
 }
 
+// What another user may send. It takes a second user to get this far through a socket.
+void read_trains(Input& input) {
+  link::TrainHeader header{};
+  header.packet_bytes = input.byte() * 4;
+  header.count = input.byte() % 8;
+  Message message = input.byte() % 2 == 0 ? message_of(header) : Message{};
+  while (!input.empty()) message.push_back(std::byte{input.byte()});
+  link::read_trains(message, other_user(1), proto::kLongestRun, [&](link::Arrival& run) {
+    require(run.packet.data() >= message.data() &&
+            run.packet.data() + run.packet.size() <= message.data() + message.size());
+    const auto packet = proto::parse_run(run.packet, run.count);
+    if (!packet) return;
+    const std::span last = packet->payload_of(packet->count - 1);
+    require(last.data() + last.size() <= run.packet.data() + run.packet.size());
+  });
+}
+
 }  // namespace
 
 void run(Input input) {
   static Program program;
-  switch (input.byte() % 6) {
+  switch (input.byte() % 8) {
+    case 6: return read_trains(input);
     case 0: return ask(input.text());
     case 1:
       return await_hang_up(
           say(Program::socket_named(""), message_of(std::array<uint64_t, 2>{shm::kLayoutVersion, 0x8000'00fe}), input));
     case 2:
-      await_hang_up(say(Program::socket_named("qp1-v1/"), sound_mad(), input));
+      await_hang_up(say(Program::socket_named("qp1-v2/"), sound_mad(), input));
       return program.turn_requests_down();
     case 4:
       return await_hang_up(
           say(Program::socket_named(""), message_of(shm::Note{shm::Note::Kind::kWantRing}), input, true));
     case 3: return tell_holder(link::kHolderName, message_of(link::LeaseRequest{kLoopback, 0, 1}), input);
-    default: return tell_holder("qp1-v1/0", sound_mad(), input);
+    default: return tell_holder("qp1-v2/0", sound_mad(), input);
   }
 }
 

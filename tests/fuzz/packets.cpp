@@ -30,7 +30,8 @@ void run(Input input) {
   engine::Engine& engine = the_engine();
   roce::Network network{0, {100, 0, 0, 0}};
   const bool reliable = input.byte() % 4 != 0;
-  roce::End end{engine, network, reliable ? IBV_QPT_RC : IBV_QPT_UC, kGranted};
+  roce::Path path{roce::CongestionWindow::kMost, {}};
+  roce::End end{engine, network, path, reliable ? IBV_QPT_RC : IBV_QPT_UC, kGranted};
   constexpr auto kRequests =
       std::to_array<uint8_t>({IBV_WR_SEND, IBV_WR_RDMA_WRITE, IBV_WR_RDMA_READ, IBV_WR_ATOMIC_FETCH_AND_ADD});
   for (uint32_t lane = 0; lane < kLanes / 2; ++lane) {
@@ -40,7 +41,12 @@ void run(Input input) {
   }
   while (!input.empty()) {
     end.requester.run(network.now += std::chrono::microseconds{1 << input.byte() % 18});
-    if (const auto packet = proto::parse(input.bytes(size_t{input.byte()} * 4))) deliver(end, *packet, network.now);
+    end.responder.run(network.now);
+    const size_t size = size_t{input.byte()} * 4 + proto::kIcrcBytes;
+    const std::span train = input.bytes(size * (1 + input.byte() % 4));
+    const uint32_t count = proto::run_length(train, size);
+    if (train.size() < size) continue;
+    if (const auto packet = proto::parse_run(train.first(size * count), count)) deliver(end, *packet, network.now);
   }
   end.responder.abandon();
   const bool stayed_inside =

@@ -1,10 +1,5 @@
 load common
 
-# A lost UC or UD packet draws a warning, and ib_send_bw then waits for ever. So on the wire a burst has to fit a
-# socket's buffer.
-LOSSLESS=(-n 1000)
-[ "$NETWORK" = memory ] || LOSSLESS=(-s 1024 -n 100)
-
 # each "TEST..." ARG...: every run must end in a line of figures.
 each() {
   local tests=$1 name count
@@ -33,13 +28,17 @@ each() {
   each "send_bw write_bw read_bw atomic_bw" -q 4
 }
 
+@test "512 QPs" {
+  each write_bw -q 512 -n 5
+}
+
 @test "UC" {
   each "send_lat write_lat" -c UC
-  each "send_bw write_bw" -c UC "${LOSSLESS[@]}"
+  each "send_bw write_bw" -c UC -n 1000
 }
 
 @test "UD" {
-  each "send_lat send_bw" -c UD "${LOSSLESS[@]}"
+  each "send_lat send_bw" -c UD -n 1000
 }
 
 @test "XRC" {

@@ -15,6 +15,11 @@ load common
   done
 }
 
+@test "through a router" {
+  [[ $NETWORK == ipv? ]] || skip "it takes two hosts"
+  TWO_HOSTS=--router pair ibv_rc_pingpong -g "$(gid)" -c -n 100
+}
+
 @test "XRC" {
   pair ibv_xsrq_pingpong -g "$(gid)" -c 1 -n 100
 }

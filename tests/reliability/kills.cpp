@@ -20,7 +20,6 @@ constexpr size_t kGuardBytes = 64;
 constexpr size_t kSlotBytes = kLongest + kGuardBytes;
 constexpr uint8_t kGuard = 0x5a;
 constexpr uint64_t kOwnRequest = UINT64_MAX;
-constexpr QpOptions kPatient{.timeout = 17};
 
 struct Contact {
   QpAddress address;
@@ -63,7 +62,7 @@ class Hub {
     std::ranges::fill(memory_, kGuard);
     inbox_ = side.registered(memory_.subspan(kGuardBytes, kReceives * kSlotBytes));
     for (uint64_t slot = 0; slot < kReceives; ++slot) post(slot);
-    steady_ = side.connected_qp({.srq = srq_, .timeout = kPatient.timeout});
+    steady_ = side.connected_qp({.srq = srq_});
   }
 
   void run() {
@@ -96,7 +95,7 @@ class Hub {
     wait_for("a victim", [&] { return poll(), board_.turn_of_victim_contact == turn || board_.over; });
     if (board_.over) return false;
     ibv_qp* qp = side_.new_qp({.srq = srq_});
-    side_.connect(qp, board_.victim.address, kPatient);
+    side_.connect(qp, board_.victim.address);
     board_.hub.address = side_.address_of(qp);
     board_.turn_of_hub_contact = turn;
     wait_for("the kill", [&] {
@@ -178,7 +177,7 @@ class Hub {
 void be_steady(const Lines& lines) {
   const Side side{lines};
   const Buffer source = source_buffer(side);
-  ibv_qp* qp = side.connected_qp(kPatient);
+  ibv_qp* qp = side.connected_qp();
   std::thread{[&] { side.hear<char>(), _exit(0); }}.detach();
   for (uint64_t nth = 0;; ++nth) send_nth(side, qp, source, nth), std::this_thread::sleep_for(50us);
 }
@@ -191,7 +190,7 @@ void be_steady(const Lines& lines) {
   board.victim = {side.address_of(qp), source.remote()};
   board.turn_of_victim_contact = turn;
   wait_for("the hub", [&] { return board.turn_of_hub_contact == turn; });
-  side.connect(qp, board.hub.address, kPatient);
+  side.connect(qp, board.hub.address);
   for (uint64_t nth = 0;; ++nth) send_nth(side, qp, source, nth);
 }
 

@@ -7,7 +7,9 @@ target_precompile_headers(reliability_tests REUSE_FROM test_support)
 
 add_suite(reliability.shared *-Users*:Privileged*:Model.ASample* ${one_host} TEST_KEEP_CAPABILITIES=1 ${uroce} run)
 add_suite(reliability.copied Kills*:Model.Agrees*:Stopped*:Counters* ${one_host} ${uroce} run --memory copy)
-add_suite(reliability.wire Kills*:Model.Agrees*:Life*:Exhaustion*:Protection*Sleeps:Closing*-*PeerId ${one_host} ${uroce} run --transport wire)
+# The model wants requests to a failed QP to give up soon.
+add_suite(reliability.wire-model Model.Agrees* ${one_host} ${uroce} run --transport wire --set min_ack_timeout_ms=0)
+add_suite(reliability.wire Kills*:Life*:Exhaustion*:Protection*Sleeps:Closing*-*PeerId ${one_host} ${uroce} run --transport wire)
 # As the real root, where there is one, since a user namespace has no second user.
 add_suite(reliability.users Users* ${uroce} run)
 # Nor may a user namespace lock memory or raise a priority.

@@ -1,4 +1,6 @@
 // Several users on one host, and programs that change theirs.
+#include "support/users.h"
+
 #include <sys/prctl.h>
 #include <sys/socket.h>
 #include <sys/stat.h>
@@ -9,38 +11,10 @@
 namespace uroce::test {
 namespace {
 
-constexpr uid_t kOneUser = 60'001;
-constexpr uid_t kAnotherUser = 60'002;
-
-// Nobody else has port 4791 in a network namespace of the test's own.
-class Users : public testing::Test {
-  void SetUp() override {
-    if (std::ifstream map{"/proc/self/uid_map"};
-        geteuid() != 0 || std::string(std::istreambuf_iterator<char>{map}, {}).find("4294967295") == std::string::npos)
-      GTEST_SKIP() << "only the real root can act as other users";
-    if (unshare(CLONE_NEWNET) != 0) GTEST_SKIP() << "a network namespace cannot be made here";
-    ASSERT_EQ(std::system("PATH=$PATH:/usr/sbin:/sbin ip link set lo up"), 0);
-  }
-};
-
 // The log is a file of /proc/self, which setuid closes to us.
 std::string explanations_after_setuid() {
   prctl(PR_SET_DUMPABLE, 1);
   return explanations();
-}
-
-void become(uid_t user) {
-  MUST(setuid(user));
-  MUST(prctl(PR_SET_DUMPABLE, 1));  // As if it had been started as that user.
-}
-
-std::function<void(const Lines&)> as_user(uid_t user, const SideBody& body) {
-  return [=](const Lines& lines) {
-    become(user);
-    Side side{lines};
-    body(side);
-    side.part();
-  };
 }
 
 void expect_unanswered(const Link& link) {
@@ -48,22 +22,20 @@ void expect_unanswered(const Link& link) {
   link.expect_completion(IBV_WC_RETRY_EXC_ERR);
 }
 
-TEST_F(Users, TwoHaveTheirOwnDevicesAndCannotReachEachOther) {
-  const auto body = [](uint64_t seed) {
-    return [seed](Side& side) {
-      const Link link = link_up(side, {.timeout = 10}, seed);
-      expect_unanswered(link);
-      link.expect_explained("peer-absent", "as one user");
-      link.meet();
-      EXPECT_TRUE(holds(link.local.bytes, pattern(seed, kLinkBytes)));
-      ibv_qp* qp = side.new_qp();
-      side.connect(qp, side.address_of(qp));
-      Request{IBV_WR_RDMA_READ, {link.local.sge(0, 8)}, link.local.remote()}.post(qp);
-      side.expect_completion();
-    };
-  };
-  run_processes({as_user(kOneUser, body(1)), as_user(kAnotherUser, body(2))});
-  run_processes({as_user(0, body(1)), as_user(kAnotherUser, body(2))});
+TEST_F(Users, TwoTalkWithNoOptionAndSoDoesRoot) {
+  for (const uid_t first : {kOneUser, uid_t{0}})
+    run_processes({as_user(first, link_and_work), as_user(kAnotherUser, link_and_work)});
+}
+
+TEST_F(Users, AServerThatOpenedTheDeviceAsRootServesAnyOtherUser) {
+  for (const uid_t client : {kOneUser, kAnotherUser}) {
+    run_processes({as_user(0,
+                           [](Side& side) {
+                             MUST(setuid(kOneUser));
+                             link_and_work(side);
+                           }),
+                   as_user(client, link_and_work)});
+  }
 }
 
 TEST_F(Users, BothEndsMayCallSetuidAfterOpeningTheDevice) {
@@ -97,22 +69,50 @@ TEST_F(Users, OneEndThatCallsSetuidAloneIsToldWhatToChange) {
              [](Side& side) { link_up(side, {}, 2); }});
 }
 
-TEST_F(Users, AClientOfARootServerIsToldWhatToChange) {
+constexpr uint16_t kCommonPort = 7471;
+
+// Tells the first process when it listens, and then whether a client has come.
+std::function<void(const Lines&)> server_of(uid_t user) {
+  return [user](const Lines& lines) {
+    become(user);
+    const Peer server{lines};
+    rdma_cm_id* id = server.new_id();
+    MUST(rdma_bind_addr(id, Address{"0.0.0.0", kCommonPort}.get()));
+    MUST(rdma_listen(id, 1));
+    lines.meet();
+    ASSERT_TRUE(eventually([&] { return lines.has_news() || is_readable(server.channel->fd, 0ms); }));
+    if (lines.has_news()) return;
+    server.accept_one();
+    lines.tell(user);
+    lines.await_end();
+  };
+}
+
+TEST_F(Users, EachMayListenOnOnePortAndAClientGetsItsOwnUsersServerThenRoots) {
+  for (const auto& [client, second_server, reached] :
+       {std::array<uid_t, 3>{kOneUser, kAnotherUser, kOneUser}, {kOneUser, 0, kOneUser}, {kThirdUser, 0, 0}}) {
+    run_processes({[client = client, reached = reached](const Lines& lines) {
+                     become(client);
+                     lines.meet(0), lines.meet(1);
+                     Peer{lines}.connect_to(kCommonPort);
+                     EXPECT_EQ(lines.hear<uid_t>(reached == kOneUser ? 0 : 1), reached);
+                   },
+                   server_of(kOneUser), server_of(second_server)});
+  }
+}
+
+TEST_F(Users, AClientIsToldWhenTwoOtherUsersListenOnItsPort) {
   run_processes({[](const Lines& lines) {
-                   const Peer server{lines};
-                   server.listener();
-                   lines.part();
-                   server.expect_quiet();
-                 },
-                 [](const Lines& lines) {
-                   become(kOneUser);
+                   become(kThirdUser);
+                   lines.meet(0), lines.meet(1);
                    const Peer client{lines};
-                   rdma_cm_id* id = client.resolved(lines.hear<uint16_t>());
+                   rdma_cm_id* id = client.resolved(kCommonPort);
                    add_qp(id);
                    MUST(rdma_connect(id, nullptr));
                    client.expect(RDMA_CM_EVENT_REJECTED, 8);
-                   expect_cm_explained("cm-no-listener", "another user does, so run both ends as one");
-                 }});
+                   expect_cm_explained("cm-no-listener", "users 60001 and 60002 each do");
+                 },
+                 server_of(kOneUser), server_of(kAnotherUser)});
 }
 
 TEST_F(Users, AWorkerThatCallsSetuidListensAsItsNewUser) {
@@ -161,7 +161,7 @@ TEST_F(Users, OneWhoPosesAsAPeerIsToldNothing) {
 }
 
 TEST_F(Users, OneWhoPosesAsThePortsHolderIsToldNothing) {
-  run_processes({impostor("port-4791-v2"), [](const Lines& lines) {
+  run_processes({impostor("port-4791-v3"), [](const Lines& lines) {
                    lines.meet();
                    become(kOneUser);
                    setenv("UROCE_TRANSPORT", "wire", 1);

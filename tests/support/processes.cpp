@@ -29,6 +29,7 @@ constexpr unsigned kSecondsPerProcess = 120;
 
 // Under scripts/two-hosts, processes take turns between hosts A and B. None keeps a capability.
 void settle(size_t index) {
+  if (is_between_users()) become(60'001 + index % 2);
   const char* other_host = std::getenv("HOST_B");
   if (other_host == nullptr) return;
   if (index % 2 == 1) MUST(setns(open(other_host, O_RDONLY), CLONE_NEWNET));
@@ -112,6 +113,7 @@ void Lines::part() const {
 
 void run_processes(const std::vector<std::function<void(const Lines&)>>& bodies) {
   if (const char* side = std::getenv("TEST_SIDE")) return run_one_side(std::stoul(side), bodies);
+  if (is_between_users() && !prepare_for_users()) GTEST_SKIP() << kWhyNoUsers;
   std::vector<std::vector<int>> sockets(bodies.size());
   for (size_t other = 1; other < bodies.size(); ++other) {
     std::array<int, 2> ends{};
@@ -143,6 +145,20 @@ void run_processes(const std::vector<std::function<void(const Lines&)>>& bodies)
     EXPECT_TRUE(statuses[i] == 0 || statuses[i] == SIGKILL)
         << "process " << i << " ended with wait status " << statuses[i];
   }
+}
+
+bool prepare_for_users() {
+  std::ifstream map{"/proc/self/uid_map"};
+  const bool has_every_user =
+      std::string(std::istreambuf_iterator<char>{map}, {}).find("4294967295") != std::string::npos;
+  if (geteuid() != 0 || !has_every_user || unshare(CLONE_NEWNET) != 0) return false;
+  MUST(std::system("PATH=$PATH:/usr/sbin:/sbin ip link set lo up"));
+  return true;
+}
+
+void become(uid_t user) {
+  MUST(setuid(user));
+  MUST(prctl(PR_SET_DUMPABLE, 1));
 }
 
 void skip(const std::string& reason) {

@@ -60,6 +60,15 @@ void run_processes(const std::vector<std::function<void(const Lines&)>>& bodies)
 // Ends the calling process, and has the test count as skipped.
 [[noreturn]] void skip(const std::string& reason);
 
+// Whether processes take turns between two users, which TEST_USERS asks for.
+inline bool is_between_users() { return std::getenv("TEST_USERS") != nullptr; }
+// Enters a network namespace where nobody else has a peer id or a port. False if that or setuid cannot be done.
+bool prepare_for_users();
+inline constexpr const char* kWhyNoUsers =
+    "only the real root can act as other users, in a network namespace of its own";
+// As if the process had been started as that user.
+void become(uid_t user);
+
 // Whether uroce is a build of `make sanitize`.
 inline bool is_sanitized() { return std::getenv("TEST_SANITIZER") != nullptr; }
 

@@ -24,7 +24,7 @@ ibv_recv_wr receive_request(std::vector<ibv_sge>& sges, uint64_t wr_id) {
 
 bool is_on_wire() {
   const char* transport = std::getenv("UROCE_TRANSPORT");
-  return is_on_two_hosts() || std::getenv("UROCE_PCAP") != nullptr ||
+  return is_on_two_hosts() || is_between_users() || std::getenv("UROCE_PCAP") != nullptr ||
          (transport != nullptr && std::string_view{transport} == "wire");
 }
 
@@ -112,7 +112,7 @@ QpAddress Side::address_of(const ibv_qp* qp, const QpOptions& options) const {
 ibv_ah_attr Side::path_to(const ibv_gid& gid) const {
   // On iWARP, the LID that rdma_init_qp_attr would give.
   const uint16_t lid = context->device->transport_type == IBV_TRANSPORT_IWARP ? 0xffff : 0;
-  return {{gid, 0, gid_index, 64, 0}, lid, 0, 0, 0, 1, port};
+  return {{gid, 0, gid_index, hop_limit, 0}, lid, 0, 0, 0, 1, port};
 }
 
 ibv_ah* Side::new_ah(const ibv_gid& gid) const {

@@ -87,6 +87,7 @@ class Side : public Lines {
   ibv_device_attr limits{};
   uint8_t port = 1;
   uint8_t gid_index = 1;
+  uint8_t hop_limit = 64;
 
   bool is_uroce() const;
   void require(bool available, const char* feature) const;

@@ -39,6 +39,16 @@ void filter_calls(std::vector<sock_filter> code) {
   MUST(prctl(PR_SET_SECCOMP, SECCOMP_MODE_FILTER, &filter));
 }
 
+void answer_socket_option(uint32_t option, uint32_t error) {
+  filter_calls({BPF_JUMP(BPF_JMP | BPF_JEQ, SYS_setsockopt, 0, 5),
+                BPF_STMT(BPF_LD | BPF_W | BPF_ABS, offsetof(seccomp_data, args[1])),
+                BPF_JUMP(BPF_JMP | BPF_JEQ, SOL_SOCKET, 0, 3),
+                BPF_STMT(BPF_LD | BPF_W | BPF_ABS, offsetof(seccomp_data, args[2])),
+                BPF_JUMP(BPF_JMP | BPF_JEQ, option, 0, 1), BPF_STMT(BPF_RET, SECCOMP_RET_ERRNO | error)});
+}
+
+void shell(const std::string& command) { MUST(std::system(command.c_str())); }
+
 void forbid_reaching_other_processes() {
   std::vector<sock_filter> code;
   for (const uint32_t call : {SYS_process_vm_readv, SYS_process_vm_writev, SYS_userfaultfd, SYS_pidfd_getfd}) {

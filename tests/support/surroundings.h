@@ -17,7 +17,11 @@ std::pair<long, long> footprint();
 
 // `code` begins with the call's number loaded, and what it lets through is allowed.
 void filter_calls(std::vector<sock_filter> code);
+// setsockopt for that option of SOL_SOCKET does nothing, and gives that errno or succeeds.
+void answer_socket_option(uint32_t option, uint32_t error);
 void forbid_reaching_other_processes();
+
+void shell(const std::string& command);
 
 // Only under scripts/two-hosts, whose PID namespace holds nothing but what the test started. Gives their number.
 size_t kill_port_holders();

@@ -57,7 +57,7 @@ class Network final : public link::PacketSink {
 
 // Its thread is never started, and the caller stands in for all that would take its locks.
 struct QuietEngine {
-  QuietEngine() { engine.lock_of(engine::kWireShard).lock(); }
+  QuietEngine() { engine.lock_of(engine::kFirstWireShard).lock(); }
   ControlMutex control;
   engine::Engine engine{control, {.early_resend = 4ms}, {}};
 };
@@ -82,7 +82,7 @@ inline engine::QpContext& connect(engine::QpContext& qp, engine::CompletionQueue
 }
 
 struct End {
-  End(engine::Engine& engine, Network& network, ibv_qp_type type, uint64_t granted = kDepth * kLongest)
+  End(engine::Engine& engine, Network& network, Path& path, ibv_qp_type type, uint64_t granted = kDepth * kLongest)
       : memory(Mapping::anonymous(kDepth * kLongest)),
         key(engine.keys().reserve(engine::KeyKind::kRegion, kPd)),
         cq(engine, 2 * kDepth, false, nullptr, nullptr),
@@ -90,7 +90,7 @@ struct End {
         qp_entry(engine, 0, type),
         qp(connect(qp_entry.context(), cq, receives)),
         sends(engine.self(), qp, cq, {kDepth, 0, 1, 0, 0}, counters),
-        requester(engine, qp, sends, network),
+        requester(engine, qp, sends, network, path),
         responder(engine, qp, network) {
     engine.keys().grant({.key = key,
                          .pd = kPd,

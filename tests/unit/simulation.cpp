@@ -11,7 +11,7 @@ namespace {
 
 struct World : QuietEngine {
   World(uint64_t seed, Weather weather, ibv_qp_type type = IBV_QPT_RC)
-      : network(seed, weather), a(engine, network, type), b(engine, network, type) {
+      : network(seed, weather), a(engine, network, path, type), b(engine, network, path, type) {
     diag::direct_output("", true);
     std::mt19937_64 random{seed};
     for (const End* end : {&a, &b})
@@ -42,6 +42,7 @@ struct World : QuietEngine {
   }
 
   Network network;
+  Path path{CongestionWindow::kMost, {}};
   End a;
   End b;
 };
@@ -126,12 +127,16 @@ TEST(Simulation, ACongestionNoticeHalvesWhatIsInFlight) {
   World world{0, {}};
   for (uint32_t lane = 0; lane < kDepth; ++lane) world.a.post(lane, IBV_WR_RDMA_WRITE, kLongest, world.b.key);
   world.step();
-  EXPECT_EQ(world.network.sent, CongestionWindow::kMostPackets);
-  world.a.requester.on_congestion();
-  world.a.requester.on_congestion();  // The same congestion.
-  while (world.network.now < Instant{} + 100us) world.step();
-  EXPECT_NEAR(world.a.requester.next_psn().ahead_of(world.b.qp.shared.expected_psn),
-              CongestionWindow::kMostPackets / 2.0, 16);
+  EXPECT_EQ(world.network.sent, CongestionWindow::kFirst);
+  while (world.path.window() < CongestionWindow::kMost) world.step();
+  world.path.on_congestion_notice(world.network.now);
+  world.path.on_congestion_notice(world.network.now);  // The same congestion.
+  for (const Instant later = world.network.now + 100us; world.network.now < later;) world.step();
+  // A full window opens again in steps of at most its first size.
+  const uint32_t in_flight = world.a.requester.next_psn().ahead_of(world.b.qp.shared.expected_psn);
+  EXPECT_NEAR(world.path.window(), CongestionWindow::kMost / 2.0, 16);
+  EXPECT_TRUE(in_flight <= world.path.window() && in_flight + CongestionWindow::kFirst >= world.path.window())
+      << in_flight;
 }
 
 }  // namespace

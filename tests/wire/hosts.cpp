@@ -1,14 +1,13 @@
 // What is particular to two hosts: the interface's changes, mixed transports and the port's holder.
 #include <cstring>
-#include <fstream>
+#include <set>
 
 #include "support/side.h"
 #include "support/surroundings.h"
+#include "wire/counters.h"
 
 namespace uroce::test {
 namespace {
-
-void shell(const std::string& command) { MUST(std::system(command.c_str())); }
 
 void exchange(const Link& link) {
   link.local.put(0, Bytes(64));
@@ -98,6 +97,30 @@ TEST(Hosts, APortFollowsItsCarrierAndAPatientQpSurvives) {
       });
 }
 
+TEST(Hosts, EachHasItsOwnGuidsAndSoHasEachDevice) {
+  const auto guids = [] {
+    ibv_device** devices = MUST(ibv_get_device_list(nullptr));
+    return std::array{ibv_get_device_guid(devices[0]), ibv_get_device_guid(devices[1])};
+  };
+  const auto tell = [&](Side& side) { side.tell(guids()); };
+  run_configured({{"UROCE_DEVICES", "2"}}, {[&](Side& side) {
+                                              const auto ours = guids();
+                                              const auto theirs = side.hear<decltype(guids())>(0);
+                                              EXPECT_EQ((std::set{ours[0], ours[1], theirs[0], theirs[1]}).size(), 4U);
+                                              EXPECT_EQ(side.hear<decltype(guids())>(1), ours);
+                                            },
+                                            tell, tell});
+}
+
+TEST(Hosts, ItIsSaidWhenPacketsWereAskedForAndCannotBeHad) {
+  run_configured({{"UROCE_TRANSPORT", "wire"}}, {[](Side& side) {
+                   side.gid_index = 5;  // RoCE v1.
+                   ibv_qp* qp = side.new_qp();
+                   side.connect(qp, side.address_of(qp));
+                   side.expect_explained("wire-not-taken", "RoCE v1 within one host");
+                 }});
+}
+
 TEST(Hosts, NoRouteIsExplained) {
   alone([](Side& side) {
     ibv_ah_attr path = side.path_to({{0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0xff, 0xff, 198, 51, 100, 1}});
@@ -129,9 +152,7 @@ TEST(Hosts, OneSrqAndCqServeTheWireAndSharedMemoryAtOnce) {
       Request{IBV_WR_SEND, {data.sge(0, kSize)}}.post(qp);
       side.expect_completion();
     }
-    uint64_t packets = 0;
-    std::ifstream{"/sys/class/infiniband/uroce0/ports/1/hw_counters/packets_sent"} >> packets;
-    side.tell(packets);
+    side.tell(counter("packets_sent"));
   };
   run_sides({[&](Side& side) {
                ibv_srq* srq = side.new_srq(4);
@@ -162,7 +183,7 @@ TEST(Hosts, TrafficGoesOnAfterThePortsHoldersAreKilled) {
       passive);
 }
 
-TEST(Hosts, TrafficClassHopLimitAndFlowLabelReachTheHeader) {
+TEST(Hosts, TheTrafficClassTheFlowLabelAndTheRoutesHopLimitReachTheHeader) {
   for (const uint8_t gid_index : {1, 2}) {
     const QpOptions options{.type = IBV_QPT_UD};
     run_sides(
@@ -184,7 +205,7 @@ TEST(Hosts, TrafficClassHopLimitAndFlowLabelReachTheHeader) {
            MUST(ibv_init_ah_from_wc(side.context, 1, &wc, reinterpret_cast<ibv_grh*>(link.local.bytes.data()), &back));
            // The lowest two bits say that we take congestion marks.
            EXPECT_EQ(std::tuple(back.grh.traffic_class, back.grh.hop_limit, back.grh.flow_label),
-                     std::tuple(0x6a, 9, gid_index == 1 ? 0U : 0x12345U));
+                     std::tuple(0x6a, 64, gid_index == 1 ? 0U : 0x12345U));
          }});
   }
 }

@@ -1,9 +1,9 @@
 // What packets from a hand-made peer on loopback can and cannot do to a QP.
+#include <linux/sock_diag.h>
 #include <malloc.h>
 #include <netinet/in.h>
 #include <sys/socket.h>
 
-#include <fstream>
 #include <random>
 #include <thread>
 
@@ -13,6 +13,7 @@
 #include "proto/icrc.h"
 #include "proto/packet.h"
 #include "support/side.h"
+#include "wire/counters.h"
 
 namespace uroce::test {
 namespace {
@@ -57,6 +58,13 @@ class Stranger {
     const ssize_t size = recv(socket_.get(), buffer_.data(), buffer_.size(), 0);
     return proto::parse(std::span{buffer_}.first(size - proto::kIcrcBytes)).value();
   }
+  // By our own socket, for want of room.
+  uint32_t packets_dropped() const {
+    std::array<uint32_t, SK_MEMINFO_VARS> memory{};
+    socklen_t size = sizeof memory;
+    MUST(getsockopt(socket_.get(), SOL_SOCKET, SO_MEMINFO, memory.data(), &size));
+    return memory[SK_MEMINFO_DROPS];
+  }
   bool hears_nothing() const { return !is_readable(socket_.get(), kQuietTime); }
 
  private:
@@ -64,12 +72,6 @@ class Stranger {
   Fd socket_;
   std::array<std::byte, proto::kMostPacketBytes> buffer_{};
 };
-
-uint64_t counter(const std::string& name) {
-  uint64_t value = UINT64_MAX;
-  std::ifstream{"/sys/class/infiniband/uroce0/ports/1/hw_counters/" + name} >> value;
-  return value;
-}
 
 // A QP connected to a stranger, and a region with a guard page on each side.
 struct Target {
@@ -126,7 +128,7 @@ TEST(Strangers, BadPacketsAreCountedAndDropped) {
     expect_counted("dropped_bad_icrc", 1);
 
     Packet astray = target.request(kWriteOnly);
-    astray.destination = QueueNumber{target.qp->qp_num ^ 0x4000};
+    astray.destination = QueueNumber{target.qp->qp_num ^ 0x1000};
     peer.send(astray, 8);
     peer.send(target.request(0x20 | kWriteOnly), 8);  // UC.
     expect_counted("dropped_no_qp", 2);
@@ -191,6 +193,60 @@ TEST(Strangers, AGapIsNakedOnceAndDuplicatesAreAnsweredButNotRun) {
       peer.send(target.request(kReadRequest, kPsn + 2));
       EXPECT_EQ(peer.answer().payload[0], std::byte{2});
     }
+  });
+}
+
+// It asks again only for what its own socket has dropped.
+TEST(Strangers, ALongReadIsAnsweredWholeBeforeWhatFollowsIt) {
+  constexpr uint32_t kPackets = 16384;
+  constexpr uint32_t kMtu = 1024;
+  with_stranger([](Side& side, Stranger& peer) {
+    const Target target{side};
+    const Buffer source = side.buffer(size_t{kPackets} * kMtu);
+    source.put(0, pattern(1, source.bytes.size()));
+    uint32_t next = 0;
+    uint32_t dropped = 0;
+    const auto ask = [&] {
+      dropped = peer.packets_dropped();
+      Packet read = target.request(kReadRequest, kPsn + next, (kPackets - next) * kMtu);
+      read.address = source.address() + size_t{next} * kMtu;
+      read.rkey = source.mr->rkey;
+      if (next != kPackets) peer.send(read);
+      peer.send(target.request(kWriteOnly, kPsn + kPackets), 8);
+    };
+    ask();
+    for (uint32_t last_seen = 0;;) {
+      if (peer.packets_dropped() != dropped && peer.hears_nothing()) ask();
+      const Packet answer = peer.answer();
+      const uint32_t place = answer.psn.ahead_of(Psn{kPsn});
+      if (place == kPackets && next == kPackets) break;
+      if (place > next && std::exchange(last_seen, place) <= next) {
+        ASSERT_NE(peer.packets_dropped(), 0U) << "packet " << place << " came before " << next;
+        ask();
+      }
+      last_seen = place;
+      if (place != next) continue;
+      ASSERT_TRUE(std::ranges::equal(answer.payload, std::as_bytes(source.bytes.subspan(size_t{next++} * kMtu, kMtu))));
+      ASSERT_EQ(answer.info().is_last(), next == kPackets);
+    }
+    EXPECT_EQ(target.region.bytes[0], 0xee);
+  });
+}
+
+// It knows no probes, as no card does.
+TEST(Strangers, GetEveryDatagramAndFewProbes) {
+  with_stranger([](Side& side, Stranger& peer) {
+    const QpOptions options{.type = IBV_QPT_UD};
+    ibv_qp* qp = side.new_qp(options);
+    side.connect(qp, side.address_of(qp), options);
+    ibv_ah* ah = side.new_ah(std::bit_cast<ibv_gid>(host(1)));
+    size_t probes = 0;
+    for (int sent = 0; sent < 2000; ++sent) {
+      Request{IBV_WR_SEND}.to(ah, kTheirQpn).post(qp);
+      side.expect_completion();
+      while (peer.answer().opcode == proto::kProbeOpcode) ++probes;
+    }
+    EXPECT_THAT(probes, testing::AllOf(testing::Gt(0U), testing::Lt(30U)));
   });
 }
 

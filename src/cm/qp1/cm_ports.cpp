@@ -5,7 +5,7 @@
 #include <algorithm>
 #include <thread>
 
-#include "shm/local_socket.h"
+#include "shm/users.h"
 
 namespace uroce::cm {
 namespace {
@@ -18,6 +18,8 @@ constexpr uint32_t kPortsPerBlock = 64;
 // From the top, an offset is: user (12 bits), space (2), port (16), use (2), family (1), address (21), peer id (8), and
 // a spare bit so that the kernel never merges two locks. Address 0 is the wildcard, and the others are digests.
 constexpr uint64_t kUsers = 4093;
+constexpr uint64_t kAnyUser = kUsers;
+static_assert(kAnyUser < shm::kRangeOfMarks);
 constexpr int kAddressShift = 9;
 constexpr int kFamilyShift = 30;
 constexpr int kUseShift = 31;
@@ -40,6 +42,20 @@ uint64_t address_offset(const proto::Gid& address) {
   return (1 + digest % (kOneFamily / kOneAddress - 1)) * kOneAddress;
 }
 
+std::optional<CmBinding> target_of(const proto::CmMessage& request) {
+  const auto header = proto::read_ip_header(request);
+  if (!header || request.service >> 32 != 0) return std::nullopt;
+  return CmBinding{static_cast<uint16_t>(request.service >> 16), static_cast<uint16_t>(request.service),
+                   header->destination, false};
+}
+
+// Of those who listen on that very address, then of those who listen on all.
+std::array<uint64_t, 2> listening_offsets(const CmBinding& target, uint64_t user) {
+  const uint64_t family =
+      family_offset(target.space, target.port, CmPorts::Use::kListening, target.address.is_ipv4(), user);
+  return {family + address_offset(target.address), family};
+}
+
 std::vector<bool> families_of(const CmBinding& binding) {
   if (binding.is_wildcard() && binding.also_ipv4) return {true, false};
   return {binding.address.is_ipv4()};
@@ -55,8 +71,7 @@ bool CmBinding::covers(const proto::Gid& destination) const {
   return is_wildcard() ? also_ipv4 || address.is_ipv4() == destination.is_ipv4() : address == destination;
 }
 
-CmPorts::CmPorts(PeerId peer_id)
-    : peer_id_(peer_id), file_(checked(open("/proc/self/ns/net", O_RDONLY | O_CLOEXEC), "/proc/self/ns/net")) {}
+CmPorts::CmPorts(PeerId peer_id) : peer_id_(peer_id), file_(shm::open_namespace_file()) {}
 
 void CmPorts::set_lock(uint64_t offset, short type) const {
   const struct flock lock { type, SEEK_SET, static_cast<off_t>(offset), 1, 0 };
@@ -80,8 +95,11 @@ std::optional<uint64_t> CmPorts::own_claim_in(Range range) const {
 std::vector<uint64_t> CmPorts::offsets_of(const CmBinding& binding, Use use) const {
   std::vector<uint64_t> offsets;
   for (const bool ipv4 : families_of(binding)) {
-    offsets.push_back(family_offset(binding.space, binding.port, use, ipv4) +
-                      (binding.is_wildcard() ? 0 : address_offset(binding.address)) + 2 * index_of(peer_id_));
+    const uint64_t within_family =
+        (binding.is_wildcard() ? 0 : address_offset(binding.address)) + 2 * index_of(peer_id_);
+    offsets.push_back(family_offset(binding.space, binding.port, use, ipv4) + within_family);
+    if (use == Use::kListening)
+      offsets.push_back(family_offset(binding.space, binding.port, use, ipv4, kAnyUser) + within_family);
   }
   return offsets;
 }
@@ -114,23 +132,41 @@ void CmPorts::remove(const std::vector<uint64_t>& offsets, bool locked) {
 }
 
 PeerId CmPorts::listener_for(const proto::CmMessage& request) const {
-  const auto header = proto::read_ip_header(request);
-  if (!header || request.service >> 32 != 0) return PeerId::kNone;
-  const uint64_t family =
-      family_offset(request.service >> 16, request.service, Use::kListening, header->destination.is_ipv4());
-  for (const Range range : {Range{family + address_offset(header->destination), kOneAddress}, {family, kOneAddress}}) {
-    if (own_claim_in(range)) return peer_id_;
-    if (const auto offset = others_claim_in(range)) return static_cast<PeerId>(*offset / 2);
+  const auto target = target_of(request);
+  if (!target) return PeerId::kNone;
+  for (const uint64_t first : listening_offsets(*target, own_user())) {
+    if (own_claim_in({first, kOneAddress})) return peer_id_;
+    if (const auto offset = others_claim_in({first, kOneAddress})) return static_cast<PeerId>(*offset / 2);
   }
   return PeerId::kNone;
 }
 
-bool CmPorts::does_another_user_listen(uint16_t space, uint16_t port, const proto::Gid& destination) const {
-  for (uint64_t user = 0; user < kUsers; ++user) {
-    const uint64_t family = family_offset(space, port, Use::kListening, destination.is_ipv4(), user);
-    if (user != own_user() && others_claim_in({family, kOneFamily})) return true;
+// The kernel names only one of the locks in a range, so we look on both sides of each.
+void CmPorts::list_claimers(Range whole, std::vector<PeerId>& found) const {
+  for (std::vector<Range> ranges{whole}; !ranges.empty();) {
+    const Range range = ranges.back();
+    ranges.pop_back();
+    const auto claim = range.size != 0 ? others_claim_in(range) : std::nullopt;
+    if (!claim) continue;
+    const uint64_t offset = std::max(*claim, range.first);
+    found.push_back(static_cast<PeerId>(offset / 2));
+    ranges.push_back({range.first, offset - range.first});
+    ranges.push_back({offset + 1, range.first + range.size - offset - 1});
   }
-  return false;
+}
+
+std::vector<PeerId> CmPorts::listeners_on_host(const proto::CmMessage& request) const {
+  std::vector<PeerId> found;
+  if (const auto target = target_of(request)) {
+    for (const uint64_t first : listening_offsets(*target, kAnyUser)) list_claimers({first, kOneAddress}, found);
+  }
+  return found;
+}
+
+bool CmPorts::is_bound(const proto::CmMessage& request) const {
+  const auto target = target_of(request);
+  return target && std::ranges::any_of(rivals_of(*target, Use::kExclusive),
+                                       [&](Range range) { return others_claim_in(range).has_value(); });
 }
 
 bool CmPorts::take_block() {

@@ -1,5 +1,6 @@
 // Who has which port of the connection manager. Each claim is a lock on one far byte of the network namespace's own
 // file, so it needs no descriptor, any process can find its holder, and the kernel drops it when that holder dies.
+// Each user has their own ports, and every listener also makes itself known to the other users.
 #pragma once
 
 #include <optional>
@@ -50,8 +51,10 @@ class CmPorts : Immovable {
 
   // The process that listens for this request, or PeerId::kNone.
   PeerId listener_for(const proto::CmMessage& request) const;
-  // Slow: for an explanation.
-  bool does_another_user_listen(uint16_t space, uint16_t port, const proto::Gid& destination) const;
+  // Those of any user that say they do. Any process can claim that for any peer id.
+  std::vector<PeerId> listeners_on_host(const proto::CmMessage& request) const;
+  // Whether a process of this user has the port, perhaps without listening yet.
+  bool is_bound(const proto::CmMessage& request) const;
 
  private:
   struct Range {
@@ -59,6 +62,7 @@ class CmPorts : Immovable {
     uint64_t size;
   };
   std::optional<uint64_t> others_claim_in(Range range) const;
+  void list_claimers(Range whole, std::vector<PeerId>& found) const;
   std::optional<uint64_t> own_claim_in(Range range) const;
   static std::vector<Range> rivals_of(const CmBinding& binding, Use use);
   void set_lock(uint64_t offset, short type) const;

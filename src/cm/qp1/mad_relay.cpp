@@ -6,7 +6,7 @@
 
 #include <algorithm>
 
-#include "shm/local_socket.h"
+#include "shm/users.h"
 
 namespace uroce::cm {
 namespace {
@@ -14,20 +14,23 @@ namespace {
 // For a process that is stopped, or flooded. Past this, MADs are lost as packets would be.
 constexpr size_t kMostWaitingMads = 4096;
 constexpr int kLocalMadsPerTurn = 64;
+// What one process of another user may make us hold.
+constexpr size_t kMostMadsAtDeath = 1 << 16;
 
-std::string relay_name_of(PeerId peer_id) { return fmt::format("qp1-v1/{}", index_of(peer_id)); }
+std::string relay_name_of(PeerId peer_id) { return fmt::format("qp1-v2/{}", index_of(peer_id)); }
 
 bool is_well_formed(const LocalMad& local_mad) {
   const bool has_packet =
       local_mad.size >= proto::kBthBytes + proto::kIcrcBytes && local_mad.size <= local_mad.bytes.size();
-  return local_mad.kind == LocalMad::Kind::kRevocation ||
+  return local_mad.kind == LocalMad::Kind::kRevocation || local_mad.kind == LocalMad::Kind::kIntroduction ||
          (has_packet && shm::bytes_of(local_mad.envelope.header.is_grh).front() <= std::byte{1});
 }
 
 }  // namespace
 
 MadRelay::MadRelay(PeerId peer_id)
-    : poller_(checked(epoll_create1(EPOLL_CLOEXEC), "epoll_create1")),
+    : peer_id_(peer_id),
+      poller_(checked(epoll_create1(EPOLL_CLOEXEC), "epoll_create1")),
       listener_(shm::listen_as(relay_name_of(peer_id))) {
   if (!listener_) throw std::system_error(EADDRINUSE, std::generic_category(), "the socket of the MAD relay");
   watch(EPOLL_CTL_ADD, listener_, EPOLLIN);
@@ -46,8 +49,8 @@ bool MadRelay::send_waiting(Outbound& link) const {
   return true;
 }
 
-bool MadRelay::post(PeerId to, const LocalMad& local_mad) {
-  if (const auto known = outbound_.find(to); known != outbound_.end()) {
+bool MadRelay::post(PeerId to, const LocalMad& local_mad, OtherUser user) {
+  if (const auto known = outbound_.find({to, user}); known != outbound_.end()) {
     Outbound& link = known->second;
     if (link.waiting.size() < kMostWaitingMads) link.waiting.push_back(local_mad);
     if (send_waiting(link)) {
@@ -57,29 +60,59 @@ bool MadRelay::post(PeerId to, const LocalMad& local_mad) {
     watch(EPOLL_CTL_DEL, link.socket, 0);
     outbound_.erase(known);  // Another process may have the peer id by now.
   }
-  Fd socket = shm::dial(relay_name_of(to));
-  if (!socket || !shm::is_same_user(socket) || !shm::send_message(socket, shm::bytes_of(local_mad))) return false;
+  Fd socket = shm::dial(relay_name_of(to), user == OtherUser::kNone ? shm::first_user() : uid_of(user));
+  if (!socket || !(user == OtherUser::kNone ? shm::is_same_user(socket) : shm::identify(socket, to) == user))
+    return false;
+  const LocalMad introduction{LocalMad::Kind::kIntroduction, static_cast<proto::CommId>(index_of(peer_id_) << 24)};
+  if (user != OtherUser::kNone && !shm::send_message(socket, shm::bytes_of(introduction))) return false;
+  if (!shm::send_message(socket, shm::bytes_of(local_mad))) return false;
   watch(EPOLL_CTL_ADD, socket, 0);
-  outbound_[to].socket = std::move(socket);
+  outbound_[{to, user}].socket = std::move(socket);
   return true;
+}
+
+// The holder takes nothing from another user, since it would send that to the network in our name.
+void MadRelay::accept() {
+  Fd socket = shm::accept_any_user(listener_);
+  const bool is_trusted = shm::is_same_user(socket);
+  const uid_t caller = shm::user_at(socket);
+  const auto is_theirs = [&](const auto& entry) { return entry.second.caller == caller; };
+  if (!is_trusted && (peer_id_ == PeerId::kNone ||
+                      static_cast<size_t>(std::ranges::count_if(inbound_, is_theirs)) >= shm::most_sockets_per_user()))
+    return;
+  watch(EPOLL_CTL_ADD, socket, EPOLLIN);
+  const int fd = socket.get();
+  inbound_.emplace(fd, Inbound{std::move(socket), caller, is_trusted});
+}
+
+// False if the link is to be closed.
+bool MadRelay::admit(Inbound& link, const LocalMad& local_mad) {
+  if (!is_well_formed(local_mad)) return false;
+  if (local_mad.kind == LocalMad::Kind::kIntroduction) {
+    link.is_trusted = false;
+    link.user = shm::identify(link.socket, peer_id_of(local_mad.key));
+  }
+  return link.is_trusted || (link.user != OtherUser::kNone && local_mad.kind != LocalMad::Kind::kFromWire &&
+                             link.mads_at_death.size() < kMostMadsAtDeath);
 }
 
 void MadRelay::read(Inbound& link, const Handler& handle) {
   LocalMad local_mad{};
   for (int count = 0; count < kLocalMadsPerTurn; ++count) {
-    const ssize_t size = recv(link.socket.get(), &local_mad, sizeof local_mad, 0);
-    if (size < 0 && errno == EAGAIN) return;
-    if (size != sizeof local_mad || !is_well_formed(local_mad)) {
+    const auto outcome = shm::receive_only_bytes(link.socket, shm::bytes_of(local_mad));
+    if (outcome == shm::Received::Outcome::kNothingYet) return;
+    if (const OtherUser user = link.user; outcome != shm::Received::Outcome::kMessage || !admit(link, local_mad)) {
       auto mads_at_death = std::move(link.mads_at_death);
       watch(EPOLL_CTL_DEL, link.socket, 0);
       inbound_.erase(link.socket.get());
-      for (auto& [key, mad_at_death] : mads_at_death) handle(mad_at_death);
+      for (auto& [key, mad_at_death] : mads_at_death) handle(mad_at_death, user);
       return;
     }
     switch (local_mad.kind) {
       case LocalMad::Kind::kAtDeath: link.mads_at_death[local_mad.key] = local_mad; break;
       case LocalMad::Kind::kRevocation: link.mads_at_death.erase(local_mad.key); break;
-      default: handle(local_mad);
+      case LocalMad::Kind::kIntroduction: break;
+      default: handle(local_mad, link.user);
     }
   }
 }
@@ -90,11 +123,7 @@ void MadRelay::serve(const Handler& handle) {
   if (epoll_wait(poller_.get(), &event, 1, 0) != 1) return;
   const int fd = event.data.fd;
   if (fd == listener_.get()) {
-    Fd socket = shm::accept_own_user(listener_);
-    if (!socket) return;
-    watch(EPOLL_CTL_ADD, socket, EPOLLIN);
-    Inbound& link = inbound_[socket.get()];
-    link.socket = std::move(socket);
+    accept();
   } else if (const auto inbound = inbound_.find(fd); inbound != inbound_.end()) {
     read(inbound->second, handle);
   } else {

@@ -1,7 +1,10 @@
 #include "inspect/admin/admin_socket.h"
 
 #include <fmt/format.h>
-#include <sys/stat.h>
+
+#include <cstdio>
+#include <fstream>
+#include <set>
 
 #include "shm/local_socket.h"
 
@@ -9,68 +12,113 @@ namespace uroce::admin {
 namespace {
 
 using Question = std::array<char, kLongestQuestion>;
+using Outcome = shm::Received::Outcome;
 
-std::string admin_socket_of(size_t peer_id) { return fmt::format("admin-v1/{}", peer_id); }
+// An answer comes in pages, each when it is asked for, so that giving it never waits for the reader.
+struct Page {
+  uint32_t size;
+  uint32_t is_last;
+  std::array<char, 32 << 10> text;
+};
+constexpr size_t kLongestAnswer = 1 << 30;
+constexpr std::chrono::seconds kPatience{2};
 
-// The answer comes as a file, so that giving it never waits for the reader.
-std::optional<std::string> read_answer(const Fd& socket) {
-  char byte = 0;
-  const auto files = shm::receive_message(socket, shm::bytes_of(byte));
-  struct stat status {};
-  if (!files || files->empty() || fstat(files->front().get(), &status) != 0) return std::nullopt;
-  std::string text(status.st_size, '\0');
-  if (pread(files->front().get(), text.data(), text.size(), 0) != status.st_size) return std::nullopt;
-  return text;
+std::string admin_socket_of(size_t peer_id) { return fmt::format("admin-v2/{}", peer_id); }
+
+bool send_question(const Fd& socket, std::string_view text) {
+  Question question{};
+  text.copy(question.data(), question.size());
+  return shm::send_message(socket, shm::bytes_of(std::as_const(question)));
+}
+
+// Empty if the process has just ended.
+std::optional<Answer> read_answer(const Fd& socket, Instant first_page_by) {
+  Answer answer{shm::pid_at(socket), std::nullopt, shm::user_at(socket)};
+  const auto page = std::make_unique<Page>();
+  std::string text;
+  const Instant last_page_by = Clock::now() + 5 * kPatience;
+  for (Instant deadline = first_page_by; page->is_last == 0; deadline = Clock::now() + kPatience) {
+    const auto left = std::chrono::ceil<std::chrono::milliseconds>(std::max(deadline - Clock::now(), Duration{}));
+    if (Clock::now() > last_page_by || !shm::becomes_readable(socket, static_cast<int>(left.count()))) return answer;
+    if (shm::receive_only_bytes(socket, shm::bytes_of(*page)) != Outcome::kMessage || page->size > page->text.size() ||
+        text.size() > kLongestAnswer || (page->is_last == 0 && !send_question(socket, {})))
+      return std::nullopt;
+    text.append(page->text.data(), page->size);
+  }
+  answer.text = std::move(text);
+  return answer;
+}
+
+std::vector<Answer> ask(std::vector<Fd> sockets, std::string_view question) {
+  std::erase_if(sockets, [&](const Fd& socket) { return !send_question(socket, question); });
+  std::vector<Answer> answers;
+  const Instant deadline = Clock::now() + kPatience;
+  for (const Fd& socket : sockets) {
+    if (auto answer = read_answer(socket, deadline)) answers.push_back(std::move(*answer));
+  }
+  std::ranges::sort(answers, {}, &Answer::pid);
+  return answers;
 }
 
 }  // namespace
+
+struct AdminSocket::Call {
+  Fd socket;
+  std::optional<std::string> answer{};
+  size_t sent = 0;
+};
 
 AdminSocket::AdminSocket(PeerId peer_id, progress::EngineThread& progress,
                          std::function<std::string(std::string_view)> answer)
     : listener_(shm::listen_as(admin_socket_of(index_of(peer_id)))), progress_(progress), answer_(std::move(answer)) {
   if (!listener_) return;  // The peer id's last holder is still on its way out. Only tools miss us.
   progress.watch(listener_, [this] {
-    const auto caller = std::make_shared<Fd>(shm::accept_own_user(listener_));
-    if (!*caller) return;
-    progress_.watch(*caller, [this, caller] {
-      progress_.forget(*caller);
-      serve(*caller);
+    const auto call = std::make_shared<Call>(Call{shm::accept_any_user(listener_)});
+    if (!shm::is_same_user(call->socket) && shm::user_at(call->socket) != 0) return;
+    progress_.watch(call->socket, [this, call] {
+      if (!serve(*call)) progress_.forget(call->socket);
     });
   });
 }
 
-void AdminSocket::serve(const Fd& caller) const {
+// False once the call is over.
+bool AdminSocket::serve(Call& call) const {
   Question question{};
-  if (!shm::receive_message(caller, shm::bytes_of(question))) return;
-  const std::string text = answer_({question.data(), strnlen(question.data(), question.size())});
-  const Fd file = make_sparse_file("uroce-answer", text.size());
-  const char byte = 0;
-  if (write(file.get(), text.data(), text.size()) == std::ssize(text))
-    shm::send_message(caller, shm::bytes_of(byte), std::array{file.get()});
+  if (shm::receive_only_bytes(call.socket, shm::bytes_of(question)) != Outcome::kMessage) return false;
+  const std::string_view asked{question.data(), strnlen(question.data(), question.size())};
+  if (!call.answer && asked != kStatQuestion && !shm::is_same_user(call.socket)) return false;
+  if (!call.answer) call.answer = answer_(asked);
+  const auto page = std::make_unique<Page>();
+  page->size = call.answer->copy(page->text.data(), page->text.size(), call.sent);
+  page->is_last = (call.sent += page->size) == call.answer->size() ? 1 : 0;
+  return shm::send_message(call.socket, shm::bytes_of(std::as_const(*page))) && page->is_last == 0;
 }
 
 std::vector<Answer> ask_all(std::string_view question, const std::function<bool(pid_t)>& wanted) {
-  Question padded{};
-  question.copy(padded.data(), padded.size());
-  std::vector<Fd> asked;
+  std::vector<Fd> sockets;
   for (size_t peer_id = 1; peer_id < kPeerIdCount; ++peer_id) {
     Fd socket = shm::dial(admin_socket_of(peer_id));
-    if (socket && shm::is_same_user(socket) && (!wanted || wanted(shm::pid_at(socket))) &&
-        shm::send_message(socket, shm::bytes_of(std::as_const(padded))))
-      asked.push_back(std::move(socket));
+    if (socket && shm::is_same_user(socket) && (!wanted || wanted(shm::pid_at(socket))))
+      sockets.push_back(std::move(socket));
   }
-  std::vector<Answer> answers;
-  const Instant deadline = Clock::now() + std::chrono::seconds{2};
-  for (const Fd& socket : asked) {
-    const auto left = std::chrono::ceil<std::chrono::milliseconds>(std::max(deadline - Clock::now(), Duration{}));
-    if (!shm::becomes_readable(socket, static_cast<int>(left.count()))) {
-      answers.push_back({shm::pid_at(socket), std::nullopt});
-    } else if (auto text = read_answer(socket)) {  // Else it has just ended.
-      answers.push_back({shm::pid_at(socket), std::move(text)});
-    }
+  return ask(std::move(sockets), question);
+}
+
+// Only the kernel's list tells which users have names.
+std::vector<Answer> ask_for_stat() {
+  if (geteuid() != 0) return ask_all(kStatQuestion);
+  std::set<std::pair<uid_t, unsigned>> names;
+  std::ifstream list{"/proc/net/unix"};
+  for (std::string line; std::getline(list, line);) {
+    uid_t user = 0;
+    unsigned peer_id = 0;
+    if (std::sscanf(line.c_str(), "%*[^@]@uroce/%10u/admin-v2/%3u", &user, &peer_id) == 2) names.emplace(user, peer_id);
   }
-  std::ranges::sort(answers, {}, &Answer::pid);
-  return answers;
+  std::vector<Fd> sockets;
+  for (const auto& [user, peer_id] : names) {
+    if (Fd socket = shm::dial(admin_socket_of(peer_id), user)) sockets.push_back(std::move(socket));
+  }
+  return ask(std::move(sockets), kStatQuestion);
 }
 
 }  // namespace uroce::admin

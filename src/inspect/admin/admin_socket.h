@@ -19,7 +19,8 @@ class AdminSocket : Immovable {
   AdminSocket(PeerId peer_id, progress::EngineThread& progress, std::function<std::string(std::string_view)> answer);
 
  private:
-  void serve(const Fd& caller) const;
+  struct Call;
+  bool serve(Call& call) const;
 
   Fd listener_;
   progress::EngineThread& progress_;
@@ -29,9 +30,14 @@ class AdminSocket : Immovable {
 struct Answer {
   pid_t pid;
   std::optional<std::string> text;  // Empty if it gave none in time, as a stopped process does not.
+  uid_t user;
 };
 
 // Of each process of this user and network namespace that has a device open and that `wanted` accepts.
 std::vector<Answer> ask_all(std::string_view question, const std::function<bool(pid_t)>& wanted = {});
+
+// The one question that root may ask of any user's process. Those answers are that user's words, so not to be trusted.
+inline constexpr std::string_view kStatQuestion = "stat";
+std::vector<Answer> ask_for_stat();
 
 }  // namespace uroce::admin

@@ -31,7 +31,7 @@ std::string inject(Runtime& runtime, std::string_view seed_and_faults) {
 std::string answer(Runtime& runtime, std::string_view question) {
   const Words words = split_words(question);
   try {
-    if (question == "stat") return describe_process(runtime);
+    if (question == admin::kStatQuestion) return describe_process(runtime);
     if (question.starts_with("inject ")) return inject(runtime, question.substr(question.find(' ') + 1));
     if (words.size() == 3 && words[0] == "port") {
       const Endpoint port{static_cast<uint8_t>(std::stoi(words[1])), static_cast<uint8_t>(std::stoi(words[2]))};

@@ -52,7 +52,7 @@ Words port_counter_names() {
 std::map<std::string, uint64_t> port_counters(Endpoint port) {
   std::map<std::string, uint64_t> totals = own_port_counters(nullptr, port);
   const ControlReleased for_our_own_answer{control_mutex()};
-  for (const auto& [pid, text] : admin::ask_all(fmt::format("port {} {}", port.device, port.port))) {
+  for (const auto& [pid, text, user] : admin::ask_all(fmt::format("port {} {}", port.device, port.port))) {
     const Json counters = Json::parse(text.value_or(""), nullptr, false);
     for (auto& [name, total] : totals) total += counters.is_object() ? counters.value(name, uint64_t{0}) : 0;
   }

@@ -23,7 +23,7 @@ class Holder {
     if (poll(watched.data(), watched.size(), milliseconds) == 0) return false;
     auto state = watched.begin() + 1;
     if (state->revents != 0) relay_.serve();
-    for (const auto& [key, group] : groups_) {
+    for (auto& [key, group] : groups_) {
       if ((++state)->revents != 0) group.relay_from(receiver_, relay_);
     }
     clients_.remove_if([&](const Fd& client) { return (++state)->revents != 0 && !answer(client); });
@@ -44,16 +44,16 @@ class Holder {
       return false;
     }
     std::vector<int> files;
-    int error = 0;
+    LeaseReply reply{};
     try {
       const std::pair key{request.address.bytes, request.address.is_link_local() ? request.interface : 0};
       Group& group = groups_.try_emplace(key, request).first->second;
-      files.push_back(group.lend(client.get(), request.peer_id).get());
+      files.push_back(group.lend(client.get(), static_cast<QpBlock>(request.block)).get());
+      reply.is_relayed = group.is_steered() ? 0 : 1;
     } catch (const std::system_error& failure) {
-      error = failure.code().value();
+      reply.error = failure.code().value();
     }
-    const LeaseReply reply{error};
-    shm::send_message(client, shm::bytes_of(reply), files);
+    shm::send_message(client, shm::bytes_of(std::as_const(reply)), files);
     return true;
   }
 

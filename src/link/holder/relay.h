@@ -16,7 +16,7 @@ class Relay {
 
   // Sends the MADs that dead processes left to be sent.
   void serve() {
-    relay_.serve([this](cm::LocalMad& mad_at_death) {
+    relay_.serve([this](cm::LocalMad& mad_at_death, OtherUser /*sender*/) {
       send(mad_at_death.envelope.header, mad_at_death.interface, mad_at_death.bytes);
     });
   }
@@ -54,7 +54,7 @@ class Relay {
     UdpSender& sender = senders_.try_emplace(interface, interface, false).first->second;
     const std::span room = sender.reserve(packet.size());
     std::ranges::copy(packet, room.begin());
-    sender.commit(header, proto::kQp1.peer_id(), room);
+    sender.commit(header, QpBlock::kOfQp1, room);
     sender.flush();
   }
 

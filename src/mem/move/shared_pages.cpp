@@ -19,8 +19,7 @@ constexpr size_t kSweptPerCall = 16;
 constexpr int kPayback = 100;
 constexpr Duration kWasteAllowance = 5ms;
 
-// One thread is ours.
-bool is_single_threaded() { return count_live_threads() <= 2; }
+bool is_single_threaded() { return count_program_threads() <= 1; }
 
 bool is_plain_memory(const Area& area) {
   return area.file.inode == 0 && !area.shared && !area.special && area.protection == (PROT_READ | PROT_WRITE);

@@ -29,11 +29,12 @@ namespace uroce::local {
   pieces[0] = {header_bytes.data(), header_bytes.size()};
 
   const bool to_group = qpn == kMulticastQpn && route.header.destination.is_multicast();
-  const engine::Contact contact =
-      route.is_local() && !to_group ? engine_.peers().reach(qpn.peer_id()) : engine::Contact{};
+  const engine::Contact contact = route.is_local() && !to_group && !wire_.is_other_users(qpn.peer_id())
+                                      ? engine_.peers().reach(qpn.peer_id())
+                                      : engine::Contact{};
   if (contact.process == nullptr && contact.pending) return Step::delayed();
   using enum engine::DatagramWire::Choice;
-  const auto choice = wire_.choose(wqe.datagram(), contact.process);
+  const auto choice = wire_.choose(qp_, wqe.datagram(), contact.process);
   if (choice == kNotYet) return Step::delayed();
   // A group's members on this host are reached directly, and the rest by the wire.
   const Step step = to_group ? send_to_group(wqe, pieces)

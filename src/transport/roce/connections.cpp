@@ -1,7 +1,5 @@
 #include "transport/roce/connections.h"
 
-#include "engine/loopback.h"
-#include "engine/multicast.h"
 #include "inspect/fault/injector.h"
 
 namespace uroce::roce {
@@ -9,15 +7,16 @@ namespace {
 
 using proto::Packet;
 
-constexpr uint8_t kCongestionExperienced = 3;
 constexpr uint8_t kBackwardCongestion = 0x40;
 constexpr size_t kCnpPayloadBytes = 16;
 constexpr std::chrono::microseconds kBetweenCnps{50};
+constexpr std::chrono::microseconds kLongestAckDelay{500};
+constexpr uint8_t kHabitOfReplying = 4;
 constexpr uint16_t kVlanIdMask = 0xfff;
 
-bool comes_along(const engine::Route& route, const proto::NetworkHeader& header) {
-  return header.source == route.header.destination && header.destination == route.header.source &&
-         header.is_grh == route.header.is_grh;
+bool comes_along(const engine::Route& route, const link::Arrival& arrival, const proto::NetworkHeader& header) {
+  return arrival.user == route.user && header.source == route.header.destination &&
+         header.destination == route.header.source && header.is_grh == route.header.is_grh;
 }
 
 bool suits(const engine::QpContext& qp, const Packet& packet) {
@@ -26,53 +25,57 @@ bool suits(const engine::QpContext& qp, const Packet& packet) {
   return proto::service_of(packet.opcode) == link::service_of(qp.type) && qp.type != other_half;
 }
 
-Endpoint port_at(const proto::Gid& address) {
-  return engine::loopback_port_with(address).value_or(engine::kNetdevPort);
-}
-
 }  // namespace
 
-Connections::Connections(engine::Engine& engine, Duration linger, link::Links& links, link::Counters& counters,
-                         const link::Capture* capture)
-    : engine_(engine), linger_(linger), links_(links), counters_(counters), capture_(capture) {}
+Connections::Connections(engine::Engine& engine, engine::Shard shard, Duration linger, const link::Port& port,
+                         link::Inboxes& inboxes, link::Outbox& outbox)
+    : engine_(engine),
+      linger_(linger),
+      inboxes_(inboxes),
+      outbox_(outbox),
+      counters_(port.counters),
+      capture_(port.capture),
+      paths_(CongestionWindow::limit_for(link::socket_capacity()), engine.options().min_ack_timeout),
+      datagrams_(engine, shard, port.counters) {}
 
 Connections::Connection& Connections::open(engine::QpContext& qp, engine::SendQueue* queue) {
-  const auto [entry, added] = connections_.try_emplace(qp.id, engine_, qp, links_);
-  if (added && queue != nullptr) entry->second.requester.emplace(engine_, qp, *queue, links_);
-  if (added) ++connections_to_[index_of(entry->second.peer)];
+  const auto [entry, added] =
+      connections_.try_emplace(qp.id, engine_, qp, outbox_, paths_.to(qp.route, QueueNumber{qp.attr.dest_qp_num}));
+  Connection& connection = entry->second;
+  if (added && queue != nullptr) connection.requester.emplace(engine_, qp, *queue, outbox_, *connection.path);
+  if (added) ++connections_to_[connection.peer.block()];
   tombstones_.erase(qp.id);
-  return entry->second;
+  return connection;
 }
 
-Connections::Connection* Connections::find(const engine::QpContext& qp) {
-  const auto found = connections_.find(qp.id);
-  return found == connections_.end() ? nullptr : &found->second;
-}
-
-void Connections::close(const engine::QpContext& qp, Instant now) {
-  Connection* connection = find(qp);
-  if (connection == nullptr) return;
+void Connections::close(Connection& connection, Instant now) {
+  const engine::QpContext& qp = connection.qp;
   send_acks();
-  connection->responder.abandon();
-  std::erase(timed_, connection);
-  std::erase_if(tombstones_, [&](const auto& entry) { return entry.second.until < now; });
-  if (qp.type != IBV_QPT_UC && now < connection->last_request_at + linger_) {
-    tombstones_[qp.id] = {qp.route, connection->responder.latest_ack(), now + linger_};
+  connection.responder.abandon();
+  if (connection.timed) std::erase(timed_, &connection);
+  for (; !tombstones_until_.empty() && tombstones_until_.front().first < now; tombstones_until_.pop_front()) {
+    const auto oldest = tombstones_.find(tombstones_until_.front().second);
+    if (oldest != tombstones_.end() && oldest->second.until < now) tombstones_.erase(oldest);
   }
-  if (--connections_to_[index_of(connection->peer)] == 0) links_.close_sockets_for(connection->peer);
+  if (qp.type != IBV_QPT_UC && now < connection.last_request_at + linger_) {
+    tombstones_[qp.id] = {qp.route, connection.responder.latest_ack(), now + linger_};
+    tombstones_until_.emplace_back(now + linger_, qp.id);
+  }
+  if (--connections_to_[connection.peer.block()] == 0) outbox_.close_sockets_for(connection.peer.block());
+  outbox_.forget(qp);
+  const std::shared_ptr<Path> path = connection.path;
   connections_.erase(qp.id);
-  links_.forget(qp);
+  give_turns(*path, now);
 }
 
 size_t Connections::receive(Instant now) {
   now_ = now;
   if (engine_.header().paused == shm::Header::kPaused) return 0;
-  const size_t count = links_.receive([this](link::Arrival& arrival) { dispatch(arrival); });
+  const size_t count = inboxes_.receive([this](link::Arrival& arrival) { dispatch(arrival); });
   for (Connection* connection : touched_) {
     connection->touched = false;
     connection->responder.end_batch();
-    if (connection->responder.owes_ack()) owing_.push_back(connection);
-    if (connection->requester) run(*connection, now);
+    run(*connection, now);
   }
   touched_.clear();
   return count;
@@ -80,49 +83,90 @@ size_t Connections::receive(Instant now) {
 
 void Connections::dispatch(link::Arrival& arrival) {
   const proto::NetworkHeader header = link::as_addressed(arrival.envelope.header);
-  const auto packet = proto::parse(arrival.packet.first(arrival.packet.size() - proto::kIcrcBytes));
+  const auto packet = proto::parse_run(arrival.packet, arrival.count);
   const QpId addressee = packet ? qp_id(port_at(header.destination).device, packet->destination) : QpId::kNone;
   if (capture_ != nullptr) record(arrival, sender_of(packet.value_or(Packet{}), addressee));
   if (!packet) {
-    counters_.add(diag::Counter::kMalformed);
+    counters_.add_shared(diag::Counter::kMalformed);
     return warn(diag::Origin::nowhere(),
                 reject(rule::kBadPacket, "its opcode is {:#x} and it has {} bytes",
                        static_cast<unsigned>(arrival.packet[0]), arrival.packet.size()),
                 "a packet from {} was dropped", header.source.text());
   }
-  if (proto::service_of(packet->opcode) == proto::Service::kUd) {
-    return header.destination.is_multicast() ? deliver_to_group(arrival, *packet, header)
-                                             : deliver_datagram(addressee, arrival, *packet, header);
-  }
+  if (proto::service_of(packet->opcode) == proto::Service::kUd) return datagrams_.on_packet(arrival, *packet, header);
+  if (proto::service_of(packet->opcode) == proto::Service::kOurs) return on_pacing(arrival, *packet, header);
   // Early and late packets are part of normal life, so they are only counted.
   const auto found = connections_.find(addressee);
   if (found == connections_.end() || !engine::can_receive(found->second.qp.state) || !suits(found->second.qp, *packet))
-    return answer_for_the_dead(addressee, *packet, header);
+    return answer_for_the_dead(addressee, arrival, *packet, header);
   const engine::QpContext& qp = found->second.qp;
-  if (qp.unplugged) return;
-  if (!comes_along(qp.route, header) || ((arrival.vlan_tag ^ qp.route.vlan_tag) & kVlanIdMask) != 0) {
-    counters_.add(diag::Counter::kWrongSource);
-    return warn(diag::Origin::nowhere(),
-                reject(rule::kPeerAddress, "QP {:#x} is connected to {}, with its own RoCE version and VLAN",
-                       qp.qpn.raw(), qp.route.header.destination.text()),
-                "a packet from {} was dropped", header.source.text());
-  }
+  if (qp.unplugged || !is_from_its_peer(qp, arrival, header)) return;
   if (!qp.pkey.admits(packet->pkey))
     return warn(diag::Origin::nowhere(),
                 engine::refuse_pkey(engine_.self(), qp.route.from, qp.qpn, qp.pkey, packet->pkey),
                 "a packet from {} was dropped", header.source.text());
-  deliver(found->second, *packet, header);
+  deliver(found->second, *packet, arrival.is_congested);
+}
+
+bool Connections::is_from_its_peer(const engine::QpContext& qp, const link::Arrival& arrival,
+                                   const proto::NetworkHeader& header) {
+  if (comes_along(qp.route, arrival, header) &&
+      (qp.route.leads_to_other_user() || ((arrival.vlan_tag ^ qp.route.vlan_tag) & kVlanIdMask) == 0)) [[likely]]
+    return true;
+  counters_.add_shared(diag::Counter::kWrongSource, arrival.count);
+  const Status cause =
+      arrival.user != qp.route.user
+          ? reject(rule::kPeerAddress, "QP {:#x} is not connected to that sender's user", qp.qpn.raw())
+          : reject(rule::kPeerAddress, "QP {:#x} is connected to {}, with its own RoCE version and VLAN", qp.qpn.raw(),
+                   qp.route.header.destination.text());
+  warn(diag::Origin::nowhere(), cause, "a packet from {} was dropped", header.source.text());
+  return false;
+}
+
+// A probe is echoed also if its QP has gone, since all that it asks is whether this socket has been read.
+void Connections::on_pacing(const link::Arrival& arrival, const Packet& packet, const proto::NetworkHeader& header) {
+  if (packet.opcode == proto::kProbeOpcode) {
+    if (header.destination.is_multicast()) return;
+    const engine::Route back{
+        .header = {.source = header.destination, .destination = header.source, .is_grh = header.is_grh},
+        .from = port_at(header.destination),
+        .vlan_tag = arrival.vlan_tag,
+        .next_hop = arrival.source_mac,
+        .user = arrival.user};
+    outbox_.begin(back,
+                  {.opcode = proto::kEchoOpcode,
+                   .congestion_bits = arrival.is_congested ? kBackwardCongestion : uint8_t{0},
+                   .destination = packet.source,
+                   .psn = packet.psn,
+                   .source = packet.destination},
+                  0);
+    return outbox_.send(nullptr);
+  }
+  Path* path = paths_.find(header.source, packet.source, arrival.user);
+  if (path == nullptr) return;
+  path->on_heard(now_);
+  path->pacer().on_echo(packet.psn, (packet.congestion_bits & kBackwardCongestion) != 0, now_);
+  has_had_echo_ = true;
+  // UC QPs that wait for room are among the timed ones. Each comes first in its turn.
+  if (!timed_.empty()) std::ranges::rotate(timed_, timed_.begin() + 1);
+  next_deadline_ = now_;
 }
 
 PeerId Connections::sender_of(const Packet& packet, QpId addressee) const {
   if (packet.info().has(proto::kDeth)) return packet.source.peer_id();
-  if (const auto found = connections_.find(addressee); found != connections_.end()) return found->second.peer;
+  if (const auto found = connections_.find(addressee); found != connections_.end()) return found->second.peer.peer_id();
   const auto tombstone = tombstones_.find(addressee);
   return tombstone != tombstones_.end() ? tombstone->second.ack.destination.peer_id() : PeerId::kNone;
 }
 
 // A sender on this host that writes the same file has recorded it already.
 void Connections::record(const link::Arrival& arrival, PeerId sender) {
+  if (arrival.user != OtherUser::kNone) {
+    std::vector<std::byte> packet{arrival.packet.begin(), arrival.packet.end()};
+    proto::seal(arrival.envelope, packet);  // Its sender may have left the ICRC out.
+    if (!capture_->is_also_written_by(sender)) capture_->record(arrival.envelope, 0, packet);
+    return;
+  }
   const proto::NetworkHeader header = link::as_addressed(arrival.envelope.header);
   const bool local =
       sender != PeerId::kNone && (engine::loopback_port_with(header.source) || header.source == header.destination);
@@ -141,26 +185,28 @@ bool Connections::has_recorded(PeerId sender) {
   return shares.value_or(true);
 }
 
-void Connections::deliver(Connection& connection, const Packet& packet, const proto::NetworkHeader& header) {
+void Connections::deliver(Connection& connection, const Packet& packet, bool is_congested) {
   if (!std::exchange(connection.touched, true)) touched_.push_back(&connection);
   if (packet.info().kind == proto::Kind::kCnp) {
-    counters_.add(diag::Counter::kCnpReceived);
-    if (connection.requester) connection.requester->on_congestion();
-    return;
+    counters_.add_shared(diag::Counter::kCnpReceived);
+    return connection.path->on_congestion_notice(now_);
   }
-  if ((header.traffic_class & 3) == kCongestionExperienced && now_ >= connection.last_cnp_at + kBetweenCnps) {
+  // A READ's responses are paced by our own requests.
+  if (is_congested && packet.info().kind == proto::Kind::kReadResponse) connection.path->on_congestion_notice(now_);
+  if (is_congested && packet.info().kind != proto::Kind::kAck && now_ >= connection.last_cnp_at + kBetweenCnps) {
     connection.last_cnp_at = now_;
     const Packet notice{.opcode = proto::opcode_for(proto::Service::kCongestion, proto::Kind::kCnp),
                         .migrated = false,
                         .congestion_bits = kBackwardCongestion,
                         .pkey = connection.qp.pkey,
                         .destination = QueueNumber{connection.qp.attr.dest_qp_num}};
-    std::memset(links_.begin(connection.qp.route, notice, kCnpPayloadBytes), 0, kCnpPayloadBytes);
-    links_.send(&connection.qp);
-    counters_.add(diag::Counter::kCnpSent);
+    std::memset(outbox_.begin(connection.qp.route, notice, kCnpPayloadBytes), 0, kCnpPayloadBytes);
+    outbox_.send(&connection.qp);
+    counters_.add_shared(diag::Counter::kCnpSent);
   }
   if (packet.info().is_request()) {
     last_request_at_ = connection.last_request_at = now_;
+    connection.requests_unacknowledged += packet.count;
     connection.responder.on_request(packet);
     // One ACK for each message, so that a seed hits the same ones in every run.
     if (fault::hooks_enabled() && fault::injector().has_packet_faults()) connection.responder.send_ack();
@@ -169,74 +215,73 @@ void Connections::deliver(Connection& connection, const Packet& packet, const pr
   }
 }
 
-void Connections::answer_for_the_dead(QpId qp, const Packet& packet, const proto::NetworkHeader& header) {
+void Connections::answer_for_the_dead(QpId qp, const link::Arrival& arrival, const Packet& packet,
+                                      const proto::NetworkHeader& header) {
   const auto found = tombstones_.find(qp);
   const proto::Kind kind = packet.info().kind;
-  if (found == tombstones_.end() || found->second.until < now_ || !comes_along(found->second.route, header) ||
-      (kind != proto::Kind::kSend && kind != proto::Kind::kWrite) || packet.psn.ahead_of(found->second.ack.psn) > 0) {
-    return counters_.add(diag::Counter::kNoQp);
+  if (found == tombstones_.end() || found->second.until < now_ || !comes_along(found->second.route, arrival, header) ||
+      (kind != proto::Kind::kSend && kind != proto::Kind::kWrite) ||
+      packet.last_psn().ahead_of(found->second.ack.psn) > 0) {
+    return counters_.add_shared(diag::Counter::kNoQp, packet.count);
   }
   if (!packet.ack_request) return;
-  links_.begin(found->second.route, found->second.ack, 0);
-  links_.send(nullptr);
-}
-
-void Connections::deliver_datagram(QpId qp, const link::Arrival& arrival, const Packet& packet,
-                                   const proto::NetworkHeader& header) {
-  engine::Initiator& own = engine_.self().initiator(engine::kWireShard);
-  engine::EpochGuard epoch;
-  static_cast<void>(epoch.enter(own, qp));  // A move of pages waits for it, or holds up its stores.
-  auto [outcome, status] = engine::check_arrival(engine_.self(), last_datagram_qp_, qp, IBV_QPT_UD,
-                                                 port_at(header.destination), packet.pkey);
-  if (outcome == engine::Arrival::Kind::kArrives) {
-    auto header_bytes = proto::encode(header, arrival.packet.size(), arrival.envelope.ip_id);
-    const std::array pieces{mem::Piece{header_bytes.data(), header_bytes.size()},
-                            mem::Piece{const_cast<std::byte*>(packet.payload.data()), packet.payload.size()}};
-    mem::LocalBytes data{pieces.data()};
-    const engine::Datagram datagram{
-        packet.qkey,
-        packet.source,
-        packet.info().has(proto::kImm) ? uint8_t{IBV_WR_SEND_WITH_IMM} : uint8_t{IBV_WR_SEND},
-        packet.solicited,
-        packet.immediate,
-        static_cast<uint32_t>(packet.payload.size())};
-    status = engine::place_datagram(own, last_datagram_qp_, datagram, header, data);
-  } else if (status.broken != &rule::kPkeyMismatch) {
-    counters_.add(diag::Counter::kNoQp);
-  }
-  if (!status.ok()) warn(diag::Origin::nowhere(), status, "a datagram from {} was not delivered", header.source.text());
-}
-
-void Connections::deliver_to_group(const link::Arrival& arrival, const Packet& packet,
-                                   const proto::NetworkHeader& header) {
-  if (packet.destination != kMulticastQpn) return;
-  engine::for_each_attachment(engine_.self(), nullptr, [&](const engine::Attachment& member) {
-    if ((header.is_grh ? member.group : link::ip_group(member.group, header.source)) == header.destination)
-      deliver_datagram(member.qp, arrival, packet, header);
-  });
+  outbox_.begin(found->second.route, found->second.ack, 0);
+  outbox_.send(nullptr);
 }
 
 void Connections::run(Connection& connection, Instant now) {
-  if (!connection.requester) return;
-  roce::Requester& requester = *connection.requester;
-  requester.run(now);
-  next_deadline_ = std::min(next_deadline_, requester.deadline());
-  if (requester.deadline() != kNever && !std::exchange(connection.timed, true)) timed_.push_back(&connection);
+  run_alone(connection, now);
+  give_turns(*connection.path, now);
+}
+
+void Connections::run_alone(Connection& connection, Instant now) {
+  connection.responder.run(now);
+  if (connection.responder.owes_ack() && !std::exchange(connection.owing, true)) owing_.push_back(&connection);
+  if (connection.requester) connection.requester->run(now);
+  next_deadline_ = std::min(next_deadline_, connection.deadline());
+  if (connection.deadline() != kNever && !std::exchange(connection.timed, true)) timed_.push_back(&connection);
+}
+
+// Each one that has its turn either sends or leaves the queue.
+void Connections::give_turns(const Path& path, Instant now) {
+  while (path.next() != QpId::kNone) run_alone(connections_.at(path.next()), now);
 }
 
 void Connections::run_timers(Instant now) {
   if (now < next_deadline_) return;
   next_deadline_ = kNever;
-  std::erase_if(timed_, [&](Connection* connection) {
+  due_.swap(timed_);
+  for (Connection* connection : due_) {
+    connection->timed = false;
     run(*connection, now);
-    connection->timed = connection->requester && connection->requester->deadline() != kNever;
-    return !connection->timed;
-  });
+  }
+  due_.clear();
 }
 
 void Connections::send_acks() {
-  for (Connection* connection : owing_) connection->responder.send_ack();
+  for (Connection* connection : owing_) {
+    connection->owing = false;
+    connection->requests_unacknowledged = 0;
+    connection->responder.send_ack();
+  }
   owing_.clear();
+  acks_due_at_ = kNever;
+}
+
+void Connections::send_urgent_acks(Instant now) {
+  if (now >= acks_due_at_) {
+    for (Connection* connection : owing_) connection->quick_replies = 0;
+  }
+  const auto may_wait = [](const Connection* connection) {
+    return connection->quick_replies == kHabitOfReplying && connection->requests_unacknowledged == 1;
+  };
+  if (owing_.empty() || !std::ranges::all_of(owing_, may_wait)) return send_acks();
+  acks_due_at_ = std::min(acks_due_at_, now + kLongestAckDelay);
+}
+
+void Connections::note_post(Connection& connection, Instant now) {
+  if (connection.quick_replies < kHabitOfReplying && now < connection.last_request_at + kLongestAckDelay)
+    ++connection.quick_replies;
 }
 
 void Connections::collect_proxied_atomics() {

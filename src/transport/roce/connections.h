@@ -1,10 +1,12 @@
-// A process's QPs on the wire: finding a packet's QP, and running their timers. Everything needs the wire's lock.
+// The QPs of one wire shard: finding a packet's QP, their turns, and their timers. Everything needs the shard's lock.
 #pragma once
 
-#include <map>
+#include <deque>
 #include <unordered_map>
 
-#include "link/links.h"
+#include "link/outbox.h"
+#include "transport/roce/datagram_responder.h"
+#include "transport/roce/paths.h"
 #include "transport/roce/requester.h"
 #include "transport/roce/responder.h"
 
@@ -13,38 +15,56 @@ namespace uroce::roce {
 class Connections : Immovable {
  public:
   struct Connection {
-    Connection(engine::Engine& engine, engine::QpContext& context, link::Links& links)
-        : qp(context), responder(engine, context, links) {}
+    Connection(engine::Engine& engine, engine::QpContext& context, link::Outbox& outbox, std::shared_ptr<Path> way)
+        : qp(context), path(std::move(way)), responder(engine, context, outbox) {}
+    Instant deadline() const { return std::min(responder.deadline(), requester ? requester->deadline() : kNever); }
+
     engine::QpContext& qp;
-    PeerId peer = QueueNumber{qp.attr.dest_qp_num}.peer_id();
+    QueueNumber peer{qp.attr.dest_qp_num};
+    std::shared_ptr<Path> path;
     roce::Responder responder;
     std::optional<roce::Requester> requester;
     Instant last_request_at{};
     Instant last_cnp_at{};
+    uint8_t quick_replies = 0;  // In a row.
+    uint32_t requests_unacknowledged = 0;
 
     bool touched = false;
+    bool owing = false;
     bool timed = false;
   };
 
   // A destroyed QP answers duplicates for as long as `linger`, so that a lost last ACK does not fail its peer.
-  Connections(engine::Engine& engine, Duration linger, link::Links& links, link::Counters& counters,
-              const link::Capture* capture);
+  Connections(engine::Engine& engine, engine::Shard shard, Duration linger, const link::Port& port,
+              link::Inboxes& inboxes, link::Outbox& outbox);
 
   // `queue` is null for an XRC receive QP.
   Connection& open(engine::QpContext& qp, engine::SendQueue* queue);
-  Connection* find(const engine::QpContext& qp);
-  void close(const engine::QpContext& qp, Instant now);
+  void close(Connection& connection, Instant now);
+  Paths& paths() { return paths_; }
 
   // Handles one batch from the sockets, and returns its size. ACKs wait for send_acks.
   size_t receive(Instant now);
   void run(Connection& connection, Instant now);
   void run_timers(Instant now);
+  bool awaits_answers() const {
+    return std::ranges::any_of(timed_, [](const Connection* connection) { return connection->deadline() != kNever; });
+  }
+  bool owes_acks() const { return !owing_.empty(); }
   void send_acks();
+  // The same, but where the program is likely to reply at once, the ACK waits a little to go with the reply. That
+  // spares a sleeping peer one wake-up of two.
+  void send_urgent_acks(Instant now);
+  static void note_post(Connection& connection, Instant now);
   void collect_proxied_atomics();
   // Only while there is a capture.
   void record(const link::Arrival& arrival, PeerId sender);
 
-  Instant next_deadline() const { return next_deadline_; }
+  // UD requests wait in their own shards, which have to be told of an echo.
+  void note_waiting_datagram() { datagrams_wait_ = true; }
+  bool may_datagrams_go_on() { return std::exchange(has_had_echo_, false) && std::exchange(datagrams_wait_, false); }
+
+  Instant next_deadline() const { return std::min(next_deadline_, acks_due_at_); }
   Instant last_request_at() const { return last_request_at_; }
 
  private:
@@ -57,27 +77,36 @@ class Connections : Immovable {
   void dispatch(link::Arrival& arrival);
   PeerId sender_of(const proto::Packet& packet, QpId addressee) const;
   bool has_recorded(PeerId sender);
-  void deliver_datagram(QpId qp, const link::Arrival& arrival, const proto::Packet& packet,
-                        const proto::NetworkHeader& header);
-  void deliver_to_group(const link::Arrival& arrival, const proto::Packet& packet, const proto::NetworkHeader& header);
-  void deliver(Connection& connection, const proto::Packet& packet, const proto::NetworkHeader& header);
-  void answer_for_the_dead(QpId qp, const proto::Packet& packet, const proto::NetworkHeader& header);
+  bool is_from_its_peer(const engine::QpContext& qp, const link::Arrival& arrival, const proto::NetworkHeader& header);
+  void deliver(Connection& connection, const proto::Packet& packet, bool is_congested);
+  void on_pacing(const link::Arrival& arrival, const proto::Packet& packet, const proto::NetworkHeader& header);
+  void answer_for_the_dead(QpId qp, const link::Arrival& arrival, const proto::Packet& packet,
+                           const proto::NetworkHeader& header);
+  void run_alone(Connection& connection, Instant now);
+  void give_turns(const Path& path, Instant now);
 
   engine::Engine& engine_;
   Duration linger_;
-  link::Links& links_;
+  link::Inboxes& inboxes_;
+  link::Outbox& outbox_;
   link::Counters& counters_;
   const link::Capture* capture_;
+  Paths paths_;
+  DatagramResponder datagrams_;
   std::unordered_map<QpId, Connection> connections_;
-  std::array<uint32_t, kPeerIdCount> connections_to_{};
+  std::unordered_map<QpBlock, uint32_t> connections_to_;
   std::array<std::optional<bool>, kPeerIdCount> shares_capture_{};
   std::unordered_map<QpId, Tombstone> tombstones_;
-  engine::QpView last_datagram_qp_{};
+  std::deque<std::pair<Instant, QpId>> tombstones_until_;
   std::vector<Connection*> touched_;
   std::vector<Connection*> owing_;
   std::vector<Connection*> timed_;
+  std::vector<Connection*> due_;
+  bool datagrams_wait_ = false;
+  bool has_had_echo_ = false;
   Instant now_{};
   Instant next_deadline_ = kNever;
+  Instant acks_due_at_ = kNever;
   Instant last_request_at_{};
 };
 

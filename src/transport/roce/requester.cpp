@@ -13,6 +13,9 @@ using proto::AethSyndrome;
 using proto::Kind;
 using Action = engine::RetryPolicy::Action;
 
+constexpr Duration kLongSilence = 4ms;
+constexpr uint8_t kMostRepeats = 2;
+
 Kind kind_of(Operation operation) {
   switch (operation) {
     case Operation::kSend: return Kind::kSend;
@@ -40,13 +43,14 @@ proto::Packet request_packet(const engine::QpContext& qp, const SendWqe& entry, 
 
 }  // namespace
 
-Requester::Requester(engine::Engine& engine, engine::QpContext& qp, engine::SendQueue& queue, link::PacketSink& sink)
+Requester::Requester(engine::Engine& engine, engine::QpContext& qp, engine::SendQueue& queue, link::PacketSink& sink,
+                     Path& path)
     : engine_(engine),
-      own_(engine.self().initiator(engine::kWireShard)),
+      own_(engine.self().initiator(engine::wire_shard_of(qp.qpn))),
       qp_(qp),
       queue_(queue),
       sink_(sink),
-      window_(mtu()),
+      path_(path),
       retries_(qp.attr, engine.options().early_resend) {
   start_at(Psn{0});
 }
@@ -57,13 +61,22 @@ uint32_t Requester::packets_of(const SendWqe& entry) const {
   return entry.info().operation == Operation::kFlush ? 1 : proto::packets_for(entry.length, qp_.attr.path_mtu);
 }
 
+bool Requester::has_one_packet_to_send() const {
+  if (queue_.unfinished() != cursor_.entry + 1) return false;
+  const SendWqe& entry = queue_.behind_front(cursor_.entry);
+  return entry.info().carries_data() && entry.length != 0 && entry.length <= mtu();
+}
+
 void Requester::start_at(Psn psn) {
   front_psn_ = unacknowledged_ = high_water_ = psn;
   cursor_ = {0, psn, psn};
   begun_ = 0;
   awaited_.clear();
   retries_.reset();
-  went_back_ = false;
+  went_back_ = is_silent_ = owes_oldest_ = false;
+  repeats_ = 0;
+  silent_at_ = paced_until_ = kNever;
+  settle_with_path(false);
 }
 
 void Requester::stop() {
@@ -74,15 +87,18 @@ void Requester::stop() {
 void Requester::run(Instant now) {
   const auto sending = [&] { return qp_.state == IBV_QPS_RTS || qp_.state == IBV_QPS_SQD; };
   if (sending()) check_timers(now);
-  if (sending() && !retries_.is_paused()) transmit(now);
+  if (sending()) transmit(now);
   if (sending()) return;
   stop();
   while (qp_.state >= IBV_QPS_SQE && queue_.unfinished() != 0) queue_.finish_front(IBV_WC_WR_FLUSH_ERR);
 }
 
-const char* Requester::what_is_known() const {
+std::string Requester::what_is_known(Instant now) const {
   if (qp_.unplugged) return "this QP's own port is down";
-  return unacknowledged_ == Psn{qp_.attr.sq_psn} ? "it has never acknowledged anything" : "it answered earlier";
+  if (const link::IcmpError* error = path_.icmp_error(now)) return error->text();
+  const char* const past =
+      unacknowledged_ == Psn{qp_.attr.sq_psn} ? "it has never acknowledged anything" : "it answered earlier";
+  return qp_.route.leads_to_other_user() ? fmt::format("it is user {}'s, and {}", uid_of(qp_.route.user), past) : past;
 }
 
 // A packet that the responder must refuse in that way. Its answer is not waited for.
@@ -96,27 +112,103 @@ void Requester::provoke_refusal(ibv_wc_status status) {
 }
 
 void Requester::check_timers(Instant now) {
+  if (now >= silent_at_) fall_silent();
   const Action action = retries_.on_timer(now);
   if (action == Action::kWait) return;
   if (action == Action::kGiveUp) {
     return fail(IBV_WC_RETRY_EXC_ERR,
                 reject(rule::kNoAnswer, "{} tries got no answer from QP {:#x} at {}; {}", retries_.timeouts(),
-                       qp_.attr.dest_qp_num, qp_.route.header.destination.text(), what_is_known()));
+                       qp_.attr.dest_qp_num, qp_.route.header.destination.text(), what_is_known(now)));
   }
-  window_.on_congestion(in_flight());
+  if (in_flight() == 0) return;
+  fall_silent();
+  if (retries_.timeouts() == 0 && repeats_++ < kMostRepeats) return repeat_newest();
   go_back();
+  owes_oldest_ = true;
+}
+
+void Requester::fall_silent() {
+  if (silent_at_ != kNever) path_.on_silence(unanswered_since_);
+  silent_at_ = kNever;
+  is_silent_ = true;
+}
+
+// Most silences are a peer that waits for a core, so we send as little as will tell. If anything was lost, the answer
+// to the newest packet shows the gap.
+void Requester::repeat_newest() {
+  const Cursor after = cursor_;
+  cursor_.psn = after.psn.previous();
+  if (after.psn == after.entry_psn)
+    cursor_.entry_psn = Psn{after.psn.raw() - packets_of(queue_.behind_front(--cursor_.entry))};
+  SendWqe& entry = queue_.behind_front(cursor_.entry);
+  entry.info().carries_data() ? void(send_data(entry, 1)) : send_request(entry);
+  if (under_way()) cursor_ = after;
+  went_back_ = false;
 }
 
 void Requester::transmit(Instant now) {
-  while (cursor_.entry < queue_.unfinished() && in_flight() < window_.packets()) {
+  const Psn first = cursor_.psn;
+  bool is_blocked = false;
+  paced_until_ = kNever;
+  while (cursor_.entry < queue_.unfinished() && !retries_.is_paused()) {
     SendWqe& entry = queue_.behind_front(cursor_.entry);
     if (cursor_.entry == begun_ && !may_start(entry)) break;
-    const engine::OpcodeInfo& info = entry.info();
-    if (!(info.is_local() ? run_locally(entry, now) : (info.carries_data() ? send_data(entry) : send_request(entry))))
-      break;
-    if (!reliable()) advance(cursor_.psn, now);
+    const bool has_had_trickle = reliable() && path_.is_stalled() && cursor_.psn != first;
+    const uint32_t allowed = has_had_trickle ? 0 : packets_allowed(entry, now);
+    is_blocked = allowed == 0;
+    if (is_blocked || !send_next(entry, allowed, now)) break;
   }
-  if (in_flight() != 0) retries_.on_sent(now);
+  if (awaits_turn_ && cursor_.psn != first) settle_with_path(false);  // To the back of the queue.
+  settle_with_path(is_blocked && reliable() && !is_silent_);
+  in_flight() != 0 ? start_timers(now) : retries_.on_queued();
+}
+
+uint32_t Requester::packets_allowed(const SendWqe& entry, Instant now) {
+  if (entry.info().is_local()) return 1;
+  if (!reliable()) {
+    const uint32_t room = path_.pacer().room(now);
+    path_.probe_if_due(sink_, qp_.route, qp_.qpn, QueueNumber{qp_.attr.dest_qp_num}, now);
+    if (room == 0) paced_until_ = path_.pacer().deadline();
+    return (std::min(room, CongestionWindow::kFirst) + weight() - 1) / weight();
+  }
+  if (is_silent_) return std::exchange(owes_oldest_, false) ? 1 : 0;
+  settle_with_path(awaits_turn_);
+  const uint32_t room = path_.is_turn_of(qp_.id) ? path_.room() : 0;
+  return (std::min(room, path_.is_stalled() ? 1 : room) + weight() - 1) / weight();
+}
+
+void Requester::settle_with_path(bool wants_turn) {
+  const uint32_t counted = is_silent_ ? 0 : in_flight() * weight();
+  path_.change_in_flight(std::exchange(counted_in_path_, counted), counted);
+  if (std::exchange(awaits_turn_, wants_turn) != wants_turn)
+    wants_turn ? path_.wait(qp_.id) : path_.stop_waiting(qp_.id);
+}
+
+// Our responder is a thread, which may have to wait for a core. One that the network cannot reach gets no more time
+// than a card would.
+void Requester::start_timers(Instant now) {
+  const bool is_cut_off = path_.icmp_error(now) != nullptr || qp_.unplugged;
+  retries_.on_sent(now, is_cut_off ? Duration{} : engine_.options().min_ack_timeout, path_.patience(now));
+  if (is_silent_ || silent_at_ != kNever) return;
+  unanswered_since_ = now;
+  silent_at_ = now + std::chrono::ceil<Duration>(kLongSilence * std::max(path_.patience(now), 1.0));
+}
+
+// False if nothing more can be sent for now.
+bool Requester::send_next(SendWqe& entry, uint32_t most_packets, Instant now) {
+  if (entry.info().is_local()) return run_locally(entry, now);
+  if (!entry.info().carries_data()) {
+    if (awaited_.size() >= std::max<size_t>(qp_.attr.max_rd_atomic, 1)) return false;
+    send_request(entry);
+    awaited_.push_back(cursor_.psn);
+    return true;
+  }
+  const bool is_sent = send_data(entry, most_packets);
+  if (!reliable() && in_flight() != 0) {
+    path_.pacer().on_sent(in_flight() * weight_of(std::min(mtu(), entry.length)));
+    advance(cursor_.psn);
+  }
+  return is_sent;
 }
 
 bool Requester::may_start(const SendWqe& entry) const {
@@ -139,7 +231,7 @@ bool Requester::run_locally(const SendWqe& entry, Instant now) {
   return result && result->status == IBV_WC_SUCCESS;
 }
 
-bool Requester::send_data(SendWqe& entry) {
+bool Requester::send_data(SendWqe& entry, uint32_t most_packets) {
   engine::Pieces pieces;
   if (const Status status = engine::gather(own_, qp_, entry, pieces.data()); !status.ok()) {
     if (cursor_.entry == 0) fail(IBV_WC_LOC_PROT_ERR, status);  // Else once the requests before it are done.
@@ -149,29 +241,30 @@ bool Requester::send_data(SendWqe& entry) {
   uint32_t index = cursor_.psn.ahead_of(cursor_.entry_psn);
   mem::LocalBytes data = engine::bytes_of(entry, pieces.data());
   data.skip(size_t{index} * mtu());
-  do {
-    proto::Packet packet = request_packet(qp_, entry, cursor_.psn, link::position_of(index, count));
+  const uint32_t end = std::min(count, index + most_packets);
+  const uint32_t between_ack_requests = path_.between_ack_requests() / weight();
+  const uint32_t first = index;
+  proto::Packet packet;
+  for (; index < end; ++index) {
     const bool last = index + 1 == count;
+    if (index <= first + 1 || last) packet = request_packet(qp_, entry, cursor_.psn, link::position_of(index, count));
+    packet.psn = cursor_.entry_psn + index;
     packet.solicited =
         last && entry.has(IBV_SEND_SOLICITED) && (entry.info().operation == Operation::kSend || entry.info().immediate);
-    // Often enough that the window never runs dry while an ACK is on its way.
-    packet.ack_request =
-        reliable() && (last || ++since_ack_request_ * 2 >= window_.packets() || in_flight() + 1 >= window_.packets());
+    packet.ack_request = reliable() && (index + 1 == end || ++since_ack_request_ > between_ack_requests);
     if (packet.ack_request) since_ack_request_ = 0;
     const uint32_t size = std::min(mtu(), entry.length - index * mtu());
     data.copy_out(sink_.begin(qp_.route, packet, size), size);
-    if (data.is_gone()) [[unlikely]] {
-      if (cursor_.entry == 0) fail(IBV_WC_LOC_PROT_ERR, engine::local_memory_gone());
-      return false;
-    }
+    if (data.is_gone()) [[unlikely]]
+      break;
     sink_.send(&qp_);
-    note_sent(entry, 1);
-  } while (++index < count && in_flight() < window_.packets());
-  return true;
+  }
+  if (index != first) note_sent(entry, index - first);
+  if (data.is_gone() && cursor_.entry == 0) fail(IBV_WC_LOC_PROT_ERR, engine::local_memory_gone());
+  return !data.is_gone();
 }
 
-bool Requester::send_request(const SendWqe& entry) {
-  if (awaited_.size() >= std::max<size_t>(qp_.attr.max_rd_atomic, 1)) return false;
+void Requester::send_request(const SendWqe& entry) {
   proto::Packet packet = request_packet(qp_, entry, cursor_.psn, proto::kOnly);
   packet.ack_request = true;
   uint32_t packets = 1;
@@ -190,12 +283,12 @@ bool Requester::send_request(const SendWqe& entry) {
   std::memcpy(sink_.begin(qp_.route, packet, payload_bytes), &entry.remote.operand, payload_bytes);
   sink_.send(&qp_);
   note_sent(entry, packets);
-  awaited_.push_back(cursor_.psn);
-  return true;
 }
 
+// A READ request stands for all of its responses.
 void Requester::note_sent(const SendWqe& entry, uint32_t packets) {
-  if (cursor_.psn.ahead_of(high_water_) < 0) queue_.counters().add(diag::Counter::kResent);
+  const uint32_t sent_before = high_water_.ahead_of(cursor_.psn);
+  queue_.counters().add(diag::Counter::kResent, std::min(sent_before, entry.info().carries_data() ? packets : 1));
   begun_ = std::max(begun_, cursor_.entry + 1);
   cursor_.psn = cursor_.psn + packets;
   if (cursor_.psn.ahead_of(high_water_) > 0) high_water_ = cursor_.psn;
@@ -203,15 +296,20 @@ void Requester::note_sent(const SendWqe& entry, uint32_t packets) {
 }
 
 void Requester::on_response(const proto::Packet& packet, Instant now) {
-  const bool outstanding = packet.psn.ahead_of(unacknowledged_) >= 0 && packet.psn.ahead_of(high_water_) < 0;
+  path_.on_heard(now);
+  const bool outstanding =
+      packet.last_psn().ahead_of(unacknowledged_) >= 0 && packet.last_psn().ahead_of(high_water_) < 0;
   if (!outstanding || (qp_.state != IBV_QPS_RTS && qp_.state != IBV_QPS_SQD)) return;
-  if (packet.info().kind != Kind::kAck) return on_data(packet, now);
+  if (std::exchange(is_silent_, false) && went_back_) path_.on_loss();
+  owes_oldest_ = false;
+  silent_at_ = kNever;
+  if (packet.info().kind != Kind::kAck) return on_data(packet);
   if (!proto::is_ack(packet.syndrome)) return on_nak(packet, now);
-  if (!acknowledge_before(packet.psn + 1, now)) recover_from_gap();
+  if (!acknowledge_before(packet.psn + 1)) recover_from_gap();
 }
 
 void Requester::on_nak(const proto::Packet& packet, Instant now) {
-  const bool nothing_missing = acknowledge_before(packet.psn, now);
+  const bool nothing_missing = acknowledge_before(packet.psn);
   if (proto::is_not_ready(packet.syndrome)) {
     const Action action = retries_.on_not_ready(now, static_cast<uint8_t>(packet.syndrome) & 0x1f);
     if (action == Action::kWait) return;
@@ -238,8 +336,9 @@ void Requester::on_nak(const proto::Packet& packet, Instant now) {
   }
 }
 
-void Requester::on_data(const proto::Packet& packet, Instant now) {
-  if (!acknowledge_before(packet.psn, now)) return recover_from_gap();
+void Requester::on_data(proto::Packet packet) {
+  packet.skip(std::max(unacknowledged_.ahead_of(packet.psn), 0));
+  if (!acknowledge_before(packet.psn)) return recover_from_gap();
   SendWqe& entry = queue_.front();
   const engine::OpcodeInfo& info = entry.info();
   const uint32_t offset = packet.psn.ahead_of(front_psn_) * mtu();
@@ -247,6 +346,8 @@ void Requester::on_data(const proto::Packet& packet, Instant now) {
   if (!info.needs_read_depth() || (packet.info().kind == Kind::kAtomicAck) != info.is_atomic()) {
     return fail(IBV_WC_BAD_RESP_ERR, reject(rule::kBadPacket, "it was answered with {}", packet.info().name));
   }
+  if (packet.count > 1 && uint64_t{packet.count} * expected > entry.length - offset)
+    return fail(IBV_WC_BAD_RESP_ERR, reject(rule::kBadPacket, "its responses go on past its {} bytes", entry.length));
   if (packet.payload.size() != expected) {
     return fail(IBV_WC_BAD_RESP_ERR,
                 reject(rule::kPathMtu, "a response holds {} bytes where {} were due", packet.payload.size(), expected));
@@ -257,32 +358,33 @@ void Requester::on_data(const proto::Packet& packet, Instant now) {
       return fail(IBV_WC_LOC_PROT_ERR, status);
     mem::LocalBytes data = engine::bytes_of(entry, pieces.data());
     data.skip(offset);
-    info.is_atomic() ? data.put(packet.original) : data.copy_in(packet.payload.data(), expected);
+    if (info.is_atomic()) data.put(packet.original);
+    for (uint32_t index = 0; index < packet.count; ++index) data.copy_in(packet.payload_of(index).data(), expected);
     if (data.is_gone()) return fail(IBV_WC_LOC_PROT_ERR, engine::local_memory_gone());
   }
-  advance(packet.psn + 1, now);
+  advance(packet.last_psn() + 1);
 }
 
 // False if it stops short, at a READ or atomic whose response has not come.
-bool Requester::acknowledge_before(Psn psn, Instant now) {
+bool Requester::acknowledge_before(Psn psn) {
   while (psn != unacknowledged_) {
     if (queue_.front().info().needs_read_depth()) return false;
     const Psn front_end = front_psn_ + packets_of(queue_.front());
-    advance(psn.ahead_of(front_end) < 0 ? psn : front_end, now);
+    advance(psn.ahead_of(front_end) < 0 ? psn : front_end);
   }
   return true;
 }
 
 // `psn` is within the front entry, or its end.
-void Requester::advance(Psn psn, Instant now) {
+void Requester::advance(Psn psn) {
   if (psn == unacknowledged_) return;
-  window_.on_acknowledged(psn.ahead_of(unacknowledged_));
+  if (reliable()) path_.on_acknowledged(psn.ahead_of(unacknowledged_) * weight());
   unacknowledged_ = psn;
   if (cursor_.psn.ahead_of(psn) < 0) cursor_.psn = psn;  // We went back further than was needed.
-  if (!awaited_.empty() && awaited_.front() == psn) awaited_.erase(awaited_.begin());
+  while (!awaited_.empty() && awaited_.front().ahead_of(psn) <= 0) awaited_.erase(awaited_.begin());
   went_back_ = false;
+  repeats_ = 0;
   retries_.on_progress();
-  if (psn != high_water_ && !retries_.is_paused()) retries_.on_sent(now);
   if (psn != front_psn_ + packets_of(queue_.front())) return;
 
   front_psn_ = psn;
@@ -294,7 +396,7 @@ void Requester::advance(Psn psn, Instant now) {
 // Every response after a gap reveals it again, so it is acted on once.
 void Requester::recover_from_gap() {
   if (went_back_) return;
-  window_.on_congestion(in_flight());
+  path_.on_loss();
   go_back();
 }
 

@@ -14,8 +14,11 @@ using proto::AethSyndrome;
 using proto::Kind;
 using proto::Packet;
 
-// No socket would hold more. The requester takes the rest for lost, and asks again.
-constexpr uint32_t kMostResponsePackets = 4096;
+// Nothing acknowledges a READ's responses, so the pause grows each time that they are asked for again.
+constexpr Duration kShortestPause = std::chrono::microseconds{20};
+constexpr Duration kLongestPause = std::chrono::milliseconds{2};
+// Further requests behind a long READ are lost, and sent again.
+constexpr size_t kMostWaitingRequests = 1024;
 
 bool carries_data(Kind kind) { return kind == Kind::kSend || kind == Kind::kWrite; }
 
@@ -59,19 +62,58 @@ void Responder::count_read(const Packet& packet) {
   read_goes_on_at_ = is_read && packet.length == kReadPartBytes ? packet.address + packet.length : 0;
 }
 
-void Responder::on_request(const Packet& packet) {
+bool Responder::waits_behind_read(const Packet& packet) {
+  if (packet.psn.ahead_of(long_read_->rest.psn) <= 0) {
+    if (packet.info().kind != Kind::kRead) return true;  // The responses acknowledge it.
+    long_read_.reset();  // The requester has gone back, and sends all that follows again.
+    between_bursts_ = std::clamp(2 * between_bursts_, 2 * kShortestPause, kLongestPause);
+    return false;
+  }
+  for (uint32_t index = 0; index < packet.count && long_read_->waiting.size() < kMostWaitingRequests; ++index) {
+    const std::span payload = packet.payload_of(index);
+    auto& [single, bytes] =
+        long_read_->waiting.emplace_back(LongRead::Waiting{packet, {payload.begin(), payload.end()}});
+    single.count = 1;
+    single.psn = packet.psn + index;
+    single.payload = bytes;
+  }
+  return true;
+}
+
+void Responder::resume_read(Instant now) {
+  if (!engine::can_receive(qp_.state)) return long_read_.reset();
+  const Packet rest = long_read_->rest;
+  const bool has_room = sink_.has_room_towards(qp_.route, QueueNumber{qp_.attr.dest_qp_num});
+  if (engine::EpochGuard epoch; has_room && epoch.enter(own_, qp_.id) && refresh_view()) {
+    const Reply reply = execute(rest, Turn::kResumed);
+    if (!reply.cause.ok()) refuse(reply, rest.psn, rest.info().name);
+  }
+  if (long_read_ && long_read_->rest.length == 0) {
+    const std::unique_ptr<LongRead> finished = std::move(long_read_);
+    between_bursts_ /= 2;
+    for (const LongRead::Waiting& request : finished->waiting) on_request(request.packet);
+    end_batch();
+  }
+  if (long_read_)
+    long_read_->resume_at = now + std::max(between_bursts_, has_room ? kShortestPause : 10 * kShortestPause);
+}
+
+void Responder::on_request(Packet packet) {
+  if (long_read_ && waits_behind_read(packet)) [[unlikely]]
+    return;
   engine::EpochGuard epoch;
   if (!epoch.enter(own_, qp_.id) || !engine::can_receive(qp_.state) || !refresh_view()) return;
   engine::note_first_packet(engine_.self(), qp_);
   if (qp_.type == IBV_QPT_UC) return on_unreliable(packet);
   const int32_t ahead = packet.psn.ahead_of(expected_psn());
-  if (ahead < 0) return on_duplicate(packet);
+  if (ahead + static_cast<int32_t>(packet.count) <= 0) return on_duplicate(packet);
+  if (ahead < 0) packet.skip(-ahead);
   if (proxied_) return collect_proxied_atomic();  // The requester sends it again.
   if (ahead > 0) return on_gap(packet);
   last_dropped_.reset();
   if (!carries_data(packet.info().kind)) count_read(packet);
   const Status form = check_form(packet);
-  const Reply reply = form.ok() ? execute(packet, false)
+  const Reply reply = form.ok() ? execute(packet, Turn::kFirst)
                                 : engine::refuse_request(engine_.self(), view_, Syndrome::kInvalidRequest, form);
   if (reply.syndrome != Syndrome::kAck) refuse(reply, packet.psn, packet.info().name);
 }
@@ -87,7 +129,7 @@ void Responder::on_unreliable(const Packet& packet) {
   Status cause =
       packet.psn == expected_psn() ? check_form(packet) : reject(rule::kPsnMismatch, "one of its packets was lost");
   if (cause.ok()) {
-    const Reply reply = execute(packet, false);
+    const Reply reply = execute(packet, Turn::kFirst);
     cause = reply.syndrome == Syndrome::kNotReady ? reject(rule::kNoReceive, "it has no receive posted") : reply.cause;
   }
   if (cause.ok()) return;
@@ -101,7 +143,7 @@ void Responder::on_gap(const Packet& packet) {
     owes_ack_ = false;
     sink_.send_headers(qp_, response_packet(AethSyndrome::kSequenceError, expected_psn()));
   }
-  last_dropped_ = packet.psn;
+  last_dropped_ = packet.last_psn();
 }
 
 void Responder::on_duplicate(const Packet& packet) {
@@ -111,7 +153,7 @@ void Responder::on_duplicate(const Packet& packet) {
   } else if (kind == Kind::kRead) {
     const bool was_asked_before =
         (packet.psn + proto::packets_for(packet.length, qp_.attr.path_mtu)).ahead_of(expected_psn()) <= 0;
-    const Reply reply = was_asked_before ? execute(packet, true) : Reply{Syndrome::kBusy, {}};
+    const Reply reply = was_asked_before ? execute(packet, Turn::kDuplicate) : Reply{Syndrome::kBusy, {}};
     if (!reply.cause.ok()) refuse(reply, packet.psn, packet.info().name);
   } else if (const auto saved = std::ranges::find(results_, packet.psn, &SavedResult::psn); saved != results_.end()) {
     answer_atomic(kind, packet.psn, saved->original);
@@ -136,7 +178,7 @@ Status Responder::check_form(const Packet& packet) const {
   const uint32_t mtu = proto::mtu_bytes(qp_.attr.path_mtu);
   if (size > mtu || (!info.is_last() && size != mtu))
     return reject(rule::kPathMtu, "it holds {} bytes, and the path MTU here is {}", size, mtu);
-  const uint64_t end = size + (message_ ? message_->placed : 0);
+  const uint64_t end = size * packet.count + (message_ ? message_->placed : 0);
   const uint64_t length = info.kind == Kind::kSend ? 1U << 31 : (message_ ? message_->length : packet.length);
   if (end > length || (info.kind == Kind::kWrite && info.is_last() != (end == length))) {
     return reject(rule::kBadPacket, "it ends at byte {} of a message of {}", end, length);
@@ -144,14 +186,14 @@ Status Responder::check_form(const Packet& packet) const {
   return {};
 }
 
-Reply Responder::execute(const Packet& packet, bool duplicate) {
+Reply Responder::execute(const Packet& packet, Turn turn) {
   engine::Process& self = engine_.self();
   const auto at = [&](engine::Initiator& initiator, const engine::InboxView& inbox, PdId pd) {
     if (arriving_at_ != initiator.process().id()) arriving_ = {};  // Its process has died.
     const engine::Target target{self, view_, initiator, inbox, pd, arriving_};
     const Kind kind = packet.info().kind;
     if (carries_data(kind)) return place(target, packet);
-    return kind == Kind::kRead ? stream_read(target, packet, duplicate) : run_atomic(target, packet);
+    return kind == Kind::kRead ? stream_read(target, packet, turn) : run_atomic(target, packet);
   };
   if (qp_.type != IBV_QPT_XRC_RECV) return at(own_, view_.own_inbox, view_.pd);
   const engine::XrcTarget srq{engine_.peers(), own_, view_, packet.srq};
@@ -162,36 +204,44 @@ Reply Responder::place(const engine::Target& target, const Packet& packet) {
   const proto::PacketInfo& info = packet.info();
   Message message = message_.value_or(Message{info.kind, packet.srq, packet.address, packet.rkey, packet.length, 0});
   engine::Request request = request_of(qp_, packet);
-  request.length = static_cast<uint32_t>(packet.payload.size());
+  request.length = static_cast<uint32_t>(packet.payload.size()) * packet.count;
+  request.packets = packet.count;
   request.rkey = message.rkey;
   request.address = message.address + message.placed;
   request.offset = message.placed;
   request.more_follows = !info.is_last();
   if (info.kind == Kind::kWrite) request.still_to_come = message.length - message.placed - request.length;
-  const mem::Piece piece{const_cast<std::byte*>(packet.payload.data()), packet.payload.size()};
-  LocalBytes data{&piece};
+  std::array<mem::Piece, proto::kLongestRun> pieces;
+  for (uint32_t index = 0; index < packet.count; ++index)
+    pieces[index] = {const_cast<std::byte*>(packet.payload_of(index).data()), packet.payload.size()};
+  LocalBytes data{pieces.data()};
   const Reply reply = engine::respond(target, request, data);
   if (reply.syndrome != Syndrome::kAck) return reply;
   arriving_at_ = target.initiator.process().id();
   arriving_srq_ = packet.srq;
   message.placed += request.length;
   message_ = info.is_last() ? std::nullopt : std::optional{message};
-  consume(1, info.is_last());
+  consume(packet.count, info.is_last());
   owes_ack_ = qp_.type != IBV_QPT_UC && (owes_ack_ || packet.ack_request);
   return reply;
 }
 
-Reply Responder::stream_read(const engine::Target& target, const Packet& packet, bool duplicate) {
+Reply Responder::stream_read(const engine::Target& target, const Packet& packet, Turn turn) {
   const uint32_t mtu = proto::mtu_bytes(qp_.attr.path_mtu);
   const uint32_t count = proto::packets_for(packet.length, qp_.attr.path_mtu);
   engine::Request request = request_of(qp_, packet);
-  if (!duplicate) request.reads_in_flight = reads_in_batch_;
-  for (uint32_t index = 0; index < std::min(count, kMostResponsePackets); ++index) {
+  if (turn == Turn::kFirst) request.reads_in_flight = reads_in_batch_;
+  const uint32_t burst = std::min(count, kReadPartBytes / mtu);
+  Packet response;
+  for (uint32_t index = 0; index < burst; ++index) {
     request.length = std::min(mtu, packet.length - index * mtu);
     request.still_to_come = packet.length - index * mtu - request.length;
-    Packet response =
-        response_packet(AethSyndrome::kAck, packet.psn + index, Kind::kReadResponse, link::position_of(index, count));
-    if (!duplicate) ++response.msn;
+    if (index <= 1 || index + 1 == count) {
+      const uint8_t position = link::position_of(index, count) & (turn == Turn::kResumed ? proto::kLast : proto::kOnly);
+      response = response_packet(AethSyndrome::kAck, packet.psn, Kind::kReadResponse, position);
+      if (turn == Turn::kFirst) ++response.msn;
+    }
+    response.psn = packet.psn + index;
     const mem::Piece piece{sink_.begin(qp_.route, response, request.length), request.length};
     LocalBytes data{&piece};
     if (const Reply reply = engine::respond(target, request, data); reply.syndrome != Syndrome::kAck) {
@@ -201,9 +251,15 @@ Reply Responder::stream_read(const engine::Target& target, const Packet& packet,
     sink_.send(&qp_);
     request.address += mtu;
   }
-  if (!duplicate) {
+  if (turn == Turn::kFirst) {
     consume(count, true);
     owes_ack_ = false;  // A response acknowledges all before it.
+  }
+  if (burst < count && !long_read_) long_read_ = std::make_unique<LongRead>(LongRead{packet});
+  if (long_read_) {
+    long_read_->rest.psn = packet.psn + burst;
+    long_read_->rest.address = request.address;
+    long_read_->rest.length = request.still_to_come;
   }
   return {Syndrome::kAck, {}};
 }
@@ -261,6 +317,7 @@ void Responder::answer_atomic(Kind kind, Psn psn, uint64_t original) {
 
 void Responder::refuse(const Reply& reply, Psn psn, std::string_view what) {
   last_dropped_ = psn;
+  long_read_.reset();
   AethSyndrome syndrome = AethSyndrome::kOperationError;
   switch (reply.syndrome) {
     case Syndrome::kBusy:
@@ -292,11 +349,12 @@ Packet Responder::response_packet(AethSyndrome syndrome, Psn psn, Kind kind, uin
 }
 
 void Responder::send_ack() {
-  if (std::exchange(owes_ack_, false)) sink_.send_headers(qp_, latest_ack());
+  if (!long_read_ && std::exchange(owes_ack_, false)) sink_.send_headers(qp_, latest_ack());
 }
 
 void Responder::abandon() {
   proxied_.abandon();
+  long_read_.reset();
   message_.reset();
   const engine::ClaimedReceive receive = std::exchange(arriving_, {});
   if (!receive) return;

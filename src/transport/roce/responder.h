@@ -2,6 +2,7 @@
 // places the data.
 #pragma once
 
+#include <list>
 #include <vector>
 
 #include "engine/atomics.h"
@@ -11,23 +12,30 @@
 
 namespace uroce::roce {
 
-// Calls need the wire's lock.
+// Calls need the lock of the QP's wire shard.
 class Responder : Immovable {
  public:
   Responder(engine::Engine& engine, engine::QpContext& qp, link::PacketSink& sink)
       : engine_(engine),
         qp_(qp),
-        own_(engine.self().initiator(engine::kWireShard)),
+        own_(engine.self().initiator(engine::wire_shard_of(qp.qpn))),
         sink_(sink),
         proxied_(engine.peers()) {}
 
-  void on_request(const proto::Packet& packet);
+  void on_request(proto::Packet packet);
+
+  // Goes on with a long READ.
+  void run(Instant now) {
+    if (now >= deadline()) [[unlikely]]
+      resume_read(now);
+  }
+  Instant deadline() const { return long_read_ ? long_read_->resume_at : kNever; }
 
   // The requests that were read from the sockets together were in flight together.
   void end_batch() { reads_in_batch_ = 0; }
 
   // ACKs wait for this, so that one covers many packets.
-  bool owes_ack() const { return owes_ack_; }
+  bool owes_ack() const { return owes_ack_ && !long_read_; }
   void send_ack();
   // Acknowledges all that has arrived.
   proto::Packet latest_ack() const { return response_packet(proto::AethSyndrome::kAck, expected_psn().previous()); }
@@ -47,6 +55,18 @@ class Responder : Immovable {
     uint32_t length;
     uint32_t placed;
   };
+  // uroce asks for a READ in parts, and other requesters for all of it at once. Its responses then leave in bursts, so
+  // that other QPs get their turn. The requests behind it wait, since no answer may overtake them.
+  struct LongRead {
+    struct Waiting {
+      proto::Packet packet;
+      std::vector<std::byte> payload;
+    };
+    proto::Packet rest;
+    Instant resume_at{};
+    std::list<Waiting> waiting{};
+  };
+  enum class Turn : uint8_t { kFirst, kDuplicate, kResumed };
   struct SavedResult {
     Psn psn;
     uint64_t original;
@@ -56,13 +76,15 @@ class Responder : Immovable {
   void expect(Psn psn) { qp_.shared.expected_psn.store(psn, std::memory_order_relaxed); }
   bool refresh_view();
   void count_read(const proto::Packet& packet);
+  bool waits_behind_read(const proto::Packet& packet);
+  void resume_read(Instant now);
   void on_unreliable(const proto::Packet& packet);
   void on_gap(const proto::Packet& packet);
   void on_duplicate(const proto::Packet& packet);
   Status check_form(const proto::Packet& packet) const;
-  engine::Reply execute(const proto::Packet& packet, bool duplicate);
+  engine::Reply execute(const proto::Packet& packet, Turn turn);
   engine::Reply place(const engine::Target& target, const proto::Packet& packet);
-  engine::Reply stream_read(const engine::Target& target, const proto::Packet& packet, bool duplicate);
+  engine::Reply stream_read(const engine::Target& target, const proto::Packet& packet, Turn turn);
   engine::Reply run_atomic(const engine::Target& target, const proto::Packet& packet);
   void finish_atomic(proto::Kind kind, uint64_t original);
   void answer_atomic(proto::Kind kind, Psn psn, uint64_t original);
@@ -86,6 +108,8 @@ class Responder : Immovable {
   uint64_t read_goes_on_at_ = 0;  // Where the next part would begin, if the last READ was a whole part.
   bool owes_ack_ = false;
   std::optional<Psn> last_dropped_;  // Set from a NAK until the expected packet comes.
+  std::unique_ptr<LongRead> long_read_;
+  Duration between_bursts_{};
   std::vector<SavedResult> results_;
   engine::PendingAtomic proxied_;
   proto::Packet proxied_request_;

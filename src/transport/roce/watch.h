@@ -16,10 +16,17 @@ class Watch {
   // From ibv_poll_cq.
   void note_drive(Instant now) { last_drive_.store(now, std::memory_order_relaxed); }
   void note_poll(bool found) { waiting_.store(!found, std::memory_order_relaxed); }
+  // From ibv_req_notify_cq.
+  void note_sleep() { last_drive_ = Instant{}; }
 
-  bool is_programs() const { return programs_.load(std::memory_order_relaxed); }
+  bool is_programs() const { return programs_; }
+  bool program_is_asleep() const { return last_drive_.load() == Instant{}; }
   bool program_is_near(Instant now) const {
     return now - last_drive_.load(std::memory_order_relaxed) < std::chrono::microseconds{200};
+  }
+
+  Instant next_check(Instant now) const {
+    return std::max(now, last_drive_.load(std::memory_order_relaxed)) + kCheckEvery;
   }
 
   // A program that spins on its memory between polls was last seen finding something, and so is not waiting.
@@ -30,7 +37,7 @@ class Watch {
   // From the engine thread, each time that a packet has woken it.
   bool should_hand_over(bool needless) {
     constexpr int kNeedlessWakes = 4;
-    streak_ = needless ? streak_ + 1 : 0;
+    streak_ = needless && !program_is_asleep() ? streak_ + 1 : 0;
     if (streak_ < kNeedlessWakes) return false;
     streak_ = 0;
     return true;

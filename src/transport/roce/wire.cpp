@@ -1,8 +1,10 @@
 #include "transport/roce/wire.h"
 
+#include <poll.h>
 #include <sys/prctl.h>
 
 #include "engine/loopback.h"
+#include "proto/cm_message.h"
 
 namespace uroce::roce {
 namespace {
@@ -18,58 +20,111 @@ bool is_out_of_reach() {
 
 }  // namespace
 
-Wire::Running::Running(Wire& wire, const link::Capture* capture)
-    : links(wire.engine_, wire.lock_, wire.settings_, wire.device_names_, wire.counters_, capture),
-      connections(wire.engine_, wire.linger_, links, wire.counters_, capture) {}
-
 Wire::Wire(engine::Engine& engine, const Settings& settings, link::Counters& counters)
     : engine_(engine),
-      settings_(settings.wire),
-      always_(settings_.always || is_out_of_reach()),
+      port_{settings.wire, settings.device_names, counters, nullptr},
+      always_(settings.wire.always || is_out_of_reach()),
       linger_(std::chrono::milliseconds{settings.profile.linger_ms}),
-      lock_(engine.lock_of(engine::kWireShard)),
-      device_names_(settings.device_names),
-      counters_(counters) {
-  if (!settings_.capture.empty()) capture_.emplace(settings_.capture, engine.self().peer_id());
+      user_listener_(engine, [this](size_t shard, std::shared_ptr<const Fd> socket, OtherUser user) {
+        running(shard).inboxes().add_user(std::move(socket), user);
+      }) {
+  if (!settings.wire.capture.empty()) port_.capture = &capture_.emplace(settings.wire.capture, engine.self().peer_id());
 }
 
-Wire::Running& Wire::running() {
-  if (!running_) {
-    auto started = std::make_unique<Running>(*this, capture_ ? &*capture_ : nullptr);
-    engine_.progress().watch(
-        started->links.readiness(), [this] { on_readable(); }, progress::Needs::kNothing);
-    running_ = std::move(started);
-    active_ = true;
+WireShard& Wire::running(size_t index) {
+  std::unique_ptr<WireShard>& shard = shards_.at(index);
+  if (!shard) shard = std::make_unique<WireShard>(engine_, static_cast<engine::Shard>(index), port_, linger_);
+  if ((running_ & 1U << index) == 0) {
+    engine_.progress().watch(shard->outbox().icmp_errors(), [this, &started = *shard] { take_icmp_errors(started); });
+    running_ |= 1U << index;
   }
-  return *running_;
+  return *shard;
 }
 
-void Wire::plan(engine::Route& route, PeerId peer) {
+void Wire::take_icmp_errors(WireShard& shard) {
+  std::optional<link::IcmpError> error;
+  {
+    const std::lock_guard lock{shard.lock()};
+    error = shard.outbox().take_icmp_error();
+    if (!error) return;
+    error->destination = engine::carried_by(error->destination);
+    shard.connections().paths().on_icmp_error(*error, Clock::now());
+  }
+  // A peer's port is closed before it starts and after it ends, which is no news until a request gives up.
+  if (error->kind != link::IcmpError::Kind::kPortClosed) {
+    warn(diag::Origin::nowhere(), reject(rule::kWireRoute, "{}", error->text()), "a packet to {} was not delivered",
+         error->destination.text());
+  }
+  if (on_icmp_error) on_icmp_error(*error);
+}
+
+size_t Wire::wire_shard_for(uint8_t device, engine::Shard shard) {
+  std::vector<engine::Shard>& dealt = dealt_.at(device);
+  const size_t turn = std::ranges::find(dealt, shard) - dealt.begin();
+  if (turn == dealt.size()) dealt.push_back(shard);
+  return turn % shards_to_use_;
+}
+
+[[gnu::noinline]] bool Wire::plan_for_other_user(engine::Route& route, PeerId peer) noexcept {
+  const OtherUser user = users_.look_up(peer);
+  if (user == OtherUser::kNone) return false;
+  if (!engine_.has_host_name()) {
+    warn(reject(rule::kPeerRefused, "this host had no peer id left that no other user has, when this process began"),
+         "a process of user {} is out of reach", uid_of(user));
+    return false;
+  }
+  route.user = user;
+  return true;
+}
+
+[[gnu::noinline]] void Wire::note_not_taken(const engine::Route& route) noexcept {
+  if (!settings().always || has_noted_not_taken_.exchange(true)) return;
+  const char* const kind =
+      route.header.destination.is_multicast() ? "multicast" : (route.header.is_grh ? "RoCE v1" : "a VLAN");
+  diag::note(reject(rule::kWireNotTaken, "{} within one host always goes through shared memory", kind),
+             "--transport wire, --pcap and faults of packets miss some of this traffic");
+}
+
+void Wire::plan(engine::Route& route, QueueNumber own, QueueNumber peer) {
   const proto::NetworkHeader& header = route.header;
   if (route.is_local()) {
+    const engine::Contact contact = engine_.peers().reach(peer.peer_id());
+    const bool is_wanted = always_ || (contact.process != nullptr && contact.process->identity().wants_wire);
+    users_.forget(peer.peer_id());
+    const bool may_be_other_users = own != proto::kQp1 && contact.process == nullptr && !contact.pending;
     // Frames that we make ourselves would leave the host and never come back.
-    const engine::Process* process = engine_.peers().reach(peer).process;
-    route.on_wire = !route.needs_raw_frames() && (always_ || (process != nullptr && process->identity().wants_wire));
+    route.on_wire =
+        (may_be_other_users && plan_for_other_user(route, peer.peer_id())) || (is_wanted && !route.needs_raw_frames());
+    if (!route.on_wire) note_not_taken(route);
   } else {
     route.on_wire = reaches_other_hosts() && route.from == engine::kNetdevPort;
   }
   if (!route.on_wire) return;
-  link::Links& links = running().links;
+  WireShard& shard = running(own.wire_shard());
+  if (!route.is_local() && !route.needs_raw_frames() && !header.destination.is_multicast())
+    link::check_route(header.source, header.destination, shard.interface_index());
+  prepare(shard, route);
   if (route.needs_raw_frames()) {
-    links.open_raw_link();
-    route.next_hop = link::find_neighbour(header.source, header.destination, links.interface_index());
-    return;
+    route.next_hop = link::find_neighbour(header.source, header.destination, shard.interface_index());
+  } else if (!route.leads_to_other_user() && own != proto::kQp1) {
+    const std::lock_guard lock{shard.lock()};
+    shard.outbox().open_socket_for(route, peer.block());
   }
-  if (!route.is_local() && !header.destination.is_multicast())
-    link::check_route(header.source, header.destination, links.interface_index());
-  links.listen_at(header.source);
-  if (peer != PeerId::kNone) links.open_socket_for(route, peer);
 }
 
-void Wire::listen_for_datagrams(std::span<const proto::Gid> addresses) {
-  for (const proto::Gid& address : addresses) running().links.listen_at(address);
+void Wire::prepare(WireShard& shard, const engine::Route& route) {
+  if (route.leads_to_other_user()) return;  // It calls us.
+  route.needs_raw_frames() ? shard.inboxes().open_raw_link(settings().vlan != 0)
+                           : shard.inboxes().listen_at(route.header.source);
+}
+
+void Wire::listen_for_datagrams(QueueNumber own, std::span<const proto::Gid> addresses) {
+  link::Inboxes& inboxes = running(own.wire_shard()).inboxes();
+  for (const proto::Gid& address : addresses) inboxes.listen_at(address);
   try {
-    if (reaches_other_hosts()) running().links.open_raw_link();
+    if (!reaches_other_hosts()) return;
+    inboxes.open_raw_link(settings().vlan != 0);
+    running(0).inboxes().open_raw_link(settings().vlan != 0);  // For multicast.
   } catch (const Refusal&) {
     // Most programs never use a GID that needs it, and one that does is told when it makes an address handle.
   }
@@ -77,221 +132,114 @@ void Wire::listen_for_datagrams(std::span<const proto::Gid> addresses) {
 
 void Wire::join(const proto::Gid& group, std::span<const proto::Gid> sources) {
   if (!reaches_other_hosts()) return;
-  for (const proto::Gid& source : sources) running().links.join(group, source);
+  for (const proto::Gid& source : sources) running(0).inboxes().join(group, source);
 }
 
 void Wire::leave(const proto::Gid& group) {
-  if (running_) running_->links.leave(group);
+  for_each(kFirstShardOnly, [&](WireShard& shard) { shard.inboxes().leave(group); });
 }
 
-// Either end may ask for the wire. The other end's engine thread then has to open its sockets first.
-Wire::Choice Wire::choose(const engine::SendWqe::Datagram& datagram, const engine::Process* local_target) noexcept {
-  if (!datagram.route.is_local()) return datagram.route.on_wire ? Choice::kWire : Choice::kSharedMemory;
-  if (local_target == nullptr || datagram.route.needs_raw_frames() ||
-      (!always_ && !local_target->identity().wants_wire))
+Wire::Choice Wire::choose(const engine::QpContext& qp, engine::SendWqe::Datagram& datagram,
+                          const engine::Process* local_target) noexcept {
+  const engine::Route& route = datagram.route;
+  if (route.header.destination.is_multicast()) [[unlikely]]
+    note_not_taken(route);
+  const Choice choice = route.is_local() ? choose_on_this_host(qp, datagram, local_target)
+                                         : (route.on_wire ? Choice::kWire : Choice::kSharedMemory);
+  if (choice != Choice::kWire) return choice;
+  const ShardSet own = shard_set_of(qp.qpn);
+  if ((running_shards() & own) != 0)
+    return shards_[qp.qpn.wire_shard()]->has_room_for(qp, datagram) ? Choice::kWire : Choice::kNotYet;
+  if ((requested_.fetch_or(own) & own) == 0) engine_.progress().wake_by(Clock::now());
+  return Choice::kNotYet;
+}
+
+// Either end may ask for the wire. The engine threads then have to open their sockets first: ours too, for echoes.
+Wire::Choice Wire::choose_on_this_host(const engine::QpContext& qp, engine::SendWqe::Datagram& datagram,
+                                       const engine::Process* target) noexcept {
+  datagram.route.user = OtherUser::kNone;
+  if (target == nullptr)
+    return plan_for_other_user(datagram.route, datagram.qpn.peer_id()) ? Choice::kWire : Choice::kSharedMemory;
+  if (!always_ && !target->identity().wants_wire) [[likely]]
     return Choice::kSharedMemory;
-  engine::QpView target{};
+  if (datagram.route.needs_raw_frames()) {
+    note_not_taken(datagram.route);
+    return Choice::kSharedMemory;
+  }
+  engine::QpView view{};
   const QpId id = qp_id(datagram.route.to.device, datagram.qpn);
-  if (target.read(*local_target, id) != shm::Reading::kSound || target.type != IBV_QPT_UD ||
-      !engine::can_receive(target.shared->state))
+  if (view.read(*target, id) != shm::Reading::kSound || view.type != IBV_QPT_UD ||
+      !engine::can_receive(view.shared->state))
     return Choice::kSharedMemory;  // Which explains the loss.
-  if (target.shared->on_wire == 0 && target.shared->wire_requested.exchange(1) == 0) local_target->signal(id);
-  if (!active() && !start_requested_.exchange(true)) engine_.progress().wake_by(Clock::now());
-  return target.shared->on_wire != 0 && active() ? Choice::kWire : Choice::kNotYet;
-}
-
-void Wire::send(const engine::QpContext& qp, const engine::SendWqe& entry, Psn psn, mem::LocalBytes& data) noexcept {
-  const proto::Packet packet{.opcode = engine::datagram_opcode(entry),
-                             .solicited = entry.has(IBV_SEND_SOLICITED),
-                             .pkey = qp.pkey,
-                             .destination = entry.datagram().qpn,
-                             .psn = psn,
-                             .qkey = engine::qkey_to_send(qp, entry),
-                             .source = qp.qpn,
-                             .immediate = entry.immediate};
-  const std::lock_guard lock{lock_};
-  link::Links& links = running_->links;
-  data.copy_out(links.begin(entry.datagram().route, packet, entry.length), entry.length);
-  if (!data.is_gone()) links.send(&qp);
-  links.flush();
+  const auto listens = [](const engine::Process& process, engine::SharedQp& shared, QpId its_id) {
+    if (shared.on_wire == 0 && shared.wire_requested.exchange(1) == 0) process.signal(its_id);
+    return shared.on_wire != 0;
+  };
+  const bool we_listen = listens(engine_.self(), qp.shared, qp.id);
+  return listens(*target, *view.shared, id) && we_listen ? Choice::kWire : Choice::kNotYet;
 }
 
 void Wire::send_packet(const engine::Route& route, const proto::Packet& packet, std::span<const std::byte> payload) {
-  link::Links& links = running().links;
-  if (route.needs_raw_frames()) links.open_raw_link();
-  const std::lock_guard lock{lock_};
-  running_->connections.send_acks();
-  links.flush();
-  std::ranges::copy(payload, links.begin(route, packet, payload.size()));
-  links.send(nullptr);
-  links.flush();
-}
-
-void Wire::catch_up() {
-  running();
-  const std::lock_guard lock{lock_};
-  serve();
-}
-
-bool Wire::check_arrival(link::Arrival& arrival) {
-  link::Links& links = running().links;
-  const std::lock_guard lock{lock_};
-  return links.check(arrival);
+  WireShard& shard = running(0);
+  if (route.needs_raw_frames()) prepare(shard, route);
+  const std::lock_guard lock{shard.lock()};
+  std::ranges::copy(payload, shard.outbox().begin(route, packet, payload.size()));
+  shard.outbox().send(nullptr);
+  shard.outbox().flush();
 }
 
 void Wire::record(const link::Arrival& arrival, PeerId sender) {
   if (!capture_) return;
-  Connections& connections = running().connections;
-  const std::lock_guard lock{lock_};
-  connections.record(arrival, sender);
+  WireShard& shard = running(0);
+  const std::lock_guard lock{shard.lock()};
+  shard.connections().record(arrival, sender);
 }
 
-void Wire::count(diag::Counter counter) {
-  const std::lock_guard lock{lock_};
-  counters_.add(counter);
-}
-
-Wire::Attachment::Attachment(Wire& wire, engine::QpContext& qp, engine::SendQueue* queue) : wire_(wire) {
-  Running& running = wire.running();
-  // Another process may have planned the route of an XRC receive QP.
-  qp.route.needs_raw_frames() ? running.links.open_raw_link() : running.links.listen_at(qp.route.header.source);
-  const std::lock_guard lock{wire.lock_};
-  connection_ = &running.connections.open(qp, queue);
+Wire::Attachment::Attachment(Wire& wire, engine::QpContext& qp, engine::SendQueue* queue)
+    : shard_(wire.running(qp.qpn.wire_shard())) {
+  wire.prepare(shard_, qp.route);  // Another process may have planned the route of an XRC receive QP.
+  const std::lock_guard lock{shard_.lock()};
+  connection_ = &shard_.connections().open(qp, queue);
 }
 
 Wire::Attachment::~Attachment() {
-  const std::lock_guard lock{wire_.lock_};
-  wire_.running_->connections.close(connection_->qp, Clock::now());
-  wire_.running_->links.flush();
-}
-
-// A reply leaves before the ACK that was held back for it, in the same system call.
-void Wire::Attachment::run() noexcept {
-  Connections& connections = wire_.running_->connections;
-  connections.run(*connection_, Clock::now());
-  if (connection_->qp.state == IBV_QPS_ERR) connection_->responder.abandon();
-  if (may_gather()) return wire_.keep_timers();
-  connections.send_acks();
-  wire_.finish_turn();
-}
-
-// A system call for each small message would cap a stream. With several unacknowledged, an ACK is on its way, and
-// that or the program's next poll sends what has gathered.
-bool Wire::Attachment::may_gather() const {
-  constexpr uint32_t kStreamMessages = 8;
-  constexpr size_t kWorthACall = 56 << 10;
-  return connection_->requester && requester().messages_under_way() > kStreamMessages &&
-         wire_.running_->links.staged_bytes() < kWorthACall && !fault::hooks_enabled();
-}
-
-void Wire::finish_turn() {
-  running_->links.flush();
-  keep_timers();
-}
-
-void Wire::keep_timers() {
-  if (!watch_.is_programs()) engine_.progress().wake_by(running_->connections.next_deadline());
-}
-
-[[gnu::noinline]] void Wire::drive() noexcept {
-  const Instant now = Clock::now();
-  watch_.note_drive(now);
-  const std::unique_lock lock{lock_, std::try_to_lock};
-  if (!lock) return;
-  Connections& connections = running_->connections;
-  connections.send_acks();
-  running_->links.flush();
-  connections.receive(now);
-  connections.run_timers(now);
-  if (!watch_.is_programs()) connections.send_acks();  // Else at the program's next call, or our next look at it.
-  finish_turn();
-}
-
-// Bounded, because the engine thread has other work. False if there was no packet.
-bool Wire::serve() {
-  constexpr int kBatchesPerTurn = 16;
-  constexpr size_t kStreamPackets = 8;
-  constexpr std::chrono::microseconds kStreamGap{100};
-  Connections& connections = running_->connections;
-  for (int batch = 0; batch < kBatchesPerTurn; ++batch) {
-    const Instant now = Clock::now();
-    const uint64_t sent_before = counters_.of(diag::Counter::kSent);
-    const size_t received = connections.receive(now);
-    connections.run_timers(now);
-    connections.send_acks();
-    finish_turn();
-    if (received == 0) return batch > 0;
-    if (received + counters_.of(diag::Counter::kSent) - sent_before >= kStreamPackets &&
-        engine_.progress().is_current())
-      engine_.progress().stay_awake_until(now + kStreamGap);
-  }
-  return true;
-}
-
-void Wire::on_readable() {
-  if (!active()) return;
-  std::unique_lock lock{lock_, std::try_to_lock};
-  const bool program_would_read = !lock || watch_.program_is_waiting(Clock::now());
-  if (!lock) lock.lock();
-  const bool program_has_read = !serve();
-  if (!watch_.should_hand_over(program_would_read || program_has_read)) return;
-  engine_.progress().mute(running_->links.readiness(), true);
-  watch_.give_to_program(true);
-  engine_.progress().wake_by(Clock::now() + Watch::kCheckEvery);
-}
-
-void Wire::take_over() noexcept {
-  if (!watch_.is_programs() || !watch_.give_to_program(false)) return;
-  engine_.progress().mute(running_->links.readiness(), false);
-  const std::lock_guard lock{lock_};
-  running_->connections.send_acks();
-  finish_turn();
+  const std::lock_guard lock{shard_.lock()};
+  shard_.connections().close(*connection_, Clock::now());
+  shard_.finish_turn();
 }
 
 void Wire::start_if_requested() {
-  if (!start_requested_ || active()) return;
-  running();
-  engine_.progress().wake_by(Clock::now());  // For the datagrams that wait.
+  for (unsigned left = requested_ & ~running_shards(); left != 0; left &= left - 1) {
+    running(std::countr_zero(left));
+    engine_.progress().wake_by(Clock::now());  // For the datagrams that wait.
+  }
 }
 
 void Wire::add_peer_id(PeerId peer_id) {
-  if (running_) running_->links.add_peer_id(peer_id);
+  for_each([&](WireShard& shard) { shard.inboxes().add_peer_id(peer_id); });
+  user_listener_.add_peer_id(peer_id);
 }
 
-void Wire::on_alarm() {
-  if (!active()) return;
-  const Instant now = Clock::now();
-  if (watch_.is_programs() && watch_.program_is_near(now) && !fault::hooks_enabled())
-    return engine_.progress().wake_by(now + Watch::kCheckEvery);
-  take_over();
-  const std::lock_guard lock{lock_};
-  serve();
+void Wire::await_answers(ShardSet shards, Instant until) noexcept {
+  std::array<pollfd, kWireShards> sockets{};
+  size_t count = 0;
+  for_each(shards, [&](WireShard& shard) {
+    if (shard.prepare_to_doze(until)) sockets[count++] = {shard.inboxes().readiness().get(), POLLIN, 0};
+  });
+  timespec moment{0, std::max(until - Clock::now(), Duration{}).count()};
+  if (count != 0) syscall(SYS_ppoll, sockets.data(), count, &moment, nullptr, 0);
 }
 
-void Wire::on_peer_change() {
-  if (!active()) return;
-  const std::lock_guard lock{lock_};
-  running_->connections.collect_proxied_atomics();
-  finish_turn();
-}
-
-void Wire::send_last_acks() noexcept UROCE_LOCK_RULE(no_thread_safety_analysis) {
+void Wire::send_last_acks() noexcept {
   constexpr std::chrono::milliseconds kPatienceAtExit{150};
   if (!active() || getpid() != pid_) return;
-  for (const Instant deadline = Clock::now() + kPatienceAtExit; !lock_.try_lock(); sched_yield()) {
-    if (Clock::now() > deadline) return;  // This very thread may be holding it.
-  }
-  const std::lock_guard lock{lock_, std::adopt_lock};
-  running_->connections.send_acks();
-  running_->links.send_held(kNever);
-  running_->links.flush();
+  for_each([at_latest = Clock::now() + kPatienceAtExit](WireShard& shard) { shard.send_last_acks(at_latest); });
 }
 
 Duration Wire::time_to_linger() {
-  take_over();
-  const std::lock_guard lock{lock_};
-  running_->links.flush();
-  return std::max(running_->connections.last_request_at() + linger_, running_->links.all_sent_by()) - Clock::now();
+  Instant until{};
+  for_each([&](WireShard& shard) { until = std::max(until, shard.may_leave_at()); });
+  return until - Clock::now();
 }
 
 }  // namespace uroce::roce

@@ -1,10 +1,18 @@
-// The transport between hosts, as the verbs see it. Costs nothing until a QP needs it.
+// The transport by packets, as the verbs see it: to other hosts, and to other users of this one. Costs nothing until a
+// QP needs it.
 #pragma once
 
-#include "transport/roce/connections.h"
-#include "transport/roce/watch.h"
+#include <bit>
+
+#include "link/user_listener.h"
+#include "transport/roce/wire_shard.h"
 
 namespace uroce::roce {
+
+// A bit for each wire shard.
+using ShardSet = uint8_t;
+constexpr ShardSet shard_set_of(QueueNumber qpn) { return 1U << qpn.wire_shard(); }
+inline constexpr ShardSet kFirstShardOnly = 1;
 
 class Wire final : public engine::DatagramWire, Immovable {
  public:
@@ -13,93 +21,103 @@ class Wire final : public engine::DatagramWire, Immovable {
   // Whether peers on this host get packets too.
   bool is_always_taken() const { return always_; }
 
-  // From ibv_poll_cq and ibv_req_notify_cq.
-  bool active() const { return active_.load(std::memory_order_acquire); }
-  void drive() noexcept;
-  void note_poll(bool found) noexcept { watch_.note_poll(found); }
-  void take_over() noexcept;
+  ShardSet running_shards() const { return running_.load(std::memory_order_acquire); }
+  bool active() const { return running_shards() != 0; }
+  // Of those that are running.
+  template <class Callback>
+  void for_each(ShardSet shards, Callback visit) {
+    for (unsigned left = shards & running_shards(); left != 0; left &= left - 1)
+      visit(*shards_[std::countr_zero(left)]);
+  }
+  template <class Callback>
+  void for_each(Callback visit) {
+    for_each(running_shards(), visit);
+  }
 
-  Choice choose(const engine::SendWqe::Datagram& datagram, const engine::Process* local_target) noexcept override;
+  bool is_other_users(PeerId peer_id) noexcept override { return users_.known(peer_id) != OtherUser::kNone; }
+  Choice choose(const engine::QpContext& qp, engine::SendWqe::Datagram& datagram,
+                const engine::Process* local_target) noexcept override;
   void send(const engine::QpContext& qp, const engine::SendWqe& entry, Psn psn,
-            mem::LocalBytes& data) noexcept override;
+            mem::LocalBytes& data) noexcept override {
+    shards_[qp.qpn.wire_shard()]->send_datagram(qp, entry, psn, data);
+  }
 
-  // From the engine thread.
-  void on_alarm();
-  void on_peer_change();
+  // For a poller on a crowded core. If these shards have requests under way, sleeps until then or the next packet.
+  void await_answers(ShardSet shards, Instant until) noexcept;
+
+  // At exit: how long a peer may still need an ACK repeated.
+  Duration time_to_linger();
+  // The same, for _exit: it may be in a signal handler or the child of a vfork.
+  void send_last_acks() noexcept;
 
   // The rest needs the control lock.
 
   bool enabled() const { return always_ || reaches_other_hosts(); }
-  bool reaches_other_hosts() const { return !settings_.netdev.empty(); }
-  const WireSettings& settings() const { return settings_; }
-  const link::Counters& counters() const { return counters_; }
+  bool reaches_other_hosts() const { return !settings().netdev.empty(); }
+  const WireSettings& settings() const { return port_.settings; }
+  const link::Counters& counters() const { return port_.counters; }
 
-  // Decides whether the route is on the wire, and if so gets it ready or refuses. `peer` is the other QP's process.
-  void plan(engine::Route& route, PeerId peer);
-  void listen_at(const proto::Gid& address) { running().links.listen_at(address); }
-  void listen_for_datagrams(std::span<const proto::Gid> addresses);
+  // For a new QP. Those that share a lock on this host share a wire shard, and the others are dealt out in turn.
+  size_t wire_shard_for(uint8_t device, engine::Shard shard);
+  // Decides whether the route is on the wire, and if so gets it ready for QP `own` or refuses.
+  void plan(engine::Route& route, QueueNumber own, QueueNumber peer);
+  // True if another user has that peer id, and can answer us. The route then leads there.
+  bool plan_for_other_user(engine::Route& route, PeerId peer) noexcept;
+  void listen_for_datagrams(QueueNumber own, std::span<const proto::Gid> addresses);
   void join(const proto::Gid& group, std::span<const proto::Gid> sources);
   void leave(const proto::Gid& group);
 
-  // For QP1, whose packets come by way of the holder. As on a cable, they overtake no ACK of the sender's.
-  unsigned interface_index() { return running().links.interface_index(); }
+  // For QP1, whose packets come by way of the holder.
+  std::function<void(const link::IcmpError&)> on_icmp_error;
+  void listen_at(const proto::Gid& address) { running(0).inboxes().listen_at(address); }
+  unsigned interface_index() { return running(0).interface_index(); }
   void send_packet(const engine::Route& route, const proto::Packet& packet, std::span<const std::byte> payload);
-  void catch_up();  // Before a disconnect, which would flush what an ACK still unread completes.
-  bool check_arrival(link::Arrival& arrival);
+  bool check_arrival(link::Arrival& arrival) { return running(0).inboxes().check(arrival); }
   void record(const link::Arrival& arrival, PeerId sender);
-  void count(diag::Counter counter);
+  void count(diag::Counter counter) { port_.counters.add_shared(counter); }
 
   // A connected QP's place on the wire, from RTR until it is reset or destroyed.
   class Attachment final : public engine::Transport, Immovable {
    public:
     Attachment(Wire& wire, engine::QpContext& qp, engine::SendQueue* queue);
     ~Attachment();
-    void run() noexcept override;
+    void run() noexcept override { shard_.run(*connection_); }
     void stop() noexcept override {}
     bool under_way() const override { return requester().under_way(); }
     Psn next_psn() const override { return requester().next_psn(); }
     void start_at(Psn psn) override { requester().start_at(psn); }
 
    private:
-    bool may_gather() const;
     roce::Requester& requester() const { return connection_->requester.value(); }
-    Wire& wire_;
+    WireShard& shard_;
     Connections::Connection* connection_;
   };
 
   void start_if_requested();
   void add_peer_id(PeerId peer_id);
-  // Needs no control lock. At exit: how long a peer may still need an ACK repeated.
-  Duration time_to_linger();
-  // The same, for _exit: it may be in a signal handler or the child of a vfork.
-  void send_last_acks() noexcept;
 
  private:
-  struct Running {
-    Running(Wire& wire, const link::Capture* capture);
-    link::Links links;
-    Connections connections;
-  };
-
-  Running& running();
-  void on_readable();
-  bool serve();
-  void finish_turn();
-  void keep_timers();
+  WireShard& running(size_t index);
+  void prepare(WireShard& shard, const engine::Route& route);
+  void take_icmp_errors(WireShard& shard);
+  Choice choose_on_this_host(const engine::QpContext& qp, engine::SendWqe::Datagram& datagram,
+                             const engine::Process* target) noexcept;
+  void note_not_taken(const engine::Route& route) noexcept;
 
   engine::Engine& engine_;
-  const WireSettings& settings_;
+  std::optional<link::Capture> capture_;
+  link::Port port_;
   bool always_;
   Duration linger_;
-  Spinlock& lock_;
   pid_t pid_ = getpid();
-  const Words& device_names_;
-  link::Counters& counters_;
-  std::optional<link::Capture> capture_;
-  Watch watch_;
-  std::atomic<bool> active_ = false;
-  std::atomic<bool> start_requested_ = false;
-  std::unique_ptr<Running> running_;
+  size_t shards_to_use_ = std::min<size_t>(kWireShards, count_usable_cpus());
+  std::array<std::vector<engine::Shard>, kMaxDevices> dealt_;  // By device, since two cards number their QPs alike.
+  std::atomic<ShardSet> running_ = 0;
+  std::atomic<ShardSet> requested_ = 0;
+  std::atomic<bool> has_noted_not_taken_ = false;
+  shm::RecentUsers users_;
+  link::UserListener user_listener_;
+  std::array<std::unique_ptr<WireShard>, kWireShards> shards_;
 };
 
 }  // namespace uroce::roce

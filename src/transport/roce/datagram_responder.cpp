@@ -1,0 +1,60 @@
+#include "transport/roce/datagram_responder.h"
+
+#include "engine/multicast.h"
+#include "engine/responder.h"
+#include "link/inboxes.h"
+
+namespace uroce::roce {
+
+void DatagramResponder::on_packet(const link::Arrival& arrival, const proto::Packet& packet,
+                                  const proto::NetworkHeader& header) {
+  if (arrival.user != OtherUser::kNone && poses_as_another(arrival, packet)) {
+    counters_.add_shared(diag::Counter::kWrongSource);
+    return warn(
+        diag::Origin::nowhere(),
+        reject(rule::kPeerAddress, "it claims to be from QP {:#x}, which is another user's", packet.source.raw()),
+        "a datagram from user {} was dropped", uid_of(arrival.user));
+  }
+  if (!header.destination.is_multicast())
+    return deliver(qp_id(port_at(header.destination).device, packet.destination), arrival, packet, header);
+  if (packet.destination != kMulticastQpn || arrival.user != OtherUser::kNone) return;
+  engine::for_each_attachment(engine_.self(), nullptr, [&](const engine::Attachment& member) {
+    if ((header.is_grh ? member.group : link::ip_group(member.group, header.source)) == header.destination)
+      deliver(member.qp, arrival, packet, header);
+  });
+}
+
+bool DatagramResponder::poses_as_another(const link::Arrival& arrival, const proto::Packet& packet) {
+  const PeerId claimed = packet.source.peer_id();
+  return users_.look_up(claimed) != arrival.user && shm::is_someone_elses(claimed, arrival.user);
+}
+
+void DatagramResponder::deliver(QpId qp, const link::Arrival& arrival, const proto::Packet& packet,
+                                const proto::NetworkHeader& header) {
+  engine::Initiator& own = engine_.self().initiator(shard_);
+  engine::EpochGuard epoch;
+  static_cast<void>(epoch.enter(own, qp));  // A move of pages waits for it, or holds up its stores.
+  auto [outcome, status] =
+      engine::check_arrival(engine_.self(), last_qp_, qp, IBV_QPT_UD, port_at(header.destination), packet.pkey);
+  if (outcome == engine::Arrival::Kind::kArrives) {
+    auto header_bytes = proto::encode(header, arrival.packet.size(), arrival.envelope.ip_id);
+    const std::array pieces{mem::Piece{header_bytes.data(), header_bytes.size()},
+                            mem::Piece{const_cast<std::byte*>(packet.payload.data()), packet.payload.size()}};
+    mem::LocalBytes data{pieces.data()};
+    const engine::Datagram datagram{
+        packet.qkey,
+        packet.source,
+        packet.info().has(proto::kImm) ? uint8_t{IBV_WR_SEND_WITH_IMM} : uint8_t{IBV_WR_SEND},
+        packet.solicited,
+        packet.immediate,
+        static_cast<uint32_t>(packet.payload.size()),
+        arrival.by_lid,
+        arrival.service_level};
+    status = engine::place_datagram(own, last_qp_, datagram, header, data);
+  } else if (status.broken != &rule::kPkeyMismatch) {
+    counters_.add_shared(diag::Counter::kNoQp);
+  }
+  if (!status.ok()) warn(diag::Origin::nowhere(), status, "a datagram from {} was not delivered", header.source.text());
+}
+
+}  // namespace uroce::roce
