@@ -1,4 +1,6 @@
 add_executable(floor floor.cpp)
+add_executable(packets packets.cpp)
+target_link_libraries(packets PRIVATE ibverbs ${ISAL_LIBRARY})
 set(verbs_programs connections crowd events instructions scale)
 foreach(program ${verbs_programs})
   add_executable(${program} ${program}.cpp)
@@ -11,4 +13,4 @@ find_program(MPICC mpicc.openmpi REQUIRED)
 add_custom_command(OUTPUT mpi_loop COMMAND ${MPICC} -O2 ${CMAKE_CURRENT_SOURCE_DIR}/mpi_loop.c -o mpi_loop
                    DEPENDS mpi_loop.c VERBATIM)
 add_custom_target(benchmarks ALL DEPENDS mpi_loop)
-add_dependencies(benchmarks floor idle_thread ${verbs_programs})
+add_dependencies(benchmarks floor packets idle_thread ${verbs_programs})

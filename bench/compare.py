@@ -1,10 +1,8 @@
 """uroce beside what a program would use otherwise."""
 
 import shlex
-import shutil
-import tempfile
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from operator import attrgetter
 from pathlib import Path
@@ -47,11 +45,8 @@ def perftest(program: str, load: Load, peer: str, manner: Manner = Manner.PLAIN)
 
 
 def reader(load: Load) -> Comparison:
-    def ours(subject: Subject) -> float:
-        command = tools.own_program(subject, "crowd", "reader", load.iterations)
-        return tools.named_figures(command)["bytes_a_second"] / 2**20
-
-    return Comparison(f"SEND to a receiver that reads it, {size_text(load.size)}", ours,
+    return Comparison(f"SEND to a receiver that reads it, {size_text(load.size)}",
+                      lambda subject: byte_rate(subject, "crowd", "reader", load.iterations),
                       "`tag_bw`", lambda _: tools.ucx("tag_bw", load), partial(figure_text, load=load))
 
 
@@ -83,14 +78,38 @@ def mpi(exchange: str, ranks: int, load: Load) -> Comparison:
                       "UCX shared memory", partial(measure, "sm"), partial(figure_text, load=load))
 
 
-def many_senders() -> Comparison:
-    def measure(senders: int, subject: Subject) -> float:
-        # It keeps its capabilities, since the senders enter the other namespace themselves.
-        command = [*subject.run_threaded(), str(subject.programs / "crowd"), "incast", str(senders)]
-        return tools.named_figures(command)["bytes_a_second"] / 2**20
+def byte_rate(subject: Subject, name: str, *words: object) -> float:
+    return tools.named_figures(tools.own_program(subject, name, *words))["bytes_a_second"] / 2**20
 
-    return Comparison("WRITE, 64 KiB, 16 senders to one", partial(measure, 16), "One sender", partial(measure, 1),
-                      partial(figure_text, load=stream(65536, 0)))
+
+def crowd(what: str, count: int, many: str, one: str) -> Comparison:
+    return Comparison(f"WRITE, 64 KiB, {count:,} {many}", lambda subject: byte_rate(subject, "crowd", what, count), one,
+                      lambda subject: byte_rate(subject, "crowd", what, 1), partial(figure_text, load=stream(65536, 0)))
+
+
+def bare_packets(mtu: int) -> Comparison:
+    return Comparison("Bare packets, no uroce", lambda subject: byte_rate(subject, "packets", mtu),
+                      "`iperf3`", lambda _: tools.iperf3(), partial(figure_text, load=stream(65536, 0)))
+
+
+def under_loss(program: str) -> Comparison:
+    lossy = perftest(program, stream(65536, 4000), "")
+
+    def without(subject: Subject) -> float:
+        with tools.no_loss():
+            return lossy.ours(subject)
+
+    return replace(lossy, against="No loss", theirs=without)
+
+
+def slow_rounds(subjects: list[Subject], _rounds: int) -> Rows:
+    rows = [["Of 50,000 round trips, those above 1.5 ms", *(subject.label for subject in subjects), "TCP"]]
+    for placement in "pinned", "unpinned":
+        runs = [*((subject, "verbs") for subject in subjects), (subjects[0], "tcp")]
+        figures = [tools.named_figures(tools.own_program(subject, "events", transport, placement, 50_000))
+                   for subject, transport in runs]
+        rows.append([f"Event loop, 64 B, {placement}", *(f"{figure['slow_share']:.3%}" for figure in figures)])
+    return rows
 
 
 # perftest spends a time that is quadratic in the count on its peak bandwidth, unless the count is above 20,000.
@@ -120,15 +139,22 @@ OTHERS = [
     reader(stream(65536, 30_000)),
     connections(),
 ]
-WIRE_STREAMS = [perftest(program, stream(65536, 21_000), "iperf3") for program in ("ib_write_bw", "ib_read_bw")]
-WIRE = [
+STREAMS = ["ib_write_bw", "ib_read_bw", "ib_send_bw"]
+WIRE_STREAMS = [perftest(program, stream(65536, 21_000), "iperf3") for program in STREAMS]
+WIRE_1500 = [*WIRE_STREAMS, bare_packets(1024)]
+WIRE_9000 = [
     *WIRE_STREAMS,
+    bare_packets(4096),
     perftest("ib_send_lat", ping(8, 20_000), "tag_lat"),
+    event_loop("pinned"),
+    event_loop("unpinned"),
     perftest("ib_write_bw", stream(8, 60_000), "ucp_put_bw"),
     perftest("ib_write_bw", stream(4096, 40_000), "ucp_put_bw"),
-    many_senders(),
+    crowd("incast", 64, "senders to one", "One sender"),
+    crowd("qps", 2000, "busy QPs", "One QP"),
 ]
-LOSSY_WIRE = [perftest("ib_write_bw", stream(65536, 4000), "iperf3")]
+LOSSY_WIRE = [under_loss(program) for program in STREAMS[:2]]
+TWO_USERS = [perftest(program, stream(65536, 21_000), "iperf3", Manner.TWO_USERS) for program in STREAMS]
 
 
 @dataclass(frozen=True)
@@ -182,13 +208,11 @@ def side_by_side(comparisons: list[Comparison], subjects: list[Subject], rounds:
 def against_rxe(subjects: list[Subject], _rounds: int) -> Rows:
     """One round of the first subject, since emulation is slow."""
     loads = {"ib_write_lat": ping(8, 2000), "ib_write_bw": stream(65536, 1000)}
-    with tempfile.TemporaryDirectory() as share:
-        for folder in "bin", "lib":
-            shutil.copytree(subjects[0].build / folder, Path(share, folder), symlinks=True)
-        shutil.copy(subjects[0].programs / "libidle_thread.so", share)
+    with tools.readable_copy(subjects[0]) as shared:
+        share = str(shared.build)
         script = []
         for program, load in loads.items():
-            for run in list[str](), Subject(Path(share), Path(share)).run_threaded():
+            for run in list[str](), shared.run_threaded():
                 end = shlex.join([*run, *tools.perftest_words(program, load)])
                 script += [f"taskset -c 0 {end} >/dev/null &", "until ss -Hltn | grep -q :18515; do sleep 0.1; done",
                            f"taskset -c 1 {end} 127.0.0.1 >>{share}/figures", "wait"]

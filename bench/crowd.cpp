@@ -1,6 +1,4 @@
 // crowd WHAT AMOUNT: measurements that take several processes. Prints a name and a figure on each line.
-#include <fcntl.h>
-#include <sched.h>
 #include <unistd.h>
 
 #include <filesystem>
@@ -48,8 +46,7 @@ void into_one(size_t senders) {
   constexpr std::chrono::milliseconds kTime{1000};
   constexpr int kInFlight = 16;
   run_ranks(senders + 1, [&](size_t rank, Board& board) {
-    const char* other_host = made(std::getenv("HOST_B"), "HOST_B");
-    check(rank == 0 || setns(open(other_host, O_RDONLY), CLONE_NEWNET) == 0, "setns");
+    if (rank != 0) move_to_other_host();
     const Device device;
     const ibv_mr* region = device.region(kMessageBytes);
     ibv_cq* cq = device.cq();
@@ -69,6 +66,37 @@ void into_one(size_t senders) {
     for (int posted = 0; posted < kInFlight; ++posted) write();
     for (; !board.over; board.bytes += kMessageBytes) await(cq), write();
     for (int left = kInFlight; left > 0; --left) await(cq);
+  });
+}
+
+// WRITEs from host B on that many QPs, which between them always have at least 16 posted.
+void on_many_qps(size_t count) {
+  constexpr std::chrono::milliseconds kTime{1500};
+  run_ranks(2, [&](size_t rank, Board& board) {
+    pin_to_nth_cpu(rank);
+    if (rank != 0) move_to_other_host();
+    const Device device;
+    const ibv_mr* region = device.region(kMessageBytes);
+    const size_t posted = std::max<size_t>(count, 16);
+    ibv_cq* cq = device.cq(static_cast<int>(posted));
+    std::map<uint32_t, ibv_qp*> qps;
+    while (qps.size() < count) {
+      ibv_qp* qp = connect_to(2, rank, board, device, cq, region).begin()->second;
+      qps[qp->qp_num] = qp;
+    }
+    if (rank == 0) return;
+    const auto write = [&](ibv_qp* qp) {
+      post(qp, IBV_WR_RDMA_WRITE, part_of(region, 0, kMessageBytes), board.cards[0][1]);
+    };
+    const auto began = Clock::now();
+    size_t messages = 0;
+    while (messages < posted) {
+      for (const auto& [number, qp] : qps) write(qp), ++messages;
+    }
+    size_t left = messages;
+    for (; Clock::now() < began + kTime; ++messages) write(qps.at(await(cq).qp_num));
+    for (; left > 0; --left) await(cq);
+    report("bytes_a_second", static_cast<double>(messages * kMessageBytes) / seconds_since(began));
   });
 }
 
@@ -106,8 +134,9 @@ void to_a_reader(size_t messages) {
 
 int main(int argc, char** argv) try {
   const std::map<std::string, void (*)(size_t)> measurements{
-      {"mesh", all_to_all}, {"incast", into_one}, {"reader", to_a_reader}};
-  if (argc != 3 || !measurements.contains(argv[1])) throw std::runtime_error("usage: crowd mesh|incast|reader AMOUNT");
+      {"mesh", all_to_all}, {"incast", into_one}, {"qps", on_many_qps}, {"reader", to_a_reader}};
+  if (argc != 3 || !measurements.contains(argv[1]))
+    throw std::runtime_error("usage: crowd mesh|incast|qps|reader AMOUNT");
   alarm(100);
   measurements.at(argv[1])(std::stoul(argv[2]));
 } catch (const std::exception& error) {

@@ -1,5 +1,5 @@
 // events verbs|tcp pinned|unpinned ROUNDS: two processes that sleep in poll(2) pass 64 bytes back and forth.
-// Prints half a round trip in microseconds.
+// Prints half a round trip in microseconds, and the share of slow rounds. Under scripts/two-hosts, one is on each host.
 #include <arpa/inet.h>
 #include <fcntl.h>
 #include <netinet/tcp.h>
@@ -89,32 +89,42 @@ class TcpEnd {
   std::array<std::byte, kMessageBytes> buffer_{};
 };
 
-std::array<int, 2> loopback_connection() {
-  sockaddr_in address{AF_INET, 0, {htonl(INADDR_LOOPBACK)}, {}};
+// The second end is on host B, if there is one.
+std::array<int, 2> tcp_connection() {
+  const bool on_two_hosts = std::getenv("HOST_B") != nullptr;
+  sockaddr_in address{AF_INET, 0, {inet_addr(on_two_hosts ? "192.0.2.1" : "127.0.0.1")}, {}};
   auto* generic = reinterpret_cast<sockaddr*>(&address);
   socklen_t size = sizeof address;
   const int listener = socket(AF_INET, SOCK_STREAM, 0);
+  check(bind(listener, generic, size) == 0 && listen(listener, 1) == 0 && getsockname(listener, generic, &size) == 0,
+        "listening");
+  move_to_other_host();
   const int client = socket(AF_INET, SOCK_STREAM, 0);
-  check(bind(listener, generic, size) == 0 && listen(listener, 1) == 0 && getsockname(listener, generic, &size) == 0 &&
-            connect(client, generic, size) == 0,
-        "connecting over loopback");
-  return {client, accept(listener, nullptr, nullptr)};
+  check(connect(client, generic, size) == 0, "connect");
+  return {accept(listener, nullptr, nullptr), client};
 }
 
 template <class End>
 void play(End end, size_t rank, Board& board, int rounds) {
   const auto exchange = [&](int count) {
+    constexpr std::chrono::microseconds kSlow{1500};
+    int slow = 0;
     for (int done = 0; done < count; ++done) {
+      const auto began = Clock::now();
       if (rank == 0) end.send();
       end.receive();
       if (rank == 1) end.send();
+      slow += Clock::now() - began > kSlow ? 1 : 0;
     }
+    return slow;
   };
   board.meet();
   exchange(rounds / 10 + 1);
   const auto began = Clock::now();
-  exchange(rounds);
-  if (rank == 0) report("microseconds", seconds_since(began) * 1e6 / 2 / rounds);
+  const int slow = exchange(rounds);
+  if (rank != 0) return;
+  report("microseconds", seconds_since(began) * 1e6 / 2 / rounds);
+  report("slow_share", static_cast<double>(slow) / rounds);
 }
 
 }  // namespace
@@ -124,9 +134,10 @@ int main(int argc, char** argv) try {
   if (words.size() != 4) throw std::runtime_error("usage: events verbs|tcp pinned|unpinned ROUNDS");
   const bool over_tcp = words[1] == "tcp";
   const int rounds = std::stoi(words[3]);
-  const auto sockets = over_tcp ? loopback_connection() : std::array<int, 2>{};
+  const auto sockets = over_tcp ? tcp_connection() : std::array<int, 2>{};
   alarm(100);
   run_ranks(2, [&](size_t rank, Board& board) {
+    if (rank == 1) move_to_other_host();
     if (words[2] == "pinned") pin_to_nth_cpu(rank);
     over_tcp ? play(TcpEnd{sockets.at(rank)}, rank, board, rounds) : play(VerbsEnd{rank, board}, rank, board, rounds);
   });

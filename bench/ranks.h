@@ -1,6 +1,7 @@
 // Several processes of one benchmark, and their connections.
 #pragma once
 
+#include <fcntl.h>
 #include <pthread.h>
 #include <sched.h>
 #include <sys/prctl.h>
@@ -58,6 +59,12 @@ inline std::map<size_t, ibv_qp*> connect_to(size_t end, size_t rank, Board& boar
   for (const auto& [peer, qp] : qps) device.connect(qp, board.cards[peer][rank]);
   board.meet();
   return qps;
+}
+
+// Under scripts/two-hosts, and with its capabilities.
+inline void move_to_other_host() {
+  const char* other_host = std::getenv("HOST_B");
+  check(other_host == nullptr || setns(open(other_host, O_RDONLY), CLONE_NEWNET) == 0, "setns");
 }
 
 inline void pin_to_nth_cpu(size_t place) {

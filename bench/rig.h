@@ -94,7 +94,7 @@ class Device {
     attr.dest_qp_num = peer.qpn;
     attr.ah_attr.grh = {peer.gid, 0, static_cast<uint8_t>(gid_index_), 64, 0};
     attr.min_rnr_timer = 12;
-    attr.timeout = 18;
+    attr.timeout = 14;
     attr.retry_cnt = attr.rnr_retry = 7;
     const auto move_to = [&](ibv_qp_state state, int mask) {
       attr.qp_state = state;

@@ -23,6 +23,7 @@ from tables import Rows
 from tools import Subject
 
 PLOT = "Plot"
+TWO_USERS = "Between two users"
 
 
 @dataclass(frozen=True)
@@ -64,9 +65,11 @@ TABLES = [
     Table("Scale", scale.growth_table, scale.GROWTHS, rounds=1),
     Table("Threads, starting and idling", scale.threads_and_rest, has_mapped=False),
     Table("Instructions", scale.instructions, has_mapped=False),
-    on_wire("MTU 9000", compare.WIRE, "--mtu 9000"),
-    on_wire("MTU 1500", compare.WIRE_STREAMS, "--mtu 1500"),
+    on_wire("MTU 9000", compare.WIRE_9000, "--mtu 9000"),
+    on_wire("MTU 1500", compare.WIRE_1500, "--mtu 1500"),
+    Table("Slow rounds", compare.slow_rounds, has_mapped=False, two_hosts="--mtu 9000"),
     on_wire("1% of RoCE packets lost", compare.LOSSY_WIRE, "--mtu 9000 --loss 1"),
+    Table(TWO_USERS, compare.side_by_side, compare.TWO_USERS, has_mapped=False),
     Table("Against rxe", compare.against_rxe, has_mapped=False),
     Table("Machine", machine),
 ]
@@ -105,9 +108,11 @@ def run_table(table: Table, options: argparse.Namespace) -> None:
 
 def run_in_namespace(heading: str, two_hosts: str = "") -> None:
     """perftest, UCX and mpirun listen on every interface, so even one host is a network namespace."""
-    network = two_hosts.split() or ["env", "-u", "HOST_B"]
+    network = [str(tools.ROOT / "scripts/two-hosts"), *(two_hosts.split() or ["env", "-u", "HOST_B"])]
+    if heading == TWO_USERS:  # A user namespace has only one user.
+        network = ["unshare", "--net", "sh", "-c", 'ip link set lo up && exec "$@"', "sh"]
     again = [sys.executable, "-B", *sys.argv, "--inside", heading]
-    if subprocess.run([str(tools.ROOT / "scripts/two-hosts"), *network, *again], check=False).returncode != 0:
+    if subprocess.run([*network, *again], check=False).returncode != 0:
         raise tools.BenchError(f"stopped at {heading!r}")
 
 
@@ -120,6 +125,8 @@ def run_chosen(options: argparse.Namespace) -> None:
     for table in chosen:
         if table.measure is compare.against_rxe:  # The guest has a network of its own.
             run_table(table, options)
+        elif table.heading == TWO_USERS and not tools.can_change_user():
+            print(f"\n{TWO_USERS}: left out, since only the real root can act as other users")
         else:
             run_in_namespace(table.heading, table.two_hosts)
     if with_plot:

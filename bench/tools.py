@@ -2,9 +2,13 @@
 
 import json
 import os
+import shutil
 import socket
 import subprocess
+import tempfile
 import time
+from collections.abc import Iterator
+from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass
 from enum import Enum
 from pathlib import Path
@@ -28,6 +32,7 @@ class Manner(Enum):
     PLAIN = ""
     EVENTS = "events"
     ONE_CORE = "one core"
+    TWO_USERS = "two users"
 
 
 @dataclass(frozen=True)
@@ -73,6 +78,40 @@ def unprivileged() -> list[str]:
     return ["setpriv", "--bounding-set=-all", "--inh-caps=-all"] if os.geteuid() == 0 else []
 
 
+def as_user(user: int) -> list[str]:
+    return ["setpriv", f"--reuid={user}", f"--regid={user}", "--clear-groups"]
+
+
+def can_change_user() -> bool:
+    """Root of a user namespace cannot."""
+    return os.geteuid() == 0 and "4294967295" in Path("/proc/self/uid_map").read_text(encoding="ascii")
+
+
+@contextmanager
+def readable_copy(subject: Subject) -> Iterator[Subject]:
+    """For another user or a guest, who cannot see into the build."""
+    with tempfile.TemporaryDirectory() as folder:
+        os.chmod(folder, 0o755)
+        for part in "bin", "lib":
+            shutil.copytree(subject.build / part, Path(folder, part), symlinks=True)
+        shutil.copy(subject.programs / "libidle_thread.so", folder)
+        yield Subject(Path(folder), Path(folder))
+
+
+@contextmanager
+def no_loss() -> Iterator[None]:
+    """Under two-hosts --loss. Datagrams are still cut into packets."""
+    def set_table(words: str) -> None:
+        for host in "HOST_A", "HOST_B":
+            output_of(["nsenter", f"--net={os.environ[host]}", "nft", f"add table inet loss {words}"])
+
+    set_table("{ flags dormant; }")
+    try:
+        yield
+    finally:
+        set_table("")
+
+
 def free_port() -> int:
     with socket.socket() as probe:
         probe.bind(("127.0.0.1", 0))
@@ -99,8 +138,10 @@ def client_output(server_words: list[str], client_words: list[str] | None = None
     """Runs a server and its client, each on a CPU of its own. Under two-hosts, the client is on host B."""
     port = free_port()
     places = cpus()[:1] * 2 if manner is Manner.ONE_CORE else cpus()
-    server_command, client_command = ([*unprivileged(), *on_cpus(cpu), *words, "-p", str(port)]
-                                      for cpu, words in zip(places, (server_words, client_words or server_words)))
+    users = [as_user(60_001), as_user(60_002)] if manner is Manner.TWO_USERS else [unprivileged()] * 2
+    server_command, client_command = (
+        [*user, *on_cpus(cpu), *words, "-p", str(port)]
+        for user, cpu, words in zip(users, places, (server_words, client_words or server_words)))
     if on_two_hosts():
         client_command[:0] = ["nsenter", f"--net={os.environ['HOST_B']}"]
     if client_words is None:
@@ -140,8 +181,9 @@ def perftest_words(program: str, load: Load) -> list[str]:
 
 
 def perftest(subject: Subject, program: str, load: Load, manner: Manner = Manner.PLAIN) -> float:
-    events = ["-e"] if manner is Manner.EVENTS else []
-    return figure(client_output([*subject.run_threaded(), *perftest_words(program, load), *events], manner=manner), 0)
+    words = [*perftest_words(program, load), *(["-e"] if manner is Manner.EVENTS else [])]
+    with readable_copy(subject) if manner is Manner.TWO_USERS else nullcontext(subject) as usable:
+        return figure(client_output([*usable.run_threaded(), *words], manner=manner), 0)
 
 
 def ucx(test: str, load: Load, manner: Manner = Manner.PLAIN) -> float:
@@ -164,9 +206,9 @@ def floor(programs: Path, what: str, load: Load) -> float:
 
 
 def own_program(subject: Subject, name: str, *words: object, options: tuple[str, ...] = ()) -> list[str]:
-    """The command for one of this folder's programs."""
-    return [*unprivileged(), *on_cpus(*cpus()), *subject.run_threaded(*options), str(subject.programs / name),
-            *map(str, words)]
+    """The command for one of this folder's programs. They enter host B themselves, which takes capabilities."""
+    return [*([] if on_two_hosts() else unprivileged()), *on_cpus(*cpus()), *subject.run_threaded(*options),
+            str(subject.programs / name), *map(str, words)]
 
 
 def mpi(subject: Subject, exchange: str, ranks: int, load: Load, transports: str) -> float:
