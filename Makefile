@@ -33,13 +33,10 @@ everything:
 	$(CONFIGURE) -DBUILD_TESTING=ON
 	cmake --build $(BUILD) -j $(JOBS)
 
-test: suite
-	$(MAKE) sanitize
-	$(MAKE) fuzz
-	$(MAKE) interop
-
-suite: everything
+test: everything
 	$(CTEST)
+
+suite: test
 
 sanitized-%:
 	@scripts/install-packages build sanitize

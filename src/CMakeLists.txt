@@ -54,7 +54,7 @@ uroce_folder(cm/qp1 STATIC roce)
 uroce_folder(cm STATIC verbs qp1)
 uroce_folder(abi/ibverbs OBJECT verbs)
 uroce_folder(abi/rdmacm OBJECT ibverbs cm)
-uroce_folder(cli OBJECT profile proto admin)
+uroce_folder(cli OBJECT profile proto admin mem)
 # These two are parts of the folders that they use.
 target_link_libraries(uroce_mem PUBLIC uroce_move)
 target_link_libraries(uroce_verbs PUBLIC uroce_device)

@@ -78,6 +78,9 @@ add_suite(verbs.users ${all_but_counts}:Datagrams.ToAGroup*:Xrc.OneQpReaches*:Xr
 
 set(traffic Transfer*:Atomics*:Srq*)
 add_suite(verbs.link-local ${traffic} ${two_hosts} env TEST_GID=0 ${on_net0})
+set(old_kernel ${one_host} TEST_OLD_KERNEL=1 GLIBC_TUNABLES=glibc.pthread.rseq=0 ${uroce} run)
+add_plain_suite(verbs.old-kernel ${all_but_counts} ${old_kernel})
+add_plain_suite(verbs.old-kernel-wire ${traffic}:Datagrams*:Regions* ${old_kernel} --transport wire)
 add_suite(verbs.no-gso ${traffic} ${two_hosts} ${on_net0} --gso off)
 add_suite(verbs.loss-1 TransferRc*:Atomics* ${two_hosts} --loss 1 ${on_net0})
 add_suite(verbs.loss-10 TransferRc.ASeededMix*:TransferRc.Read* ${two_hosts} --loss 10 ${on_net0})

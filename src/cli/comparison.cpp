@@ -1,6 +1,7 @@
 #include "cli/comparison.h"
 
 #include <fmt/format.h>
+#include <fmt/ranges.h>
 
 #include <set>
 

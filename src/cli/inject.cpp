@@ -1,5 +1,6 @@
 // uroce inject
 #include <fmt/format.h>
+#include <fmt/ranges.h>
 
 #include <CLI/CLI.hpp>
 

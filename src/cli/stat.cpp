@@ -1,5 +1,6 @@
 // uroce stat
 #include <fmt/format.h>
+#include <fmt/ranges.h>
 
 #include <CLI/CLI.hpp>
 #include <thread>

@@ -1,6 +1,7 @@
 #include "cli/supervise.h"
 
 #include <fcntl.h>
+#include <fmt/ranges.h>
 #include <sys/prctl.h>
 #include <sys/resource.h>
 #include <sys/wait.h>

@@ -1,5 +1,6 @@
 // uroce sweep
 #include <fmt/format.h>
+#include <fmt/ranges.h>
 
 #include <CLI/CLI.hpp>
 #include <regex>

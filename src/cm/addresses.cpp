@@ -1,5 +1,6 @@
 #include "cm/addresses.h"
 
+#include <fmt/ranges.h>
 #include <net/if.h>
 
 #include "cm/qp1/cm_ports.h"

@@ -15,7 +15,7 @@
 
 namespace uroce::cm {
 
-// Newer than Debian 12's header.
+// Older headers lack these.
 inline constexpr int kAddrinfoResolved = 16;
 inline constexpr int kUserEvent = 18;
 

@@ -54,7 +54,10 @@ bool would_show(const Rule& rule) noexcept;
 class ReasonKept : Immovable {
  public:
   ReasonKept() noexcept : size_(noted_reason().copy(text_.data(), text_.size())) {}
-  ~ReasonKept() { note_reason("{}", fmt::make_format_args(text())); }
+  ~ReasonKept() {
+    const std::string_view kept = text();
+    note_reason("{}", fmt::make_format_args(kept));
+  }
   std::string_view text() const { return {text_.data(), size_}; }
 
  private:

@@ -8,14 +8,9 @@
 #include <string_view>
 
 #include "base/specialise.h"
+#include "base/verbs_abi.h"
 
 namespace uroce::engine {
-
-// Newer than Debian 12's header.
-inline constexpr uint8_t kWrFlush = 14;
-inline constexpr auto kWcFlush = static_cast<ibv_wc_opcode>(8);
-inline constexpr uint64_t kQpExWithFlush = 1 << 11;
-inline constexpr uint32_t kAccessFlushGlobal = 1 << 8;
 
 // Ours: takes the place of a request whose status was decided at the post.
 inline constexpr uint8_t kWrDecided = 13;
@@ -69,7 +64,7 @@ inline constexpr auto kOpcodes = [] {
   table[IBV_WR_RDMA_READ] =            {"RDMA_READ", kRead, IBV_WC_RDMA_READ, kReliableTypes, IBV_QP_EX_WITH_RDMA_READ, IBV_ACCESS_REMOTE_READ};
   table[IBV_WR_ATOMIC_CMP_AND_SWP] =   {"ATOMIC_CMP_AND_SWP", kCompareSwap, IBV_WC_COMP_SWAP, kReliableTypes, IBV_QP_EX_WITH_ATOMIC_CMP_AND_SWP, kAtomic};
   table[IBV_WR_ATOMIC_FETCH_AND_ADD] = {"ATOMIC_FETCH_AND_ADD", kFetchAdd, IBV_WC_FETCH_ADD, kReliableTypes, IBV_QP_EX_WITH_ATOMIC_FETCH_AND_ADD, kAtomic};
-  table[IBV_WR_ATOMIC_WRITE] =         {"ATOMIC_WRITE", kAtomicWrite, IBV_WC_ATOMIC_WRITE, kReliableTypes, IBV_QP_EX_WITH_ATOMIC_WRITE, kWriting};
+  table[kWrAtomicWrite] =         {"ATOMIC_WRITE", kAtomicWrite, kWcAtomicWrite, kReliableTypes, kQpExWithAtomicWrite, kWriting};
   table[kWrFlush] =                    {"FLUSH", kFlush, kWcFlush, kReliableTypes, kQpExWithFlush, kAccessFlushGlobal};
   table[IBV_WR_BIND_MW] =              {"BIND_MW", kBind, IBV_WC_BIND_MW, kConnectedTypes, IBV_QP_EX_WITH_BIND_MW};
   table[IBV_WR_LOCAL_INV] =            {"LOCAL_INV", kInvalidate, IBV_WC_LOCAL_INV, kConnectedTypes, IBV_QP_EX_WITH_LOCAL_INV};

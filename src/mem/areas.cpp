@@ -14,7 +14,7 @@
 namespace uroce::mem {
 namespace {
 
-// PROCMAP_QUERY, which Debian 12's kernel headers predate.
+// PROCMAP_QUERY, which older kernel headers lack.
 struct MapQuery {
   uint64_t size, flags, address;
   uint64_t begin, end, area_flags, page_size, file_offset, inode;

@@ -1,5 +1,7 @@
 #include "mem/copy.h"
 
+#include <linux/futex.h>
+
 #ifdef UROCE_SANITIZE_thread
 extern "C" void AnnotateIgnoreWritesBegin(const char* file, int line);
 extern "C" void AnnotateIgnoreWritesEnd(const char* file, int line);
@@ -17,6 +19,22 @@ struct DeviceAccess {
 };
 
 constinit std::atomic<int> own_memory_file = -1;
+
+// MADV_POPULATE_READ and MADV_POPULATE_WRITE, of Linux 5.14.
+constexpr int kPopulateRead = 22;
+constexpr int kPopulateWrite = 23;
+
+// A futex call reads a word or adds 0 to it, and where the CPU would fault it gives EFAULT.
+bool touch_each(Range pages, bool for_writing) {
+  uint32_t unused = 0;
+  for (uint64_t page = pages.begin; page < pages.end; page += page_size()) {
+    const long result = for_writing ? syscall(SYS_futex, &unused, FUTEX_WAKE_OP_PRIVATE, 0, 0, page,
+                                              FUTEX_OP(FUTEX_OP_ADD, 0, FUTEX_OP_CMP_EQ, 0x7a5))
+                                    : syscall(SYS_futex, page, FUTEX_CMP_REQUEUE_PRIVATE, 0, 0, &unused, 0);
+    if (result < 0 && errno != EAGAIN) return false;
+  }
+  return true;
+}
 
 }  // namespace
 
@@ -46,9 +64,20 @@ Copied force_copy(std::byte* to, const std::byte* from, size_t size) noexcept {
   return Copied::kAll;
 }
 
+// With no guard, since a signal handler may be the caller.
+bool can_populate() noexcept {
+  static constinit std::atomic<int> known = -1;
+  if (known < 0) {
+    const uint64_t page = round_down(address_of(&known), page_size());
+    known = syscall(SYS_madvise, page, page_size(), kPopulateWrite) == 0 ? 1 : 0;
+  }
+  return known != 0;
+}
+
 bool fault_in(Range range, bool for_writing) {
-  const uint64_t begin = round_down(range.begin, page_size());
-  return madvise(pointer_to(begin), range.end - begin, for_writing ? MADV_POPULATE_WRITE : MADV_POPULATE_READ) == 0;
+  const Range pages{round_down(range.begin, page_size()), range.end};
+  if (!can_populate()) return touch_each(pages, for_writing);
+  return madvise(pointer_to(pages.begin), pages.size(), for_writing ? kPopulateWrite : kPopulateRead) == 0;
 }
 
 }  // namespace uroce::mem

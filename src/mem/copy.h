@@ -74,5 +74,7 @@ inline Copied copy_pinned(std::byte* to, const std::byte* from, size_t size) noe
 
 // Pages in a range as a device would on demand. False if it is unmapped or lacks the right.
 [[gnu::noinline]] bool fault_in(Range range, bool for_writing);
+// Whether that takes one system call. Else it takes one for each page.
+bool can_populate() noexcept;
 
 }  // namespace uroce::mem

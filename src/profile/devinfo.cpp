@@ -1,6 +1,7 @@
 #include "profile/devinfo.h"
 
 #include <fmt/format.h>
+#include <fmt/ranges.h>
 
 #include <algorithm>
 #include <cstring>

@@ -1,6 +1,7 @@
 #include "profile/import.h"
 
 #include <fmt/format.h>
+#include <fmt/ranges.h>
 
 #include <algorithm>
 

@@ -1,6 +1,7 @@
 #include "profile/keys.h"
 
 #include <fmt/format.h>
+#include <fmt/ranges.h>
 #include <strings.h>
 #include <toml++/toml.h>
 

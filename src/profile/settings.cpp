@@ -1,6 +1,7 @@
 #include "profile/settings.h"
 
 #include <fmt/format.h>
+#include <fmt/ranges.h>
 #include <net/if.h>
 #include <sys/resource.h>
 

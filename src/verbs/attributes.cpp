@@ -7,10 +7,6 @@
 namespace uroce::verbs {
 namespace {
 
-// Newer than Debian 12's header.
-constexpr uint64_t kDeviceFlushGlobal = uint64_t{1} << 38;
-constexpr uint64_t kDeviceAtomicWrite = uint64_t{1} << 40;
-
 int clamped(uint64_t value) { return static_cast<int>(std::min<uint64_t>(value, INT_MAX)); }
 
 // Of the NIC's flags, those that are true of uroce too.
@@ -82,11 +78,10 @@ ibv_device_attr_ex describe_device(const Device& device) {
   attr.xrc_odp_caps = odp_caps(profile, profile.xrc_odp_caps, IBV_QPT_XRC_SEND);
   attr.completion_timestamp_mask = profile.completion_timestamp_mask;
   attr.hca_core_clock = profile.hca_core_clock;
-  attr.device_cap_flags_ex = attr.orig_attr.device_cap_flags | (has_opcode(engine::kWrFlush) ? kDeviceFlushGlobal : 0) |
-                             (has_opcode(IBV_WR_ATOMIC_WRITE) ? kDeviceAtomicWrite : 0);
+  attr.device_cap_flags_ex = attr.orig_attr.device_cap_flags | (has_opcode(kWrFlush) ? kDeviceFlushGlobal : 0) |
+                             (has_opcode(kWrAtomicWrite) ? kDeviceAtomicWrite : 0);
   attr.cq_mod_caps = {static_cast<uint16_t>(profile.max_cq_count), static_cast<uint16_t>(profile.max_cq_period)};
   attr.max_dm_size = profile.max_dm_size;
-  attr.phys_port_cnt_ex = profile.phys_port_cnt;
   return attr;
 }
 

@@ -1,5 +1,6 @@
 // A port's GIDs and LID, and the route that an address vector means.
 #include <fmt/format.h>
+#include <fmt/ranges.h>
 
 #include <bit>
 

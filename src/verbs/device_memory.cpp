@@ -18,10 +18,12 @@ size_t checked_length(const Profile& profile, const ibv_alloc_dm_attr& attr) {
 
 DeviceMemory::DeviceMemory(Context& context, const ibv_alloc_dm_attr& attr, const ibv_dm& operations)
     : Object(context),
-      ibv_dm{&context.context, operations.memcpy_to_dm, operations.memcpy_from_dm, IBV_DM_MASK_HANDLE, id()},
+      ibv_dm{&context.context, operations.memcpy_to_dm, operations.memcpy_from_dm},
       quota_(context.device().usage().device_memory, context.profile().max_dm_size, "max_dm_size",
              checked_length(context.profile(), attr)),
-      memory_(attr.length) {}
+      memory_(attr.length) {
+  set_handle(*this, id());
+}
 
 std::span<std::byte> DeviceMemory::bytes(uint64_t offset, size_t length) const {
   if (offset > memory_.size() || length > memory_.size() - offset) {

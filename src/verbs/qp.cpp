@@ -1,6 +1,7 @@
 #include "verbs/qp.h"
 
 #include <fmt/format.h>
+#include <fmt/ranges.h>
 
 #include "engine/failure.h"
 #include "engine/names.h"

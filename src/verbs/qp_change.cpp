@@ -1,6 +1,7 @@
 #include "verbs/qp_change.h"
 
 #include <fmt/format.h>
+#include <fmt/ranges.h>
 
 #include <vector>
 

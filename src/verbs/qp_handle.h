@@ -6,11 +6,6 @@
 
 namespace uroce::verbs {
 
-// ibv_qp_ex as rdma-core 65 has it.
-struct ExtendedQp : ibv_qp_ex {
-  void (*wr_flush)(ibv_qp_ex* qp, uint32_t rkey, uint64_t remote_addr, size_t length, uint8_t type, uint8_t level);
-};
-
 class QpHandle : public Object, public ExtendedQp {
  public:
   using Public = ibv_qp;

@@ -1,5 +1,7 @@
 #include "verbs/registry.h"
 
+#include <fmt/ranges.h>
+
 #include <thread>
 #include <vector>
 

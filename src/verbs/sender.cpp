@@ -9,7 +9,7 @@ namespace {
 using engine::Operation;
 
 // ibv_send_wr has no fields for these.
-constexpr uint32_t kBuilderOnly = 1U << engine::kWrFlush | 1U << IBV_WR_ATOMIC_WRITE;
+constexpr uint32_t kBuilderOnly = 1U << kWrFlush | 1U << kWrAtomicWrite;
 constexpr uint8_t kStatesBeforeRts = (1 << IBV_QPS_RTS) - 1;
 
 // The ibv_wr_ calls give inline data no key, so there the flag always counts.

@@ -16,6 +16,8 @@
 #include <iostream>
 #include <thread>
 
+#include "support/surroundings.h"
+
 namespace uroce::test {
 namespace {
 
@@ -46,6 +48,7 @@ void settle(size_t index) {
   setenv("UROCE_LOG", ("/proc/thread-self/fd/" + std::to_string(memfd_create("explanations", 0))).c_str(), 1);
   try {
     settle(index);
+    if (std::getenv("TEST_OLD_KERNEL") != nullptr) refuse_all_that_is_optional();
     body(Lines{std::move(sockets)});
   } catch (const std::exception& error) {
     ADD_FAILURE() << error.what();

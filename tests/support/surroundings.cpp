@@ -1,5 +1,7 @@
 #include "support/surroundings.h"
 
+#include <netinet/in.h>
+#include <netinet/udp.h>
 #include <sys/prctl.h>
 #include <sys/socket.h>
 #include <sys/syscall.h>
@@ -22,6 +24,18 @@ int socket_at(uid_t user, const std::string& name, int (*attach)(int, const sock
   return fd;
 }
 
+// When each of those arguments, by its place, has that value.
+void answer_call(uint32_t call, const std::vector<std::pair<uint32_t, uint32_t>>& arguments, uint32_t error) {
+  auto to_the_end = static_cast<uint8_t>(2 * arguments.size() + 1);
+  std::vector<sock_filter> code{BPF_JUMP(BPF_JMP | BPF_JEQ, call, 0, to_the_end)};
+  for (const auto& [place, value] : arguments) {
+    code.push_back(BPF_STMT(BPF_LD | BPF_W | BPF_ABS, static_cast<uint32_t>(offsetof(seccomp_data, args) + 8 * place)));
+    code.push_back(BPF_JUMP(BPF_JMP | BPF_JEQ, value, 0, to_the_end -= 2));
+  }
+  code.push_back(BPF_STMT(BPF_RET, SECCOMP_RET_ERRNO | error));
+  filter_calls(code);
+}
+
 }  // namespace
 
 std::pair<long, long> footprint() {
@@ -40,11 +54,20 @@ void filter_calls(std::vector<sock_filter> code) {
 }
 
 void answer_socket_option(uint32_t option, uint32_t error) {
-  filter_calls({BPF_JUMP(BPF_JMP | BPF_JEQ, SYS_setsockopt, 0, 5),
-                BPF_STMT(BPF_LD | BPF_W | BPF_ABS, offsetof(seccomp_data, args[1])),
-                BPF_JUMP(BPF_JMP | BPF_JEQ, SOL_SOCKET, 0, 3),
-                BPF_STMT(BPF_LD | BPF_W | BPF_ABS, offsetof(seccomp_data, args[2])),
-                BPF_JUMP(BPF_JMP | BPF_JEQ, option, 0, 1), BPF_STMT(BPF_RET, SECCOMP_RET_ERRNO | error)});
+  answer_call(SYS_setsockopt, {{1, SOL_SOCKET}, {2, option}}, error);
+}
+
+void refuse_all_that_is_optional() {
+  constexpr uint32_t kPopulateRead = 22, kPopulateWrite = 23, kProcmapQuery = 0xc068'6611, kCloseRange = 436;
+  forbid_reaching_other_processes();
+  for (const uint32_t advice : {kPopulateRead, kPopulateWrite}) answer_call(SYS_madvise, {{2, advice}}, EINVAL);
+  answer_call(SYS_ioctl, {{1, kProcmapQuery}}, ENOTTY);
+  for (const uint32_t call : {kCloseRange, uint32_t{SYS_sched_setattr}}) answer_call(call, {}, ENOSYS);
+  answer_call(SYS_preadv2, {}, EOPNOTSUPP);
+  for (const uint32_t option : {UDP_SEGMENT, UDP_GRO})
+    answer_call(SYS_setsockopt, {{1, IPPROTO_UDP}, {2, option}}, ENOPROTOOPT);
+  answer_socket_option(SO_ATTACH_REUSEPORT_CBPF, ENOPROTOOPT);
+  answer_call(SYS_getsockopt, {{1, SOL_SOCKET}, {2, SO_MEMINFO}}, ENOPROTOOPT);
 }
 
 void shell(const std::string& command) { MUST(std::system(command.c_str())); }

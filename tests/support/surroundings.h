@@ -20,6 +20,8 @@ void filter_calls(std::vector<sock_filter> code);
 // setsockopt for that option of SOL_SOCKET does nothing, and gives that errno or succeeds.
 void answer_socket_option(uint32_t option, uint32_t error);
 void forbid_reaching_other_processes();
+// Refuses each call and option that uroce can do without, as Linux 4.18 or gVisor would.
+void refuse_all_that_is_optional();
 
 void shell(const std::string& command);
 

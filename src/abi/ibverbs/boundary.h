@@ -3,11 +3,10 @@
 
 #include <infiniband/verbs.h>
 
+#include "base/export.h"
 #include "inspect/fault/injector.h"
 #include "verbs/context.h"
 #include "verbs/process.h"
-
-#define UROCE_EXPORT extern "C" [[gnu::visibility("default")]]
 
 namespace uroce::abi {
 

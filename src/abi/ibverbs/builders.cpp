@@ -34,7 +34,7 @@ int complete(ibv_qp_ex* pointer) {
 
 // The length travels where an atomic has its operand; 0 means the whole region.
 void flush(ibv_qp_ex* qp, uint32_t rkey, uint64_t address, size_t length, uint8_t type, uint8_t level) {
-  add(qp, engine::kWrFlush).wr.atomic = {address, level == kFlushWholeRegion ? 0 : length, 0, rkey};
+  add(qp, kWrFlush).wr.atomic = {address, level == kFlushWholeRegion ? 0 : length, 0, rkey};
   if (type != kFlushGlobal)
     batch(qp).spoil(reject(rule::kUnsupported, "the placement type is {}; there is no persistent memory", type));
   if (level > kFlushWholeRegion || length > UINT32_MAX)
@@ -43,8 +43,8 @@ void flush(ibv_qp_ex* qp, uint32_t rkey, uint64_t address, size_t length, uint8_
 
 }  // namespace
 
-constexpr verbs::ExtendedQp kBuilders = [] {
-  verbs::ExtendedQp table{};
+constexpr ExtendedQp kBuilders = [] {
+  ExtendedQp table{};
   table.wr_start = [](ibv_qp_ex* qp) { batch(qp).start(); };
   table.wr_complete = complete;
   table.wr_abort = [](ibv_qp_ex* qp) { batch(qp).abort(); };
@@ -71,7 +71,7 @@ constexpr verbs::ExtendedQp kBuilders = [] {
   table.wr_atomic_write = [](ibv_qp_ex* qp, uint32_t rkey, uint64_t address, const void* bytes) {
     uint64_t value = 0;
     std::memcpy(&value, bytes, sizeof value);
-    add(qp, IBV_WR_ATOMIC_WRITE).wr.atomic = {address, value, 0, rkey};
+    add(qp, kWrAtomicWrite).wr.atomic = {address, value, 0, rkey};
   };
   table.wr_flush = flush;
   table.wr_bind_mw = [](ibv_qp_ex* qp, ibv_mw* mw, uint32_t rkey, const ibv_mw_bind_info* info) {

@@ -5,6 +5,6 @@
 namespace uroce::abi {
 
 // The ibv_wr_ calls.
-extern const verbs::ExtendedQp kBuilders;
+extern const ExtendedQp kBuilders;
 
 }  // namespace uroce::abi

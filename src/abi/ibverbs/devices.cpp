@@ -30,6 +30,7 @@ int query_device_ex(ibv_context* context, const ibv_query_device_ex_input* input
   return zero_or_errno("ibv_query_device_ex", [&] {
     if (input != nullptr) verbs::check_flags(input->comp_mask, 0, "comp_mask");
     copy_out(attr, size, verbs::describe_device(device_of(context)));
+    set_port_count(attr, size, device_of(context).profile().phys_port_cnt);
   });
 }
 
@@ -174,6 +175,6 @@ UROCE_EXPORT int ibv_get_pkey_index(ibv_context* context, uint8_t port_num, __be
 
 // A forked child always gets its own copy of registered memory.
 UROCE_EXPORT int ibv_fork_init() { return 0; }
-UROCE_EXPORT ibv_fork_status ibv_is_fork_initialized() { return IBV_FORK_UNNEEDED; }
+UROCE_EXPORT_UNDECLARED(int, ibv_is_fork_initialized, ()) { return kForkUnneeded; }
 UROCE_EXPORT int ibv_dontfork_range(void* /*base*/, size_t /*size*/) { return 0; }
 UROCE_EXPORT int ibv_dofork_range(void* /*base*/, size_t /*size*/) { return 0; }

@@ -12,11 +12,11 @@ using verbs::Context;
 using verbs::DeviceMemory;
 using verbs::Mr;
 
-// Newer than Debian 12's header.
+// Older headers lack these.
 struct ibv_buf {
   mem::ShareableBuffer memory;
 };
-struct ibv_mr_init_attr {
+struct MrInitAttr {
   enum Field : uint8_t { kIova = 1, kAddress = 2, kFd = 4, kFdOffset = 8, kBuffer = 32 };
   size_t length;
   int access;
@@ -70,8 +70,7 @@ void uroce::abi::add_memory_operations(verbs_context& table) {
     });
   };
   table.alloc_dm = [](ibv_context* context, ibv_alloc_dm_attr* attr) {
-    return create<DeviceMemory>("ibv_alloc_dm", context, *attr,
-                                ibv_dm{context, copy_to_device, copy_from_device, 0, 0});
+    return create<DeviceMemory>("ibv_alloc_dm", context, *attr, ibv_dm{context, copy_to_device, copy_from_device});
   };
   table.free_dm = [](ibv_dm* dm) { return destroy<DeviceMemory>("ibv_free_dm", dm); };
   table.reg_dm_mr = [](ibv_pd* pd, ibv_dm* dm, uint64_t offset, size_t length, unsigned access) {
@@ -100,9 +99,9 @@ UROCE_EXPORT ibv_mr* ibv_reg_dmabuf_mr(ibv_pd* pd, uint64_t offset, size_t lengt
   return create_on_pd<Mr>(__func__, pd, Mr::DmaBuf{fd, offset, length, iova, static_cast<uint32_t>(access)});
 }
 
-UROCE_EXPORT ibv_mr* ibv_reg_mr_ex(ibv_pd* pd, ibv_mr_init_attr* attr) {
-  using enum ibv_mr_init_attr::Field;
-  return pointer_or_null(__func__, [&] {
+UROCE_EXPORT_UNDECLARED(ibv_mr*, ibv_reg_mr_ex, (ibv_pd * pd, MrInitAttr* attr)) {
+  using enum MrInitAttr::Field;
+  return pointer_or_null("ibv_reg_mr_ex", [&] {
     const auto has = [&](uint64_t field) { return (attr->comp_mask & field) != 0; };
     verbs::check_supported(attr->comp_mask, kIova | kAddress | kFd | kFdOffset | kBuffer, "comp_mask");
     if (has(kAddress) == has(kFd)) refuse(rule::kBadArgument, "comp_mask needs either an address or a descriptor");
@@ -145,7 +144,9 @@ UROCE_EXPORT ibv_dm* ibv_import_dm(ibv_context* context, uint32_t dm_handle) {
     ibv_dm fields =
         importer.objects().find_by_handle<DeviceMemory>(dm_handle, importer);  // NOLINT(cppcoreguidelines-slicing)
     fields.context = context;
-    return importer.objects().create<verbs::Alias<ibv_dm>>(importer, dm_handle, fields);
+    ibv_dm* alias = importer.objects().create<verbs::Alias<ibv_dm>>(importer, dm_handle, fields);
+    set_handle(*alias, dm_handle);
+    return alias;
   });
 }
 

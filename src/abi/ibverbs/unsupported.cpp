@@ -31,7 +31,7 @@ void uroce::abi::add_unsupported_operations(verbs_context& table) {
 }
 
 UROCE_EXPORT int ibv_query_ece(ibv_qp* /*qp*/, ibv_ece* /*ece*/) { return not_offered(); }
-UROCE_EXPORT int _ibv_query_comp_cntr_caps() { return not_offered(); }
+UROCE_EXPORT_UNDECLARED(int, _ibv_query_comp_cntr_caps, ()) { return not_offered(); }
 
 UROCE_EXPORT int ibv_set_ece(ibv_qp* /*qp*/, ibv_ece* /*ece*/) { return unsupported(__func__); }
 UROCE_EXPORT int ibv_resolve_eth_l2_from_gid(ibv_context* /*context*/, ibv_ah_attr* /*attr*/, uint8_t* /*eth_mac*/,
@@ -40,17 +40,17 @@ UROCE_EXPORT int ibv_resolve_eth_l2_from_gid(ibv_context* /*context*/, ibv_ah_at
 }
 UROCE_EXPORT void ibv_register_driver() {}
 
-// Newer than Debian 12's header. They look at no argument, so none is declared.
-UROCE_EXPORT void* ibv_alloc_dmah() { return none(__func__); }
-UROCE_EXPORT int ibv_dealloc_dmah() { return unsupported(__func__); }
-UROCE_EXPORT int ibv_dm_export_dmabuf_fd() { return minus_one(__func__); }
-UROCE_EXPORT int ibv_export_buf_dmabuf_fd() { return minus_one(__func__); }
-UROCE_EXPORT void* ibv_create_comp_cntr() { return none(__func__); }
-UROCE_EXPORT int ibv_destroy_comp_cntr() { return unsupported(__func__); }
-UROCE_EXPORT int ibv_inc_comp_cntr() { return unsupported(__func__); }
-UROCE_EXPORT int ibv_inc_err_comp_cntr() { return unsupported(__func__); }
-UROCE_EXPORT int ibv_read_comp_cntr() { return unsupported(__func__); }
-UROCE_EXPORT int ibv_read_err_comp_cntr() { return unsupported(__func__); }
-UROCE_EXPORT int ibv_set_comp_cntr() { return unsupported(__func__); }
-UROCE_EXPORT int ibv_set_err_comp_cntr() { return unsupported(__func__); }
-UROCE_EXPORT int ibv_qp_attach_comp_cntr() { return unsupported(__func__); }
+// Older headers lack these. They look at no argument, so none is declared.
+UROCE_EXPORT_UNDECLARED(void*, ibv_alloc_dmah, ()) { return none("ibv_alloc_dmah"); }
+UROCE_EXPORT_UNDECLARED(int, ibv_dealloc_dmah, ()) { return unsupported("ibv_dealloc_dmah"); }
+UROCE_EXPORT_UNDECLARED(int, ibv_dm_export_dmabuf_fd, ()) { return minus_one("ibv_dm_export_dmabuf_fd"); }
+UROCE_EXPORT_UNDECLARED(int, ibv_export_buf_dmabuf_fd, ()) { return minus_one("ibv_export_buf_dmabuf_fd"); }
+UROCE_EXPORT_UNDECLARED(void*, ibv_create_comp_cntr, ()) { return none("ibv_create_comp_cntr"); }
+UROCE_EXPORT_UNDECLARED(int, ibv_destroy_comp_cntr, ()) { return unsupported("ibv_destroy_comp_cntr"); }
+UROCE_EXPORT_UNDECLARED(int, ibv_inc_comp_cntr, ()) { return unsupported("ibv_inc_comp_cntr"); }
+UROCE_EXPORT_UNDECLARED(int, ibv_inc_err_comp_cntr, ()) { return unsupported("ibv_inc_err_comp_cntr"); }
+UROCE_EXPORT_UNDECLARED(int, ibv_read_comp_cntr, ()) { return unsupported("ibv_read_comp_cntr"); }
+UROCE_EXPORT_UNDECLARED(int, ibv_read_err_comp_cntr, ()) { return unsupported("ibv_read_err_comp_cntr"); }
+UROCE_EXPORT_UNDECLARED(int, ibv_set_comp_cntr, ()) { return unsupported("ibv_set_comp_cntr"); }
+UROCE_EXPORT_UNDECLARED(int, ibv_set_err_comp_cntr, ()) { return unsupported("ibv_set_err_comp_cntr"); }
+UROCE_EXPORT_UNDECLARED(int, ibv_qp_attach_comp_cntr, ()) { return unsupported("ibv_qp_attach_comp_cntr"); }

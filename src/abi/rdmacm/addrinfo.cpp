@@ -8,7 +8,7 @@ using namespace uroce::rdmacm;
 
 namespace {
 
-constexpr int kAskSubnetAdministrator = 0x10;  // RAI_SA, which is newer than Debian 12's header.
+constexpr int kAskSubnetAdministrator = 0x10;  // RAI_SA, which older headers lack.
 
 // Programs add to these lists and free parts of them, so every part comes from malloc.
 bool copy_address(const sockaddr* address, socklen_t size, sockaddr*& copy, socklen_t& copy_size) {

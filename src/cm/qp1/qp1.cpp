@@ -1,5 +1,6 @@
 #include "cm/qp1/qp1.h"
 
+#include <fmt/ranges.h>
 #include <net/if.h>
 
 #include "diag/explain.h"

@@ -1,5 +1,7 @@
 #include "inspect/device/incidents.h"
 
+#include <fmt/ranges.h>
+
 #include "engine/failure.h"
 #include "inspect/fault/injector.h"
 #include "verbs/process.h"

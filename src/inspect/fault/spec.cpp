@@ -1,6 +1,7 @@
 #include "inspect/fault/spec.h"
 
 #include <fmt/format.h>
+#include <fmt/ranges.h>
 
 #include <algorithm>
 #include <charconv>

@@ -2,6 +2,8 @@
 #include <fcntl.h>
 #include <sys/resource.h>
 
+#include <filesystem>
+
 #include "link/holder/holder.h"
 
 namespace uroce::link {
@@ -9,7 +11,10 @@ namespace {
 
 // It must keep nothing of the program that happened to start it: not its files, its signals or its limits.
 void let_go_of_parent() {
-  close_range(0, ~0U, 0);
+  std::vector<int> inherited;  // close_range would need Linux 5.9.
+  for (const auto& entry : std::filesystem::directory_iterator{"/proc/self/fd"})
+    inherited.push_back(std::stoi(entry.path().filename()));
+  std::ranges::for_each(inherited, close);
   for (int standard = 0; standard < 3; ++standard) open("/dev/null", O_RDWR);
   sigset_t none{};
   sigprocmask(SIG_SETMASK, &none, nullptr);

@@ -4,6 +4,8 @@
 #include <linux/userfaultfd.h>
 #include <sys/ioctl.h>
 
+#include "mem/copy.h"
+
 namespace uroce::mem {
 namespace {
 
@@ -21,8 +23,7 @@ WriteGuard::WriteGuard(Range pages) noexcept : faults_(open_faults()) {
   uffdio_register watch{range, UFFDIO_REGISTER_MODE_WP, 0};
   uffdio_writeprotect protect{range, UFFDIO_WRITEPROTECT_MODE_WP};
   // A page that was never touched cannot be protected, so give each the zero page first.
-  holds_ = faults_ && ioctl(faults_.get(), UFFDIO_API, &api) == 0 &&
-           madvise(pointer_to(pages.begin), pages.size(), MADV_POPULATE_READ) == 0 &&
+  holds_ = faults_ && ioctl(faults_.get(), UFFDIO_API, &api) == 0 && fault_in(pages, false) &&
            ioctl(faults_.get(), UFFDIO_REGISTER, &watch) == 0 &&
            ioctl(faults_.get(), UFFDIO_WRITEPROTECT, &protect) == 0;
 }

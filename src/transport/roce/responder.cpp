@@ -31,8 +31,8 @@ uint8_t work_opcode(const proto::PacketInfo& info) {
     case Kind::kRead: return IBV_WR_RDMA_READ;
     case Kind::kCompareSwap: return IBV_WR_ATOMIC_CMP_AND_SWP;
     case Kind::kFetchAdd: return IBV_WR_ATOMIC_FETCH_AND_ADD;
-    case Kind::kAtomicWrite: return IBV_WR_ATOMIC_WRITE;
-    default: return engine::kWrFlush;
+    case Kind::kAtomicWrite: return kWrAtomicWrite;
+    default: return kWrFlush;
   }
 }
 

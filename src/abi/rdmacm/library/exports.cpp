@@ -5,8 +5,7 @@
 #include <type_traits>
 
 #include "abi/rdmacm/calls.h"
-
-#define UROCE_EXPORT extern "C" [[gnu::visibility("default")]]
+#include "base/export.h"
 
 namespace {
 
@@ -19,8 +18,10 @@ Result failure() {
 }  // namespace
 
 // NOLINTBEGIN(bugprone-macro-parentheses)
-#define UROCE_CALL(result, name, parameters, arguments) \
-  UROCE_EXPORT result name parameters { return uroce_fails_call(#name) ? failure<result>() : uroce_##name arguments; }
+#define UROCE_CALL(result, name, parameters, arguments)                          \
+  UROCE_EXPORT_UNDECLARED(result, name, parameters) {                            \
+    return uroce_fails_call(#name) ? failure<result>() : uroce_##name arguments; \
+  }
 // NOLINTEND(bugprone-macro-parentheses)
 #include "abi/rdmacm/calls.def"
 
