@@ -5,7 +5,7 @@ RUNS ?= 10
 CTEST = ctest --test-dir $(BUILD) --output-on-failure --no-tests=error -j $$(($(JOBS) * 2))
 CONFIGURE = cmake -S . -B $(BUILD) -G Ninja --log-level=WARNING $(CMAKE_FLAGS)
 
-.PHONY: all deps demo tour package everything test suite sanitize test-latest test-install test-ceph fuzz repeat soak interop verbs-on-rxe bench lint format clean
+.PHONY: all deps demo tour package everything test suite sanitize portable test-toolchains test-old-kernel test-arm64 test-latest test-install test-ceph fuzz repeat soak interop verbs-on-rxe bench lint format clean
 
 all: deps
 	$(CONFIGURE) -DBUILD_TESTING=OFF
@@ -26,7 +26,11 @@ tour: all
 package:
 	@scripts/install-packages package
 	$(MAKE) all
-	cpack --config $(BUILD)/CPackConfig.cmake
+	cpack --config $(BUILD)/CPackConfig.cmake $(if $(shell command -v dpkg),,-G 'RPM;TGZ')
+
+portable:
+	@scripts/install-packages build package trees
+	JOBS=$(JOBS) scripts/build-portable $(BUILD) $(CMAKE_FLAGS)
 
 everything:
 	@scripts/install-packages build demo package test
@@ -51,9 +55,23 @@ test-latest: everything
 	scripts/install-latest $(BUILD)/latest
 	$(CTEST) -C latest -R '[.]latest$$'
 
-test-install: package
+test-toolchains:
+	@scripts/install-packages build trees
+	JOBS=$(JOBS) tests/machines/toolchains $(BUILD) $(TOOLCHAINS)
+
+test-old-kernel: everything
+	@scripts/install-packages trees
+	tests/machines/old-kernel $(BUILD)
+
+test-arm64:
+	@scripts/install-packages build test trees arm64
+	JOBS=$(JOBS) tests/machines/arm64 $(BUILD)
+
+test-install: package portable
 	@scripts/install-packages install
-	tests/stacks/fresh-debian $(BUILD)/packages/uroce_*.deb
+	tests/machines/fresh-debian bullseye $(BUILD)/portable/packages/uroce-*.tar.gz
+	tests/machines/fresh-debian bookworm $(BUILD)/packages/uroce_*.deb
+	tests/machines/fresh-debian trixie $(BUILD)/portable/packages/uroce-*.tar.gz demo test
 
 test-ceph: all
 	@scripts/install-packages ceph

@@ -114,7 +114,7 @@ def no_loss() -> Iterator[None]:
 
 def free_port() -> int:
     with socket.socket() as probe:
-        probe.bind(("127.0.0.1", 0))
+        probe.bind(("", 0))  # As the servers do: a port may be in TIME_WAIT at one address only.
         port: int = probe.getsockname()[1]
         return port
 

@@ -1,8 +1,11 @@
 # What is installed besides the command and its libraries, and the packages of it all.
+set(UROCE_NOTICES "" CACHE STRING "The copyright files of what is linked in, each in a folder of its name")
 set(manual ${CMAKE_CURRENT_BINARY_DIR}/uroce.1)
-add_custom_command(OUTPUT ${manual} COMMAND $<TARGET_FILE:uroce> manual > uroce.1 DEPENDS uroce)
-add_custom_target(manual ALL DEPENDS ${manual})
-install(FILES ${manual} DESTINATION share/man/man1)
+if(NOT CMAKE_CROSSCOMPILING)  # The command writes it.
+  add_custom_command(OUTPUT ${manual} COMMAND $<TARGET_FILE:uroce> manual > uroce.1 DEPENDS uroce)
+  add_custom_target(manual ALL DEPENDS ${manual})
+  install(FILES ${manual} DESTINATION share/man/man1)
+endif()
 install(FILES completion.bash DESTINATION share/bash-completion/completions RENAME uroce)
 install(FILES ../README.md DESTINATION share/doc/uroce)
 install(FILES ../LICENSE DESTINATION share/doc/uroce RENAME copyright)
@@ -12,15 +15,31 @@ include(CMakePackageConfigHelpers)
 write_basic_package_version_file(uroce-config-version.cmake COMPATIBILITY AnyNewerVersion ARCH_INDEPENDENT)
 install(FILES uroce-config.cmake ${CMAKE_CURRENT_BINARY_DIR}/uroce-config-version.cmake DESTINATION lib/cmake/uroce)
 
-set(CPACK_GENERATOR DEB TGZ)
+foreach(notice IN LISTS UROCE_NOTICES)
+  cmake_path(GET notice PARENT_PATH folder)
+  cmake_path(GET folder FILENAME package)
+  install(FILES ${notice} DESTINATION share/doc/uroce RENAME copyright.${package})
+endforeach()
+
+set(CPACK_GENERATOR DEB RPM TGZ)
 set(CPACK_PACKAGE_FILE_NAME uroce-${PROJECT_VERSION}-linux-${CMAKE_SYSTEM_PROCESSOR})
 set(CPACK_PACKAGE_DIRECTORY ${PROJECT_BINARY_DIR}/packages)
 set(CPACK_PACKAGE_CONTACT "The uroce authors")
 set(CPACK_PACKAGE_DESCRIPTION_SUMMARY "software RDMA NIC in user space")
-set(CPACK_DEBIAN_PACKAGE_DESCRIPTION "Gives an unmodified libibverbs or librdmacm program a device, with no RDMA card,
+set(CPACK_PACKAGE_DESCRIPTION "Gives an unmodified libibverbs or librdmacm program a device, with no RDMA card,
 no kernel module and no root. It leaves the system's rdma-core as it is.")
+set(CPACK_DEBIAN_PACKAGE_DESCRIPTION ${CPACK_PACKAGE_DESCRIPTION})
 set(CPACK_DEBIAN_FILE_NAME DEB-DEFAULT)
 set(CPACK_DEBIAN_PACKAGE_SECTION net)
 set(CPACK_DEBIAN_PACKAGE_SUGGESTS "ibverbs-utils, perftest, rdmacm-utils")
 set(CPACK_DEBIAN_PACKAGE_SHLIBDEPS ON)
+set(CPACK_RPM_FILE_NAME RPM-DEFAULT)
+set(CPACK_RPM_PACKAGE_DESCRIPTION ${CPACK_PACKAGE_DESCRIPTION})
+set(CPACK_RPM_PACKAGE_LICENSE MIT)
+set(CPACK_RPM_PACKAGE_RELOCATABLE OFF)
+# Our libraries have rdma-core's names, and must neither stand in for its package nor ask for it.
+set(CPACK_RPM_PACKAGE_AUTOPROV no)
+set(CPACK_RPM_SPEC_MORE_DEFINE "%global __requires_exclude ^lib(ibverbs|rdmacm)\n%global _build_id_links none")
+set(CPACK_RPM_EXCLUDE_FROM_AUTO_FILELIST_ADDITION /usr/lib/cmake /usr/share/man /usr/share/man/man1
+    /usr/share/bash-completion /usr/share/bash-completion/completions)
 include(CPack)

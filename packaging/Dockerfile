@@ -1,13 +1,9 @@
-# An example that has not been tried with Docker. From the top of the repository:
-#   docker build -f packaging/Dockerfile -t uroce . && docker run --rm uroce
-FROM debian:12 AS build
-RUN apt-get update && apt-get install -y --no-install-recommends make
-COPY . /uroce
-RUN make -C /uroce package BUILD=/build
-
-FROM debian:12
-COPY --from=build /build/packages/*.deb /tmp/
-RUN apt-get update && apt-get install -y --no-install-recommends /tmp/*.deb ibverbs-utils && rm -r /var/lib/apt/lists/*
+# `make test-install` runs the RUN lines in new Debian systems; Docker itself has not been tried. After `make portable`:
+#   docker build -f packaging/Dockerfile -t uroce build/portable/packages && docker run --rm uroce
+FROM debian:13
+ADD uroce-*.tar.gz /opt/
+RUN ln -s /opt/uroce-*/bin/uroce /usr/local/bin/uroce
+RUN apt-get update && apt-get install -y --no-install-recommends ibverbs-utils perftest
 USER nobody
 ENTRYPOINT ["uroce", "run", "--"]
 CMD ["ibv_devinfo"]

@@ -10,6 +10,8 @@ include_directories(${generated})
 # A post crosses five folders, so it is fast only if they are optimised together.
 set(CMAKE_INTERPROCEDURAL_OPTIMIZATION_RELEASE ON)
 set(CMAKE_INTERPROCEDURAL_OPTIMIZATION_RELWITHDEBINFO ON)
+# Headers are not system headers at link time, and GCC 15 then misreads a loop in {fmt}.
+add_link_options($<$<CXX_COMPILER_ID:GNU>:-Wno-stringop-overflow>)
 # Packing scalars into vectors makes a post a fifth longer.
 add_compile_options(-fno-tree-slp-vectorize)
 if(CMAKE_SYSTEM_PROCESSOR STREQUAL x86_64)
@@ -60,20 +62,34 @@ target_link_libraries(uroce_mem PUBLIC uroce_move)
 target_link_libraries(uroce_verbs PUBLIC uroce_device)
 target_link_libraries(uroce_base PUBLIC fmt::fmt-header-only Threads::Threads)
 target_include_directories(uroce_profile SYSTEM PRIVATE ${TOMLPLUSPLUS_INCLUDE})
-target_include_directories(uroce_shm SYSTEM PUBLIC ${VERBS_INCLUDE})
-target_link_libraries(uroce_proto PRIVATE ${ISAL_LIBRARY})
-# libbacktrace comes with gcc. Linked statically, these two are not needed at run time.
-target_link_libraries(uroce_diag PRIVATE backtrace)
+target_include_directories(uroce_base SYSTEM PUBLIC ${VERBS_INCLUDE} ${JSON_INCLUDE})
+target_include_directories(uroce_proto SYSTEM PRIVATE ${CRC_INCLUDE})
+target_include_directories(uroce_cli SYSTEM PRIVATE ${NCURSES_INCLUDE})
+target_link_libraries(uroce_proto PRIVATE ${CRC_LIBRARY})
+target_compile_definitions(uroce_proto PRIVATE $<$<BOOL:${UROCE_LIBDEFLATE}>:UROCE_LIBDEFLATE>)
+target_link_libraries(uroce_diag PRIVATE ${BACKTRACE_LIBRARY} ${CMAKE_DL_LIBS})
 target_link_options(uroce_diag INTERFACE LINKER:--wrap=dl_iterate_phdr LINKER:--undefined=__wrap_dl_iterate_phdr)
-find_library(NCURSES_LIBRARY libncurses.a REQUIRED)
-find_library(TINFO_LIBRARY libtinfo.a REQUIRED)
 target_link_libraries(uroce_cli PRIVATE CLI11::CLI11 ${NCURSES_LIBRARY} ${TINFO_LIBRARY})
 set_source_files_properties(cli/top.cpp PROPERTIES SKIP_UNITY_BUILD_INCLUSION ON)  # curses.h is full of macros.
-execute_process(COMMAND ${CMAKE_CXX_COMPILER} -print-file-name=include/backtrace.h OUTPUT_VARIABLE header
-                OUTPUT_STRIP_TRAILING_WHITESPACE)
 file(MAKE_DIRECTORY ${generated})
-file(CREATE_LINK ${header} ${generated}/backtrace.h SYMBOLIC)  # Where clang-tidy finds it too.
+if(BACKTRACE_LIBRARY)
+  file(CREATE_LINK ${BACKTRACE_HEADER} ${generated}/backtrace.h SYMBOLIC)  # Its folder is for gcc alone.
+  target_compile_definitions(uroce_diag PRIVATE UROCE_LIBBACKTRACE)
+endif()
 target_compile_definitions(uroce_cli PRIVATE UROCE_LIBRARIES_FROM_BIN="../${UROCE_LIBRARIES}")
+
+# uroce_name_table(HEADER PREFIX): HEADER_names.inc, of the numbers below 200 that it defines.
+function(uroce_name_table header prefix)
+  execute_process(COMMAND ${CMAKE_CXX_COMPILER} -dM -E -x c++ -include ${header}.h /dev/null OUTPUT_VARIABLE macros
+                  COMMAND_ERROR_IS_FATAL ANY)
+  string(REGEX MATCHALL "#define ${prefix}[A-Z0-9]+ 1?[0-9]?[0-9]\n" names "${macros}")
+  list(SORT names)
+  list(TRANSFORM names REPLACE "#define (.+) ([0-9]+)" "{\"\\1\", \\2},")
+  list(JOIN names "" entries)
+  file(CONFIGURE OUTPUT ${generated}/${header}_names.inc CONTENT [[@entries@]] @ONLY)
+endfunction()
+uroce_name_table(errno E)
+uroce_name_table(signal SIG)
 
 # The built-in profiles are compiled in, generic first.
 file(GLOB profiles CONFIGURE_DEPENDS ${PROJECT_SOURCE_DIR}/profiles/*.toml)

@@ -1,10 +1,21 @@
-# An example that has not been tried on GitHub. docs/ci.md shows its use.
+# The tests run its script; GitHub itself has not been tried. docs/ci.md shows its use.
 name: Set up uroce
-description: Builds uroce, a software RDMA NIC, and puts it on the PATH
+description: Puts uroce, a software RDMA NIC, on the PATH
+inputs:
+  tarball:
+    description: The path of a tarball from `make portable`. Without it, uroce is built from this checkout.
+    default: ""
 runs:
   using: composite
   steps:
     - shell: bash
+      env:
+        TARBALL: ${{ inputs.tarball }}
       run: |
-        make -C "$GITHUB_ACTION_PATH/../.." BUILD="$RUNNER_TEMP/uroce"
+        if [ -n "$TARBALL" ]; then
+          mkdir -p "$RUNNER_TEMP/uroce"
+          tar -xf "$TARBALL" -C "$RUNNER_TEMP/uroce" --strip-components 1
+        else
+          make -C "$GITHUB_ACTION_PATH/../.." BUILD="$RUNNER_TEMP/uroce"
+        fi
         echo "$RUNNER_TEMP/uroce/bin" >>"$GITHUB_PATH"

@@ -1,4 +1,4 @@
-# The objects that `uroce run` preloads, and the tree of stand-in files beside them.
+# The objects that `uroce run` preloads, and the programs beside them.
 
 # `link` is a second name that no other package has; see src/cli/environment.cpp.
 function(uroce_preloaded target name link)
@@ -56,21 +56,26 @@ uroce_preloaded(cm_alias_library librdmacm.so liburoce-cm-alias.so abi/interpose
 target_link_options(cm_alias_library PRIVATE LINKER:--no-as-needed)
 target_link_libraries(cm_alias_library PRIVATE cm_library)
 
-uroce_preloaded(interposer_library liburoce-interposer.so.1 liburoce-interposer.so abi/interposer/virtual_path.cpp
-                abi/interposer/files.cpp abi/interposer/directories.cpp abi/interposer/madvise.cpp abi/interposer/exit.cpp
-                abi/interposer/close.cpp)
+set(parts close directories exit files loading madvise private_copies stand_in status virtual_path walks)
+list(TRANSFORM parts PREPEND abi/interposer/)
+list(TRANSFORM parts APPEND .cpp)
+uroce_preloaded(interposer_library liburoce-interposer.so.1 liburoce-interposer.so ${parts})
+# Its last calls must be jumps, and a sanitizer's runtime calls it before it can run instrumented code.
+set_source_files_properties(abi/interposer/loading.cpp PROPERTIES COMPILE_OPTIONS
+                            "-O2;-foptimize-sibling-calls;-fno-sanitize=all;-fno-stack-protector")
 # ThreadSanitizer calls sigaction before it can run instrumented code.
 if(NOT UROCE_SANITIZE STREQUAL thread)
   target_sources(interposer_library PRIVATE abi/interposer/signals.cpp)
 endif()
-target_link_libraries(interposer_library PRIVATE verbs_library)
+target_link_libraries(interposer_library PRIVATE verbs_library ${CMAKE_DL_LIBS})
 set_target_properties(interposer_library PROPERTIES INTERPROCEDURAL_OPTIMIZATION_RELEASE OFF
                                                     INTERPROCEDURAL_OPTIMIZATION_RELWITHDEBINFO OFF)
 file(CONFIGURE OUTPUT ${generated}/interposer.map CONTENT "{ local: _Z*; };")
 target_link_options(interposer_library PRIVATE LINKER:--version-script=${generated}/interposer.map,-Bsymbolic-functions)
-foreach(twin open64=open openat64=openat __open64_2=__open_2 __openat64_2=__openat_2 fopen64=fopen stat64=stat
-             lstat64=lstat fstatat64=fstatat __xstat64=__xstat __lxstat64=__lxstat __fxstatat64=__fxstatat
-             _Exit=_exit eaccess=euidaccess readdir64=readdir scandir64=scandir glob64=glob)
+foreach(twin open64=open openat64=openat __open64_2=__open_2 __openat64_2=__openat_2 fopen64=fopen freopen64=freopen
+             stat64=stat lstat64=lstat fstat64=fstat fstatat64=fstatat __xstat64=__xstat __lxstat64=__lxstat
+             __fxstat64=__fxstat __fxstatat64=__fxstatat _Exit=_exit eaccess=euidaccess readdir64=readdir
+             readdir64_r=readdir_r scandir64=scandir scandirat64=scandirat glob64=glob ftw64=ftw nftw64=nftw)
   target_link_options(interposer_library PRIVATE LINKER:--defsym=${twin})
 endforeach()
 
@@ -79,9 +84,6 @@ set_target_properties(write_tree PROPERTIES OUTPUT_NAME uroce-write-tree BUILD_W
                                             RUNTIME_OUTPUT_DIRECTORY ${CMAKE_LIBRARY_OUTPUT_DIRECTORY})
 target_link_options(write_tree PRIVATE -static-libstdc++ -static-libgcc LINKER:--gc-sections)
 target_link_libraries(write_tree PRIVATE verbs_library)
-# The builder's own UROCE_ settings must not shape the tree.
-add_custom_command(TARGET write_tree POST_BUILD WORKING_DIRECTORY ${CMAKE_LIBRARY_OUTPUT_DIRECTORY} VERBATIM
-                   COMMAND ${CMAKE_COMMAND} -E rm -rf tree COMMAND env -i ./uroce-write-tree tree /)
 foreach(target interposer_library write_tree)
   target_include_directories(${target} PRIVATE ${CMAKE_CURRENT_SOURCE_DIR})
 endforeach()
@@ -90,6 +92,16 @@ if(NOT UROCE_SANITIZE)
   set(suppressions "# ThreadSanitizer sees this library's calls of memcpy and malloc, but not its locks.\nrace:libibverbs.so.1\n")
 endif()
 file(CONFIGURE OUTPUT ${CMAKE_LIBRARY_OUTPUT_DIRECTORY}/tsan.supp CONTENT "${suppressions}")
+
+# LD_PRELOAD names the libraries through these links, one for each meaning of $LIB; src/cli/environment.cpp says why.
+# Where a shell has expanded it, it means nothing.
+set(links ${CMAKE_LIBRARY_OUTPUT_DIRECTORY}-preload)
+foreach(lib "" lib lib64 lib/${CMAKE_SYSTEM_PROCESSOR}-linux-gnu)
+  file(MAKE_DIRECTORY ${links}/${lib})
+  file(RELATIVE_PATH back ${links}/${lib} ${CMAKE_LIBRARY_OUTPUT_DIRECTORY})
+  file(CREATE_LINK ${back} ${links}/${lib}/uroce SYMBOLIC)
+endforeach()
+install(DIRECTORY ${links}/ DESTINATION ${UROCE_LIBRARIES}-preload)
 
 install(DIRECTORY ${CMAKE_LIBRARY_OUTPUT_DIRECTORY}/ DESTINATION ${UROCE_LIBRARIES} USE_SOURCE_PERMISSIONS)
 

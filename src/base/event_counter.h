@@ -1,6 +1,7 @@
 // A descriptor from which one read succeeds for each event. The program may poll it, or make it non-blocking.
 #pragma once
 
+#include <fcntl.h>
 #include <sys/eventfd.h>
 #include <sys/uio.h>
 
@@ -23,7 +24,14 @@ class EventCounter {
   bool take_back() const {
     uint64_t one = 0;
     const iovec into{&one, sizeof one};
-    return preadv2(descriptor(), &into, 1, -1, RWF_NOWAIT) > 0;
+    if (preadv2(descriptor(), &into, 1, -1, RWF_NOWAIT) > 0) return true;
+    if (errno != EOPNOTSUPP && errno != ENOSYS) return false;
+    // Before Linux 5.8 there is only the descriptor's own flag. A read that begins in this instant may see it too.
+    const int flags = fcntl(descriptor(), F_GETFL);
+    fcntl(descriptor(), F_SETFL, flags | O_NONBLOCK);
+    const bool taken = syscall(SYS_read, descriptor(), &one, sizeof one) > 0;
+    fcntl(descriptor(), F_SETFL, flags);
+    return taken;
   }
 
  private:

@@ -6,7 +6,7 @@
 // For one that only newer headers declare, with types that older ones lack. In C++ it has another name, so that the
 // two declarations cannot clash.
 // NOLINTBEGIN(bugprone-macro-parentheses)
-#define UROCE_EXPORT_UNDECLARED(result, name, parameters)   \
+#define UROCE_EXPORT_UNDECLARED(result, name, parameters)    \
   UROCE_EXPORT result exported_##name parameters asm(#name); \
   result exported_##name parameters
 // NOLINTEND(bugprone-macro-parentheses)

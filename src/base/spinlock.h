@@ -46,6 +46,7 @@ class UROCE_LOCK_RULE(capability("mutex")) Spinlock {
 
   // Returns once whoever holds it now has let go.
   void pass() const noexcept {
+    fence_if_weakly_ordered();
     const void* const holder = holder_.load();
     for (Backoff backoff; holder != nullptr && holder_.load() == holder;) backoff.pause();
   }
@@ -53,7 +54,9 @@ class UROCE_LOCK_RULE(capability("mutex")) Spinlock {
  private:
   bool take() noexcept {
     const void* nobody = nullptr;
-    return holder_.compare_exchange_strong(nobody, this_thread());
+    const bool taken = holder_.compare_exchange_strong(nobody, this_thread());
+    fence_if_weakly_ordered();  // Either pass() sees us, or we see what its caller has changed.
+    return taken;
   }
   [[gnu::cold, gnu::noinline]] void wait() noexcept {
     for (Backoff backoff; holder_.load(std::memory_order_relaxed) != nullptr || !take();) backoff.pause();

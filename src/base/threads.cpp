@@ -8,6 +8,7 @@
 #include <atomic>
 #include <string_view>
 
+#include "base/linux_abi.h"
 #include "base/system.h"
 
 namespace uroce {
@@ -31,7 +32,7 @@ std::string_view read_about(pid_t thread, const char* what, ProcText& text) {
 
 pid_t this_thread_id() noexcept {
   if (own_thread_id == 0) [[unlikely]]
-    own_thread_id = gettid();
+    own_thread_id = kernel_thread_id();
   return own_thread_id;
 }
 

@@ -18,6 +18,16 @@ void forget_threads() noexcept;
 inline void relax_cpu() noexcept {
 #ifdef __x86_64__
   __builtin_ia32_pause();
+#else
+  asm volatile("yield");
+#endif
+}
+
+// Nothing on x86, where a locked instruction is a full fence and loads and stores each keep their order. On Arm, a
+// plain load can pass an atomic store or exchange, and plain accesses pass each other.
+inline void fence_if_weakly_ordered() noexcept {
+#ifndef __x86_64__
+  std::atomic_thread_fence(std::memory_order_seq_cst);
 #endif
 }
 

@@ -32,9 +32,13 @@ struct WithFlush : Base {
   void (*wr_flush)(ibv_qp_ex* qp, uint32_t rkey, uint64_t remote_addr, size_t length, uint8_t type, uint8_t level);
 };
 template <class Qp>
-concept HasAtomicWrite = requires { &Qp::wr_atomic_write; };
+concept HasAtomicWrite = requires {
+  &Qp::wr_atomic_write;
+};
 template <class Qp>
-concept HasFlush = requires { &Qp::wr_flush; };
+concept HasFlush = requires {
+  &Qp::wr_flush;
+};
 using UpToAtomicWrite = std::conditional_t<HasAtomicWrite<ibv_qp_ex>, ibv_qp_ex, WithAtomicWrite<ibv_qp_ex>>;
 
 // Each lies in what an older header has as padding, after the field that is named here.
@@ -43,8 +47,8 @@ inline constexpr size_t kPortCountAt = offsetof(ibv_device_attr_ex, xrc_odp_caps
 
 }  // namespace verbs_abi
 
-using ExtendedQp = std::conditional_t<verbs_abi::HasFlush<ibv_qp_ex>, ibv_qp_ex,
-                                      verbs_abi::WithFlush<verbs_abi::UpToAtomicWrite>>;
+using ExtendedQp =
+    std::conditional_t<verbs_abi::HasFlush<ibv_qp_ex>, ibv_qp_ex, verbs_abi::WithFlush<verbs_abi::UpToAtomicWrite>>;
 
 // A copy of the structure may lose it.
 inline void set_handle(ibv_dm& dm, uint32_t handle) {

@@ -10,6 +10,7 @@
 #include <array>
 #include <cstring>
 
+#include "base/error_names.h"
 #include "base/system.h"
 
 namespace uroce::cli {
@@ -65,7 +66,7 @@ bool has_ended(pid_t child) {
 std::string ChildResult::verdict() const {
   if (end == End::kTimedOut) return "timeout";
   if (end == End::kExited) return code == 0 ? "pass" : fmt::format("exit {}", code);
-  return sigabbrev_np(code) != nullptr ? fmt::format("SIG{}", sigabbrev_np(code)) : fmt::format("signal {}", code);
+  return signal_name(code) != nullptr ? signal_name(code) : fmt::format("signal {}", code);
 }
 
 void become(std::vector<std::string> command, const std::map<std::string, std::string>& environment) {

@@ -16,6 +16,7 @@
 #include <CLI/CLI.hpp>
 #include <fstream>
 
+#include "base/linux_abi.h"
 #include "cli/child.h"
 #include "cli/commands.h"
 #include "cli/environment.h"

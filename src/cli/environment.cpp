@@ -39,13 +39,18 @@ void add_libraries(Environment& environment) {
   }
   // LD_PRELOAD is split at spaces as well, and LD_LIBRARY_PATH is not.
   const bool has_space = folder.string().find(' ') != std::string::npos;
+  // glibc replaces $LIB, and the path then leads back to the folder. musl does not, and so skips libraries that would
+  // keep its programs from starting.
+  const fs::path links = folder.string() + "-preload";
+  const fs::path for_glibc = links / "$LIB/uroce";
   std::vector<std::string> libraries;
   for (const char* name : kPreloaded) {
-    if (!fs::exists(folder / name))
-      throw SettingError(fmt::format("{} is missing; install uroce again", (folder / name).string()));
-    libraries.push_back(has_space ? name : (folder / fs::read_symlink(folder / name)).string());
+    for (const fs::path& needed : {folder / name, links / "lib/uroce" / name}) {
+      if (!fs::exists(needed)) throw SettingError(fmt::format("{} is missing; install uroce again", needed.string()));
+    }
+    libraries.push_back(has_space ? name : (for_glibc / fs::read_symlink(folder / name)).string());
   }
-  if (has_space) prepend(environment, "LD_LIBRARY_PATH", folder);
+  if (has_space) prepend(environment, "LD_LIBRARY_PATH", for_glibc);
   prepend(environment, "LD_PRELOAD", fmt::format("{}", fmt::join(libraries, ":")));
   prepend(environment, "ASAN_OPTIONS", "verify_asan_link_order=0");
   const char quote = folder.string().find('"') == std::string::npos ? '"' : '\'';

@@ -3,6 +3,7 @@
 
 #include <CLI/CLI.hpp>
 
+#include "base/error_names.h"
 #include "base/words.h"
 #include "cli/commands.h"
 #include "diag/rules.h"
@@ -19,9 +20,7 @@ std::vector<const Rule*> general_rules() {
   return rules;
 }
 
-std::string error_name(int error) {
-  return fmt::format("{}{}", error < 0 ? "-" : "", strerrorname_np(std::abs(error)));
-}
+std::string error_name(int error) { return fmt::format("{}{}", error < 0 ? "-" : "", errno_name(std::abs(error))); }
 
 std::string effect_of(const Rule& rule) {
   if (rule.severity != Severity::kError) return std::string{name_of(rule.severity)};

@@ -56,15 +56,21 @@ void make_writable(const std::filesystem::path& folder) {
 }  // namespace
 
 void mount_sysfs(const std::map<std::string, std::string>& environment) try {
-  constexpr std::array kFolders{"/sys/class", "/sys/devices/virtual"};
+  const auto write_tree = [&](const char* job) {
+    const auto writer = library_folder() / "uroce-write-tree";
+    const ChildResult result = run_child({writer, job}, environment, std::chrono::minutes{1});
+    if (!result.passed()) throw SettingError(fmt::format("{} failed: {}", writer.string(), result.output));
+    return result.output;
+  };
   enter_mount_namespace();
-  for (const char* folder : kFolders) make_writable(folder);
-  const auto writer = library_folder() / "uroce-write-tree";
-  // By a path that the interposer does not take for its own.
-  const ChildResult written = run_child({writer, "/proc/self/root", "/sys"}, environment, std::chrono::minutes{1});
-  if (!written.passed()) throw SettingError(fmt::format("{} failed: {}", writer.string(), written.output));
-  for (const char* folder : kFolders)
-    checked(mount(nullptr, folder, nullptr, MS_REMOUNT | MS_RDONLY | MS_NOSUID | MS_NODEV, nullptr), folder);
+  checked(access("/sys/class", F_OK), "/sys/class");
+  const Words folders = split_at('\n', write_tree("list"));
+  for (const std::string& folder : folders) make_writable(folder);
+  write_tree("write");
+  for (const std::string& folder : folders) {
+    checked(mount(nullptr, folder.c_str(), nullptr, MS_REMOUNT | MS_RDONLY | MS_NOSUID | MS_NODEV, nullptr),
+            folder.c_str());
+  }
 } catch (const std::system_error& error) {
   throw SettingError(fmt::format("--mount-sysfs needs root or user namespaces, and a mounted /sys: {}", error.what()));
 }

@@ -1,6 +1,5 @@
 #include "diag/call_site.h"
 
-#include <backtrace.h>
 #include <cxxabi.h>
 #include <dlfcn.h>
 #include <fmt/format.h>
@@ -13,6 +12,10 @@
 
 #include "base/system.h"
 
+#ifdef UROCE_LIBBACKTRACE
+#include <backtrace.h>
+#endif
+
 extern "C" const char __ehdr_start, __etext;  // NOLINT(bugprone-reserved-identifier): the linker's.
 
 namespace uroce::diag {
@@ -21,11 +24,6 @@ namespace {
 constinit thread_local bool own_thread = false;
 
 bool is_ours(uintptr_t address) { return address >= address_of(&__ehdr_start) && address < address_of(&__etext); }
-
-// The inline functions of the public headers, by their file or else by their name.
-bool is_public_header(std::string_view file) {
-  return file.ends_with("infiniband/verbs.h") || file.ends_with("rdma/rdma_verbs.h");
-}
 
 bool is_wrapper(std::string_view function) {
   function.remove_prefix(std::min(function.find_first_not_of('_'), function.size()));
@@ -47,6 +45,21 @@ bool is_of_glibc(std::string_view path) {
   return file.starts_with("libc.so") || file.starts_with("libm.so") || file.starts_with("ld-linux");
 }
 
+struct Frame {
+  std::string symbol;
+  uintptr_t offset = 0;
+  // Of the innermost function that is the program's own, inlined or not.
+  std::string file;
+  int line = 0;
+  bool only_wrappers = false;
+};
+
+#ifdef UROCE_LIBBACKTRACE
+// The inline functions of the public headers, by their file or else by their name.
+bool is_public_header(std::string_view file) {
+  return file.ends_with("infiniband/verbs.h") || file.ends_with("rdma/rdma_verbs.h");
+}
+
 backtrace_state* symbols() {
   static backtrace_state* const state = [] {
     const auto ignore = [](void*, const char*, int) {};
@@ -60,15 +73,6 @@ backtrace_state* symbols() {
   }();
   return state;
 }
-
-struct Frame {
-  std::string symbol;
-  uintptr_t offset = 0;
-  // Of the innermost function that is the program's own, inlined or not.
-  std::string file;
-  int line = 0;
-  bool only_wrappers = false;
-};
 
 Frame look_up(uintptr_t return_address) {
   const auto ignore = [](void*, const char*, int) {};
@@ -91,6 +95,9 @@ Frame look_up(uintptr_t return_address) {
   if (frame.file.empty()) frame.only_wrappers = is_wrapper(demangled(frame.symbol));
   return frame;
 }
+#else
+Frame look_up(uintptr_t /*return_address*/) { return {}; }
+#endif
 
 }  // namespace
 

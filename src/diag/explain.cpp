@@ -26,7 +26,7 @@ class FixedText {
   }
   template <class... Args>
   void add(fmt::format_string<Args...> text, Args&&... args) {
-    append(text, fmt::make_format_args(args...));
+    append(text_of_format(text), fmt::make_format_args(args...));
   }
   void clear() { size_ = 0; }
   std::string_view view() const { return {bytes_.data(), size_}; }

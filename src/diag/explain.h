@@ -16,6 +16,16 @@ namespace diag {
 
 inline constexpr size_t kReasonBytes = 512;
 
+// {fmt} 9 has only the conversion, which 12 deprecates.
+template <class Format>
+fmt::string_view text_of_format(const Format& format) {
+  if constexpr (requires { format.get(); }) {
+    return format.get();
+  } else {
+    return format;
+  }
+}
+
 // Which of the program's lines an explanation points to. By default, the call that is under way.
 struct Origin {
   std::string_view verb = "at";
@@ -73,13 +83,13 @@ void direct_output(const std::string& path, bool quiet);
 template <class... Args>  // Arguments by value, so the caller spills nothing to the stack.
 [[gnu::cold, gnu::noinline]] Status reject(const Rule& rule, fmt::format_string<Args...> reason,
                                            Args... args) noexcept {
-  diag::note_reason(reason, fmt::make_format_args(args...));
+  diag::note_reason(diag::text_of_format(reason), fmt::make_format_args(args...));
   return {&rule};
 }
 
 template <class... Args>
 [[noreturn, gnu::cold]] void refuse(const Rule& rule, fmt::format_string<Args...> reason, Args... args) {
-  diag::note_reason(reason, fmt::make_format_args(args...));
+  diag::note_reason(diag::text_of_format(reason), fmt::make_format_args(args...));
   throw Refusal{rule};
 }
 
@@ -87,7 +97,8 @@ template <class... Args>
 template <class... Args>
 [[gnu::cold, gnu::noinline]] void explain(diag::Origin origin, Status status, fmt::format_string<Args...> outcome,
                                           Args... args) noexcept {
-  diag::print_noted(*status.broken, status.broken->severity, origin, outcome, fmt::make_format_args(args...));
+  diag::print_noted(*status.broken, status.broken->severity, origin, diag::text_of_format(outcome),
+                    fmt::make_format_args(args...));
 }
 
 template <class... Args>
@@ -99,8 +110,8 @@ void explain(Status status, fmt::format_string<Args...> outcome, Args... args) n
 template <class... Args>
 [[gnu::cold, gnu::noinline]] void warn(diag::Origin origin, Status status, fmt::format_string<Args...> outcome,
                                        Args... args) noexcept {
-  diag::print_noted(*status.broken, std::max(status.broken->severity, Severity::kWarning), origin, outcome,
-                    fmt::make_format_args(args...));
+  diag::print_noted(*status.broken, std::max(status.broken->severity, Severity::kWarning), origin,
+                    diag::text_of_format(outcome), fmt::make_format_args(args...));
 }
 
 template <class... Args>

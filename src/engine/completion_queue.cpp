@@ -202,6 +202,7 @@ void CompletionQueue::arm(bool solicited_only) noexcept {
         solicited_only && arming.armed != shm::Arming::kForAny ? shm::Arming::kForSolicited : shm::Arming::kForAny;
     return true;
   });
+  fence_if_weakly_ordered();  // Either a producer sees the arming, or the next poll sees its completion.
 }
 
 void CompletionQueue::take_event(bool others_wait) noexcept {

@@ -4,6 +4,7 @@
 
 #include <thread>
 
+#include "base/linux_abi.h"
 #include "diag/explain.h"
 #include "engine/atomics.h"
 
@@ -84,7 +85,7 @@ void Engine::start(bool wants_wire) {
   progress_.start({[this, wants_wire] {
                      diag::mark_own_thread();
                      header().lifeline.hold(lifeline_);
-                     self_.complete_identity(gettid(), wants_wire);
+                     self_.complete_identity(kernel_thread_id(), wants_wire);
                    },
                    [this] {
                      peers_.on_alarm();

@@ -7,6 +7,7 @@ namespace uroce::engine {
 
 Grace::Grace(const Process& self, Peers& peers, RingReaders& rings, Scope scope)
     : peers_(&peers), rings_(&rings), scope_(scope) {
+  fence_if_weakly_ordered();  // The revocation comes before our look at the readers.
   for_each_reader(self, [&](const shm::ReaderEpoch& epoch, uint64_t word) {
     if (is_concerned({&epoch, word})) readers_.push_back({&epoch, word});
   });

@@ -41,8 +41,10 @@ class Initiator : Immovable {
 
   // During an epoch. Null if the key does not allow this use; else it may be used until the next call.
   KeyView* use_key(const KeyUse& use) noexcept {
-    if (use.key != key_) [[unlikely]]
+    if (use.key != key_) [[unlikely]] {
       epoch_.key = key_ = use.key;
+      fence_if_weakly_ordered();
+    }
     return look_up(use);
   }
   // In our own process, whoever withdraws a key waits for the shard's lock, so no epoch is needed.
@@ -95,6 +97,7 @@ class EpochGuard : Immovable {
     epoch.key.store(initiator.key_, std::memory_order_relaxed);
     epoch.xrc_srq.store(0, std::memory_order_relaxed);
     epoch.word.exchange(initiator.epoch_word());  // A full fence: either we see the revocation, or the revoker sees us.
+    fence_if_weakly_ordered();
     return initiator.process_.header().paused.load() != shm::Header::kPaused;
   }
 

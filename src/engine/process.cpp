@@ -2,6 +2,7 @@
 
 #include <sys/resource.h>
 
+#include "base/error_names.h"
 #include "diag/explain.h"
 #include "engine/initiator.h"
 
@@ -95,7 +96,7 @@ void Process::drop_channel(ChannelId channel) {
 Status Process::garbled(const char* what) const noexcept {
   if (const int error = shared_->mapping_error(); error != 0)
     return reject(rule::kHostResource, "the queues of process {} cannot be mapped: {}", identity_.pid,
-                  strerrordesc_np(error));
+                  errno_text(error));
   return reject(rule::kSharedMemoryGarbled, "{} in the shared memory of process {} has been overwritten", what,
                 identity_.pid);
 }

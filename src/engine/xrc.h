@@ -17,6 +17,7 @@ class XrcTarget : Immovable {
     shm::XrcSrq found{};
     if (at_srq != nullptr) {
       at_srq->epoch().xrc_srq = srq.index();
+      fence_if_weakly_ordered();
       const auto* entry = contact.process->header().xrc_srqs.find(contact.process->shared(), srq.index());
       if (entry != nullptr && entry->read(found) == shm::Reading::kGarbage) {
         refusal = refuse_request(at_qp.process(), qp, Syndrome::kOperationError, contact.process->garbled("an SRQ"));

@@ -5,6 +5,7 @@
 #include <netinet/icmp6.h>
 #include <netinet/ip_icmp.h>
 
+#include "base/error_names.h"
 #include "link/socket_address.h"
 
 namespace uroce::link {
@@ -35,7 +36,7 @@ std::string IcmpError::text() const {
       return fmt::format("{} says that the path takes packets of at most {} bytes, so path_mtu is too large", who, mtu);
     case Kind::kNoRoute: break;
   }
-  return fmt::format("{} says that it cannot reach {}: {}", who, destination.text(), strerrordesc_np(error));
+  return fmt::format("{} says that it cannot reach {}: {}", who, destination.text(), errno_text(error));
 }
 
 // They count against the receive buffer, which such a socket needs for nothing else.

@@ -4,6 +4,7 @@
 #include <linux/if_ether.h>
 #include <linux/if_packet.h>
 
+#include "base/linux_abi.h"
 #include "diag/explain.h"
 #include "link/socket_address.h"
 #include "proto/packet.h"
@@ -77,9 +78,11 @@ size_t RawLink::receive(const ArrivalHandler& handle) const {
   size_t count = 0;
   for (; count < kFramesPerTurn; ++count) {
     iovec data{bytes.data(), bytes.size()};
-    msghdr message{nullptr, 0, &data, 1, control.data(), control.size(), 0};
+    sockaddr_ll from{};
+    msghdr message{&from, sizeof from, &data, 1, control.data(), control.size(), 0};
     const long size = syscall(SYS_recvmsg, socket_.get(), &message, MSG_DONTWAIT);
     if (size < 0) break;
+    if (from.sll_pkttype == PACKET_OUTGOING) continue;  // Before Linux 4.20, they cannot be turned off.
     tpacket_auxdata details{};
     std::memcpy(&details, CMSG_DATA(reinterpret_cast<cmsghdr*>(control.data())), sizeof details);
     if (const auto frame = proto::parse_frame(std::span{bytes}.first(size))) {

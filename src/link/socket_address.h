@@ -8,6 +8,7 @@
 #include <cstring>
 #include <optional>
 
+#include "base/linux_abi.h"
 #include "base/system.h"
 #include "proto/gid.h"
 

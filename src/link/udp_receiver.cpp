@@ -2,6 +2,8 @@
 
 #include <linux/sock_diag.h>
 
+#include "base/linux_abi.h"
+
 namespace uroce::link {
 namespace {
 

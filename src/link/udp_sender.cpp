@@ -4,6 +4,7 @@
 #include <sys/epoll.h>
 #include <sys/ioctl.h>
 
+#include "base/linux_abi.h"
 #include "diag/explain.h"
 #include "proto/packet.h"
 

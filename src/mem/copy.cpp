@@ -2,6 +2,8 @@
 
 #include <linux/futex.h>
 
+#include "base/linux_abi.h"
+
 #ifdef UROCE_SANITIZE_thread
 extern "C" void AnnotateIgnoreWritesBegin(const char* file, int line);
 extern "C" void AnnotateIgnoreWritesEnd(const char* file, int line);
@@ -40,6 +42,7 @@ bool touch_each(Range pages, bool for_writing) {
 
 void copy_long_tail_last(std::byte* to, const std::byte* from, size_t size) noexcept {
   [[maybe_unused]] const DeviceAccess access;
+  fence_if_weakly_ordered();  // A QP's requests take effect in order, and a program may poll for the later one.
   if (size < kTailBytes) return static_cast<void>(std::memmove(to, from, size));
   uint64_t tail = 0;
   std::memcpy(&tail, from + size - kTailBytes, kTailBytes);

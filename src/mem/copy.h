@@ -4,6 +4,7 @@
 #include <atomic>
 #include <cstring>
 
+#include "base/threads.h"
 #include "mem/fault_guard.h"
 
 namespace uroce::mem {
@@ -42,6 +43,7 @@ inline bool suits_words(const std::byte* to, const std::byte* from, size_t size)
 
 inline void copy_tail_last(std::byte* to, const std::byte* from, size_t size) {
   if (!suits_words(to, from, size)) return copy_long_tail_last(to, from, size);
+  fence_if_weakly_ordered();
   copy_by_words(to, from, size, [](std::byte* destination, const std::byte* source, auto word) {
     std::memcpy(&word, source, sizeof word);
     std::atomic_thread_fence(std::memory_order_release);

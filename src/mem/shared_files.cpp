@@ -9,6 +9,8 @@
 #include <algorithm>
 #include <filesystem>
 
+#include "base/linux_abi.h"
+
 namespace uroce::mem {
 namespace {
 
@@ -25,7 +27,8 @@ Fd open_if_same(const std::filesystem::path& path, FileId wanted) {
 
 // Following the link needs a privilege. Without it, the file must still have its name, or be open.
 Fd open_again(const Area& area) {
-  const std::string link = fmt::format("/proc/{}/map_files/{:x}-{:x}", gettid(), area.range.begin, area.range.end);
+  const std::string link =
+      fmt::format("/proc/{}/map_files/{:x}-{:x}", kernel_thread_id(), area.range.begin, area.range.end);
   std::error_code ignored;
   if (Fd file = open_if_same(link, area.file)) return file;
   if (Fd file = open_if_same(std::filesystem::read_symlink(link, ignored), area.file)) return file;

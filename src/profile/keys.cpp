@@ -12,6 +12,7 @@
 #include <numeric>
 #include <sstream>
 
+#include "base/ids.h"
 #include "profile/outcomes.h"
 
 namespace uroce {
@@ -37,6 +38,8 @@ void store(Profile& profile, const Key& key, const Value& value) {
   } else if constexpr (std::is_same_v<Field, std::vector<GidKind>>) {
     for (const std::string& word : std::get<Words>(value))
       field.push_back(static_cast<GidKind>(*place_among(key.words, word)));
+  } else if constexpr (std::is_same_v<Field, std::vector<int>>) {
+    for (const std::string& word : std::get<Words>(value)) field.push_back(std::stoi(word));
   } else if (const auto* word = std::get_if<std::string>(&value)) {
     field = static_cast<Field>(*place_among(key.words, *word));
   } else if (const auto* members = std::get_if<Words>(&value)) {
@@ -67,6 +70,12 @@ constexpr Key of(Kind kind, std::string_view name, std::string_view words = {}) 
   return {name, kind, store<kMember>, 0, 0, words};
 }
 
+// `words` are allowed beside the numbers.
+template <auto kMember>
+constexpr Key per_device(std::string_view name, uint64_t most, std::string_view words = {}) {
+  return {name, Kind::kPerDevice, store<kMember>, 0, most, words};
+}
+
 constexpr std::string_view kOdpWords = "SEND RECV WRITE READ ATOMIC SRQ";
 constexpr std::string_view kRoundings = "none power-of-two power-of-two-less-one";
 constexpr std::string_view kQueueRoundings = "none power-of-two power-of-two-less-one blocks";
@@ -82,10 +91,19 @@ constexpr auto kKeys = std::to_array<Key>({
     count<&P::vendor_part_id>("vendor_part_id", 0, INT_MAX),
     hex<&P::hw_ver>("hw_ver"),
     of<&P::board_id>(kText, "board_id"),
+    of<&P::hca_type>(kText, "hca_type"),
     count<&P::phys_port_cnt>("phys_port_cnt", 1, 254),
     count<&P::num_comp_vectors>("num_comp_vectors", 1),
     hex<&P::device_cap_flags>("device_cap_flags"),
     count<&P::local_ca_ack_delay>("local_ca_ack_delay", 0, 31),
+
+    of<&P::pci_driver>(kText, "pci_driver"),
+    hex<&P::pci_class>("pci_class", 0, 0xff'ffff),
+    count<&P::pci_generation>("pci_generation", 1, 6),
+    count<&P::pci_lanes>("pci_lanes", 1, 32),
+    hex<&P::pci_domain>("pci_domain", 1, 0xffff),
+    per_device<&P::numa_node>("numa_node", 1023, "-1"),
+    per_device<&P::pci_switch>("pci_switch", kMaxDevices),
 
     count<&P::max_qp>("max_qp", 1),
     count<&P::max_qp_wr>("max_qp_wr", 1),
@@ -231,6 +249,25 @@ void check_text(const Key& key, const Value& value) {
   if (text == nullptr) throw SettingError(fmt::format("{} must be text in quotes", key.name));
   if (key.name == "fw_ver" && text->size() > kLongestVersion)
     throw SettingError(fmt::format("fw_ver holds at most {} bytes, not {}", kLongestVersion, text->size()));
+  constexpr size_t kLongestDriver = 32;
+  const auto is_of_name = [](unsigned char c) { return c < 128 && (std::isalnum(c) != 0 || c == '_' || c == '-'); };
+  if (key.name == "pci_driver" && (text->size() > kLongestDriver || !std::ranges::all_of(*text, is_of_name))) {
+    throw SettingError(fmt::format("pci_driver is up to {} letters, digits, '_' and '-', not {}", kLongestDriver,
+                                   text_of(key.name, value)));
+  }
+}
+
+// One number, or a list of them.
+Words checked_per_device(const Key& key, const Value& value) {
+  Words items{text_of({}, value)};
+  if (const auto* text = std::get_if<std::string>(&value)) items = {*text};
+  if (const auto* list = std::get_if<Words>(&value)) items = *list;
+  if (items.empty() || items.size() > kMaxDevices)
+    throw SettingError(fmt::format("{} takes 1 to {} numbers, not {}", key.name, kMaxDevices, items.size()));
+  for (std::string& item : items) {
+    if (!place_among(key.words, item)) item = std::to_string(checked_number(key, item));
+  }
+  return items;
 }
 
 std::string quoted_text(const std::string& text) {
@@ -266,6 +303,7 @@ Value checked_value(std::string_view name, Value value) {
       break;
     case kText: check_text(*key, value); break;
     case kChoice: return checked_word(*key, value);
+    case kPerDevice: return checked_per_device(*key, value);
     case kSet:
     case kSequence:
       if (const auto* word = std::get_if<std::string>(&value)) value = Words{*word};
@@ -287,7 +325,7 @@ std::string text_of(std::string_view name, const Value& value) {
   if (const auto* text = std::get_if<std::string>(&value)) return quoted_text(*text);
   Words items;
   for (const std::string& word : std::get<Words>(value))
-    items.push_back(parse_unsigned(word) ? word : quoted_text(word));
+    items.push_back(parse_unsigned(word) || word == "-1" ? word : quoted_text(word));
   return fmt::format("[{}]", fmt::join(items, ", "));
 }
 

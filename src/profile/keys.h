@@ -11,7 +11,7 @@ inline constexpr std::string_view kRulesPrefix = "rules.";
 inline constexpr std::string_view kDefaultsPrefix = "driver_defaults.";
 
 struct Key {
-  enum class Kind : uint8_t { kDecimal, kHex, kFlag, kText, kChoice, kSet, kSequence };
+  enum class Kind : uint8_t { kDecimal, kHex, kFlag, kText, kChoice, kSet, kSequence, kPerDevice };
   std::string_view name;
   Kind kind;
   void (*store)(Profile& profile, const Key& key, const Value& value);

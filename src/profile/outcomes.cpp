@@ -5,6 +5,7 @@
 #include <algorithm>
 #include <cstring>
 
+#include "base/error_names.h"
 #include "diag/rules.h"
 
 namespace uroce {
@@ -38,7 +39,7 @@ bool is_of_posting(const Rule& candidate) {
 
 int error_named(std::string_view name) {
   for (int error = 1; error <= EHWPOISON; ++error) {
-    if (const char* known = strerrorname_np(error); known != nullptr && name == known) return error;
+    if (const char* known = errno_name(error); known != nullptr && name == known) return error;
   }
   return 0;
 }
@@ -75,7 +76,7 @@ Outcome parse_outcome(const Rule& rule, std::string_view word) {
 }
 
 std::string usual_outcome(const Rule& rule) {
-  return rule.default_errno == 0 ? "completion" : strerrorname_np(rule.default_errno);
+  return rule.default_errno == 0 ? "completion" : errno_name(rule.default_errno);
 }
 
 Outcome Profile::outcome(const Rule& rule) const {

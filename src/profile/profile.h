@@ -50,9 +50,13 @@ struct Outcome {
 };
 
 struct Profile {
-  std::string name, summary, fw_ver, board_id;
+  std::string name, summary, fw_ver, board_id, hca_type;
   uint32_t vendor_id, pci_vendor_id, vendor_part_id, hw_ver;
   uint32_t device_cap_flags, local_ca_ack_delay, phys_port_cnt, num_comp_vectors;
+
+  std::string pci_driver;  // Empty for a virtual device.
+  uint32_t pci_class, pci_generation, pci_lanes, pci_domain;
+  std::vector<int> numa_node, pci_switch;  // For each device in turn, and then from the start again.
 
   uint32_t max_qp, max_qp_wr, max_send_wr, max_recv_wr;
   uint32_t max_sge, max_send_sge, max_recv_sge, max_sge_rd, max_inline_data, min_inline_data;
@@ -93,6 +97,7 @@ struct Profile {
 
   std::vector<std::pair<const Rule*, Outcome>> outcomes;
 
+  bool is_on_pci() const { return !pci_driver.empty(); }
   bool offers(OptionalVerb verb) const { return (optional_verbs >> static_cast<unsigned>(verb) & 1) != 0; }
   AtomicCap atomic_cap() const {
     return atomics ? (atomics_are_global ? AtomicCap::kGlobal : AtomicCap::kHca) : AtomicCap::kNone;

@@ -1,7 +1,12 @@
 #include "proto/icrc.h"
 
 #include <endian.h>
+
+#ifdef UROCE_LIBDEFLATE
+#include <libdeflate.h>
+#else
 #include <isa-l/crc.h>
+#endif
 
 #include <cstring>
 
@@ -34,7 +39,11 @@ constexpr auto kRewind = [] {
 }();
 
 uint32_t extend(uint32_t crc, std::span<const std::byte> bytes) {
+#ifdef UROCE_LIBDEFLATE
+  return libdeflate_crc32(crc, bytes.data(), bytes.size());
+#else
   return crc32_gzip_refl(crc, reinterpret_cast<const unsigned char*>(bytes.data()), bytes.size());
+#endif
 }
 
 uint32_t crc_of_envelope(const Envelope& envelope, size_t packet_bytes) {

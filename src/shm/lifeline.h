@@ -4,6 +4,7 @@
 
 #include <atomic>
 
+#include "base/linux_abi.h"
 #include "base/system.h"
 
 namespace uroce::shm {
@@ -22,7 +23,7 @@ class Lifeline {
   void hold(Holder& holder) {
     holder.head = {{&holder.entry}, static_cast<long>(address_of(&word_) - address_of(&holder.entry)), nullptr};
     holder.entry.next = &holder.head.list;
-    word_ = static_cast<uint32_t>(gettid());
+    word_ = static_cast<uint32_t>(kernel_thread_id());
     syscall(SYS_set_robust_list, &holder.head, sizeof holder.head);
   }
   // A word that has been scribbled on would never be marked, so that counts as death too.

@@ -1,13 +1,17 @@
 #include "shm/restartable_copy.h"
 
-#if defined(__x86_64__) && __has_include(<sys/rseq.h>)
-#include <sys/rseq.h>
-
+#ifdef __x86_64__
 #include "base/fault_fixup.h"
+
+// glibc registers each thread from 2.35 on. They are weak, so that one binary serves older versions too.
+[[gnu::weak, gnu::visibility("default")]] extern const unsigned rseq_size asm("__rseq_size");
+[[gnu::weak, gnu::visibility("default")]] extern const ptrdiff_t rseq_offset asm("__rseq_offset");
 
 namespace uroce::shm {
 
-bool has_restartable_copy() noexcept { return __rseq_size != 0; }
+constexpr uint32_t kRseqSignature = 0x5305'3053;  // glibc's RSEQ_SIG.
+
+bool has_restartable_copy() noexcept { return &rseq_size != nullptr && rseq_size != 0; }
 
 // The store of the tail is the sequence's last instruction, so that a program which has seen it never sees it again.
 // Label 3 describes the sequence, 1 and 2 bound it, and the kernel restarts it at 4, which a signature precedes.
@@ -32,7 +36,7 @@ bool has_restartable_copy() noexcept { return __rseq_size != 0; }
       "jmp 9f\n 8: movb $2, %[done]\n 9:\n" UROCE_FAULT_FIXUP("4b", "2b", "8b")                                \
       : [done] "+m"(done), [served_word] "=m"(ring.served), [commit_address] "=m"(ring.commit_address)         \
       : [to] "rm"(to), [from] "rm"(from), [body] "rm"(body), [control] "r"(control), [word] "m"(ring.control), \
-        [served] "r"(served), [area] "r"(__rseq_offset), [signature] "i"(RSEQ_SIG)                             \
+        [served] "r"(served), [area] "r"(rseq_offset), [signature] "i"(kRseqSignature)                         \
       : "rax", "rcx", "rsi", "rdi", "memory", "cc")
 
 RingCopy copy_while_open(CopyRing& ring, uint64_t control, std::byte* to, const std::byte* from, size_t size,

@@ -29,7 +29,7 @@ completions() {
 @test "the .deb leaves rdma-core alone, and needs no part of it" {
   dpkg-deb --fsys-tarfile "$PACKAGES"/uroce_*.deb | tar -t | grep -v '/$' >files
   grep -qx ./usr/lib/uroce/libibverbs.so.1 files
-  run -1 grep -Ev '^./usr/(bin/uroce|(lib|lib/cmake|share/doc)/uroce/.*|share/man/man1/uroce.1|share/.*/completions/uroce)$' files
+  run -1 grep -Ev '^./usr/(bin/uroce|(lib|lib/cmake|share/doc)/uroce(-preload)?/.*|share/man/man1/uroce.1|share/.*/completions/uroce)$' files
   run -0 dpkg-deb --field "$PACKAGES"/uroce_*.deb Depends Conflicts Replaces Provides
   [[ $output == *libisal2* && $output != *verbs* && $output != *rdma* ]]
   dpkg-deb --control "$PACKAGES"/uroce_*.deb control
@@ -83,4 +83,33 @@ END
   [[ $output =~ target\ \.+\ +Passed && $output =~ idle\ \.+\*+Failed ]]
   # shellcheck disable=SC2016 # It must not be expanded.
   [[ $output == *'/usr||a;b|${c} "d"|'* ]]
+}
+
+@test "the RPM neither provides nor needs rdma-core's libraries, and owns no folder of the system's" {
+  rpm -qlp "$PACKAGES"/uroce-*.rpm >files
+  grep -qx /usr/lib/uroce/libibverbs.so.1 files
+  run -1 grep -v uroce files
+  run -0 rpm -qp --provides --requires "$PACKAGES"/uroce-*.rpm
+  [[ $output == *libc.so.6* && $output != *verbs* && $output != *rdma* ]]
+}
+
+@test "the GitHub Action's script puts a tarball's uroce on the PATH" {
+  script=$(sed '1,/run: |/d' "$ROOT/packaging/action/action.yml")
+  TARBALL=$(echo "$PACKAGES"/uroce-*.tar.gz) RUNNER_TEMP=$PWD GITHUB_PATH=path bash -eo pipefail -c "$script"
+  run -0 alone "$(<path)/uroce" run --require-traffic -- "$PACKAGES/transfer"
+}
+
+@test "with dnf, the missing packages are installed by their names there; with neither, CMake names what is missing" {
+  mkdir bin
+  ln -s /usr/bin/{env,bash} bin
+  printf '#!/bin/sh\nexec "$@"\n' | install /dev/stdin bin/sudo
+  PATH=$PWD/bin run -1 "$ROOT/scripts/install-packages" build
+  [[ $output == "Install CMake, Ninja and"* ]]
+  # shellcheck disable=SC2016 # The stand-ins expand them.
+  printf '#!/bin/sh\n[ "$3" != fmt-devel ] && [ "$3" != perftest ]\n' | install /dev/stdin bin/rpm
+  printf '#!/bin/sh\necho dnf "$@"\n' | install /dev/stdin bin/dnf
+  PATH=$PWD/bin run -0 "$ROOT/scripts/install-packages" build demo
+  [ "${lines[-1]}" = "dnf install -y -q fmt-devel perftest" ]
+  run -1 cmake -S "$ROOT" -B lacking -DCMAKE_DISABLE_FIND_PACKAGE_{fmt,CLI11}=ON
+  [[ $output == *"Install the development files of: {fmt}, CLI11"* ]]
 }

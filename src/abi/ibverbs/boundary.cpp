@@ -2,12 +2,13 @@
 
 #include <cstring>
 
+#include "base/error_names.h"
 #include "verbs/domains.h"
 
 namespace uroce::abi {
 
 int failed_with(int error, const char* call, Status status) noexcept {
-  const char* name = strerrorname_np(std::abs(error));
+  const char* name = errno_name(std::abs(error));
   explain(status, "{} returned {}{}", call, error < 0 ? "-" : "", name != nullptr ? name : "an error");
   errno = std::abs(error);
   return error;

@@ -6,10 +6,19 @@
 using namespace uroce;
 
 UROCE_EXPORT bool uroce_find_path(const char* path, bool follow, verbs::SysfsEntry* entry) noexcept {
-  std::optional<verbs::SysfsEntry> found;
-  abi::zero_or_errno(path, [&] { found = verbs::find_in_sysfs(path, follow); });
-  if (found) *entry = std::move(*found);
-  return found.has_value();
+  if (verbs::control_mutex().is_mine()) return false;
+  return abi::zero_or_errno(path, [&] { *entry = verbs::find_in_sysfs(path, follow); }) == 0;
+}
+
+UROCE_EXPORT void uroce_note_private_library(const char* reason) noexcept {
+  static constinit std::atomic_flag said;
+  if (said.test_and_set()) return;
+  const int error = errno;
+  abi::zero_or_errno("socket", [&] {
+    diag::note(reject(rule::kPrivateLibrary, "{}\n  fix: {}", std::string_view{reason}, rule::kPrivateLibrary.fix),
+               "a part of this program goes past uroce, and does not see its devices");
+  });
+  errno = error;
 }
 
 UROCE_EXPORT void uroce_before_discard(void* address, size_t size) noexcept {

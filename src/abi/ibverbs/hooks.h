@@ -8,8 +8,11 @@
 
 extern "C" {
 
-// False if there is no such path.
+// False if the settings are bad, or if it is uroce itself that asks.
 bool uroce_find_path(const char* path, bool follow, uroce::verbs::SysfsEntry* entry) noexcept;
+
+// Says once that a part of the program will not find the device.
+void uroce_note_private_library(const char* reason) noexcept;
 
 // Call before the kernel discards or zeroes these pages. Takes no lock and allocates nothing.
 void uroce_before_discard(void* address, size_t size) noexcept;

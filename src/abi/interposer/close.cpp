@@ -5,7 +5,8 @@
 #include <climits>
 
 #include "abi/ibverbs/hooks.h"
-#include "abi/interposer/virtual_path.h"
+#include "abi/interposer/interpose.h"
+#include "base/linux_abi.h"
 
 namespace {
 

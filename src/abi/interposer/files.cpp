@@ -1,9 +1,5 @@
-// Opening, inspecting and resolving a path. On a 64-bit system each "64" function is its plain twin.
+// Opening and resolving a path. On a 64-bit system each "64" function is its plain twin.
 #undef _FORTIFY_SOURCE
-#include <fcntl.h>
-#include <sys/mman.h>
-#include <sys/stat.h>
-#include <sys/xattr.h>
 #include <unistd.h>
 
 #include <cstdarg>
@@ -11,6 +7,7 @@
 #include <cstdlib>
 #include <cstring>
 
+#include "abi/interposer/stand_in.h"
 #include "abi/interposer/virtual_path.h"
 
 using namespace uroce::interposer;
@@ -19,30 +16,56 @@ using namespace uroce::interposer;
 extern "C" {
 int __open_2(const char* path, int flags);
 int __openat_2(int directory, const char* path, int flags);
+ssize_t __readlinkat_chk(int directory, const char* path, char* buffer, size_t size, size_t room) noexcept;
+char* __getcwd_chk(char* buffer, size_t size, size_t room) noexcept;
 }
 
 namespace {
 
-// A file's contents come from a memfd, so they are current and nothing is left on disk.
-int open_virtual(const char* path, int flags) {
-  const auto entry = find_entry(path, (flags & O_NOFOLLOW) == 0);
-  if (!entry) return -1;
-  if (entry->kind != SysfsEntry::Kind::kFile) return UROCE_NEXT(open)(stand_in(*entry).c_str(), flags & ~O_CREAT);
-  if ((flags & (O_ACCMODE | O_DIRECTORY)) != O_RDONLY) {
-    errno = (flags & O_DIRECTORY) != 0 ? ENOTDIR : EACCES;
-    return -1;
-  }
-  const int file = memfd_create("uroce-sysfs", (flags & O_CLOEXEC) != 0 ? MFD_CLOEXEC : 0);
-  if (file < 0 || pwrite(file, entry->text.data(), entry->text.size(), 0) >= 0) return file;
-  close(file);
-  return -1;
+// 0 if it may be opened so.
+int refusal_of_open(Kind kind, int flags) {
+  const bool writes = (flags & O_PATH) == 0 && ((flags & O_ACCMODE) != O_RDONLY || (flags & O_TRUNC) != 0);
+  if ((flags & (O_CREAT | O_EXCL)) == (O_CREAT | O_EXCL)) return EEXIST;
+  if (kind == Kind::kDirectory) return writes || (flags & O_CREAT) != 0 ? EISDIR : 0;
+  if ((flags & O_DIRECTORY) != 0) return ENOTDIR;
+  if (kind == Kind::kLink && (flags & O_PATH) == 0) return ELOOP;
+  return kind == Kind::kFile && writes ? EACCES : 0;
+}
+
+int open_entry(const SysfsEntry& entry, int flags) {
+  if (const int error = refusal_of_open(entry.kind, flags)) return fail_with<int>(error);
+  if (entry.kind == Kind::kCharacterDevice) return UROCE_NEXT(open)("/dev/null", flags & ~O_CREAT);
+  return open_stand_in(entry, (flags & O_CLOEXEC) != 0);
+}
+
+template <class Real>
+int open_at(int directory, const char* path, int flags, Real real) {
+  return with_path(
+      {directory, path, (flags & O_NOFOLLOW) != 0 ? AT_SYMLINK_NOFOLLOW : 0}, real,
+      [flags](const SysfsEntry& entry) { return open_entry(entry, flags); }, (flags & O_CREAT) != 0);
 }
 
 mode_t mode_argument(int flags, va_list arguments) {
   return (flags & O_CREAT) != 0 || (flags & O_TMPFILE) == O_TMPFILE ? va_arg(arguments, mode_t) : 0;
 }
 
-bool follows(int flags) { return (flags & AT_SYMLINK_NOFOLLOW) == 0; }
+int flags_of_stream(const char* mode) {
+  const int access = mode[0] == 'r' && std::strchr(mode, '+') == nullptr ? O_RDONLY : O_RDWR;
+  return access | (std::strchr(mode, 'e') != nullptr ? O_CLOEXEC : 0);
+}
+
+// As getcwd gives its result.
+char* copy_path(std::string_view path, char* buffer, size_t size) {
+  if (buffer != nullptr && size == 0) return fail_with<char*>(EINVAL);
+  if (size != 0 && size <= path.size()) return fail_with<char*>(ERANGE);
+  if (buffer == nullptr) buffer = static_cast<char*>(std::malloc(std::max(size, path.size() + 1)));
+  if (buffer != nullptr) buffer[path.copy(buffer, path.size())] = '\0';
+  return buffer;
+}
+
+int enter(const SysfsEntry& entry) {
+  return entry.kind == Kind::kDirectory ? enter_stand_in(entry) : fail_with<int>(ENOTDIR);
+}
 
 }  // namespace
 
@@ -51,7 +74,7 @@ UROCE_INTERPOSE int open(const char* path, int flags, ...) {
   va_start(arguments, flags);
   const mode_t mode = mode_argument(flags, arguments);
   va_end(arguments);
-  return is_virtual(path) ? open_virtual(path, flags) : UROCE_NEXT(open)(path, flags, mode);
+  return open_at(AT_FDCWD, path, flags, [&](const char* real) { return UROCE_NEXT(open)(real, flags, mode); });
 }
 
 UROCE_INTERPOSE int openat(int directory, const char* path, int flags, ...) {
@@ -59,96 +82,97 @@ UROCE_INTERPOSE int openat(int directory, const char* path, int flags, ...) {
   va_start(arguments, flags);
   const mode_t mode = mode_argument(flags, arguments);
   va_end(arguments);
-  return is_virtual(path) ? open_virtual(path, flags) : UROCE_NEXT(openat)(directory, path, flags, mode);
+  return open_at(directory, path, flags,
+                 [&](const char* real) { return UROCE_NEXT(openat)(directory, real, flags, mode); });
 }
 
 UROCE_INTERPOSE int __open_2(const char* path, int flags) {
-  return is_virtual(path) ? open_virtual(path, flags) : UROCE_NEXT(__open_2)(path, flags);
+  return open_at(AT_FDCWD, path, flags, [&](const char* real) { return UROCE_NEXT(__open_2)(real, flags); });
 }
 
 UROCE_INTERPOSE int __openat_2(int directory, const char* path, int flags) {
-  return is_virtual(path) ? open_virtual(path, flags) : UROCE_NEXT(__openat_2)(directory, path, flags);
+  return open_at(directory, path, flags,
+                 [&](const char* real) { return UROCE_NEXT(__openat_2)(directory, real, flags); });
 }
 
 UROCE_INTERPOSE FILE* fopen(const char* path, const char* mode) {
-  if (!is_virtual(path)) return UROCE_NEXT(fopen)(path, mode);
-  const int access = mode[0] == 'r' && std::strchr(mode, '+') == nullptr ? O_RDONLY : O_RDWR;
-  const int file = open_virtual(path, access | (std::strchr(mode, 'e') != nullptr ? O_CLOEXEC : 0));
-  return file < 0 ? nullptr : fdopen(file, mode);
+  return with_path(
+      {AT_FDCWD, path}, [&](const char* real) { return UROCE_NEXT(fopen)(real, mode); },
+      [&](const SysfsEntry& entry) {
+        const int file = open_entry(entry, flags_of_stream(mode));
+        return file < 0 ? nullptr : fdopen(file, mode);
+      },
+      mode[0] != 'r');
 }
 
-UROCE_INTERPOSE int stat(const char* path, struct stat* status) noexcept {
-  return with_real_path(path, true, [&](const char* real) { return UROCE_NEXT(stat)(real, status); });
-}
-
-UROCE_INTERPOSE int lstat(const char* path, struct stat* status) noexcept {
-  return with_real_path(path, false, [&](const char* real) { return UROCE_NEXT(lstat)(real, status); });
-}
-
-UROCE_INTERPOSE int fstatat(int directory, const char* path, struct stat* status, int flags) noexcept {
-  return with_real_path(path, follows(flags),
-                        [&](const char* real) { return UROCE_NEXT(fstatat)(directory, real, status, flags); });
-}
-
-UROCE_INTERPOSE int statx(int directory, const char* path, int flags, unsigned mask, struct statx* status) noexcept {
-  return with_real_path(path, follows(flags),
-                        [&](const char* real) { return UROCE_NEXT(statx)(directory, real, flags, mask, status); });
-}
-
-// What programs built against glibc 2.32 or older call.
-UROCE_INTERPOSE int __xstat(int /*version*/, const char* path, struct stat* status) { return stat(path, status); }
-UROCE_INTERPOSE int __lxstat(int /*version*/, const char* path, struct stat* status) { return lstat(path, status); }
-UROCE_INTERPOSE int __fxstatat(int /*version*/, int directory, const char* path, struct stat* status, int flags) {
-  return fstatat(directory, path, status, flags);
-}
-
-UROCE_INTERPOSE int access(const char* path, int mode) noexcept {
-  return with_real_path(path, true, [&](const char* real) { return UROCE_NEXT(access)(real, mode); });
-}
-
-UROCE_INTERPOSE int euidaccess(const char* path, int mode) noexcept {
-  return with_real_path(path, true, [&](const char* real) { return UROCE_NEXT(euidaccess)(real, mode); });
-}
-
-UROCE_INTERPOSE int faccessat(int directory, const char* path, int mode, int flags) noexcept {
-  return with_real_path(path, follows(flags),
-                        [&](const char* real) { return UROCE_NEXT(faccessat)(directory, real, mode, flags); });
-}
-
-UROCE_INTERPOSE ssize_t getxattr(const char* path, const char* name, void* value, size_t size) noexcept {
-  return with_real_path(path, true, [&](const char* real) { return UROCE_NEXT(getxattr)(real, name, value, size); });
-}
-
-UROCE_INTERPOSE ssize_t lgetxattr(const char* path, const char* name, void* value, size_t size) noexcept {
-  return with_real_path(path, false, [&](const char* real) { return UROCE_NEXT(lgetxattr)(real, name, value, size); });
-}
-
-UROCE_INTERPOSE int chdir(const char* path) noexcept {
-  return with_real_path(path, true, [](const char* real) { return UROCE_NEXT(chdir)(real); });
+// A failed freopen closes the stream, so the kernel cannot be asked first.
+UROCE_INTERPOSE FILE* freopen(const char* path, const char* mode, FILE* stream) {
+  const auto entry = find_entry({AT_FDCWD, path});
+  if (!entry || entry->kind != Kind::kFile || mode[0] != 'r')
+    return UROCE_NEXT(freopen)(entry && entry->kind == Kind::kReal ? entry->path.c_str() : path, mode, stream);
+  const int file = open_entry(*entry, flags_of_stream(mode));
+  if (file < 0) return nullptr;
+  stream = UROCE_NEXT(freopen)(("/proc/self/fd/" + std::to_string(file)).c_str(), mode, stream);
+  close(file);
+  return stream;
 }
 
 UROCE_INTERPOSE ssize_t readlinkat(int directory, const char* path, char* buffer, size_t size) noexcept {
-  if (!is_virtual(path)) return UROCE_NEXT(readlinkat)(directory, path, buffer, size);
-  const auto entry = find_entry(path, false);
-  if (entry && entry->kind == SysfsEntry::Kind::kLink) return static_cast<ssize_t>(entry->text.copy(buffer, size));
-  if (entry) errno = EINVAL;
-  return -1;
+  return with_path(
+      {directory, path, AT_SYMLINK_NOFOLLOW | (directory == AT_FDCWD ? 0 : AT_EMPTY_PATH)},
+      [&](const char* real) { return UROCE_NEXT(readlinkat)(directory, real, buffer, size); },
+      [&](const SysfsEntry& entry) {
+        return entry.kind == Kind::kLink ? static_cast<ssize_t>(entry.text.copy(buffer, size))
+                                         : fail_with<ssize_t>(EINVAL);
+      });
 }
 
 UROCE_INTERPOSE ssize_t readlink(const char* path, char* buffer, size_t size) noexcept {
   return readlinkat(AT_FDCWD, path, buffer, size);
 }
 
-UROCE_INTERPOSE char* realpath(const char* path, char* resolved) noexcept {
-  if (!is_virtual(path)) return UROCE_NEXT(realpath)(path, resolved);
-  const auto entry = find_entry(path, true);
-  if (!entry) return nullptr;
-  return resolved == nullptr ? strdup(entry->path.c_str())
-                             : static_cast<char*>(std::memcpy(resolved, entry->path.c_str(), entry->path.size() + 1));
+// Each of the C library's "chk" functions ends the program if `size` is more than `room`.
+UROCE_INTERPOSE ssize_t __readlinkat_chk(int directory, const char* path, char* buffer, size_t size,
+                                         size_t room) noexcept {
+  return size > room ? UROCE_NEXT(__readlinkat_chk)(directory, path, buffer, size, room)
+                     : readlinkat(directory, path, buffer, size);
 }
 
-UROCE_INTERPOSE char* __realpath_chk(const char* path, char* resolved, size_t /*size*/) {
+UROCE_INTERPOSE ssize_t __readlink_chk(const char* path, char* buffer, size_t size, size_t room) noexcept {
+  return __readlinkat_chk(AT_FDCWD, path, buffer, size, room);
+}
+
+UROCE_INTERPOSE char* realpath(const char* path, char* resolved) noexcept {
+  return with_path(
+      {AT_FDCWD, path}, [&](const char* real) { return UROCE_NEXT(realpath)(real, resolved); },
+      [&](const SysfsEntry& entry) { return copy_path(entry.path, resolved, entry.path.size() + 1); });
+}
+
+UROCE_INTERPOSE char* __realpath_chk(const char* path, char* resolved, size_t /*size*/) noexcept {
   return realpath(path, resolved);
 }
 UROCE_INTERPOSE char* canonicalize_file_name(const char* path) noexcept { return realpath(path, nullptr); }
+
+UROCE_INTERPOSE int chdir(const char* path) noexcept {
+  return with_path(
+      {AT_FDCWD, path}, [](const char* real) { return UROCE_NEXT(chdir)(real); }, enter);
+}
+
+UROCE_INTERPOSE int fchdir(int directory) noexcept {
+  return with_path(
+      {directory, "", AT_EMPTY_PATH}, [&](const char* /*real*/) { return UROCE_NEXT(fchdir)(directory); }, enter);
+}
+
+UROCE_INTERPOSE char* getcwd(char* buffer, size_t size) noexcept {
+  const ShortPath here = may_be_in_stand_in() ? path_of(AT_FDCWD) : ShortPath{};
+  return here.is_ours ? copy_path(here.text(), buffer, size) : UROCE_NEXT(getcwd)(buffer, size);
+}
+
+UROCE_INTERPOSE char* __getcwd_chk(char* buffer, size_t size, size_t room) noexcept {
+  return size > room ? UROCE_NEXT(__getcwd_chk)(buffer, size, room) : getcwd(buffer, size);
+}
+
+UROCE_INTERPOSE char* get_current_dir_name() noexcept {
+  return may_be_in_stand_in() ? getcwd(nullptr, 0) : UROCE_NEXT(get_current_dir_name)();
+}
 // NOLINTEND(bugprone-reserved-identifier,readability-inconsistent-declaration-parameter-name)

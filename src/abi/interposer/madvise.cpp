@@ -4,7 +4,8 @@
 #include <unistd.h>
 
 #include "abi/ibverbs/hooks.h"
-#include "abi/interposer/virtual_path.h"
+#include "abi/interposer/interpose.h"
+#include "base/linux_abi.h"
 
 UROCE_INTERPOSE int madvise(void* addr, size_t len, int advice) noexcept {
   if (advice == MADV_DONTNEED || advice == MADV_FREE || advice == MADV_DONTNEED_LOCKED) uroce_before_discard(addr, len);

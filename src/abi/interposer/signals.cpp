@@ -2,7 +2,7 @@
 #include <csignal>
 
 #include "abi/ibverbs/hooks.h"
-#include "abi/interposer/virtual_path.h"
+#include "abi/interposer/interpose.h"
 
 namespace {
 

@@ -8,6 +8,7 @@
 #include <cmath>
 #include <cstring>
 
+#include "base/error_names.h"
 #include "base/words.h"
 #include "diag/report_memory.h"
 #include "diag/statuses.h"
@@ -128,7 +129,7 @@ int errno_of(const std::string& value) {
   if (in_capitals(value) == "ENOTSUP") return ENOTSUP;
   Words names;
   for (int error = 1; error <= kLastErrno; ++error)
-    names.emplace_back(strerrorname_np(error) != nullptr ? strerrorname_np(error) : "-");
+    names.emplace_back(errno_name(error) != nullptr ? errno_name(error) : "-");
   return 1 + static_cast<int>(position_among(names, in_capitals(value), "errno"));
 }
 

@@ -4,6 +4,7 @@
 #include <linux/userfaultfd.h>
 #include <sys/ioctl.h>
 
+#include "base/linux_abi.h"
 #include "mem/copy.h"
 
 namespace uroce::mem {

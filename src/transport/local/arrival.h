@@ -1,6 +1,7 @@
 // Why a request reaches no process.
 #pragma once
 
+#include "base/error_names.h"
 #include "diag/explain.h"
 #include "engine/names.h"
 #include "engine/peers.h"
@@ -11,7 +12,7 @@ namespace uroce::local {
 [[gnu::cold]] inline Status no_process(QueueNumber qpn, engine::Contact contact, bool reached_before = false) {
   if (contact.error != 0)
     return reject(rule::kHostResource, "the process that has QP {:#x} cannot be reached: {}", qpn.raw(),
-                  strerrordesc_np(contact.error));
+                  errno_text(contact.error));
   return reject(rule::kPeerAbsent, "no running process has QP {:#x}; {}", qpn.raw(),
                 reached_before ? "it answered earlier, so its process has exited"
                                : "its process has exited, or the number is wrong");

@@ -1,0 +1,50 @@
+# Finds what uroce is built from, and names everything that is missing at once.
+find_package(Threads REQUIRED)
+find_package(fmt QUIET)
+find_package(CLI11 QUIET)
+find_path(VERBS_INCLUDE infiniband/verbs.h)
+find_path(RDMACM_INCLUDE rdma/rdma_cma.h)
+find_path(TOMLPLUSPLUS_INCLUDE toml++/toml.h)
+find_path(JSON_INCLUDE nlohmann/json.hpp)
+option(UROCE_LIBDEFLATE "Take the CRC from libdeflate, which can be had as a static library, and not from ISA-L" OFF)
+if(UROCE_LIBDEFLATE)
+  set(crc libdeflate)
+  find_path(CRC_INCLUDE libdeflate.h)
+  find_library(CRC_LIBRARY NAMES libdeflate.a deflate)
+else()
+  set(crc ISA-L)
+  find_path(CRC_INCLUDE isa-l/crc.h)
+  find_library(CRC_LIBRARY isal)
+endif()
+find_path(NCURSES_INCLUDE curses.h)
+# Static where there is a choice, so that they are not needed at run time.
+find_library(NCURSES_LIBRARY NAMES libncurses.a ncurses)
+find_library(TINFO_LIBRARY NAMES libtinfo.a tinfo ncurses)
+
+set(missing "")
+foreach(need "fmt_FOUND={fmt}" "CLI11_FOUND=CLI11" "VERBS_INCLUDE=libibverbs" "RDMACM_INCLUDE=librdmacm"
+             "TOMLPLUSPLUS_INCLUDE=toml++" "JSON_INCLUDE=nlohmann/json" "CRC_INCLUDE=${crc}" "CRC_LIBRARY=${crc}"
+             "NCURSES_INCLUDE=ncurses" "NCURSES_LIBRARY=ncurses")
+  string(REGEX MATCH "(.+)=(.+)" ignored ${need})
+  if(NOT ${CMAKE_MATCH_1})
+    list(APPEND missing ${CMAKE_MATCH_2})
+  endif()
+endforeach()
+if(missing)
+  list(REMOVE_DUPLICATES missing)
+  list(JOIN missing ", " missing)
+  message(FATAL_ERROR "Install the development files of: ${missing}")
+endif()
+
+find_path(VALGRIND_INCLUDE valgrind/memcheck.h)
+
+# Debian's gcc comes with libbacktrace. Elsewhere it is a package of its own.
+execute_process(COMMAND ${CMAKE_CXX_COMPILER} -print-file-name=libbacktrace.a OUTPUT_VARIABLE of_compiler
+                OUTPUT_STRIP_TRAILING_WHITESPACE)
+cmake_path(GET of_compiler PARENT_PATH of_compiler)
+find_library(BACKTRACE_LIBRARY NAMES libbacktrace.a backtrace HINTS ${of_compiler} NO_CMAKE_FIND_ROOT_PATH)
+find_file(BACKTRACE_HEADER backtrace.h HINTS ${of_compiler}/include NO_CMAKE_FIND_ROOT_PATH)
+if(NOT BACKTRACE_LIBRARY OR NOT BACKTRACE_HEADER)
+  message(WARNING "Without libbacktrace, an explanation names the program's code by address, and not by line.")
+  set(BACKTRACE_LIBRARY "")
+endif()
