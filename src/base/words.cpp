@@ -1,5 +1,7 @@
 #include "base/words.h"
 
+#include <fmt/format.h>
+
 #include <algorithm>
 #include <charconv>
 #include <iterator>
@@ -13,10 +15,10 @@ namespace {
 size_t edit_distance(std::string_view from, std::string_view to) {
   std::vector<size_t> row(to.size() + 1);
   std::iota(row.begin(), row.end(), 0);
-  for (const char local_mad : from) {
+  for (const char letter : from) {
     size_t diagonal = row[0]++;
     for (size_t i = 1; i < row.size(); ++i) {
-      const size_t replaced = diagonal + (local_mad == to[i - 1] ? 0 : 1);
+      const size_t replaced = diagonal + (letter == to[i - 1] ? 0 : 1);
       diagonal = std::exchange(row[i], std::min({replaced, row[i] + 1, row[i - 1] + 1}));
     }
   }
@@ -38,6 +40,34 @@ std::optional<uint64_t> parse_unsigned(std::string_view text) {
   const auto [end, error] = std::from_chars(digits.data(), digits.data() + digits.size(), number, is_hex ? 16 : 10);
   if (error != std::errc{} || end != digits.data() + digits.size()) return std::nullopt;
   return number;
+}
+
+std::optional<uint64_t> parse_size(std::string_view text) {
+  const size_t digits = std::min(text.find_first_not_of("0123456789"), text.size());
+  const auto number = parse_unsigned(text.substr(0, digits));
+  const std::string_view given = trimmed(text.substr(digits));
+  int shift = 0;
+  for (const std::string unit : {"", "K", "M", "G", "T"}) {
+    if (number && *number <= UINT64_MAX >> shift && (given == unit || (shift != 0 && given == unit + "iB")))
+      return *number << shift;
+    shift += 10;
+  }
+  return std::nullopt;
+}
+
+std::string printable(std::string_view text) {
+  std::string shown;
+  unsigned char before = 0;
+  for (const unsigned char c : text) {
+    const bool is_c1 = std::exchange(before, c) == 0xc2 && c >= 0x80 && c < 0xa0;  // In UTF-8.
+    if (is_c1) shown.pop_back();
+    if (is_c1 || c == 0x7f || (c < ' ' && c != '\n' && c != '\t')) {
+      shown += fmt::format("\\x{:02x}", c);
+    } else {
+      shown += static_cast<char>(c);
+    }
+  }
+  return shown;
 }
 
 Words split_words(std::string_view text) {

@@ -1,7 +1,8 @@
-// Runs a command to its end, under a time limit, and keeps what it printed.
+// Runs commands to their end, under a time limit, and keeps what they printed.
 #pragma once
 
 #include <chrono>
+#include <functional>
 #include <map>
 #include <string>
 #include <vector>
@@ -25,10 +26,18 @@ struct Interrupted {
   int signal;
 };
 
-// `environment` is laid over ours. The command gets no input, and whatever it leaves running in its process group
-// ends with it. Throws Interrupted.
-ChildResult run_child(const std::vector<std::string>& command, const std::map<std::string, std::string>& environment,
-                      std::chrono::duration<double> limit);
+struct Job {
+  std::vector<std::string> command;
+  std::map<std::string, std::string> environment;  // It is laid over ours.
+  std::chrono::duration<double> limit;
+  std::function<void()> prepare;  // If there is one, it runs in the child first, and may throw.
+};
+
+// The command gets no input, and whatever it leaves running in its process group ends with it. Throws Interrupted.
+ChildResult run_child(const Job& job);
+// The same for `count` commands, with up to `at_once` running. `start` is asked for each when its turn comes.
+void run_children(size_t count, size_t at_once, const std::function<Job(size_t)>& start,
+                  const std::function<void(size_t, ChildResult)>& finish);
 
 // Takes this process's place, or exits as `env` does: 126 if the command cannot run, and 127 if it is not found.
 [[noreturn]] void become(std::vector<std::string> command, const std::map<std::string, std::string>& environment);

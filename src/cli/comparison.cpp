@@ -78,7 +78,7 @@ void diff_profiles(const std::vector<Description>& pair) {
     for (const std::string& key : stated_in_tables(pair, prefix)) names.push_back(key);
   }
   const auto print_row = [](std::string_view key, std::string_view first, std::string_view second) {
-    fmt::print("{:36}  {:24}  {}\n", key, first, second);
+    fmt::print("{:36}  {:24}  {}\n", key, printable(first), printable(second));
   };
   print_row("KEY", pair[0].name, pair[1].name);
   for (const std::string& key : names) {

@@ -23,6 +23,14 @@ void add_device_options(CLI::App& command, DeviceOptions& options) {
       ->allow_extra_args(false);
   add("--seed", variable::kSeed, "N", "Decides what a fault's rate hits (default: a new one, which is printed)");
   command.add_flag("--strict", options.strict, "Also report what hardware lets pass by luck");
+  const auto add_list = [&](const char* option, Words& values, const char* value_name, const char* help) {
+    return command.add_option(option, values, help)->type_name(value_name)->allow_extra_args(false);
+  };
+  add_list("--allow", options.allowed, "RULE", "Neither print nor fail on this rule's findings; repeatable");
+  add_list("--suppressions", options.suppression_files, "FILE",
+           "The same for the findings that FILE describes; repeatable");
+  add_list("--break-on", options.break_on, "RULE", "Raise SIGTRAP when this rule, or `any`, is broken; repeatable");
+  command.add_flag("--backtrace", options.backtrace, "Print the whole stack with each explanation");
   add("--memlock", variable::kMemlock, "SIZE|ulimit", "Limit the memory that a process may register");
   add("--device-name", variable::kDeviceName, "NAME", "The first device's name (default: uroce0)");
   add("--devices", variable::kDevices, "N", "The number of devices (default: 1)");

@@ -122,7 +122,8 @@ void check_machine(Checkup& checkup) {
   sock_filter to_the_first = BPF_STMT(BPF_RET, 0);
   checkup.note("steering by QP number", udp_option(SOL_SOCKET, SO_ATTACH_REUSEPORT_CBPF, sock_fprog{1, &to_the_first}),
                "a helper process passes on every packet, more slowly");
-  checkup.note("user namespaces", user_namespaces(), "--mount-sysfs needs root, and `unshare -Urn` does not work");
+  checkup.note("user namespaces", user_namespaces(),
+               "--mount-sysfs and --isolate-network need root, and `unshare -Urn` does not work");
   checkup.note("IPv6", error_opening(socket(AF_INET6, SOCK_DGRAM | SOCK_CLOEXEC, 0)),
                "other hosts are reached by IPv4 only");
   checkup.note("raw frames", error_opening(socket(AF_PACKET, SOCK_RAW | SOCK_CLOEXEC, 0)),
@@ -133,7 +134,7 @@ void check_machine(Checkup& checkup) {
 std::string self_test(DeviceOptions options, const char* variable, const char* value) {
   options.variables[variable] = value;
   const ChildResult result =
-      run_child({library_folder() / "uroce-self-test"}, environment_for(options), std::chrono::seconds{30});
+      run_child({{library_folder() / "uroce-self-test"}, environment_for(options), std::chrono::seconds{30}});
   return result.passed() ? "" : fmt::format("{}\n{}", result.verdict(), trimmed(result.output));
 }
 

@@ -73,6 +73,23 @@ std::string lasting_form(const std::string& profile, Words& notes) {
   return to_toml(description.statements());
 }
 
+// Behind what a launcher around us has put there.
+void add_to_list(Environment& environment, const char* name, char separator, const std::string& item) {
+  const char* inherited = std::getenv(name);
+  std::string& list = environment.try_emplace(name, inherited == nullptr ? "" : inherited).first->second;
+  if (!list.empty()) list += separator;
+  list += item;
+}
+
+std::string lasting_path_of_suppressions(const std::string& file) {
+  if (std::error_code unreadable; !fs::is_regular_file(file, unreadable))
+    throw SettingError(fmt::format("--suppressions: '{}' is no file; each process reads it again", file));
+  std::string path = fs::canonical(file);
+  if (path.find(':') != std::string::npos)
+    throw SettingError(fmt::format("--suppressions cannot take a path with ':' in it; move {}", path));
+  return path;
+}
+
 }  // namespace
 
 fs::path library_folder() {
@@ -87,7 +104,7 @@ Settings settings_under(const Environment& environment) {
 }
 
 void print_notes(const std::vector<std::string>& notes) {
-  for (const std::string& note : notes) fmt::print(stderr, "uroce: note: {}\n", note);
+  for (const std::string& note : notes) fmt::print(stderr, "uroce: note: {}\n", printable(note));
 }
 
 Environment environment_for(const DeviceOptions& options) {
@@ -104,14 +121,19 @@ Environment environment_for(const DeviceOptions& options) {
     environment[variable::kLog] = fs::absolute(options.log);  // The program may change directory.
   if (!options.capture.empty()) environment[variable::kPcap] = fs::absolute(options.capture);
   if (options.strict) environment[variable::kStrict] = "1";
+  if (options.backtrace) environment[variable::kBacktrace] = "1";
+  if (!options.break_on.empty()) environment[variable::kBreakOn] = fmt::format("{}", fmt::join(options.break_on, ","));
+  for (const std::string& id : options.allowed) add_to_list(environment, variable::kAllow, ',', id);
+  for (const std::string& file : options.suppression_files)
+    add_to_list(environment, variable::kSuppressions, ':', lasting_path_of_suppressions(file));
   const Settings settings = settings_under(environment);
   if (!settings.seed && fault::depends_on_seed(settings.faults)) {
     const std::string& seed = environment[variable::kSeed] = std::to_string(static_cast<uint32_t>(random_bits()));
     fmt::print(stderr, "uroce: to repeat these faults, add --seed {}\n", seed);
   }
   add_libraries(environment);
-  if (!settings.quiet) print_notes(notes.empty() ? settings.notes : notes);
-  if (!settings.log.empty()) open_for_writing(settings.log, O_APPEND);
+  if (!settings.explanations.quiet) print_notes(notes.empty() ? settings.notes : notes);
+  if (!settings.explanations.log.empty()) open_for_writing(settings.explanations.log, O_APPEND);
   if (!options.capture.empty()) start_capture(settings.wire.capture);
   return environment;
 }

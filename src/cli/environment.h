@@ -18,10 +18,14 @@ struct DeviceOptions {
   std::map<std::string, std::string> variables;
   std::vector<std::string> overrides;
   std::vector<std::string> faults;
+  Words allowed;
+  Words suppression_files;
+  Words break_on;
   std::string capture;
   std::string log;
   bool quiet = false;
   bool strict = false;
+  bool backtrace = false;
 };
 
 void add_device_options(CLI::App& command, DeviceOptions& options);

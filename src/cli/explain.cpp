@@ -8,6 +8,7 @@
 #include "cli/commands.h"
 #include "diag/rules.h"
 #include "diag/statuses.h"
+#include "diag/suppressions.h"
 #include "profile/files.h"
 
 namespace uroce::cli {
@@ -34,12 +35,7 @@ std::string effect_of(Outcome outcome) {
 }
 
 void print_rule(const std::string& id) {
-  Words ids;
-  for (const Rule* rule : general_rules()) ids.emplace_back(rule->id);
-  const auto found = std::ranges::find(ids, id);
-  if (found == ids.end())
-    throw SettingError(fmt::format("there is no rule '{}'; the nearest is '{}'", id, nearest(id, ids)));
-  const Rule& rule = *general_rules()[found - ids.begin()];
+  const Rule& rule = diag::rule_named(id);
   fmt::print("{} ({})\n  {}.\n  fix: {}\n", rule.id, effect_of(rule), rule.summary, rule.fix);
   if (rule::is_answer_to_probing(rule)) fmt::print("  Correct programs meet this too, so it does not fail --strict.\n");
   for (const std::string& name : builtin_names()) {

@@ -33,10 +33,10 @@ std::string question_for(const InjectOptions& options) {
 }
 
 bool inject(const InjectOptions& options) {
-  const auto wanted = [&](pid_t pid) {
-    return options.pids.empty() || std::ranges::find(options.pids, pid) != options.pids.end();
-  };
-  const std::vector<admin::Answer> answers = admin::ask_all(question_for(options), wanted);
+  const auto wanted = [&](pid_t pid) { return std::ranges::find(options.pids, pid) != options.pids.end(); };
+  const std::vector<admin::Answer> answers = options.pids.empty()
+                                                 ? admin::ask_all(question_for(options))
+                                                 : admin::ask_beyond_isolation(question_for(options), false, wanted);
   bool everywhere = !answers.empty();
   for (const auto& [pid, text, user] : answers) {
     fmt::print("{}: {}\n", pid, text.value_or("does not answer; it takes the fault when it runs again"));

@@ -2,6 +2,7 @@
 
 #include <csignal>
 
+#include "base/words.h"
 #include "cli/child.h"
 #include "cli/commands.h"
 #include "cli/manual.h"
@@ -61,6 +62,6 @@ int main(int argc, char** argv) try {
   std::signal(interruption.signal, SIG_DFL);
   return std::raise(interruption.signal);
 } catch (const std::exception& error) {
-  std::fprintf(stderr, "uroce: %s\n", error.what());
+  std::fprintf(stderr, "uroce: %s\n", uroce::printable(error.what()).c_str());
   return uroce::cli::kOwnError;
 }

@@ -9,7 +9,9 @@
 #include "cli/commands.h"
 #include "cli/environment.h"
 #include "cli/junit.h"
+#include "cli/overview.h"
 #include "cli/preloading.h"
+#include "cli/trial.h"
 #include "profile/files.h"
 #include "profile/settings.h"
 
@@ -18,6 +20,7 @@ namespace {
 
 struct MatrixOptions {
   DeviceOptions device;
+  TrialOptions trial;
   Words profiles;
   std::string junit;
   double seconds = 600;
@@ -49,16 +52,39 @@ std::string first_finding(std::string_view log) {
   return {};
 }
 
-TestCase run_under(const std::string& profile, std::map<std::string, std::string> environment,
-                   const std::vector<std::string>& program, const MatrixOptions& options) {
-  const ScratchLog log;
-  const std::string users_log = std::exchange(environment[variable::kLog], log.path());
-  TestCase test{profile, run_child(program, environment, std::chrono::duration<double>{options.seconds})};
-  const std::string explanations = log.text();
-  test.finding = first_finding(explanations);
-  test.result.output += explanations;
-  if (!users_log.empty()) std::ofstream{users_log, std::ios::app} << explanations;
-  return test;
+class ProfileRun : public Trial {
+ public:
+  ProfileRun(const TrialOptions& options, const std::map<std::string, std::string>& variables)
+      : Trial(options, variables), settings_(settings_under(variables)) {
+    environment()[variable::kLog] = log_.path();
+  }
+
+  TestCase judge(const std::string& profile, ChildResult result) const {
+    const std::string explanations = log_.text();
+    if (!settings_.explanations.log.empty()) std::ofstream{settings_.explanations.log, std::ios::app} << explanations;
+    result.output += explanations;
+    const uint64_t bytes = memory().traffic().bytes;
+    TestCase test{profile, std::move(result), first_finding(explanations),
+                  has_no_traffic() ? "no traffic" : fmt::format("{}B", scaled(static_cast<double>(bytes))),
+                  has_no_traffic()};
+    if (const Words ids = strict_findings(); settings_.strict && !ids.empty())
+      test.objection = fmt::format("--strict found {}", fmt::join(ids, ", "));
+    if (const std::string missing = missing_traffic(); !missing.empty())
+      test.objection = fmt::format("{}: {}", has_no_traffic() ? "no traffic" : "too little traffic", missing);
+    return test;
+  }
+
+ private:
+  Settings settings_;
+  ScratchLog log_;
+};
+
+void print_row(const TestCase& test, size_t width, bool verbose) {
+  if (verbose) fmt::print(stderr, "--- {}\n{}", test.name, test.result.output);
+  const std::string& remark = test.finding.empty() && test.result.passed() ? test.objection : test.finding;
+  fmt::print("{:{}}  {:8}  {:6.1f}s  {:10}  {}\n", printable(test.name), width, test.verdict(),
+             test.result.time.count(), test.traffic, remark.empty() ? "-" : remark);
+  std::fflush(stdout);
 }
 
 bool run_matrix(const std::vector<std::string>& program, MatrixOptions options) {
@@ -72,24 +98,30 @@ bool run_matrix(const std::vector<std::string>& program, MatrixOptions options) 
   for (const std::string& profile : options.profiles) {
     options.device.variables[variable::kProfile] = profile;
     environments.push_back(environment_for(options.device));
+    check_trial_options(options.trial, settings_under(environments.back()));
     width = std::max(width, profile.size());
   }
   note_if_preloading_fails(program.front());
   Fd junit;
   if (!options.junit.empty()) junit = open_for_writing(options.junit, O_TRUNC);
 
-  std::vector<TestCase> tests;
-  fmt::print("{:{}}  {:8}  {:>7}  FIRST FINDING\n", "PROFILE", width, "RESULT", "TIME");
-  for (const std::string& profile : options.profiles) {
-    std::fflush(stdout);
-    const auto& [name, result, finding] =
-        tests.emplace_back(run_under(profile, environments[tests.size()], program, options));
-    if (options.verbose) fmt::print(stderr, "--- {}\n{}", name, result.output);
-    fmt::print("{:{}}  {:8}  {:6.1f}s  {}\n", name, width, result.verdict(), result.time.count(),
-               finding.empty() ? "-" : finding);
-  }
+  fmt::print("{:{}}  {:8}  {:>7}  {:10}  FIRST FINDING\n", "PROFILE", width, "RESULT", "TIME", "TRAFFIC");
+  std::fflush(stdout);
+  std::vector<TestCase> tests(options.profiles.size());
+  std::map<size_t, ProfileRun> running;
+  size_t printed = 0;
+  const auto start = [&](size_t index) {
+    const ProfileRun& run = running.try_emplace(index, options.trial, environments[index]).first->second;
+    return run.job(program, std::chrono::duration<double>{options.seconds});
+  };
+  run_children(tests.size(), options.trial.jobs, start, [&](size_t index, ChildResult result) {
+    tests[index] = running.at(index).judge(options.profiles[index], std::move(result));
+    running.erase(index);
+    while (printed < tests.size() && !tests[printed].traffic.empty())
+      print_row(tests[printed++], width, options.verbose);
+  });
   if (junit) write_all(junit, junit_xml(fmt::to_string(fmt::join(program, " ")), tests), options.junit);
-  return std::ranges::all_of(tests, [](const TestCase& test) { return test.result.passed(); });
+  return std::ranges::all_of(tests, &TestCase::passed);
 }
 
 }  // namespace
@@ -107,6 +139,8 @@ void add_matrix(CLI::App& app, const std::vector<std::string>& program) {
       ->type_name("SECONDS")
       ->check(CLI::Range(0.001, 1e9).description(""));
   matrix->add_flag("--verbose", options->verbose, "Print each run's output on standard error");
+  add_jobs_option(*matrix, options->trial);
+  add_trial_options(*matrix, options->trial);
   add_device_options(*matrix, options->device);
   matrix->get_option("--profile")->group("");
   matrix->footer("Example:\n  uroce matrix --profiles mlx5,mana --junit nics.xml -- make test");

@@ -2,6 +2,9 @@
 
 #include <fmt/format.h>
 
+#include <numeric>
+
+#include "base/words.h"
 #include "inspect/admin/admin_socket.h"
 
 namespace uroce::cli {
@@ -18,42 +21,91 @@ double bytes_of(const Overview& qp) {
   return sum_of(qp, {"bytes_sent", "bytes_fetched", "bytes_received", "bytes_served"});
 }
 
-std::string scaled(double value) {
-  size_t step = 0;
-  for (; value >= 999.5 && step < 5; ++step) value /= 1000;
-  return fmt::format("{:.{}f}{}", value, step != 0 && value < 99.95 ? 1 : 0,
-                     std::string_view{" kMGTP"}.substr(step, step == 0 ? 0 : 1));
-}
-
-// A name must not be able to steer the terminal.
-std::string printable(std::string text) {
-  std::ranges::replace_if(
-      text, [](unsigned char c) { return c < ' ' || c == 0x7f; }, '?');
-  return text;
-}
-
 std::string fill_of(const Overview& queue) {
   return queue.is_null() ? "-"
                          : fmt::format("{}/{}", queue.at("used").get<uint64_t>(), queue.at("limit").get<uint64_t>());
 }
 
-constexpr std::string_view kQpColumns =
-    "  {:8} {:8} {:5} {:28} {:6} {:6} {:>9} {:>9} {:>6} {:>6} {:>6} {:>6} {:>5} {:>6}";
+struct Column {
+  std::string_view title;
+  bool is_number;
+  int importance;  // On a narrow screen, the lowest goes first.
+};
+constexpr auto kQpColumns = std::to_array<Column>({{"QP", false, 14},
+                                                   {"TYPE", false, 6},
+                                                   {"STATE", false, 13},
+                                                   {"PEER", false, 5},
+                                                   {"VIA", false, 4},
+                                                   {"MEMORY", false, 1},
+                                                   {"SQ", true, 8},
+                                                   {"RQ", true, 7},
+                                                   {"MSGS", true, 3},
+                                                   {"BYTES", true, 2},
+                                                   {"MSG/s", true, 12},
+                                                   {"B/s", true, 11},
+                                                   {"RNR", true, 9},
+                                                   {"RESENT", true, 10}});
+using QpRow = std::array<std::string, kQpColumns.size()>;
 
-void add_qp_lines(const Overview& qp, std::vector<std::string>& lines) {
+QpRow row_of(const Overview& qp) {
   const auto text = [&](const char* key) { return qp.at(key).get<std::string>(); };
   const auto rate = [&](const char* key) { return qp.contains(key) ? scaled(qp.at(key)) : "-"; };
   const Overview& peer = qp.at("peer");
-  lines.push_back(fmt::format(
-      kQpColumns, fmt::format("{:#x}", qp.at("qpn").get<uint32_t>()), text("type"), text("state"),
+  return {
+      fmt::format("{:#x}", qp.at("qpn").get<uint32_t>()),
+      text("type"),
+      text("state"),
       peer.is_null() ? "-" : fmt::format("{:#x}@{}", peer.at("qpn").get<uint32_t>(), peer.at("gid").get<std::string>()),
-      text("transport"), text("memory"), fill_of(qp.at("send_queue")), fill_of(qp.at("receive_queue")),
-      scaled(messages_of(qp)), scaled(bytes_of(qp)), rate("messages_per_second"), rate("bytes_per_second"),
-      scaled(sum_of(qp, {"rnr_waits"})), scaled(sum_of(qp, {"packets_retransmitted"}))));
-  if (!qp.at("last_error").is_null()) lines.push_back("    last error: " + text("last_error"));
+      text("transport"),
+      text("memory"),
+      fill_of(qp.at("send_queue")),
+      fill_of(qp.at("receive_queue")),
+      scaled(messages_of(qp)),
+      scaled(bytes_of(qp)),
+      rate("messages_per_second"),
+      rate("bytes_per_second"),
+      scaled(sum_of(qp, {"rnr_waits"})),
+      scaled(sum_of(qp, {"packets_retransmitted"}))};
 }
 
-void add_process_lines(const Overview& process, std::vector<std::string>& lines) {
+// 0 for a column that is left out.
+std::array<size_t, kQpColumns.size()> widths_for(const std::vector<QpRow>& rows, size_t screen) {
+  constexpr size_t kWidthOfNumber = 5;  // So that the columns stand still as the figures change.
+  std::array<size_t, kQpColumns.size()> widths{};
+  for (const QpRow& row : rows) {
+    for (size_t column = 0; column < row.size(); ++column)
+      widths.at(column) = std::max(
+          {widths.at(column), row.at(column).size() + 1, kQpColumns.at(column).is_number ? kWidthOfNumber + 1 : 0});
+  }
+  for (int least = 1; least < std::ssize(widths) && std::accumulate(widths.begin(), widths.end(), size_t{1}) > screen;
+       ++least)
+    widths.at(std::ranges::find(kQpColumns, least, &Column::importance) - kQpColumns.begin()) = 0;
+  return widths;
+}
+
+void add_qp_lines(const Overview& qps, size_t screen, std::vector<std::string>& lines) {
+  std::vector<QpRow> rows(1);
+  std::ranges::transform(kQpColumns, rows[0].begin(), [](const Column& column) { return std::string{column.title}; });
+  for (const Overview& qp : qps) rows.push_back(row_of(qp));
+  const auto widths = widths_for(rows, screen);
+  for (size_t row = 0; row < rows.size(); ++row) {
+    std::string& line = lines.emplace_back(" ");
+    for (size_t column = 0; column < widths.size(); ++column) {
+      if (widths.at(column) == 0) continue;
+      const std::string& cell = rows[row].at(column);
+      line += kQpColumns.at(column).is_number ? fmt::format(" {:>{}}", cell, widths.at(column) - 1)
+                                              : fmt::format(" {:{}}", cell, widths.at(column) - 1);
+    }
+    if (row == 0 || qps.at(row - 1).at("last_error").is_null()) continue;
+    constexpr size_t kIndent = 4;
+    const std::string error = "last error: " + qps.at(row - 1).at("last_error").get<std::string>();
+    const size_t room = std::min(std::max(screen, 2 * kIndent) - kIndent, error.size());
+    for (size_t at = 0; at < error.size(); at += room)
+      lines.push_back(std::string(kIndent, ' ') + error.substr(at, room));
+  }
+}
+
+void add_process_lines(const Overview& process, size_t screen, std::vector<std::string>& lines) {
   const auto pid = process.at("pid").get<int>();
   const auto user = process.at("user").get<uid_t>();
   const std::string whose = user == geteuid() ? "" : fmt::format(" of user {}", user);
@@ -74,11 +126,7 @@ void add_process_lines(const Overview& process, std::vector<std::string>& lines)
   for (const Overview& fault : process.at("faults"))
     lines.push_back(fmt::format("  fault {} fired {} times", fault.at("fault").get<std::string>(),
                                 fault.at("fired").get<uint64_t>()));
-  if (!process.at("qps").empty()) {
-    lines.push_back(fmt::format(kQpColumns, "QP", "TYPE", "STATE", "PEER", "VIA", "MEMORY", "SQ", "RQ", "MSGS", "BYTES",
-                                "MSG/s", "B/s", "RNR", "RESENT"));
-  }
-  for (const Overview& qp : process.at("qps")) add_qp_lines(qp, lines);
+  if (!process.at("qps").empty()) add_qp_lines(process.at("qps"), screen, lines);
 }
 
 // Root hears from other users, who may say anything. What cannot be shown counts as no answer.
@@ -92,7 +140,7 @@ Overview process_of(const admin::Answer& answer) {
     process.update(Overview::parse(answer.text.value_or(""), [](int depth, auto&&...) { return depth <= kDeepest; }));
     process.update(identity(true));
     std::vector<std::string> unused;
-    add_process_lines(process, unused);
+    add_process_lines(process, SIZE_MAX, unused);
     for (const Overview& qp : process.at("qps")) qp.at("order").get<uint32_t>();
     return process;
   } catch (const Overview::exception&) {
@@ -101,6 +149,13 @@ Overview process_of(const admin::Answer& answer) {
 }
 
 }  // namespace
+
+std::string scaled(double value) {
+  size_t step = 0;
+  for (; value >= 999.5 && step < 5; ++step) value /= 1000;
+  return fmt::format("{:.{}f}{}", value, step != 0 && value < 99.95 ? 1 : 0,
+                     std::string_view{" kMGTP"}.substr(step, step == 0 ? 0 : 1));
+}
 
 Overview take_overview() {
   Overview overview{{"format", 1},
@@ -128,13 +183,16 @@ void add_rates(Overview& now, const Overview& before) {
   }
 }
 
-std::vector<std::string> lines_of(const Overview& overview) {
+std::vector<std::string> lines_of(const Overview& overview, size_t screen) {
   std::vector<std::string> lines;
   for (const Overview& process : overview.at("processes")) {
     if (!lines.empty()) lines.emplace_back();
-    add_process_lines(process, lines);
+    add_process_lines(process, screen, lines);
   }
-  for (std::string& line : lines) line = printable(std::move(line));
+  for (std::string& line : lines) {
+    std::ranges::replace(line, '\n', ' ');
+    line = printable(line);
+  }
   if (lines.empty()) {
     lines.push_back(
         fmt::format("No process of this {}network namespace has a device open.", geteuid() == 0 ? "" : "user and "));

@@ -12,6 +12,10 @@ using Overview = nlohmann::ordered_json;
 Overview take_overview();
 // Adds each QP's rates since an earlier one.
 void add_rates(Overview& now, const Overview& before);
-std::vector<std::string> lines_of(const Overview& overview);
+// Columns are left out, the least important first, until the lines fit the screen.
+std::vector<std::string> lines_of(const Overview& overview, size_t screen = SIZE_MAX);
+
+// "1.5M".
+std::string scaled(double value);
 
 }  // namespace uroce::cli

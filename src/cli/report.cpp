@@ -1,38 +1,25 @@
 #include "cli/report.h"
 
-#include <fcntl.h>
-#include <sys/resource.h>
 #include <sys/wait.h>
 
-#include <filesystem>
 #include <nlohmann/json.hpp>
 #include <numeric>
+#include <set>
 
 namespace uroce::cli {
-
-CommandReportMemory::CommandReportMemory()
-    : path_(std::filesystem::absolute(std::filesystem::temp_directory_path() /
-                                      (diag::report_memory_prefix(geteuid()) + "XXXXXX"))) {
-  const Fd file{checked(mkostemp(path_.data(), O_CLOEXEC), "a report needs a file in a writable TMPDIR")};
-  try {
-    set_file_size(file, sizeof(diag::ReportMemory));
-    mapping_ = Mapping::shared(file.get(), sizeof(diag::ReportMemory));
-  } catch (...) {
-    unlink(path_.c_str());
-    throw;
-  }
-  contents().layout = diag::ReportMemory::own_layout();
-}
 
 std::vector<CommandReportMemory::Finding> CommandReportMemory::findings() const {
   std::vector<Finding> found;
   for (size_t index = 0; index < rule::kCatalogue.size(); ++index) {
     for (size_t severity = 0; severity < kSeverities; ++severity) {
-      const diag::ReportMemory::Finding& record = contents().findings[index][severity];
-      if (record.count != 0) found.push_back({rule::kCatalogue[index], static_cast<Severity>(severity), &record});
+      for (const bool allowed : {false, true}) {
+        const diag::ReportMemory::Finding& record = contents().findings[index][severity][allowed ? 1 : 0];
+        if (record.count != 0)
+          found.push_back({rule::kCatalogue[index], static_cast<Severity>(severity), allowed, &record});
+      }
     }
   }
-  std::ranges::sort(found, {}, [](const Finding& finding) { return finding.record->order; });
+  std::ranges::sort(found, {}, [](const Finding& finding) { return finding.record->order.load(); });
   return found;
 }
 
@@ -46,12 +33,44 @@ void CommandReportMemory::add_to(diag::ReportMemory& outer) const {
   outer.processes += contents().processes;
   outer.fired.back() += std::accumulate(contents().fired.begin(), contents().fired.end(), uint64_t{0});
   if (diag::Counters* counters = outer.take_counters()) add_counters_to(*counters);
-  for (const auto& [rule, severity, record] : findings()) {
-    if (diag::ReportMemory::Finding* first = outer.count(*rule, severity, record->count)) {
-      first->message = record->message;
-      first->site = record->site;
+  for (const auto& [rule, severity, allowed, record] : findings()) {
+    diag::ReportMemory::Finding& theirs = outer.finding(*rule, severity, allowed);
+    if (theirs.claim(outer)) {
+      std::tie(theirs.message, theirs.site, theirs.fix, theirs.allowed_by) =
+          std::tie(record->message, record->site, record->fix, record->allowed_by);
     }
+    theirs.count += record->count;
   }
+  const diag::ReportMemory& ours = contents();
+  for (size_t index = 0; index < std::min<size_t>(ours.calls_made, ours.calls.size()); ++index) {
+    if (const uint32_t place = outer.calls_made++; place < outer.calls.size()) outer.calls[place] = ours.calls[index];
+  }
+  if (int none = 0; ours.crash.signal != 0 && outer.crash.signal.compare_exchange_strong(none, ours.crash.signal))
+    std::tie(outer.crash.places, outer.crash.backtrace) = std::tie(ours.crash.places, ours.crash.backtrace);
+  ours.suppressions.for_each([&](const auto& entry) { outer.suppressions.add(entry); });
+  if (!outer.wants.trace) return;
+  ours.trace.processes.for_each([&](const auto& process) { outer.trace.processes.add(process); });
+  ours.trace.events.for_each([&](diag::TraceEvent event) {
+    const auto* detail = ours.trace.details.find(event.detail);
+    event.detail = detail != nullptr ? outer.trace.details.add(*detail) : 0;
+    outer.trace.events.add(event);
+  });
+}
+
+CommandReportMemory::Traffic CommandReportMemory::traffic() const {
+  using enum diag::Counter;
+  diag::Counters total;
+  add_counters_to(total);
+  return {std::max(total.of(kMessagesSent), total.of(kMessagesReceived)),
+          std::max(total.of(kBytesSent) + total.of(kBytesFetched), total.of(kBytesReceived) + total.of(kBytesServed))};
+}
+
+std::string CommandReportMemory::suppressions() const {
+  std::set<std::string_view> entries;
+  contents().suppressions.for_each([&](const auto& entry) { entries.insert(entry.view()); });
+  std::string text;
+  for (const std::string_view entry : entries) text += entry;
+  return text;
 }
 
 std::string CommandReportMemory::report(const std::vector<std::string>& command, const Settings& settings,
@@ -71,13 +90,18 @@ std::string CommandReportMemory::report(const std::vector<std::string>& command,
   for (size_t index = 0; index < settings.faults.size(); ++index)
     report["faults"].push_back(
         {{"fault", settings.faults[index].text}, {"fired", report_memory.fired.at(index).load()}});
-  for (const auto& [rule, severity, record] : findings()) {
+  for (const auto& [rule, severity, allowed, record] : findings()) {
+    // The process that was to write these may have been killed first.
+    const std::string_view message = record->message.view();
+    const std::string_view fix = record->fix.view();
     report["findings"].push_back({{"rule", rule->id},
                                   {"severity", name_of(severity)},
                                   {"count", record->count.load()},
-                                  {"message", record->message.view()},
+                                  {"message", message.empty() ? rule->summary : message},
                                   {"site", record->site.view()},
-                                  {"fix", rule->fix}});
+                                  {"fix", fix.empty() ? rule->fix : fix},
+                                  {"allowed", allowed},
+                                  {"allowed_by", allowed ? Json(record->allowed_by.view()) : Json()}});
   }
   diag::Counters total;
   add_counters_to(total);

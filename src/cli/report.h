@@ -12,20 +12,27 @@ namespace uroce::cli {
 
 class CommandReportMemory : Immovable {
  public:
-  CommandReportMemory();
-  ~CommandReportMemory() { unlink(path_.c_str()); }
+  CommandReportMemory() { std::tie(memory_, name_) = diag::make_report_memory(); }
 
-  const std::string& path() const { return path_; }
-  diag::ReportMemory& contents() const { return *reinterpret_cast<diag::ReportMemory*>(mapping_.data()); }
+  const std::string& name() const { return name_; }
+  diag::ReportMemory& contents() const { return *memory_; }
 
   struct Finding {
     const Rule* rule;
     Severity severity;
+    bool allowed;
     const diag::ReportMemory::Finding* record;
   };
   // In the order in which each was first made.
   std::vector<Finding> findings() const;
-  void add_counters_to(diag::Counters& total) const;
+  struct Traffic {
+    uint64_t messages;
+    uint64_t bytes;
+  };
+  // The command may have held only one end, so this is what left or what came, whichever is more.
+  Traffic traffic() const;
+  // The entries that its findings need, each once.
+  std::string suppressions() const;
   // For a command that itself runs under a launcher.
   void add_to(diag::ReportMemory& outer) const;
 
@@ -33,8 +40,10 @@ class CommandReportMemory : Immovable {
   std::string report(const std::vector<std::string>& command, const Settings& settings, int status) const;
 
  private:
-  std::string path_;
-  Mapping mapping_;
+  void add_counters_to(diag::Counters& total) const;
+
+  diag::AttachedReportMemory memory_;
+  std::string name_;
 };
 
 }  // namespace uroce::cli

@@ -3,19 +3,21 @@
 #include <fmt/ranges.h>
 
 #include <CLI/CLI.hpp>
-#include <regex>
 
+#include "base/error_names.h"
 #include "cli/child.h"
 #include "cli/commands.h"
 #include "cli/environment.h"
 #include "cli/preloading.h"
-#include "cli/report.h"
+#include "cli/trial.h"
+#include "diag/crashes.h"
 
 namespace uroce::cli {
 namespace {
 
 struct SweepOptions {
   DeviceOptions device;
+  TrialOptions trial;
   std::optional<double> seconds;
   std::string error = "ENOMEM";
 };
@@ -23,52 +25,50 @@ struct SweepOptions {
 enum class Ending : uint8_t { kCrashed, kHung, kNotReached, kHandled };
 constexpr std::array kEndings{"crashed", "hung", "not reached", "handled"};
 
-struct Trial {
+// One call that is made to fail, and what came of it.
+struct FailedCall {
   std::string function;
   std::string description;
   std::string fault;
   Ending ending{};
   std::string verdict;
+  std::string stack;  // Of a crash, if it is known.
 };
 
 // A shell reports its child's signal as 128 and the number.
 bool has_crashed(const ChildResult& result) {
   const int signal = result.end == ChildResult::End::kSignalled ? result.code : result.code - 128;
-  constexpr std::array kCrashes{SIGSEGV, SIGBUS, SIGABRT, SIGILL, SIGFPE, SIGTRAP, SIGSYS};
-  return std::ranges::find(kCrashes, signal) != kCrashes.end();
+  return std::ranges::find(diag::kCrashSignals, signal) != diag::kCrashSignals.end();
 }
 
-std::vector<Trial> trials_from(const diag::ReportMemory& report_memory, const std::string& error) {
+std::vector<FailedCall> calls_from(const diag::ReportMemory& report_memory, const std::string& error) {
   if (report_memory.calls_made > report_memory.calls.size())
     fmt::print(stderr, "uroce: only the first {} call sites are swept\n", report_memory.calls.size());
-  std::vector<Trial> trials;
+  std::vector<FailedCall> calls;
   for (const auto& call :
        std::span{report_memory.calls}.first(std::min<size_t>(report_memory.calls_made, report_memory.calls.size()))) {
     const std::string_view site = call.site.view();
     const std::string fault =
         fmt::format("call:name={}{}{},nth=1,errno={}", call.name.view(), site.empty() ? "" : ",site=", site, error);
-    if (std::ranges::find(trials, fault, &Trial::fault) == trials.end())
-      trials.push_back({std::string{call.name.view()}, std::string{call.description.view()}, fault});
+    if (std::ranges::find(calls, fault, &FailedCall::fault) == calls.end())
+      calls.push_back({std::string{call.name.view()}, std::string{call.description.view()}, fault});
   }
-  return trials;
+  return calls;
 }
 
-void run_trial(Trial& trial, const Words& program, std::map<std::string, std::string> environment,
-               std::chrono::duration<double> limit) {
-  const CommandReportMemory report_memory;
-  environment[variable::kReportMemory] = report_memory.path();
-  environment[variable::kFault] = trial.fault + ";" + environment[variable::kFault];
-  const ChildResult result = run_child(program, environment, limit);
-  trial.verdict = result.verdict();
-  trial.ending = has_crashed(result) ? Ending::kCrashed : Ending::kHandled;
-  if (result.end == ChildResult::End::kTimedOut) trial.ending = Ending::kHung;
-  if (report_memory.contents().fired.front() == 0 && trial.ending == Ending::kHandled)
-    trial.ending = Ending::kNotReached;
+void judge(FailedCall& call, const diag::ReportMemory& report_memory, const ChildResult& result) {
+  const diag::ReportMemory::Crash& crash = report_memory.crash;
+  call.verdict =
+      crash.signal != 0 && signal_name(crash.signal) != nullptr ? signal_name(crash.signal) : result.verdict();
+  call.ending = crash.signal != 0 || has_crashed(result) ? Ending::kCrashed : Ending::kHandled;
+  call.stack = crash.backtrace.view().empty() ? crash.places.view() : crash.backtrace.view();
+  if (result.end == ChildResult::End::kTimedOut && crash.signal == 0) call.ending = Ending::kHung;
+  if (report_memory.fired.front() == 0 && call.ending == Ending::kHandled) call.ending = Ending::kNotReached;
 }
 
 // Our own options, less those that only a sweep has.
-std::string repeating_command(const Trial& trial, const Words& options, const Words& program) {
-  Words words{"uroce", "run", "--fault", trial.fault};
+std::string repeating_command(const FailedCall& call, const Words& options, const Words& program) {
+  Words words{"uroce", "run", "--fault", call.fault};
   words.insert(words.end(), options.begin(), options.end());
   words.emplace_back("--");
   words.insert(words.end(), program.begin(), program.end());
@@ -77,10 +77,12 @@ std::string repeating_command(const Trial& trial, const Words& options, const Wo
 }
 
 Words device_words(const CLI::App& command) {
+  constexpr auto kOfSweep =
+      std::to_array<std::string_view>({"--timeout", "--errno", "--jobs", "--require-traffic", "--min-bytes"});
   Words words;
   for (const CLI::Option* option : command.get_options()) {
     const std::string name = option->get_name();
-    if (name == "--timeout" || name == "--errno") continue;
+    if (std::ranges::find(kOfSweep, name) != kOfSweep.end()) continue;
     for (const std::string& value : option->results()) {
       words.push_back(name);
       if (option->get_items_expected_min() > 0) words.push_back(value);
@@ -89,41 +91,62 @@ Words device_words(const CLI::App& command) {
   return words;
 }
 
+// Crashes with one stack come together, and the stack follows the last of them.
+void print_results(std::vector<FailedCall> calls, const Words& own_words, const Words& program) {
+  std::ranges::stable_sort(calls, {}, [](const FailedCall& call) { return std::tie(call.ending, call.stack); });
+  size_t stacks = 0;
+  for (auto call = calls.begin(); call != calls.end(); ++call) {
+    fmt::print("{}: {} at {} ({})\n  {}\n", kEndings.at(static_cast<size_t>(call->ending)), call->function,
+               printable(call->description), call->verdict, repeating_command(*call, own_words, program));
+    if (call->stack.empty() || (call + 1 != calls.end() && call[1].stack == call->stack)) continue;
+    const auto sharing = std::ranges::count(calls, call->stack, &FailedCall::stack);
+    fmt::print("  stack {}, of the {} above:\n{}", ++stacks,
+               sharing == 1 ? "crash" : fmt::format("{} crashes", sharing), printable(call->stack));
+  }
+  const auto count = [&](Ending ending) { return std::ranges::count(calls, ending, &FailedCall::ending); };
+  fmt::print("{} call sites: {} handled, {} crashed, {} hung, {} not reached\n", calls.size(), count(Ending::kHandled),
+             count(Ending::kCrashed), count(Ending::kHung), count(Ending::kNotReached));
+}
+
 bool sweep(const Words& program, const SweepOptions& options, const Words& own_words) {
   if (program.empty()) throw SettingError("sweep needs a program, as in: uroce sweep -- ./server-test");
   fault::parse_faults("call:name=ibv_alloc_pd,errno=" + options.error);
-  std::map<std::string, std::string> environment = environment_for(options.device);
+  const std::map<std::string, std::string> environment = environment_for(options.device);
+  check_trial_options(options.trial, settings_under(environment));
   note_if_preloading_fails(program.front());
-  const CommandReportMemory census;
-  census.contents().wants_calls = true;
-  environment[variable::kReportMemory] = census.path();
+  const Trial census{options.trial, environment};
+  census.memory().contents().wants.calls = true;
   const ChildResult first =
-      run_child(program, environment, std::chrono::duration<double>{options.seconds.value_or(600)});
+      run_child(census.job(program, std::chrono::duration<double>{options.seconds.value_or(600)}));
   if (!first.passed())
     throw SettingError(fmt::format("the command fails with no fault ({}):\n{}", first.verdict(), first.output));
-  std::vector<Trial> trials = trials_from(census.contents(), options.error);
-  if (trials.empty()) throw SettingError("the command made no verbs or librdmacm call");
+  if (const std::string missing = census.missing_traffic(); !missing.empty()) {
+    fmt::print("no traffic to sweep: with no fault, {}\n", missing);
+    return false;
+  }
+  std::vector<FailedCall> calls = calls_from(census.memory().contents(), options.error);
+  if (calls.empty()) throw SettingError("the command made no verbs or librdmacm call");
 
-  const std::chrono::duration<double> limit{options.seconds.value_or(3 * first.time.count() + 5)};
+  // Runs at once may share the cores.
+  const std::chrono::duration<double> limit{
+      options.seconds.value_or(3 * first.time.count() * static_cast<double>(options.trial.jobs) + 5)};
   const bool live = isatty(STDERR_FILENO) != 0;
-  for (size_t index = 0; index < trials.size(); ++index) {
-    fmt::print(stderr, "{}[{}/{}] {}{}", live ? "\r\033[K" : "", index + 1, trials.size(), trials[index].function,
+  std::map<size_t, Trial> running;
+  const auto start = [&](size_t index) {
+    fmt::print(stderr, "{}[{}/{}] {}{}", live ? "\r\033[K" : "", index + 1, calls.size(), calls[index].function,
                live ? "" : "\n");
-    run_trial(trials[index], program, environment, limit);
-  }
+    Trial& trial = running.try_emplace(index, options.trial, environment).first->second;
+    trial.memory().contents().wants.crashes = true;
+    trial.environment()[variable::kFault].insert(0, calls[index].fault + ";");
+    return trial.job(program, limit);
+  };
+  run_children(calls.size(), options.trial.jobs, start, [&](size_t index, const ChildResult& result) {
+    judge(calls[index], running.at(index).memory().contents(), result);
+    running.erase(index);
+  });
   if (live) fmt::print(stderr, "\r\033[K");
-
-  std::ranges::stable_sort(trials, {}, &Trial::ending);
-  std::array<size_t, kEndings.size()> counts{};
-  for (const Trial& trial : trials) {
-    ++counts.at(static_cast<size_t>(trial.ending));
-    fmt::print("{}: {} at {} ({})\n  {}\n", kEndings.at(static_cast<size_t>(trial.ending)), trial.function,
-               trial.description, trial.verdict, repeating_command(trial, own_words, program));
-  }
-  const auto [crashed, hung, not_reached, handled] = counts;
-  fmt::print("{} call sites: {} handled, {} crashed, {} hung, {} not reached\n", trials.size(), handled, crashed, hung,
-             not_reached);
-  return crashed + hung == 0;
+  print_results(calls, own_words, program);
+  return std::ranges::none_of(calls, [](const FailedCall& call) { return call.ending <= Ending::kHung; });
 }
 
 }  // namespace
@@ -137,6 +160,8 @@ void add_sweep(CLI::App& app, const std::vector<std::string>& program) {
       ->type_name("SECONDS")
       ->check(CLI::Range(0.001, 1e9).description(""));
   command->add_option("--errno", options->error, "What the calls fail with (default: ENOMEM)")->type_name("NAME");
+  add_jobs_option(*command, options->trial);
+  add_trial_options(*command, options->trial);
   add_device_options(*command, options->device);
   command->footer("Example:\n  uroce sweep -- ./connection-test");
   command->callback([options, command, &program] {

@@ -10,28 +10,11 @@
 #include "base/system.h"
 #include "cli/child.h"
 #include "cli/environment.h"
+#include "cli/namespaces.h"
 #include "profile/profile.h"
 
 namespace uroce::cli {
 namespace {
-
-void write_setting(const char* path, const std::string& text) {
-  const Fd file{checked(open(path, O_WRONLY | O_CLOEXEC), path)};
-  checked(write(file.get(), text.data(), text.size()), path);
-}
-
-// Without privileges that takes a user namespace too, in which we stay who we are.
-void enter_mount_namespace() {
-  if (unshare(CLONE_NEWNS) != 0) {
-    const uid_t user = geteuid();
-    const gid_t group = getegid();
-    checked(unshare(CLONE_NEWUSER | CLONE_NEWNS), "making a user namespace");
-    write_setting("/proc/self/setgroups", "deny");
-    write_setting("/proc/self/uid_map", fmt::format("{0} {0} 1", user));
-    write_setting("/proc/self/gid_map", fmt::format("{0} {0} 1", group));
-  }
-  checked(mount(nullptr, "/", nullptr, MS_REC | MS_SLAVE, nullptr), "keeping our mounts to ourselves");
-}
 
 // Nothing can be made in sysfs, so a tmpfs covers the folder and gets its entries back, but for those of RDMA.
 void make_writable(const std::filesystem::path& folder) {
@@ -58,11 +41,11 @@ void make_writable(const std::filesystem::path& folder) {
 void mount_sysfs(const std::map<std::string, std::string>& environment) try {
   const auto write_tree = [&](const char* job) {
     const auto writer = library_folder() / "uroce-write-tree";
-    const ChildResult result = run_child({writer, job}, environment, std::chrono::minutes{1});
+    const ChildResult result = run_child({{writer, job}, environment, std::chrono::minutes{1}});
     if (!result.passed()) throw SettingError(fmt::format("{} failed: {}", writer.string(), result.output));
     return result.output;
   };
-  enter_mount_namespace();
+  enter_namespaces(CLONE_NEWNS);
   checked(access("/sys/class", F_OK), "/sys/class");
   const Words folders = split_at('\n', write_tree("list"));
   for (const std::string& folder : folders) make_writable(folder);

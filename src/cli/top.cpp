@@ -60,7 +60,7 @@ void watch(std::chrono::duration<double> interval) {
       add_rates(overview, before);
       taken_at = std::chrono::steady_clock::now();
     }
-    const std::vector<std::string> lines = lines_of(overview);
+    const std::vector<std::string> lines = lines_of(overview, COLS);
     first = std::clamp(first + rows_scrolled_by(key), 0, std::max(static_cast<int>(lines.size()) + 1 - LINES, 0));
     draw(lines, first);
     const auto left =

@@ -78,10 +78,15 @@ void Id::bind(const IpAddress& address) {
   IpAddress bound = address;
   if (address.port() == 0) {
     const auto port = claim_.take_any(binding_of(address), use);
-    if (!port) refuse(rule::kCmAddress, "every ephemeral port is taken");
+    if (!port)
+      refuse(rule::kCmAddress,
+             "every port from 32768 to 60999 is taken\n  fix: destroy the ids of finished connections");
     bound.set_port(*port);
   } else if (!claim_.take(binding_of(address), use)) {
-    refuse(rule::kCmPortTaken, "another id is bound to {}, or to an address that overlaps it", address.text());
+    refuse(rule::kCmPortTaken,
+           "another id is bound to {}, or to an address that overlaps it\n  fix: choose another port, destroy the id "
+           "that has it, or give each job --isolate",
+           address.text());
   }
   // As on Linux. libfabric would otherwise tell other hosts to connect to 127.0.0.1.
   const bool deviceless =
@@ -148,7 +153,9 @@ void Id::resolve_address(const sockaddr* source, const IpAddress& destination) {
   settle_at(way.place);
   if (state_ == State::kIdle) {
     const auto port = claim_.take_outgoing({static_cast<uint16_t>(ps), 0, way.source_ip, false});
-    if (!port) refuse(rule::kCmAddress, "every ephemeral port is taken");
+    if (!port)
+      refuse(rule::kCmAddress,
+             "every port from 32768 to 60999 is taken\n  fix: destroy the ids of finished connections");
     source_ = to;
     source_.set_port(*port);
   }

@@ -295,7 +295,9 @@ void Id::notice(Notice notice, const CmMessage& cause) {
       return raise(RDMA_CM_EVENT_UNREACHABLE, -ETIMEDOUT);
     }
     case Notice::kUnansweredDisconnect: {
-      explain(uroce::reject(rule::kCmUnreachable, "{} is silent, or never called rdma_disconnect in its turn",
+      explain(uroce::reject(rule::kCmUnreachable,
+                            "{} is silent, or never called rdma_disconnect in its turn\n  fix: have the other side "
+                            "call rdma_disconnect when it gets RDMA_CM_EVENT_DISCONNECTED",
                             destination_.text()),
               "RDMA_CM_EVENT_DISCONNECTED with status -ETIMEDOUT");
       [[fallthrough]];

@@ -33,7 +33,7 @@ void Id::close() {
 }
 
 void Id::await_acknowledgements() {
-  verbs::await_acknowledgements([this] { return unacknowledged_.load(); }, "rdma_cm_id");
+  verbs::await_acknowledgements([this] { return unacknowledged_.load(); }, "rdma_cm_id", "rdma_ack_cm_event");
 }
 
 void Id::migrate(Channel* events) {

@@ -75,6 +75,12 @@ class Id final : public rdma_cm_id, Party, Immovable {
   ibv_ece local_ece{};
   ibv_ece remote_ece{};
   bool connect_failed = false;
+  // The id of a request is ours until the program takes its event.
+  bool is_with_program = false;
+  const void* created_at = nullptr;
+  void hand_over() {
+    if (!std::exchange(is_with_program, true)) created_at = diag::CallSite::keep(nullptr);
+  }
   rdma_addrinfo* found_addresses = nullptr;
 
  private:

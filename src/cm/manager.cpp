@@ -2,6 +2,7 @@
 
 #include <sys/timerfd.h>
 
+#include "diag/host_limits.h"
 #include "inspect/fault/injector.h"
 #include "link/interface.h"
 #include "verbs/process.h"
@@ -36,6 +37,14 @@ Manager::Manager(verbs::Runtime& runtime, const verbs_context& operations)
     for (const auto& [pointer, id] : ids_) {
       if (id->is_on(device)) id->raise(RDMA_CM_EVENT_DEVICE_REMOVAL);
     }
+  };
+  runtime.leaked_ids = [this] {
+    verbs::Leaks leaks{"rdma_cm_id"};
+    for (const auto& [pointer, id] : ids_) {
+      if (id->is_with_program && ++leaks.count != 0 && id->created_at != nullptr)
+        leaks.newest_created_at = id->created_at;
+    }
+    return leaks;
   };
   runtime.wire().on_icmp_error = [this](const link::IcmpError& error) {
     with_protocol(&Protocol::on_icmp_error, error);
@@ -163,12 +172,12 @@ Protocol::Host::Admission Manager::admit(Exchange& exchange) {
   try {
     const Admission admission = (*listener)->admit(exchange, *header);
     if (admission != Admission::kBacklogFull) return admission;
-    warn(reject(rule::kCmBacklog, "the backlog of port {} is full", port),
+    warn(reject(rule::kCmBacklog, "the backlog that rdma_listen gave port {} is full", port),
          "a request was dropped, and will come again");
   } catch (const Refusal& refusal) {
     warn(Status{&refusal.rule()}, "a request for port {} was dropped", port);
   } catch (const std::exception& error) {
-    warn(reject(rule::kHostResource, "{}", error.what()), "a request for port {} was dropped", port);
+    warn(reject_for_host(error), "a request for port {} was dropped", port);
   }
   runtime_.wire().count(link::Counter::kCmBacklogFull);
   return Admission::kBacklogFull;
@@ -178,7 +187,7 @@ void Manager::look_for_listener(Exchange& exchange, bool is_last_try) {
   try {
     qp1_->look_for_listener(exchange.path, exchange.request, is_last_try);
   } catch (const std::exception& error) {
-    warn(reject(rule::kHostResource, "{}", error.what()), "a listener may be missed");
+    warn(reject_for_host(error), "a listener may be missed");
   }
 }
 
@@ -187,7 +196,7 @@ void Manager::send(const CmPath& path, const proto::CmMessage& message) {
   try {
     if (!is_cut_off(path)) qp1_->send(path, message);
   } catch (const std::exception& error) {
-    warn(reject(rule::kHostResource, "{}", error.what()), "a {} was lost", name_of(message.kind));
+    warn(reject_for_host(error), "a {} was lost", name_of(message.kind));
   }
 }
 
@@ -196,7 +205,7 @@ void Manager::send_at_death(const CmPath& path, proto::CommId key,
   try {
     qp1_->send_at_death(path, key, mad_at_death);
   } catch (const std::exception& error) {
-    warn(reject(rule::kHostResource, "{}", error.what()), "a peer will not be told if this process dies");
+    warn(reject_for_host(error), "a peer will not be told if this process dies");
   }
 }
 

@@ -1,6 +1,7 @@
 // The attributes that take an id's QP through its states.
 #include "cm/id.h"
 #include "verbs/attributes.h"
+#include "verbs/process.h"
 
 namespace uroce::cm {
 
@@ -43,6 +44,10 @@ int Id::qp_attributes(ibv_qp_attr& attr) const {
   }
   if (target != IBV_QPS_RTS)
     refuse(rule::kBadArgument, "qp_state is {}; INIT, RTR and RTS have attributes", static_cast<int>(target));
+  const proto::CmMessage& ours = link.passive ? link.reply : request;
+  const QueueNumber qpn{qp != nullptr ? qp->qp_num : ours.qpn};
+  if (engine::QpContext* context = verbs::runtime().engine().qps().find(qp_id(place().device->index(), qpn)))
+    context->cm_origin = {link.passive, ours.rnr_retry_count};
   attr.sq_psn = theirs.psn;
   attr.timeout = ack_timeout_.value_or(path_.packet_life_time + 1);
   attr.retry_cnt = request.retry_count;

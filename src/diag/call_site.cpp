@@ -1,20 +1,14 @@
 #include "diag/call_site.h"
 
-#include <cxxabi.h>
-#include <dlfcn.h>
 #include <fmt/format.h>
-#include <link.h>
 #include <unwind.h>
 
 #include <algorithm>
-#include <filesystem>
-#include <span>
+#include <atomic>
 
+#include "base/checksum.h"
 #include "base/system.h"
-
-#ifdef UROCE_LIBBACKTRACE
-#include <backtrace.h>
-#endif
+#include "base/threads.h"
 
 extern "C" const char __ehdr_start, __etext;  // NOLINT(bugprone-reserved-identifier): the linker's.
 
@@ -22,151 +16,117 @@ namespace uroce::diag {
 namespace {
 
 constinit thread_local bool own_thread = false;
+constinit std::atomic<size_t> depth_kept = CallSite::kShallow;
+constinit std::atomic<bool> threads_kept = false;
+
+// No lock, so a fork cannot leave it locked. A place in it is told from a return address by its address.
+constinit std::array<std::atomic<const CallSite*>, 1 << 15> kept_sites{};
 
 bool is_ours(uintptr_t address) { return address >= address_of(&__ehdr_start) && address < address_of(&__etext); }
 
-bool is_wrapper(std::string_view function) {
+// librdmacm, and the inline functions of the public headers: by their file, or else by their name.
+bool is_wrapper(const Frame& frame) {
+  if (frame.object.ends_with("/librdmacm.so.1")) return true;
+  if (!frame.file.empty())
+    return frame.file.ends_with("infiniband/verbs.h") || frame.file.ends_with("rdma/rdma_verbs.h");
+  std::string_view function = frame.function;
   function.remove_prefix(std::min(function.find_first_not_of('_'), function.size()));
   return function.starts_with("ibv_") || function.starts_with("rdma_post_") || function.starts_with("rdma_reg_");
 }
 
-std::string demangled(const std::string& name) {
-  const std::unique_ptr<char, decltype(&std::free)> plain{
-      name.starts_with("_Z") ? __cxxabiv1::__cxa_demangle(name.c_str(), nullptr, nullptr, nullptr) : nullptr,
-      std::free};
-  return plain ? plain.get() : name;
-}
-
-constinit thread_local bool reading_symbols = false;
-
-// glibc calls no verb, and where its debug files are installed, unpacking them would stall the program for 80 ms.
-bool is_of_glibc(std::string_view path) {
-  const std::string_view file = path.substr(path.rfind('/') + 1);
-  return file.starts_with("libc.so") || file.starts_with("libm.so") || file.starts_with("ld-linux");
-}
-
-struct Frame {
-  std::string symbol;
-  uintptr_t offset = 0;
-  // Of the innermost function that is the program's own, inlined or not.
-  std::string file;
-  int line = 0;
-  bool only_wrappers = false;
-};
-
-#ifdef UROCE_LIBBACKTRACE
-// The inline functions of the public headers, by their file or else by their name.
-bool is_public_header(std::string_view file) {
-  return file.ends_with("infiniband/verbs.h") || file.ends_with("rdma/rdma_verbs.h");
-}
-
-backtrace_state* symbols() {
-  static backtrace_state* const state = [] {
-    const auto ignore = [](void*, const char*, int) {};
-    backtrace_state* made = backtrace_create_state(nullptr, 1, ignore, nullptr);
-    reading_symbols = true;  // The first look-up reads them all.
-    if (made != nullptr)
-      backtrace_syminfo(
-          made, 0, [](void*, uintptr_t, const char*, uintptr_t, uintptr_t) {}, ignore, nullptr);
-    reading_symbols = false;
-    return made;
-  }();
-  return state;
-}
-
-Frame look_up(uintptr_t return_address) {
-  const auto ignore = [](void*, const char*, int) {};
-  Frame frame;
-  const auto on_symbol = [](void* data, uintptr_t address, const char* name, uintptr_t start, uintptr_t) {
-    if (name != nullptr) *static_cast<Frame*>(data) = {name, address + 1 - start};
+// `pick` gives what to store of each frame, or 0.
+template <class Pick>
+void unwind_into(std::span<uintptr_t> room, Pick pick) {
+  std::pair state{room, pick};
+  const auto on_frame = [](_Unwind_Context* context, void* data) {
+    auto& [left, choose] = *static_cast<decltype(state)*>(data);
+    int was_interrupted = 0;
+    const uintptr_t address = _Unwind_GetIPInfo(context, &was_interrupted);
+    left.front() = choose(address, was_interrupted != 0);
+    if (left.front() != 0) left = left.subspan(1);
+    return left.empty() ? _URC_END_OF_STACK : _URC_NO_REASON;
   };
-  const auto on_line = [](void* data, uintptr_t, const char* file, int line, const char*) {
-    Frame& found = *static_cast<Frame*>(data);
-    if (file == nullptr) return 0;
-    found.only_wrappers = is_public_header(file);
-
-    found.file = file;
-    found.line = line;
-    return found.only_wrappers ? 0 : 1;
-  };
-  if (symbols() == nullptr) return frame;
-  backtrace_syminfo(symbols(), return_address - 1, on_symbol, ignore, &frame);
-  backtrace_pcinfo(symbols(), return_address - 1, on_line, ignore, &frame);
-  if (frame.file.empty()) frame.only_wrappers = is_wrapper(demangled(frame.symbol));
-  return frame;
+  _Unwind_Backtrace(on_frame, &state);
 }
-#else
-Frame look_up(uintptr_t /*return_address*/) { return {}; }
-#endif
 
 }  // namespace
 
-// NOLINTBEGIN(bugprone-reserved-identifier): the names of the linker's --wrap.
-using ObjectVisitor = int (*)(dl_phdr_info*, size_t, void*);
-extern "C" int __real_dl_iterate_phdr(ObjectVisitor visit, void* data);
-
-extern "C" [[gnu::used]] int __wrap_dl_iterate_phdr(ObjectVisitor visit, void* data) {
-  if (!reading_symbols) return __real_dl_iterate_phdr(visit, data);
-  std::pair initiator{visit, data};
-  return __real_dl_iterate_phdr(
-      [](dl_phdr_info* object, size_t size, void* held) {
-        const auto [function, argument] = *static_cast<decltype(initiator)*>(held);
-        return is_of_glibc(object->dlpi_name) ? 0 : function(object, size, argument);
-      },
-      &initiator);
-}
-// NOLINTEND(bugprone-reserved-identifier)
-
 void mark_own_thread() noexcept { own_thread = true; }
+void keep_whole_stacks() noexcept { depth_kept = CallSite::kDeep; }
+void keep_threads() noexcept { threads_kept = true; }
 
-CallSite CallSite::here() noexcept {
+CallSite CallSite::here(size_t depth) noexcept {
   CallSite site;
-  std::span<uintptr_t> left{site.frames_};
-  const auto on_frame = [](_Unwind_Context* context, void* data) {
-    auto& room = *static_cast<std::span<uintptr_t>*>(data);
-    const uintptr_t address = _Unwind_GetIP(context);
-    if (is_ours(address)) return _URC_NO_REASON;
-    room.front() = address;
-    room = room.subspan(1);
-    return room.empty() ? _URC_END_OF_STACK : _URC_NO_REASON;
-  };
-  if (!own_thread) _Unwind_Backtrace(on_frame, &left);
+  if (own_thread) return site;
+  unwind_into(std::span{site.frames_}.first(depth),
+              [](uintptr_t address, bool) { return is_ours(address) ? 0 : address; });
+  site.thread_ = threads_kept ? this_thread_id() : 0;
   return site;
 }
 
-CallSite CallSite::posted_from(const void* return_address) noexcept {
-  CallSite site = here();
-  if (site.frames_[0] != address_of(return_address)) site.frames_ = {address_of(return_address)};
+CallSite CallSite::interrupted() noexcept {
+  CallSite site;
+  unwind_into(site.frames_, [in_handler = true](uintptr_t address, bool was_interrupted) mutable {
+    in_handler = in_handler && !was_interrupted;
+    return in_handler ? 0 : address + (was_interrupted ? 1 : 0);  // As if it were to return past that instruction.
+  });
   return site;
 }
 
-// The outer frames are left out: one line of a loop is one site, whoever calls it.
-uint64_t CallSite::digest() const { return frames_[0] * 31 + frames_[1]; }
-
-CallSite::Name CallSite::name() const {
-  Name name;
-  for (const uintptr_t address : frames_) {
-    Dl_info object{};
-    link_map* loaded = nullptr;
-    if (address == 0 || dladdr1(pointer_to(address), &object, reinterpret_cast<void**>(&loaded), RTLD_DL_LINKMAP) == 0)
-      break;
-    // The program's own entry has no name, and argv[0] may be anything.
-    std::error_code unreadable;
-    const std::string file =
-        (*loaded->l_name != '\0' ? loaded->l_name : std::filesystem::read_symlink("/proc/self/exe", unreadable))
-            .filename();
-    if (file == "librdmacm.so.1") continue;
-    const Frame frame = look_up(address);
-    name.description = name.place = fmt::format("{}+{:#x}", file, address - loaded->l_addr);
-    if (!frame.symbol.empty()) name.description = fmt::format("{}+{:#x}", demangled(frame.symbol), frame.offset);
-    if (!frame.file.empty()) {
-      name.description += fmt::format(" ({}:{})", frame.file, frame.line);
-    } else if (!frame.symbol.empty()) {
-      name.description += fmt::format(" ({})", name.place);
+const void* CallSite::keep(const void* otherwise) noexcept {
+  constexpr size_t kMostProbes = 32;
+  if (!keeps_sites) return otherwise;
+  const CallSite site = here(depth_kept);
+  const size_t first = Checksum{site.whole_digest()}.add(site.thread_).narrow();
+  for (size_t probe = 0; probe < kMostProbes; ++probe) {
+    std::atomic<const CallSite*>& place = kept_sites[(first + probe) % kept_sites.size()];
+    if (const CallSite* none = nullptr; place == none) {
+      std::unique_ptr<const CallSite> copy{new (std::nothrow) CallSite{site}};
+      if (!copy) break;
+      if (place.compare_exchange_strong(none, copy.get())) static_cast<void>(copy.release());
     }
-    if (!frame.only_wrappers) break;
+    if (*place.load() == site) return &place;
   }
-  return name;
+  return otherwise;
+}
+
+CallSite CallSite::of(const void* kept) noexcept {
+  const bool is_stack = address_of(kept) - address_of(kept_sites.data()) < sizeof kept_sites;
+  CallSite then;
+  then.frames_[0] = address_of(kept);
+  if (is_stack) return *static_cast<const std::atomic<const CallSite*>*>(kept)->load();
+  const CallSite now = here();
+  return now.frames_[0] == then.frames_[0] ? now : then;
+}
+
+uint64_t CallSite::whole_digest() const { return Checksum{}.add_all(frames_).wide(); }
+
+std::span<const uintptr_t> CallSite::addresses() const { return {frames_.begin(), std::ranges::find(frames_, 0U)}; }
+
+std::vector<Frame> CallSite::frames(Detail detail, size_t enough) const {
+  std::vector<Frame> frames;
+  for (const uintptr_t address : addresses()) {
+    if (frames.size() >= enough) break;
+    for (Frame& frame : frames_at(address, detail)) {
+      if (!frames.empty() || !is_wrapper(frame)) frames.push_back(std::move(frame));
+    }
+  }
+  return frames;
+}
+
+CallSite::Name CallSite::name(Detail detail) const {
+  const std::vector<Frame> first = frames(detail, 1);
+  return first.empty() ? Name{} : Name{first[0].place, first[0].description(first[0].symbol)};
+}
+
+std::string CallSite::backtrace(std::string_view indent) const {
+  std::string text;
+  size_t number = 0;
+  for (const Frame& frame : frames()) {
+    text += fmt::format("{}#{} {:.384}\n", indent, number++, frame.description(frame.function));
+    if (frame.function == "main") break;
+  }
+  return text;
 }
 
 }  // namespace uroce::diag

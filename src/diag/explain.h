@@ -1,11 +1,14 @@
 // A check notes its reason where it fails. The layer that knows what the program will see prints it.
+// A reason may have further lines. One that begins "  fix: " takes the place of the rule's usual fix.
 #pragma once
 
 #include <fmt/format.h>
 
 #include <array>
+#include <optional>
 #include <string>
 
+#include "base/ids.h"
 #include "base/status.h"
 #include "base/system.h"
 #include "diag/call_site.h"
@@ -14,7 +17,7 @@
 namespace uroce {
 namespace diag {
 
-inline constexpr size_t kReasonBytes = 512;
+inline constexpr size_t kReasonBytes = 768;
 
 // {fmt} 9 has only the conversion, which 12 deprecates.
 template <class Format>
@@ -29,20 +32,25 @@ fmt::string_view text_of_format(const Format& format) {
 // Which of the program's lines an explanation points to. By default, the call that is under way.
 struct Origin {
   std::string_view verb = "at";
-  const void* return_address = nullptr;
-  const CallSite* earlier = nullptr;
+  const void* kept = nullptr;  // For CallSite::of.
 
-  static Origin posted_from(const void* return_address) { return {"posted at", return_address}; }
-  static Origin created_at(const CallSite& site) { return {"created at", nullptr, &site}; }
+  static Origin posted_from(const void* kept) { return {"posted at", kept}; }
+  static Origin created_at(const void* kept) { return {"created at", kept}; }
   // For what a call happens to come across, and did not cause.
   static Origin nowhere() { return {""}; }
 
   CallSite site() const {
-    if (earlier != nullptr) return *earlier;
-    if (return_address != nullptr) return CallSite::posted_from(return_address);
+    if (kept != nullptr) return CallSite::of(kept);
     return verb == "at" ? CallSite::here() : CallSite{};
   }
 };
+
+// What this thread's next explanation is about: it names the device if there are several, and a trace shows it on the
+// QP's track.
+void note_subject(std::optional<uint8_t> device) noexcept;
+void note_subject(QpId qp) noexcept;
+// Empty unless there are several.
+std::string_view name_of_device(uint8_t device) noexcept;
 
 [[gnu::noinline]] void note_reason(fmt::string_view text, fmt::format_args args) noexcept;
 [[gnu::noinline]] std::string_view noted_reason() noexcept;
@@ -74,9 +82,6 @@ class ReasonKept : Immovable {
   std::array<char, kReasonBytes> text_;
   size_t size_;
 };
-
-// An empty path means standard error.
-void direct_output(const std::string& path, bool quiet);
 
 }  // namespace diag
 

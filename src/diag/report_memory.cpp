@@ -1,30 +1,29 @@
 #include "diag/report_memory.h"
 
-#include <fcntl.h>
-#include <sys/stat.h>
+#include <fmt/format.h>
+#include <sys/shm.h>
 
-#include <filesystem>
-#include <list>
+#include "base/words.h"
 
 namespace uroce::diag {
 namespace {
 
 constinit ReportMemory* joined = nullptr;
 
-}  // namespace
-
-uint64_t ReportMemory::own_layout() {
+uint64_t own_layout() {
   uint64_t digest = sizeof(ReportMemory);
   for (const Rule* rule : rule::kCatalogue) digest = digest * 31 + std::hash<std::string_view>{}(rule->id);
   return digest;
 }
 
-ReportMemory::Finding* ReportMemory::count(const Rule& rule, Severity severity, uint64_t times) {
-  Finding& finding = findings.at(rule::position_of(rule))[static_cast<size_t>(severity)];
-  if (finding.count.fetch_add(times) != 0) return nullptr;
-  finding.order = findings_made++;
-  return &finding;
+AttachedReportMemory attach(int segment) {
+  void* memory = shmat(segment, nullptr, 0);
+  checked(reinterpret_cast<intptr_t>(memory), "attaching the report's shared memory");
+  madvise(memory, sizeof(ReportMemory), MADV_DONTDUMP);
+  return AttachedReportMemory{static_cast<ReportMemory*>(memory)};
 }
+
+}  // namespace
 
 Counters* ReportMemory::take_counters() {
   if (counters_taken >= counters.size()) return nullptr;
@@ -32,31 +31,44 @@ Counters* ReportMemory::take_counters() {
   return index < counters.size() ? &counters[index] : nullptr;
 }
 
-std::string report_memory_prefix(uid_t launcher) { return fmt::format("uroce-report-{}-", launcher); }
+void DetachReportMemory::operator()(ReportMemory* memory) const { shmdt(memory); }
 
-ReportMemory& map_report_memory(const std::string& path) {
-  const Fd file{checked(open(path.c_str(), O_RDWR | O_CLOEXEC | O_NOFOLLOW), path.c_str())};
-  struct stat status {};
-  uint64_t layout = 0;
-  checked(fstat(file.get(), &status), path.c_str());
-  // Once the launcher has removed it, anyone can put a file in its place. Under sudo, we are not its user.
-  const bool is_launchers =
-      std::filesystem::path{path}.filename().native().starts_with(report_memory_prefix(status.st_uid));
-  if (status.st_uid != geteuid() && !is_launchers)
-    throw std::system_error(EPERM, std::generic_category(), path + " is another user's");
-  checked(pread(file.get(), &layout, sizeof layout, 0), path.c_str());
-  if (status.st_size != sizeof(ReportMemory) || layout != ReportMemory::own_layout())
-    throw std::system_error(EPROTO, std::generic_category(), path + " was made by another build of uroce");
-  static auto* const kept = new std::list<Mapping>;  // Reachable, or LeakSanitizer would fail the program.
-  const Mapping* for_good = &kept->emplace_back(Mapping::shared(file.get(), sizeof(ReportMemory)));
-  madvise(for_good->data(), for_good->size(), MADV_DONTDUMP);
-  return *reinterpret_cast<ReportMemory*>(for_good->data());
+std::pair<AttachedReportMemory, std::string> make_report_memory() {
+  const int segment = checked(shmget(IPC_PRIVATE, sizeof(ReportMemory), IPC_CREAT | SHM_NORESERVE | 0600),
+                              "a report needs System V shared memory (see kernel.shmmax and kernel.shmmni)");
+  const auto remove = [](const int* made) { shmctl(*made, IPC_RMID, nullptr); };
+  const std::unique_ptr<const int, decltype(remove)> once_attached{&segment, remove};
+  AttachedReportMemory memory = attach(segment);
+  memory->layout = own_layout();
+  memory->token = random_bits();
+  std::string name = fmt::format("{}.{}.{}", segment, geteuid(), memory->token);
+  return {std::move(memory), std::move(name)};
+}
+
+AttachedReportMemory attach_report_memory(const std::string& name) {
+  Words parts = split_at('.', name);
+  parts.resize(3);
+  const auto segment = parse_unsigned(parts[0]);
+  shmid_ds status{};
+  if (!segment || shmctl(static_cast<int>(*segment), IPC_STAT, &status) != 0) {
+    if (segment && errno == EACCES) checked(-1, "the report's shared memory is another user's");
+    return nullptr;
+  }
+  // Under sudo, we are not the launcher's user.
+  if ((status.shm_perm.cuid != geteuid() && status.shm_perm.cuid != parse_unsigned(parts[1])) ||
+      status.shm_segsz < 2 * sizeof(uint64_t))
+    return nullptr;
+  AttachedReportMemory memory = attach(static_cast<int>(*segment));
+  if (memory->token != parse_unsigned(parts[2])) return nullptr;
+  if (status.shm_segsz != sizeof(ReportMemory) || memory->layout != own_layout())
+    throw std::system_error(EPROTO, std::generic_category(), "the report was begun by another build of uroce");
+  return memory;
 }
 
 ReportMemory* report_memory() noexcept { return joined; }
 
-void join_report_memory(const std::string& path) {
-  if (joined == nullptr) joined = &map_report_memory(path);
+void join_report_memory(const std::string& name) {
+  if (joined == nullptr) joined = attach_report_memory(name).release();
 }
 
 }  // namespace uroce::diag

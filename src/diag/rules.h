@@ -12,10 +12,12 @@ namespace uroce::rule {
 #define UROCE_WARNING(constant, id, summary, fix) \
   inline constexpr Rule constant{id, 0, summary, fix, Severity::kWarning};
 #define UROCE_NOTE(constant, id, summary, fix) inline constexpr Rule constant{id, 0, summary, fix, Severity::kNote};
-#define UROCE_CASE(constant, of, name) \
-  inline constexpr Rule constant{(of).id, (of).default_errno, (of).summary, (of).fix, Severity::kError, &(of), name};
+#define UROCE_CASE_WITH_ERRNO(constant, of, name, error) \
+  inline constexpr Rule constant{(of).id, error, (of).summary, (of).fix, Severity::kError, &(of), name};
+#define UROCE_CASE(constant, of, name) UROCE_CASE_WITH_ERRNO(constant, of, name, (of).default_errno)
 #include "diag/rules.def"
 #undef UROCE_CASE
+#undef UROCE_CASE_WITH_ERRNO
 #undef UROCE_NOTE
 #undef UROCE_RULE
 #undef UROCE_WARNING
@@ -25,8 +27,10 @@ inline constexpr std::array kCatalogue = {
 #define UROCE_WARNING UROCE_RULE
 #define UROCE_NOTE UROCE_RULE
 #define UROCE_CASE UROCE_RULE
+#define UROCE_CASE_WITH_ERRNO UROCE_RULE
 #include "diag/rules.def"
 #undef UROCE_CASE
+#undef UROCE_CASE_WITH_ERRNO
 #undef UROCE_NOTE
 #undef UROCE_RULE
 #undef UROCE_WARNING

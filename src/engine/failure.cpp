@@ -52,6 +52,7 @@ void explain_failure(const Process& self, const QpContext& qp, std::string_view 
   }
   auto unexplained = FailureState::kUnexplained;
   if (!qp.shared.failure.compare_exchange_strong(unexplained, FailureState::kExplained)) return;
+  diag::note_subject(qp.id);
   explain(diag::Origin::nowhere(), recorded_failure(self, qp),
           "{}: QP {:#x} refused a request from its peer, and what is posted to it will be flushed", symptom,
           qp.qpn.raw());
@@ -60,7 +61,7 @@ void explain_failure(const Process& self, const QpContext& qp, std::string_view 
 std::string last_failure(const Process& self, const QpContext& qp) {
   if (qp.shared.failure < FailureState::kUnexplained) return {};
   const Status cause = recorded_failure(self, qp);
-  return fmt::format("{}: {}", cause.broken->id, diag::noted_reason());
+  return fmt::format("{}: {}", cause.broken->id, diag::noted_reason().substr(0, diag::noted_reason().find('\n')));
 }
 
 }  // namespace uroce::engine

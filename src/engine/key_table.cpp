@@ -139,6 +139,7 @@ Status KeyTable::finish_bind(const Binding& binding, const QpContext& qp) noexce
     window.address = address_at(region, binding.iova);
     window.spans = region.spans;
     window.span_count = region.span_count;
+    window.device = region.device;
     window.needs_cpu_atomics = region.needs_cpu_atomics;
   }
   write(record, binding.length != 0);

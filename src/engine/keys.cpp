@@ -43,22 +43,32 @@ Status key_refusal(const Process& process, KeyUse use) noexcept {
   if (reading == kGarbage || (sealed == nullptr && process.shared().mapping_error() != 0))
     return process.garbled("a key");
   const bool window = is_window(entry);
+  const std::string_view device = diag::name_of_device(entry.device);
   if (use.key == 0 || entry.key != use.key || (reading == kSound && allows(entry, use)))
     return reject(rule::kKeyUnknown, "{} {:#x} names no region or window of process {}", role, use.key, pid);
   if (reading == kWithdrawn) {
-    if (window) return reject(rule::kKeyUnknown, "{} {:#x} is a window that is not bound", role, use.key);
+    if (window)
+      return reject(rule::kKeyUnknown,
+                    "{} {:#x} is a window that is not bound\n  fix: wait for the bind's completion, and give the peer "
+                    "the rkey of the latest bind",
+                    role, use.key);
     const std::chrono::duration<double> ago =
         entry.kind == KeyKind::kFree ? Clock::now() - Instant{Duration{entry.address}} : Duration{};
-    return reject(rule::kKeyUnknown, "{} {:#x} was deregistered {:.3f} s ago by process {}", role, use.key, ago.count(),
-                  pid);
+    return reject(rule::kKeyUnknown,
+                  "{} {:#x} was deregistered {:.3f} s ago by process {}\n  fix: keep a region registered until every "
+                  "request that names it has completed",
+                  role, use.key, ago.count(), pid);
   }
   if (local && window) return reject(rule::kKeyUnknown, "lkey {:#x} is a window's rkey", use.key);
   if (entry.pd != use.pd)
-    return reject(rule::kKeyDomain, "{} {:#x} is of another PD than QP {:#x} uses", role, use.key,
-                  qpn_of(use.qp).raw());
+    return reject(rule::kKeyDomain, "{} {:#x} is of the PD with handle {}{}{}, and QP {:#x} uses the PD with handle {}",
+                  role, use.key, static_cast<uint32_t>(entry.pd), device.empty() ? "" : " on ", device,
+                  qpn_of(use.qp).raw(), static_cast<uint32_t>(use.pd));
   if (entry.only_qp != QpId::kNone && entry.only_qp != use.qp) {
-    return reject(rule::kKeyDomain, "rkey {:#x} is a window bound to QP {:#x}, not {:#x}", use.key,
-                  qpn_of(entry.only_qp).raw(), qpn_of(use.qp).raw());
+    return reject(rule::kKeyDomain,
+                  "rkey {:#x} is a window bound to QP {:#x}, not {:#x}\n  fix: reach a type 2 window through the QP "
+                  "that bound it",
+                  use.key, qpn_of(entry.only_qp).raw(), qpn_of(use.qp).raw());
   }
   if ((entry.access & use.right) != use.right) {
     return reject(rule::kKeyRight, "{} {:#x} of process {} lacks IBV_ACCESS_{}", role, use.key, pid,

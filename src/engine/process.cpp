@@ -2,8 +2,8 @@
 
 #include <sys/resource.h>
 
-#include "base/error_names.h"
 #include "diag/explain.h"
+#include "diag/host_limits.h"
 #include "engine/initiator.h"
 
 namespace uroce::engine {
@@ -95,8 +95,7 @@ void Process::drop_channel(ChannelId channel) {
 
 Status Process::garbled(const char* what) const noexcept {
   if (const int error = shared_->mapping_error(); error != 0)
-    return reject(rule::kHostResource, "the queues of process {} cannot be mapped: {}", identity_.pid,
-                  errno_text(error));
+    return reject_for_host(error, "mmap of a peer's queues failed");
   return reject(rule::kSharedMemoryGarbled, "{} in the shared memory of process {} has been overwritten", what,
                 identity_.pid);
 }

@@ -20,11 +20,21 @@ class EventHandler {
 
 constexpr bool can_receive(ibv_qp_state state) { return state >= IBV_QPS_RTR && state <= IBV_QPS_SQE; }
 
+// What librdmacm took a QP's attributes from, for explanations. Each side's retries are chosen by the other.
+struct CmOrigin {
+  bool is_passive;
+  uint8_t own_rnr_retry_count;
+
+  std::string_view own_call() const { return is_passive ? "rdma_accept" : "rdma_connect"; }
+  std::string_view peers_call() const { return is_passive ? "rdma_connect" : "rdma_accept"; }
+};
+
 // What ibv_modify_qp sets.
 struct QpAttributes {
   ibv_qp_attr attr{};
   Route route{};
   Pkey pkey{0};
+  std::optional<CmOrigin> cm_origin;
 };
 
 struct QpContext : QpAttributes {
@@ -54,6 +64,9 @@ struct QpContext : QpAttributes {
   // For faults of receives, by the poller.
   bool receive_failed = false;
   uint64_t receives_polled = 0;
+  // For --trace, which pairs a message with its receive by these.
+  uint32_t sends_traced = 0;
+  uint32_t receives_traced = 0;
 };
 
 // An Inbox whose offsets have been checked.

@@ -96,9 +96,12 @@ Status ReceiveQueue::post(const ibv_recv_wr& wr) noexcept {
   lock_.assert_held();
   const uint32_t taken = outstanding();
   if (taken >= max_wr_) [[unlikely]]
-    return reject(rule::kRecvQueueFull, "all {} receives are posted, or completed and not yet polled", max_wr_);
+    return reject(rule::kRecvQueueFull,
+                  "all {} receives (max_recv_wr, or the SRQ's max_wr) are posted, or completed and not yet polled",
+                  max_wr_);
   if (static_cast<uint32_t>(wr.num_sge) > max_sge_) [[unlikely]]
-    return reject(rule::kRecvSgeLimit, "wr.num_sge is {}, the queue allows {}", wr.num_sge, max_sge_);
+    return reject(rule::kRecvSgeLimit, "wr.num_sge is {}, the queue allows {} (max_recv_sge, or the SRQ's max_sge)",
+                  wr.num_sge, max_sge_);
   if (made_ - taken == kSpare) [[unlikely]] {
     // The poller appends at the far end, and earlier posts have named the first few as upcoming.
     Receive* before = after(after(after(first_free_)));

@@ -352,9 +352,9 @@ Reply carry_out_request(const Target& target, const Request& request, LocalBytes
                request.reads_in_flight, qp.qpn().raw(), qp.read_depth));
   }
   if ((qp.access & info.remote_right) != info.remote_right) [[unlikely]] {
-    return refuse_at(
-        target, Syndrome::kInvalidRequest,
-        reject(rule::kQpRight, "QP {:#x} lacks IBV_ACCESS_{}", qp.qpn().raw(), name_of_right(info.remote_right)));
+    return refuse_at(target, Syndrome::kInvalidRequest,
+                     reject(rule::kQpRight, "qp_access_flags of QP {:#x} is {:#x}, which lacks IBV_ACCESS_{}",
+                            qp.qpn().raw(), qp.access, name_of_right(info.remote_right)));
   }
   switch (info.operation) {
     case Operation::kSend: return place_send(target, request, data);
@@ -415,6 +415,8 @@ Status refuse_pkey(const Process& process, Endpoint port, QueueNumber qpn, Pkey 
 
 Arrival check_arrival(const Process& process, QpView& qp, QpId id, ibv_qp_type type, std::optional<Endpoint> port,
                       Pkey pkey) noexcept {
+  constexpr std::string_view kAdviceOnFailedPeer =
+      "\n  fix: look at the peer: it has disconnected, or had an error of its own";
   const auto dropped = [](Status cause) { return Arrival{Arrival::Kind::kDropped, cause}; };
   const uint32_t qpn = qpn_of(id).raw();
   // The state comes first: whoever makes a QP ready to receive publishes its configuration before that.
@@ -428,10 +430,12 @@ Arrival check_arrival(const Process& process, QpView& qp, QpId id, ibv_qp_type t
   }
   if (!can_receive(state)) [[unlikely]] {
     return dropped(qp.shared->state.is_garbage() ? process.garbled("a QP's state")
-                                                 : reject(rule::kPeerState, "QP {:#x} is in {}", qpn, name_of(state)));
+                                                 : reject(rule::kPeerState, "QP {:#x} is in {}{}", qpn, name_of(state),
+                                                          state == IBV_QPS_ERR ? kAdviceOnFailedPeer : ""));
   }
   if (qp.type != type) [[unlikely]]
-    return dropped(reject(rule::kPeerAbsent, "QP {:#x} is {}, not {}", qpn, name_of(qp.type), name_of(type)));
+    return dropped(reject(rule::kPeerAbsent, "QP {:#x} is {}, not {}\n  fix: connect QPs of one type", qpn,
+                          name_of(qp.type), name_of(type)));
   if (qp.unplugged) [[unlikely]]
     return dropped(reject(rule::kPortDown, "the port of QP {:#x} is down", qpn));
   if (port && qp.port != *port) [[unlikely]]

@@ -1,5 +1,6 @@
 #include "engine/send_queue.h"
 
+#include "diag/trace.h"
 #include "engine/failure.h"
 
 namespace uroce::engine {
@@ -22,6 +23,16 @@ SendQueue::SendQueue(Process& self, const QpContext& qp, CompletionQueue& cq, co
 // Any other cause has been explained, or will be with its event.
 void SendQueue::explain_flush() const noexcept {
   if (qp_.state.is_garbage()) explain_failure(self_, qp_, "WR_FLUSH_ERR");
+}
+
+void SendQueue::count_not_ready(uint64_t waits) noexcept {
+  counters_.add(diag::Counter::kNotReady, waits);
+  diag::mark(qp_.id, "RNR wait");
+}
+
+void SendQueue::count_resent(uint64_t packets) noexcept {
+  counters_.add(diag::Counter::kResent, packets);
+  diag::mark(qp_.id, "retry");
 }
 
 }  // namespace uroce::engine

@@ -71,6 +71,8 @@ class SendQueue : Immovable {
   // The program may be asleep until a request completes.
   bool is_awaited() const { return cq_.is_armed(); }
   diag::Counters& counters() { return counters_; }
+  [[gnu::cold, gnu::noinline]] void count_not_ready(uint64_t waits) noexcept;
+  [[gnu::cold, gnu::noinline]] void count_resent(uint64_t packets) noexcept;
 
   // The caller fills in entries past the end, then commits them.
   SendWqe& past_end(uint32_t ahead) { return at(posted_ + ahead); }

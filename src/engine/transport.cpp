@@ -27,10 +27,13 @@ void fail_send(const Process& self, QpContext& qp, const SendWqe& entry, ibv_wc_
   record_failure(self, qp, cause, true);
   if (!cause.ok()) {
     const diag::ReasonKept reason;
+    const bool names_peer = qp.type != IBV_QPT_UD && qp.route.is_local() && qp.route.to.device != qp.route.from.device;
+    diag::note_subject(qp.id);
     explain(diag::Origin::posted_from(entry.posted_from),
             reject(*cause.broken,
-                   "{}\n  this is the QP's first error; the WR_FLUSH_ERR completions after it are only its echo",
-                   reason.text()),
+                   "{}{}{}\n  this is the QP's first error; the WR_FLUSH_ERR completions after it are only its echo",
+                   reason.text(), names_peer ? "\n  its peer is on device " : "",
+                   names_peer ? diag::name_of_device(qp.route.to.device) : ""),
             "{} {} on QP {:#x} completed with {}", entry.info().name, entry.wr_id, qp.qpn.raw(), name_of(status));
   }
   if ((type_bit(qp.type) & kReliableTypes) != 0) {
@@ -43,6 +46,7 @@ void fail_send(const Process& self, QpContext& qp, const SendWqe& entry, ibv_wc_
 }
 
 void warn_of_endless_wait(const QpContext& qp, const SendWqe& entry) noexcept {
+  diag::note_subject(qp.id);
   warn(diag::Origin::posted_from(entry.posted_from),
        reject(rule::kRnrForever, "QP {:#x} has had no receive posted for {} s, and rnr_retry is 7", qp.attr.dest_qp_num,
               kLongWait.count()),
@@ -50,8 +54,34 @@ void warn_of_endless_wait(const QpContext& qp, const SendWqe& entry) noexcept {
 }
 
 Status out_of_rnr_retries(const QpContext& qp) noexcept {
-  return reject(rule::kNoReceive, "QP {:#x} had no receive posted, and rnr_retry is {}", qp.attr.dest_qp_num,
-                qp.attr.rnr_retry);
+  if (!qp.cm_origin) {
+    return reject(
+        rule::kNoReceive,
+        "QP {:#x} had no receive posted, and rnr_retry is {}, as ibv_modify_qp set it for RTS\n  fix: post the "
+        "receive before the message is sent, or raise this QP's rnr_retry; 7 waits for ever",
+        qp.attr.dest_qp_num, qp.attr.rnr_retry);
+  }
+  // The passive side's QP is made ready before its own answer is known.
+  std::array<char, 64> ours{};
+  if (!qp.cm_origin->is_passive)
+    fmt::format_to(ours.data(), "; the {} that this side passed is for the peer", qp.cm_origin->own_rnr_retry_count);
+  return reject(
+      rule::kNoReceive,
+      "QP {0:#x} had no receive posted, and rnr_retry is {1}, from the rnr_retry_count of the peer's {2}{3}\n  "
+      "fix: post the receive before the message is sent, or raise rnr_retry_count in the peer's {2}",
+      qp.attr.dest_qp_num, qp.attr.rnr_retry, qp.cm_origin->peers_call(), std::string_view{ours.data()});
+}
+
+std::string describe_timeout(const QpContext& qp, Duration least) {
+  using Milliseconds = std::chrono::duration<double, std::milli>;
+  const Duration each = proto::ack_timeout(qp.attr.timeout);
+  std::string text =
+      fmt::format("the ACK timeout is {}, which allows each {:.4g} ms", qp.attr.timeout, Milliseconds{each}.count());
+  if (least > each) text += fmt::format(" (min_ack_timeout_ms makes that {} ms)", Milliseconds{least}.count());
+  return text +
+         fmt::format(", and retry_cnt is {}: {:.4g} ms in all{}", qp.attr.retry_cnt,
+                     Milliseconds{std::max(each, least)}.count() * (qp.attr.retry_cnt + 1),
+                     qp.cm_origin ? "; librdmacm took them from the path, and from rdma_connect's retry_count" : "");
 }
 
 void report_if_drained(const Process& self, QpContext& qp) noexcept {

@@ -62,6 +62,8 @@ class LocalOperation {
 [[gnu::cold, gnu::noinline]] void warn_of_endless_wait(const QpContext& qp, const SendWqe& entry) noexcept;
 
 [[gnu::cold, gnu::noinline]] Status out_of_rnr_retries(const QpContext& qp) noexcept;
+// How long the QP waits for an answer, and why. `least` is the floor of its timeout.
+[[gnu::cold]] std::string describe_timeout(const QpContext& qp, Duration least = {});
 
 // Call when nothing is under way any more.
 void report_if_drained(const Process& self, QpContext& qp) noexcept;

@@ -99,7 +99,7 @@ void Inboxes::join(const proto::Gid& group, const proto::Gid& source) {
         return inbox.address == address && inbox.group == group;
       }))
     return;
-  const SocketAddress bound{address, proto::kRocePort, interface_};
+  const SocketAddress bound{address, roce_udp_port(interface_), interface_};
   Fd socket = bound_udp_socket(bound, SO_REUSEADDR);
   prepare_to_receive(socket);
   group_req request{interface_, {}};

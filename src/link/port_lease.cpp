@@ -8,6 +8,7 @@
 #include <thread>
 
 #include "diag/explain.h"
+#include "shm/isolation.h"
 #include "shm/local_socket.h"
 
 // glibc's other name for clone. ThreadSanitizer intercepts the usual one, and takes it for a fork.
@@ -20,6 +21,7 @@ constexpr int kHolderPatienceMs = 5000;
 
 struct Launch {
   std::array<char*, 2> arguments;
+  std::array<char*, 2> environment;
   int error;
 };
 
@@ -28,7 +30,7 @@ int launch_holder(void* argument) {
   Launch& launch = *static_cast<Launch*>(argument);
   pid_t first = 0;
   launch.error =
-      posix_spawn(&first, launch.arguments[0], nullptr, nullptr, launch.arguments.data(), &launch.arguments[1]);
+      posix_spawn(&first, launch.arguments[0], nullptr, nullptr, launch.arguments.data(), launch.environment.data());
   if (launch.error == 0) syscall(SYS_wait4, first, nullptr, 0, nullptr);
   // valgrind makes this child a fork, and would check it for leaks at an exit or a kill(), which can take minutes.
   siginfo_t ending{};
@@ -43,7 +45,8 @@ void start_holder() {
   Dl_info library{};
   dladdr(reinterpret_cast<void*>(&start_holder), &library);
   std::string program = std::filesystem::path{library.dli_fname}.replace_filename("uroce-port-holder");
-  Launch launch{{program.data(), nullptr}, 0};
+  std::string isolation = fmt::format("{}={}", shm::kIsolationVariable, shm::isolation().prefix);
+  Launch launch{{program.data(), nullptr}, {isolation.data(), nullptr}, 0};
   const Mapping stack = Mapping::anonymous(kStackBytes);
   const SignalsBlocked none_may_run_in_the_child;
   const pid_t child = checked(__clone(launch_holder, stack.data() + kStackBytes, CLONE_VM | CLONE_VFORK, &launch),

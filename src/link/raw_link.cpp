@@ -10,11 +10,7 @@
 #include "proto/packet.h"
 
 namespace uroce::link {
-namespace {
-
-constexpr size_t kFramesPerTurn = 64;
-
-}  // namespace
+namespace {}  // namespace
 
 // The kernel has taken any tag out by now. Untagged IP is for the UDP sockets.
 void RawLink::keep_only(std::span<const QpBlock> blocks) const {
@@ -72,20 +68,24 @@ void RawLink::send(const proto::LinkHeader& link, const proto::Envelope& envelop
   syscall(SYS_sendmsg, socket_.get(), &message, MSG_DONTWAIT);
 }
 
-size_t RawLink::receive(const ArrivalHandler& handle) const {
-  std::array<std::byte, proto::kMostFrameHeaderBytes + proto::kMostPacketBytes> bytes;
-  alignas(cmsghdr) std::array<std::byte, CMSG_SPACE(sizeof(tpacket_auxdata))> control{};
-  size_t count = 0;
-  for (; count < kFramesPerTurn; ++count) {
-    iovec data{bytes.data(), bytes.size()};
-    sockaddr_ll from{};
-    msghdr message{&from, sizeof from, &data, 1, control.data(), control.size(), 0};
-    const long size = syscall(SYS_recvmsg, socket_.get(), &message, MSG_DONTWAIT);
-    if (size < 0) break;
-    if (from.sll_pkttype == PACKET_OUTGOING) continue;  // Before Linux 4.20, they cannot be turned off.
+// All are read before any is answered. A responder counts the READs of one turn as being in flight together, and an
+// answer would let the next one in.
+size_t RawLink::receive(const ArrivalHandler& handle) {
+  std::array<mmsghdr, kFramesPerTurn> messages{};
+  for (size_t index = 0; index < messages.size(); ++index) {
+    Slot& slot = slots_[index];
+    slot.data = {slot.bytes.data(), slot.bytes.size()};
+    messages.at(index).msg_hdr = {&slot.from,          sizeof slot.from,    &slot.data, 1,
+                                  slot.control.data(), slot.control.size(), 0};
+  }
+  const auto count = static_cast<size_t>(
+      std::max(syscall(SYS_recvmmsg, socket_.get(), messages.data(), messages.size(), MSG_DONTWAIT, nullptr), 0L));
+  for (size_t index = 0; index < count; ++index) {
+    Slot& slot = slots_[index];
+    if (slot.from.sll_pkttype == PACKET_OUTGOING) continue;  // Before Linux 4.20, they cannot be turned off.
     tpacket_auxdata details{};
-    std::memcpy(&details, CMSG_DATA(reinterpret_cast<cmsghdr*>(control.data())), sizeof details);
-    if (const auto frame = proto::parse_frame(std::span{bytes}.first(size))) {
+    std::memcpy(&details, CMSG_DATA(reinterpret_cast<cmsghdr*>(slot.control.data())), sizeof details);
+    if (const auto frame = proto::parse_frame(std::span{slot.bytes}.first(messages.at(index).msg_len))) {
       Arrival arrival{frame->envelope, frame->packet, details.tp_vlan_tci, true, frame->link.source};
       arrival.is_congested = is_marked_congested(frame->envelope.header);
       handle(arrival);

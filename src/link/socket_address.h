@@ -11,6 +11,8 @@
 #include "base/linux_abi.h"
 #include "base/system.h"
 #include "proto/gid.h"
+#include "proto/packet.h"
+#include "shm/isolation.h"
 
 namespace uroce::link {
 
@@ -49,6 +51,12 @@ inline std::optional<proto::Gid> gid_of(const sockaddr* address) {
   proto::Gid gid{};
   std::copy_n(bytes + offsetof(sockaddr_in6, sin6_addr), gid.bytes.size(), gid.bytes.begin());
   return gid;
+}
+
+// An isolated command's packets stay on this host unless it has an interface, and go by a port of its own. Their ICRCs
+// and captures still say 4791.
+inline uint16_t roce_udp_port(uint32_t interface) {
+  return shm::isolation().number != 0 && interface == 0 ? shm::isolation().udp_port() : proto::kRocePort;
 }
 
 // False if the kernel lacks it, which callers ignore where they can do without.

@@ -6,6 +6,7 @@
 
 #include "base/linux_abi.h"
 #include "diag/explain.h"
+#include "diag/host_limits.h"
 #include "proto/packet.h"
 
 namespace uroce::link {
@@ -57,8 +58,7 @@ const UdpSender::Source& UdpSender::source_for(const proto::Gid& address, QpBloc
   try {
     if (!source.socket) open_socket_for(address, target);
   } catch (const std::system_error& error) {
-    warn(diag::Origin::nowhere(), reject(rule::kHostResource, "{}", error.what()), "packets from {} are being lost",
-         address.text());
+    warn(diag::Origin::nowhere(), reject_for_host(error), "packets from {} are being lost", address.text());
   }
   return source;
 }
@@ -97,7 +97,7 @@ void UdpSender::commit(const proto::NetworkHeader& header, QpBlock target, std::
   if (count_ == 0 || !extends(datagrams_[count_ - 1], target, header, packet.size())) {
     const Source& source = source_for(header.source, target);
     datagrams_[count_++] = {
-        &source,       target, header, {header.destination, proto::kRocePort, interface_}, {packet.data(), 0},
+        &source,       target, header, {header.destination, roce_udp_port(interface_), interface_}, {packet.data(), 0},
         packet.size(), 0,      {}};
     icrc_.use(header, source.port);
   }

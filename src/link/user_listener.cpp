@@ -22,7 +22,8 @@ void UserListener::accept(const Fd& listener) {
   const size_t most = shm::most_sockets_per_user();
   if (static_cast<size_t>(std::ranges::count(callers_, user, &decltype(callers_)::value_type::first)) >= most) {
     return warn(diag::Origin::nowhere(),
-                reject(rule::kHostResource, "that user has {} sockets here, a quarter of `ulimit -n`", most),
+                reject(rule::kHostResource,
+                       "that user has {} sockets here, a quarter of `ulimit -n`\n  fix: raise `ulimit -n`", most),
                 "packets from user {} are being refused", user);
   }
   callers_.emplace_back(user, socket);

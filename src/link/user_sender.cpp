@@ -1,7 +1,7 @@
 #include "link/user_sender.h"
 
-#include "base/error_names.h"
 #include "diag/explain.h"
+#include "diag/host_limits.h"
 #include "link/socket_address.h"
 #include "shm/users.h"
 
@@ -30,7 +30,7 @@ Fd UserSender::dial() const {
   const auto [block, user] = staged_for_;
   Fd socket = shm::dial_other_user(peer_id_of(block), user);
   if (!socket && errno != ECONNREFUSED && errno != EAGAIN) {
-    warn(diag::Origin::nowhere(), reject(rule::kHostResource, "{}", errno_text(errno)),
+    warn(diag::Origin::nowhere(), reject_for_host(errno, "its socket cannot be reached"),
          "packets to a process of user {} are being lost", uid_of(user));
   }
   const UserHello hello{static_cast<uint16_t>(own_), static_cast<uint16_t>(wire_shard_of(block))};

@@ -97,15 +97,29 @@ void check_format(Statements& statements) {
                                  text_of({}, format.mapped().value), kFormat));
 }
 
+// Each dot of a key makes a table, and toml++ recurses through them with no limit.
+toml::table parse_toml(const Source& source) {
+  constexpr ptrdiff_t kMostDots = 4096;
+  ptrdiff_t dots = 0;
+  for (const std::string_view line : split_lines(source.text))
+    dots += trimmed(line).starts_with('#') ? 0 : std::ranges::count(line, '.');
+  if (dots > kMostDots)
+    throw SettingError(
+        fmt::format("{} has {} dots in its keys and values; the limit is {}", source.name, dots, kMostDots));
+  try {
+    return toml::parse(source.text);
+  } catch (const toml::parse_error& error) {
+    throw SettingError(fmt::format("{}:{}: neither TOML nor the output of `ibv_devinfo -v`: {}", source.name,
+                                   error.source().begin.line, error.description()));
+  }
+}
+
 Description describe(const Source& source, Words* notes, unsigned depth) {
   toml::table table;
   try {
-    table = toml::parse(source.text);
-  } catch (const toml::parse_error& error) {
-    if (!is_devinfo(source.text)) {
-      throw SettingError(fmt::format("{}:{}: neither TOML nor the output of `ibv_devinfo -v`: {}", source.name,
-                                     error.source().begin.line, error.description()));
-    }
+    table = parse_toml(source);
+  } catch (const SettingError&) {
+    if (!is_devinfo(source.text)) throw;
     Import imported = import_devinfo(source.text, source.name, {});
     if (notes != nullptr) notes->insert(notes->end(), imported.notes.begin(), imported.notes.end());
     return std::move(imported.description);

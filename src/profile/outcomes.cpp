@@ -83,7 +83,7 @@ Outcome Profile::outcome(const Rule& rule) const {
   for (const auto& [stated, result] : outcomes) {
     if (stated == &rule) return result;
   }
-  if (rule.general != nullptr) {
+  if (rule.general != nullptr && rule.default_errno == rule.general->default_errno) {
     // A case takes its rule's error number, and never the leniency that was meant for the rule's other cases.
     if (const Outcome shared = outcome(*rule.general); shared.when == When::kAtCall) return shared;
   }

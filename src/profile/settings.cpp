@@ -96,16 +96,26 @@ std::optional<uint64_t> parse_seed(const std::string& text) {
 std::optional<uint64_t> parse_memlock(std::string_view text) {
   if (text.empty()) return std::nullopt;
   if (rlimit limit{}; text == "ulimit" && getrlimit(RLIMIT_MEMLOCK, &limit) == 0) return limit.rlim_cur;
-  const size_t digits = std::min(text.find_first_not_of("0123456789"), text.size());
-  const auto number = parse_unsigned(text.substr(0, digits));
-  int shift = 0;
-  for (const std::string unit : {"", "K", "M", "G"}) {
-    const std::string_view given = text.substr(digits);
-    if (number && *number <= UINT64_MAX >> shift && (given == unit || (shift != 0 && given == unit + "iB")))
-      return *number << shift;
-    shift += 10;
-  }
+  if (const auto size = parse_size(text)) return size;
   throw SettingError(fmt::format("memlock must be ulimit, or a size such as 65536, 64K or 8M, not '{}'", text));
+}
+
+diag::Options parse_explanations(const std::function<std::string(const char*, const char*)>& value) {
+  constexpr size_t kMostSuppressions = 10'000;
+  diag::Options options{.log = value(variable::kLog, ""),
+                        .quiet = value(variable::kQuiet, "0") != "0",
+                        .backtrace = value(variable::kBacktrace, "0") != "0",
+                        .break_on = split_at(',', value(variable::kBreakOn, ""))};
+  for (const std::string& id : options.break_on) {
+    if (id != "any") diag::rule_named(id);
+  }
+  for (const std::string& id : split_at(',', value(variable::kAllow, "")))
+    options.suppressions.push_back({"--allow", &diag::rule_named(id), {}});
+  for (const std::string& path : split_at(':', value(variable::kSuppressions, "")))
+    std::ranges::move(diag::parse_suppressions(read_input(path), path), std::back_inserter(options.suppressions));
+  if (options.suppressions.size() > kMostSuppressions)
+    throw SettingError(fmt::format("there are over {} suppressions", kMostSuppressions));
+  return options;
 }
 
 std::string fall_back(Description& description) {
@@ -139,8 +149,7 @@ Settings read_settings(const std::function<const char*(const char*)>& lookup) {
                                    parse_number(value(variable::kDevices, "1"), "the number of devices", kMaxDevices)),
       .memory = parse_memory(value(variable::kMemory, "auto")),
       .wire = parse_wire(value),
-      .log = value(variable::kLog, ""),
-      .quiet = value(variable::kQuiet, "0") != "0",
+      .explanations = parse_explanations(value),
       .strict = value(variable::kStrict, "0") != "0",
       .memlock = parse_memlock(value(variable::kMemlock, "")),
       .faults = faults,
@@ -149,6 +158,11 @@ Settings read_settings(const std::function<const char*(const char*)>& lookup) {
       .caps_fallback = caps_fallback,
       .notes = notes,
   };
+  settings.explanations.device_names = settings.device_names;
+  // The floor hides our own slowness. It must not hide a delay that the user has asked for.
+  if (std::ranges::find(faults, fault::Kind::kDelay, &fault::Spec::kind) != faults.end() &&
+      description.find("min_ack_timeout_ms")->mark != Mark::kGiven)
+    settings.profile.min_ack_timeout_ms = 0;
   fault::check_targets(faults, settings.device_names, settings.profile.phys_port_cnt);
   if (std::ranges::any_of(faults, fault::is_about_packets, &fault::Spec::kind)) settings.wire.always = true;
   return settings;

@@ -5,6 +5,7 @@
 #include <string>
 #include <vector>
 
+#include "diag/options.h"
 #include "inspect/fault/spec.h"
 #include "profile/profile.h"
 
@@ -29,6 +30,10 @@ inline constexpr const char* kMemlock = "UROCE_MEMLOCK";
 inline constexpr const char* kReportMemory = "UROCE_LEDGER";  // Between the launcher and the library only.
 inline constexpr const char* kLog = "UROCE_LOG";
 inline constexpr const char* kQuiet = "UROCE_QUIET";
+inline constexpr const char* kAllow = "UROCE_ALLOW";                // Rule ids, separated by commas.
+inline constexpr const char* kSuppressions = "UROCE_SUPPRESSIONS";  // Paths, separated by colons.
+inline constexpr const char* kBreakOn = "UROCE_BREAK_ON";           // As kAllow.
+inline constexpr const char* kBacktrace = "UROCE_BACKTRACE";
 }  // namespace variable
 
 enum class MemoryChoice : uint8_t { kAuto, kCopy, kShare };
@@ -47,8 +52,7 @@ struct Settings {
   std::vector<std::string> device_names;
   MemoryChoice memory;
   WireSettings wire;
-  std::string log;
-  bool quiet;
+  diag::Options explanations;
   bool strict;
   std::optional<uint64_t> memlock;
   std::vector<fault::Spec> faults;

@@ -46,6 +46,17 @@ void hide_from_thread_sanitizer() {
   AnnotateIgnoreWritesBegin(__FILE__, __LINE__);
 }
 
+// glibc allocates one for each thread, and keeps only a pointer to its second entry. If nothing pointed to its start,
+// valgrind would call it possibly lost in a program that exits with a device open.
+const void* start_of_tls_vector() {
+#ifdef __x86_64__
+  constexpr size_t kPlaceInControlBlock = 1;
+#else
+  constexpr size_t kPlaceInControlBlock = 0;
+#endif
+  return static_cast<void* const* const*>(__builtin_thread_pointer())[kPlaceInControlBlock] - 2;
+}
+
 // Not on the heap, whose pages may be moved while the thread waits for it.
 constinit std::array<std::mutex, kWireShards> awake;
 
@@ -84,6 +95,7 @@ void EngineThread::start(Handlers handlers) {
     pthread_setname_np(pthread_self(), "uroce");
     ask_for_short_turns();
     hide_from_thread_sanitizer();
+    thread.tls_vector_ = start_of_tls_vector();
     thread.handlers_.on_start();
     count_own_thread(1);
     thread.thread_pointer_ = this_thread();

@@ -97,6 +97,7 @@ class EngineThread : Immovable {
   Fd poller_;
   Fd alarm_;
   Handlers handlers_;
+  const void* tls_vector_ = nullptr;  // Only for leak checkers to find.
   std::optional<pthread_t> thread_;
   std::atomic<const void*> thread_pointer_ = nullptr;
   std::atomic<bool> stopping_ = false;

@@ -33,7 +33,8 @@ enum class Kind : uint8_t {
   kAtomicAck,
   kCnp,
   kProbe,
-  kEcho
+  kEcho,
+  kReason
 };
 
 // In the order in which they follow the BTH.
@@ -71,6 +72,7 @@ struct PacketInfo {
 
 inline constexpr uint8_t kProbeOpcode = 0xc0;
 inline constexpr uint8_t kEchoOpcode = 0xc1;
+inline constexpr uint8_t kReasonOpcode = 0xc2;  // Text: why the request with this PSN is about to get a NAK.
 
 inline constexpr auto kPackets = [] {
   using enum Kind;
@@ -110,9 +112,10 @@ inline constexpr auto kPackets = [] {
   derive(Service::kUd, 0x04, 0x05, kDeth);
   derive(Service::kXrc, 0x00, 0x1d, kXrceth);
   table[0x81] = {"CNP", kCnp};
-  // Two of the opcodes that the specification leaves to manufacturers. Other devices drop them.
+  // Three of the opcodes that the specification leaves to manufacturers. Other devices drop them.
   table[kProbeOpcode] = {"PACING_PROBE", kProbe, kOnly, kDeth};
   table[kEchoOpcode] = {"PACING_ECHO", kEcho, kOnly, kDeth};
+  table[kReasonOpcode] = {"NAK_REASON", kReason, kOnly, kDeth};
   return table;
 }();
 static_assert(kPackets[0x0b].payload_offset() == 32 && kPackets[0xb3].payload_offset() == kMostHeaderBytes);

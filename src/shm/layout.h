@@ -39,6 +39,7 @@ struct Mkey {
   uint32_t span_count;
   uint32_t generation;  // So that the seal changes with each grant.
   KeyKind kind;
+  uint8_t device;          // For explanations.
   bool needs_cpu_atomics;  // Something other than this process's responders may be doing atomics there.
 };
 

@@ -10,6 +10,8 @@
 #include <atomic>
 #include <cstring>
 
+#include "shm/isolation.h"
+
 namespace uroce::shm {
 namespace {
 
@@ -31,9 +33,9 @@ class Message : Immovable {
 
 class Address {
  public:
-  explicit Address(std::string_view name, uid_t user = first_user()) {
-    const char* end = user == kEveryUser ? fmt::format_to(&address_.sun_path[1], "uroce/host/{}", name)
-                                         : fmt::format_to(&address_.sun_path[1], "uroce/{}/{}", user, name);
+  explicit Address(std::string_view name, uid_t user = first_user(), std::string_view prefix = isolation().prefix) {
+    const char* end = user == kEveryUser ? fmt::format_to(&address_.sun_path[1], "uroce/host/{}{}", prefix, name)
+                                         : fmt::format_to(&address_.sun_path[1], "uroce/{}/{}{}", user, prefix, name);
     size_ = static_cast<socklen_t>(end - reinterpret_cast<const char*>(&address_));
   }
   const sockaddr* get() const { return reinterpret_cast<const sockaddr*>(&address_); }
@@ -64,14 +66,8 @@ bool has_event(const Fd& socket, short events, int milliseconds) {
   return ready > 0;
 }
 
-}  // namespace
-
-void adopt_user() { adopted_user = geteuid(); }
-uid_t first_user() { return adopted_user == kNobodyYet ? geteuid() : adopted_user.load(); }
-
-Fd listen_as(std::string_view name, uid_t user) {
+Fd listen_at(const Address& address) {
   Fd socket{checked(new_socket(), "socket")};
-  const Address address{name, user};
   if (bind(socket.get(), address.get(), address.size()) != 0) {
     if (errno != EADDRINUSE) checked(-1, "bind");
     return {};
@@ -81,12 +77,22 @@ Fd listen_as(std::string_view name, uid_t user) {
 }
 
 // The data path dials and sends, so these are raw calls, at which no thread can be cancelled.
-Fd dial(std::string_view name, uid_t user) noexcept {
+Fd dial_at(const Address& address) noexcept {
   Fd socket{new_socket()};
   if (!socket) return {};
-  const Address address{name, user};
   return syscall(SYS_connect, socket.get(), address.get(), address.size()) == 0 ? std::move(socket) : Fd{};
 }
+
+}  // namespace
+
+void adopt_user() { adopted_user = geteuid(); }
+uid_t first_user() { return adopted_user == kNobodyYet ? geteuid() : adopted_user.load(); }
+
+Fd listen_as(std::string_view name, uid_t user) { return listen_at(Address{name, user}); }
+Fd listen_outside_isolation(std::string_view name) { return listen_at(Address{name, kEveryUser, ""}); }
+
+Fd dial(std::string_view name, uid_t user) noexcept { return dial_at(Address{name, user}); }
+Fd dial_outside_isolation(std::string_view name, uid_t user) noexcept { return dial_at(Address{name, user, ""}); }
 
 Fd accept_any_user(const Fd& listener) {
   return Fd{checked(accept4(listener.get(), nullptr, nullptr, SOCK_NONBLOCK | SOCK_CLOEXEC), "accept4")};

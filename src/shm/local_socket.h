@@ -22,6 +22,9 @@ inline constexpr auto kEveryUser = static_cast<uid_t>(-1);
 // Each is empty if the name is taken, or if nobody has it.
 Fd listen_as(std::string_view name, uid_t user = first_user());
 Fd dial(std::string_view name, uid_t user = first_user()) noexcept;
+// These two take the name as it is, whatever this process's isolation. The first is for every user.
+Fd listen_outside_isolation(std::string_view name);
+Fd dial_outside_isolation(std::string_view name, uid_t user) noexcept;
 Fd accept_any_user(const Fd& listener);
 // Empty if the caller is another user.
 Fd accept_own_user(const Fd& listener);

@@ -13,6 +13,7 @@ class Ah final : public Object, public ibv_ah {
 
   PdId protection() const { return protection_; }
   const engine::Route& route() const { return route_; }
+  bool uses(const Object& other) const override { return other.is_among(pd_); }
 
  private:
   Use<Pd> pd_;

@@ -18,8 +18,9 @@ void check_capacity(uint32_t asked, const char* field, uint32_t limit, const cha
 void check_depth(uint32_t asked, const char* field, uint32_t limit, const char* limit_name) {
   check_capacity(asked, field, limit, limit_name);
   if (asked > kDepthCeiling)
-    refuse(rule::kQueueCapacity, "{} is {}; the NIC allows that, but uroce's own ceiling is {}", field, asked,
-           kDepthCeiling);
+    refuse(rule::kQueueCapacity,
+           "{} is {}; the NIC allows that, but uroce's own ceiling is {}\n  fix: ask for no more than that ceiling",
+           field, asked, kDepthCeiling);
 }
 
 // Names ibv_query_device's field, unless this queue's limit is above that.
@@ -60,14 +61,15 @@ void lay_out_send_blocks(const Profile& profile, const ibv_qp_init_attr_ex& attr
   const uint64_t wqe = round_up(header + std::max<uint64_t>(cap.max_send_sge * kSgeBytes, inline_bytes), kBlockBytes);
   if (wqe > profile.max_send_wqe_size) {
     refuse(rule::kQueueCapacity,
-           "cap.max_send_sge {} and cap.max_inline_data {} make a WQE of {} bytes, the limit is {}", cap.max_send_sge,
-           cap.max_inline_data, wqe, profile.max_send_wqe_size);
+           "cap.max_send_sge {} and cap.max_inline_data {} make a WQE of {} bytes, the limit is {} (the profile's "
+           "max_send_wqe_size)\n  fix: ask for fewer SGEs or less inline data",
+           cap.max_send_sge, cap.max_inline_data, wqe, profile.max_send_wqe_size);
   }
   const uint64_t bytes = std::bit_ceil(cap.max_send_wr * wqe);
   if (bytes / kBlockBytes > std::bit_ceil(profile.max_send_wr)) {
     refuse(rule::kQueueCapacity,
            "cap.max_send_wr is {}, but max_qp_wr ({}) counts blocks of 64 bytes and each WQE of this QP takes {}, so "
-           "{} fit",
+           "{} fit\n  fix: ask for no more than fit, or for fewer SGEs and less inline data",
            cap.max_send_wr, profile.max_send_wr, wqe / kBlockBytes,
            uint64_t{std::bit_ceil(profile.max_send_wr)} * kBlockBytes / wqe);
   }
@@ -92,7 +94,7 @@ QpCapacity qp_capacity(const Profile& profile, const ibv_qp_init_attr_ex& attr) 
   if (attr.srq != nullptr && profile.srq_qp_checks_recv_wr && cap.max_recv_wr > profile.max_recv_wr) {
     refuse(rule::kQueueCapacity,
            "cap.max_recv_wr is {}, max_qp_wr is {}; the manual says that a QP with an SRQ ignores it, but this NIC "
-           "does not",
+           "does not\n  fix: set cap.max_recv_wr to 0",
            cap.max_recv_wr, profile.max_recv_wr);
   }
   if (attr.srq != nullptr || attr.qp_type == IBV_QPT_XRC_SEND) cap.max_recv_wr = cap.max_recv_sge = 0;
@@ -128,12 +130,14 @@ uint32_t cq_capacity(const Profile& profile, int64_t entries) {
   if (entries < 1 || entries > profile.max_cqe)
     refuse(rule::kCqSize, "cqe is {}, max_cqe is {}", entries, profile.max_cqe);
   if (entries > kCqeCeiling)
-    refuse(rule::kCqSize, "cqe is {}; the NIC allows that, but uroce's own ceiling is {}", entries, kCqeCeiling);
+    refuse(rule::kCqSize,
+           "cqe is {}; the NIC allows that, but uroce's own ceiling is {}\n  fix: ask for no more than that ceiling",
+           entries, kCqeCeiling);
   return std::min(rounded(entries, profile.cq_rounding), profile.max_cqe);
 }
 
 uint32_t srq_depth(const Profile& profile, uint32_t max_wr) {
-  if (max_wr == 0) refuse(rule::kQueueCapacity, "max_wr is 0");
+  if (max_wr == 0) refuse(rule::kQueueCapacity, "max_wr is 0\n  fix: ask for at least one receive");
   check_depth(max_wr, "max_wr", profile.max_srq_wr, "max_srq_wr");
   return rounded(max_wr, profile.srq_rounding);
 }

@@ -2,6 +2,8 @@
 
 #include <sys/stat.h>
 
+#include "inspect/device/incidents.h"
+#include "inspect/fault/injector.h"
 #include "verbs/process.h"
 
 namespace uroce::verbs {
@@ -41,7 +43,9 @@ void Context::adopt() {
 Context& Context::open(Device& device, const verbs_context& operations) {
   if (const Status status = device.check_working(); !status.ok()) throw Refusal{*status.broken};
   device.explain_fallback();
-  return contexts().emplace_back(device, make_sparse_file("uroce-context", 0), operations);
+  Context& opened = contexts().emplace_back(device, make_sparse_file("uroce-context", 0), operations);
+  if (fault::hooks_enabled()) run_incidents(opened.runtime());  // What is due at once has struck when the call returns.
+  return opened;
 }
 
 Context& Context::import(int cmd_fd, const verbs_context& operations) {
@@ -60,6 +64,7 @@ Context& Context::find(const ibv_context* pointer) {
       contexts(), [&](const Context& other) { return &other.context == pointer && !other.closed_; });
   if (found == contexts().end())
     refuse(rule::kStaleObject, "there is no open context at {}", static_cast<const void*>(pointer));
+  diag::note_subject(found->device_.index());
   if (found->runtime_->inherited()) {
     found->adopt();
     if (found->runtime_->audit() != nullptr && !found->opened_by_library)
@@ -98,7 +103,9 @@ void check_supported(uint64_t flags, uint64_t supported, const char* field) {
 }
 
 void check_offered(const Profile& profile, OptionalVerb verb) {
-  if (!profile.offers(verb)) refuse(rule::kUnsupported, "this device does not offer it");
+  if (!profile.offers(verb))
+    refuse(rule::kUnsupported, "the {} profile does not have it among its optional_verbs",
+           std::string_view{profile.name});
 }
 
 }  // namespace uroce::verbs

@@ -71,13 +71,14 @@ void Cq::retire() {
 void Cq::resize(int entries) {
   check_offered(owner().profile(), OptionalVerb::kResizeCq);
   if (!queue_.resize(cq_capacity(owner().profile(), entries)))
-    refuse(rule::kCqSize, "it holds more than {} completions", entries);
+    refuse(rule::kCqSize, "cqe is {}, and the CQ holds more completions than that\n  fix: poll them first", entries);
   cqe = static_cast<int>(queue_.capacity());
 }
 
 void Cq::moderate(const ibv_modify_cq_attr& attr) {
   const Profile& profile = owner().profile();
-  if (profile.max_cq_count == 0) refuse(rule::kUnsupported, "this device has no CQ moderation");
+  if (profile.max_cq_count == 0)
+    refuse(rule::kUnsupported, "cq_mod_caps.max_cq_count is 0: this device has no CQ moderation");
   check_flags(attr.attr_mask, IBV_CQ_ATTR_MODERATE, "attr_mask");
   if (attr.attr_mask == 0) return;
   const auto [count, period] = attr.moderate;
@@ -97,6 +98,7 @@ void Cq::handle_events() {
   const Status cause = failure == engine::SharedCq::kOverflowed
                            ? reject(rule::kCqOverflow, "all {} entries were waiting to be polled", cqe)
                            : runtime_.engine().self().garbled("a CQ");
+  diag::note_subject(owner().device().index());
   explain(diag::Origin::created_at(created_at()), cause,
           "IBV_EVENT_CQ_ERR: a completion was lost, and the CQ's QPs have failed");
   fail(cause);

@@ -92,6 +92,7 @@ class Cq final : public Object, public ibv_cq_ex, public engine::EventHandler {
   int32_t events_owed() const override {
     return std::max(completion_debt_.owed(), 0) + std::max(async_debt_.owed(), 0);
   }
+  bool uses(const Object& other) const override { return other.is_among(channel_, parent_domain_); }
 
  private:
   // A few polls of an armed CQ are the last before a sleep.

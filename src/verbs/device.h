@@ -78,7 +78,7 @@ class Device : public ibv_device, Immovable {
 
   engine::Route route_by_lid(const ibv_ah_attr& address) const;
   std::string filled_gids(uint32_t port) const;
-  std::string advice_on_gids(uint32_t port, const proto::Gid& destination) const;
+  std::string advice_on_gids(uint32_t port, uint32_t in_use, const proto::Gid& destination) const;
 
   // Vendor libraries recognise their own devices by what follows ibv_device. Zeros make them decline.
   [[maybe_unused]] std::array<std::byte, 256> vendor_fields_{};

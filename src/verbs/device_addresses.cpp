@@ -83,7 +83,7 @@ std::string Device::filled_gids(uint32_t port) const {
                          : fmt::format("the filled GID indexes are {}", fmt::join(indexes, ", "));
 }
 
-std::string Device::advice_on_gids(uint32_t port, const proto::Gid& destination) const {
+std::string Device::advice_on_gids(uint32_t port, uint32_t in_use, const proto::Gid& destination) const {
   std::string table;
   std::optional<uint32_t> better;
   for (uint32_t index = 0; index < profile_.gid_tbl_len; ++index) {
@@ -94,6 +94,11 @@ std::string Device::advice_on_gids(uint32_t port, const proto::Gid& destination)
     if (routable && (!better || (entry->gid.is_ipv4() == destination.is_ipv4() && !destination.is_link_local() &&
                                  gid(port, *better)->gid.is_ipv4() != destination.is_ipv4())))
       better = index;
+  }
+  if (better && gid(port, *better)->gid == gid(port, in_use)->gid && !gid(port, in_use)->roce_v1) {
+    return fmt::format(
+        "the destination is the one to change{}\n  fix: have the peer give an {} RoCE v2 GID, as its own GID {} may be",
+        table, gid(port, in_use)->gid.is_ipv4() ? "IPv4" : "IPv6", in_use);
   }
   return (better ? fmt::format("GID {} would work, chosen at both ends", *better) : "no GID is routable") + table;
 }
@@ -136,7 +141,7 @@ engine::Route Device::resolve(const ibv_ah_attr& address) const {
   if (!destination.is_multicast() && source->gid.is_ipv4() != destination.is_ipv4()) {
     if (is_roce() || netdev_at(from.port) != nullptr) {
       refuse(rule::kGidFamily, "GID {} is {}, the destination is {}; {}", grh.sgid_index, source->gid.text(),
-             destination.text(), advice_on_gids(from.port, destination));
+             destination.text(), advice_on_gids(from.port, grh.sgid_index, destination));
     }
     // Only RoCE's GIDs have a family.
     source->gid = engine::loopback_gid(from, destination.is_ipv4() ? kIpv4Index : kLinkLocalIndex);
@@ -162,8 +167,9 @@ void Device::check_reachable(const ibv_ah_attr& address, const engine::Route& ro
   const bool source_is_at_fault = source.is_link_local() || route.header.is_grh;
   refuse(rule::kGidUnreachable, "nothing answers for {} from GID {} ({}); {}", destination.text(),
          address.grh.sgid_index, source.text(),
-         source_is_at_fault ? advice_on_gids(address.port_num, destination)
-                            : "it is no address of this host, and without --netdev nothing leaves the host");
+         source_is_at_fault ? advice_on_gids(address.port_num, address.grh.sgid_index, destination)
+                            : "it is no address of this host, and without --netdev nothing leaves the host\n  fix: "
+                              "check the destination GID; to reach another host, add --netdev");
 }
 
 ibv_ah_attr Device::reply_address(uint8_t port, const ibv_wc& wc, const ibv_grh* grh) const {

@@ -27,6 +27,7 @@ class Pd final : public Object, public ibv_pd {
 
   PdId protection() const { return static_cast<PdId>(inner_ ? inner_->id() : id()); }
   const ThreadDomain* thread_domain() const { return thread_domain_.get(); }
+  bool uses(const Object& other) const override { return other.is_among(inner_, thread_domain_); }
 
  private:
   std::optional<Quota> quota_;

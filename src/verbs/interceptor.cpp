@@ -3,6 +3,7 @@
 #include "engine/failure.h"
 #include "engine/names.h"
 #include "engine/retry.h"
+#include "inspect/hooks/tracing.h"
 
 namespace uroce::verbs {
 namespace {
@@ -48,10 +49,10 @@ Duration Interceptor::force_not_ready(engine::SendWqe& entry, const fault::Occas
     retries.on_timer(now);
     if (retries.on_not_ready(now, qp_.attr.min_rnr_timer) != Action::kGiveUp) continue;
     decide(entry, IBV_WC_RNR_RETRY_EXC_ERR, *fault);
-    queue_.counters().add(diag::Counter::kNotReady, wait + 1);
+    queue_.count_not_ready(wait + 1);
     return pause * wait;
   }
-  queue_.counters().add(diag::Counter::kNotReady, waits);
+  queue_.count_not_ready(waits);
   return pause * waits;
 }
 
@@ -79,7 +80,7 @@ Duration Interceptor::lose_in_shared_memory(engine::SendWqe& entry, fault::Occas
       decide(entry, IBV_WC_RETRY_EXC_ERR, *loss);
       return now.time_since_epoch();
     }
-    queue_.counters().add(diag::Counter::kResent);
+    queue_.count_resent(1);
   }
   const fault::Spec* delay = faults.hit(fault::Kind::kDelay, occasion);
   return now.time_since_epoch() + (delay != nullptr ? delay->time.value_or(Duration{}) : Duration{});
@@ -103,9 +104,12 @@ void Interceptor::admit(uint32_t count) {
   const Instant now = Clock::now();
   const bool flushing = qp_.state >= IBV_QPS_SQE;
   const bool waiting = !held_.empty();
+  const void* site = diag::CallSite::keep(nullptr);
   for (; count > 0; --count) {
     engine::SendWqe& entry = queue_.past_end(0);
     queue_.commit_unseen();
+    entry.posted_from = site != nullptr ? site : entry.posted_from;
+    inspect::trace_send(qp_, entry);
     const uint64_t digest = audit != nullptr ? audit->on_send(qp_, entry, queue_.occupied()) : 0;
     const Duration delay = flushing ? Duration{} : apply_faults(entry) + (audit != nullptr ? kStrictDelay : Duration{});
     held_.push_back({now + delay, digest});

@@ -1,5 +1,5 @@
-// What stands between a post and the transport under --strict or with a fault: each request may be held back for a
-// time, or have its outcome decided. Neither transport knows of it. Needs the QP's shard lock.
+// What stands between a post and the transport once hooks are enabled: each request may be noted, be held back for
+// a time, or have its outcome decided. Neither transport knows of it. Needs the QP's shard lock.
 #pragma once
 
 #include <deque>

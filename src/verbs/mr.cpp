@@ -2,6 +2,7 @@
 
 #include <sys/stat.h>
 
+#include "engine/names.h"
 #include "mem/copy.h"
 
 namespace uroce::verbs {
@@ -16,17 +17,57 @@ constexpr uint32_t kAccessFlushPersistent = 1 << 9;
 bool is_on_demand(const Mr::HostMemory& memory) { return (memory.access & IBV_ACCESS_ON_DEMAND) != 0; }
 bool needs_write(uint32_t access) { return (access & (IBV_ACCESS_LOCAL_WRITE | IBV_ACCESS_MW_BIND)) != 0; }
 
+// In mlx5's order, and with its errors.
+engine::Mkey key_to_advise(Context& context, const Pd& pd, const ibv_sge& sge, bool writing) {
+  engine::KeyView key{};
+  if (!key.read(context.engine().self(), sge.lkey)) refuse(rule::kAdviceKey, "lkey {:#x} names no region", sge.lkey);
+  if ((key.access & IBV_ACCESS_ON_DEMAND) == 0) {
+    refuse(rule::kAdviceKey,
+           "the region with lkey {:#x} was registered without IBV_ACCESS_ON_DEMAND\n  fix: add that flag, or leave out "
+           "the "
+           "advice: a pinned region needs no prefetching",
+           sge.lkey);
+  }
+  if (key.pd != pd.protection())
+    refuse(rule::kAdviceRight, "lkey {:#x} is of another PD than the call names", sge.lkey);
+  if (writing && (key.access & IBV_ACCESS_LOCAL_WRITE) == 0) {
+    refuse(rule::kAdviceRight,
+           "the advice is PREFETCH_WRITE, and the region with lkey {:#x} lacks IBV_ACCESS_LOCAL_WRITE\n  fix: add that "
+           "flag, "
+           "or advise PREFETCH",
+           sge.lkey);
+  }
+  if (!engine::allows(key, {sge.lkey, engine::kAccessLocalRead, pd.protection(), QpId::kNone, sge.addr, sge.length})) {
+    refuse(rule::kAdviceRange, "{} bytes at {:#x} are not inside lkey {:#x}, which is {} bytes at {:#x}", sge.length,
+           sge.addr, sge.lkey, key.length, key.iova);
+  }
+  return key;
+}
+
+std::string flags_that_write(uint32_t access) {
+  std::string names;
+  for (const uint32_t flag :
+       {IBV_ACCESS_LOCAL_WRITE, IBV_ACCESS_REMOTE_WRITE, IBV_ACCESS_REMOTE_ATOMIC, IBV_ACCESS_MW_BIND}) {
+    if ((access & flag) != 0)
+      names += fmt::format("{}IBV_ACCESS_{}", names.empty() ? "" : ", ", engine::name_of_right(flag));
+  }
+  return names;
+}
+
 void check_access(uint32_t access) {
   if ((access & kAccessFlushPersistent) != 0)
     refuse(rule::kUnsupported, "IBV_ACCESS_FLUSH_PERSISTENT needs persistent memory");
   check_flags(access, kKnownAccess, "access");
   if ((access & (IBV_ACCESS_REMOTE_WRITE | IBV_ACCESS_REMOTE_ATOMIC)) != 0 && (access & IBV_ACCESS_LOCAL_WRITE) == 0) {
-    refuse(rule::kAccessFlags, "access is {:#x}: peers may write, and the device may not", access);
+    refuse(rule::kAccessFlags, "access is {:#x}: it has {}, and lacks IBV_ACCESS_LOCAL_WRITE", access,
+           flags_that_write(access));
   }
 }
 
 void check_extent(const Profile& profile, uint64_t address, uint64_t length, uint64_t iova) {
-  if (length == 0) refuse(rule::kRegionSize, "the length is 0");
+  if (length == 0)
+    refuse(rule::kRegionSize,
+           "the length is 0\n  fix: register at least one byte; a request of no bytes needs no region");
   if (length > profile.max_mr_size) {
     const Status cause =
         reject(rule::kRegionTooLarge, "the length is {}, max_mr_size is {}", length, profile.max_mr_size);
@@ -42,14 +83,18 @@ void check_extent(const Profile& profile, uint64_t address, uint64_t length, uin
 mem::Range range_of(const Mr::HostMemory& memory) { return {memory.address, memory.address + memory.length}; }
 
 // Reads the map rather than touching the pages, which would make them resident.
-mem::Areas checked_areas(const Context& context, mem::Range range, bool writable) {
+mem::Areas checked_areas(const Context& context, mem::Range range, uint32_t access) {
+  const bool writable = needs_write(access);
   mem::Areas areas =
       context.engine().pages().arena() != nullptr ? mem::areas_touching(range) : mem::areas_to_pin(range, writable);
   uint64_t covered = range.begin;
   for (const mem::Area& area : areas) {
     if (area.range.begin > covered || (area.protection & PROT_READ) == 0) break;
     if (writable && (area.protection & PROT_WRITE) == 0)
-      refuse(rule::kRegionUnmapped, "the memory at {:#x} is read-only", covered);
+      refuse(rule::kRegionUnmapped,
+             "the memory at {0:#x} is read-only, and access has {1}\n  fix: leave out {1}, or map the memory with "
+             "PROT_WRITE",
+             covered, flags_that_write(access));
     covered = area.range.end;
     if (const uint64_t end = std::min(covered, range.end);
         area.file.inode != 0 && !mem::fault_in({end - 1, end}, false))
@@ -70,7 +115,7 @@ mem::Areas check(const Context& context, const Mr::HostMemory& memory) {
     refuse(rule::kOnDemandUnsupported, "this device has no {}on-demand paging", whole_address_space ? "implicit " : "");
   if (whole_address_space) return {};
   check_extent(profile, memory.address, memory.length, memory.iova);
-  return is_on_demand(memory) ? mem::Areas{} : checked_areas(context, range_of(memory), needs_write(memory.access));
+  return is_on_demand(memory) ? mem::Areas{} : checked_areas(context, range_of(memory), memory.access);
 }
 
 }  // namespace
@@ -162,6 +207,7 @@ void Mr::grant(const HostMemory& memory, std::unique_ptr<Pin> pin) {
                                  .spans = pin ? pin->spans() : shm::Offset::kNone,
                                  .span_count = pin ? pin->span_count() : 0,
                                  .kind = kind_,
+                                 .device = owner().device().index(),
                                  .needs_cpu_atomics = is_global || is_on_demand(memory) || (pin && pin->is_shared())});
   length = memory.length;
   memory_ = memory;
@@ -170,7 +216,9 @@ void Mr::grant(const HostMemory& memory, std::unique_ptr<Pin> pin) {
 
 void Mr::withdraw(std::string_view call) {
   if (const uint32_t windows = owner().engine().keys().withdraw(key_); windows != 0)
-    refuse(rule::kObjectInUse, "{} windows are bound to this region", windows);
+    refuse(rule::kObjectInUse,
+           "{} windows are bound to the region with lkey {:#x}\n  fix: invalidate, unbind or deallocate them first",
+           windows, lkey);
   owner().engine().synchronize(engine::Scope::of_key(key_), call);
 }
 
@@ -183,7 +231,7 @@ void Mr::retire() {
 void Mr::reregister(int flags, ibv_pd* domain, const HostMemory& wanted) {
   check_offered(owner().profile(), OptionalVerb::kReregMr);
   if (!plain_) refuse(rule::kBadArgument, "only a region of ordinary memory can be registered again");
-  if (flags == 0) refuse(rule::kBadArgument, "flags is 0");
+  if (flags == 0) refuse(rule::kBadArgument, "flags is 0\n  fix: set IBV_REREG_MR_CHANGE_TRANSLATION, _PD or _ACCESS");
   HostMemory memory = (flags & IBV_REREG_MR_CHANGE_TRANSLATION) != 0 ? wanted : memory_;
   memory.access = (flags & IBV_REREG_MR_CHANGE_ACCESS) != 0 ? wanted.access : memory_.access;
   const bool moves = (flags & IBV_REREG_MR_CHANGE_PD) != 0;
@@ -202,21 +250,16 @@ void Mr::reregister(int flags, ibv_pd* domain, const HostMemory& wanted) {
 
 void advise(Context& context, const Pd& pd, ibv_advise_mr_advice advice, uint32_t flags,
             std::span<const ibv_sge> sges) {
-  if (context.profile().general_odp_caps == 0) refuse(rule::kUnsupported, "this device has no on-demand paging");
+  if (context.profile().general_odp_caps == 0)
+    refuse(rule::kUnsupported, "odp_caps.general_caps is 0: this device has no on-demand paging");
   if (advice > IBV_ADVISE_MR_ADVICE_PREFETCH_NO_FAULT)
     refuse(rule::kUnsupported, "the advice is {}", static_cast<unsigned>(advice));
   check_flags(flags, IBV_ADVISE_MR_FLAG_FLUSH, "flags");
   const bool writing = advice == IBV_ADVISE_MR_ADVICE_PREFETCH_WRITE;
-  engine::KeyCache keys;
   for (const ibv_sge& sge : sges) {
-    const uint32_t rights = engine::kAccessLocalRead | IBV_ACCESS_ON_DEMAND | (writing ? IBV_ACCESS_LOCAL_WRITE : 0);
-    const engine::Mkey* key =
-        keys.look_up(context.engine().self(), {sge.lkey, rights, pd.protection(), QpId::kNone, sge.addr, sge.length});
-    if (key == nullptr)
-      refuse(rule::kAdviceRange, "lkey {:#x} does not cover {} bytes at {:#x} with those rights", sge.lkey, sge.length,
-             sge.addr);
+    const engine::Mkey key = key_to_advise(context, pd, sge, writing);
     if (advice == IBV_ADVISE_MR_ADVICE_PREFETCH_NO_FAULT) continue;
-    const uint64_t address = engine::address_at(*key, sge.addr);
+    const uint64_t address = engine::address_at(key, sge.addr);
     // Without the flag it is a hint, and a hint cannot fail.
     if (!mem::fault_in({address, address + sge.length}, writing) && flags != 0)
       refuse(rule::kAdviceRange, "{:#x} is not mapped", sge.addr);

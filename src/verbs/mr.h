@@ -45,6 +45,8 @@ class Mr final : public Object, public ibv_mr {
   void retire() override;
   // Keeps the keys. If it is refused, nothing has changed.
   void reregister(int flags, ibv_pd* domain, const HostMemory& wanted);
+  bool uses(const Object& other) const override { return other.is_among(pd_, device_memory_); }
+  std::string label() const override { return fmt::format("with lkey {:#x}", lkey); }
 
  private:
   // What a card would pin, held against --memlock.

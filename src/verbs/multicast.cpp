@@ -8,7 +8,9 @@ namespace uroce::verbs {
 namespace {
 
 void check_room(size_t used, const char* name, uint32_t limit) {
-  if (used >= limit) refuse(rule::kMulticastLimit, "{} is {}", name, limit);
+  if (used >= limit)
+    refuse(rule::kMulticastLimit, "{} is {}, and {} are in use\n  fix: detach QPs from groups that they no longer need",
+           name, limit, used);
 }
 
 }  // namespace

@@ -8,7 +8,8 @@ Mw::Mw(Context& context, ibv_pd* domain, ibv_mw_type window_type)
       pd_(&context.objects().find<Pd>(domain)),
       quota_(context.device().usage().mws, context.profile().max_mw, "max_mw") {
   if (type != IBV_MW_TYPE_1 && type != IBV_MW_TYPE_2)
-    refuse(rule::kBadArgument, "the window type is {}", static_cast<unsigned>(type));
+    refuse(rule::kBadArgument, "the window type is {}, not IBV_MW_TYPE_1 or IBV_MW_TYPE_2",
+           static_cast<unsigned>(type));
   rkey = first_key_ = context.engine().keys().reserve(
       type == IBV_MW_TYPE_1 ? engine::KeyKind::kWindow1 : engine::KeyKind::kWindow2, pd_->protection());
 }

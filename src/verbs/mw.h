@@ -11,6 +11,7 @@ class Mw final : public Object, public ibv_mw {
   static constexpr std::string_view kName = "window";
   Mw(Context& context, ibv_pd* domain, ibv_mw_type window_type);
   void retire() override;
+  bool uses(const Object& other) const override { return other.is_among(pd_); }
 
  private:
   Use<Pd> pd_;

@@ -6,7 +6,8 @@ namespace uroce::verbs {
 
 Object::Object(Context& context) : owner_(context), id_(context.runtime().objects().next_id()) {
   if (const Status status = context.device().check_working(); !status.ok()) throw Refusal{*status.broken};
-  if (context.runtime().audit() != nullptr) created_at_ = diag::CallSite::here();
 }
+
+std::string Object::label() const { return fmt::format("with handle {}", id_); }
 
 }  // namespace uroce::verbs

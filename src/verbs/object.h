@@ -20,8 +20,16 @@ class Object : Immovable {
   uint32_t id() const { return id_; }  // Rises with each object; also its handle.
   uint32_t users() const { return users_; }
 
-  // Only under --strict.
-  const diag::CallSite& created_at() const { return created_at_; }
+  virtual bool uses(const Object& /*other*/) const { return false; }
+  template <class... Uses>
+  bool is_among(const Uses&... held) const {
+    return ((held.get() == this) || ...);
+  }
+  // What an explanation calls it by, after its kind.
+  virtual std::string label() const;
+
+  // For diag::CallSite::of. Null unless sites are kept.
+  const void* created_at() const { return created_at_; }
   bool made_by_library = false;  // And so no leak of the program's.
 
   // The first half of destroying it: refuses if that cannot be done, else stops all activity.
@@ -36,7 +44,7 @@ class Object : Immovable {
   Context& owner_;
   uint32_t id_;
   uint32_t users_ = 0;
-  diag::CallSite created_at_;
+  const void* created_at_ = diag::CallSite::keep(nullptr);
 };
 
 // Keeps an object from being destroyed.

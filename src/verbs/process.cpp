@@ -6,9 +6,12 @@
 #include <cstdlib>
 #include <thread>
 
+#include "diag/crashes.h"
+#include "diag/host_limits.h"
 #include "diag/report_memory.h"
 #include "inspect/fault/injector.h"
 #include "mem/shareable_buffer.h"
+#include "shm/isolation.h"
 #include "verbs/qp.h"
 
 namespace uroce::verbs {
@@ -125,8 +128,11 @@ void before_exit() {
   if_lock_comes([](Inventory& made) {
     if (made.wire_counters == nullptr) return;  // No device was ever opened.
     made.qp_counters.read_all();
-    if (configuration.load()->settings.strict)
-      made.objects.report_leaks([](const Object&) { return true; }, "the program is exiting");
+    if (configuration.load()->settings.strict) {
+      Runtime* running = current;
+      made.objects.report_leaks([](const Object&) { return true; }, "the program is exiting",
+                                running != nullptr && running->leaked_ids ? running->leaked_ids() : Leaks{});
+    }
     for (const auto& [text, fired] : fault::injector().times_fired()) {
       if (fired == 0 && diag::report_memory() == nullptr) diag::warn_of_idle_fault(text);
     }
@@ -137,12 +143,14 @@ void join_launcher(const Settings& settings) {
   try {
     if (!settings.report_memory.empty()) diag::join_report_memory(settings.report_memory);
   } catch (const std::system_error& error) {
-    // A daemon may outlive its launcher.
-    if (error.code().value() != ENOENT)
-      warn(reject(rule::kHostResource, "{}", error.what()), "this process will be missing from the report");
+    warn(reject_for_host(error), "this process will be missing from the report");
   }
-  if (settings.strict || (diag::report_memory() != nullptr && diag::report_memory()->wants_calls))
-    fault::hooks_on = true;
+  const auto wants = diag::report_memory() != nullptr ? diag::report_memory()->wants : diag::ReportMemory::Wants{};
+  if (wants.crashes) diag::record_crashes();
+  if (wants.suppressions) diag::keep_whole_stacks();
+  diag::keeps_sites = settings.strict || wants.suppressions || settings.explanations.needs_stacks() ||
+                      !settings.explanations.break_on.empty();
+  if (diag::keeps_sites || wants.calls || wants.trace) fault::hooks_on = true;
   const uint64_t seed = settings.seed.value_or(static_cast<uint32_t>(random_bits()));
   if (!settings.seed && fault::depends_on_seed(settings.faults))
     diag::note(reject(rule::kFaultInjected, "to repeat them, set UROCE_SEED={}", seed), "faults are chosen at random");
@@ -153,7 +161,8 @@ Configuration& configured() {
   if (configuration != nullptr) return *configuration;
   try {
     auto fresh = std::make_unique<Configuration>(Configuration{read_settings(std::getenv), {}});
-    diag::direct_output(fresh->settings.log, fresh->settings.quiet);
+    diag::configure(fresh->settings.explanations);
+    shm::isolation();
     for (size_t index = 0; index < fresh->settings.device_names.size(); ++index)
       fresh->devices.emplace_back(index, fresh->settings);
     join_launcher(fresh->settings);
@@ -221,7 +230,7 @@ void before_abrupt_exit() noexcept {
 
 inspect::Quarantine* quarantine() noexcept {
   Inventory* made = current_inventory;
-  return made != nullptr && configuration.load()->settings.strict ? &made->quarantine : nullptr;
+  return made != nullptr ? &made->quarantine : nullptr;
 }
 
 Runtime* current_runtime() noexcept { return current; }

@@ -37,7 +37,7 @@ bool is_configured() noexcept;
 // From _exit, which may be in a signal handler or the child of a vfork.
 void before_abrupt_exit() noexcept;
 
-// Null unless --strict. Needs no lock.
+// Null until a device has been opened. Needs no lock.
 inspect::Quarantine* quarantine() noexcept;
 // Null while no device is open. Needs the control lock, an open device, or a RuntimeUse.
 Runtime* current_runtime() noexcept;

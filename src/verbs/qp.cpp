@@ -5,6 +5,7 @@
 
 #include "engine/failure.h"
 #include "engine/names.h"
+#include "inspect/hooks/tracing.h"
 #include "verbs/attributes.h"
 #include "verbs/xrc_receive_qp.h"
 
@@ -134,7 +135,10 @@ void Qp::modify(const ibv_qp_attr& attr, int mask) {
     engine::Transport& transport = sender_.transport();
     if (change.from() == IBV_QPS_SQD && change.to() != IBV_QPS_ERR && change.to() != IBV_QPS_RESET &&
         transport.under_way()) {
-      refuse(rule::kQpTransition, "QP {:#x} has not finished draining", qp_base.qp_num);
+      refuse(rule::kQpTransition,
+             "QP {:#x} is in SQD, and has not finished draining\n  fix: wait for IBV_EVENT_SQ_DRAINED, or until "
+             "ibv_query_qp gives sq_draining 0",
+             qp_base.qp_num);
     }
     change.apply(qp_);
     if (change.has(IBV_QP_SQ_PSN)) transport.start_at(Psn{attr.sq_psn});
@@ -145,6 +149,8 @@ void Qp::modify(const ibv_qp_attr& attr, int mask) {
     transport.run();
   }
   qp_base.state = change.to();
+  inspect::trace_state(qp_, change.to());
+  is_failure_traced_ = change.to() == IBV_QPS_ERR;
   if (change.to() == IBV_QPS_ERR || change.to() == IBV_QPS_RESET)
     owner().engine().synchronize(engine::Scope::of_qp(qp_.id), "ibv_modify_qp");
   if (change.to() == IBV_QPS_ERR) handle_events();
@@ -170,15 +176,17 @@ void Qp::query(ibv_qp_attr& attr, ibv_qp_init_attr& init_attr) {
 
 void Qp::attach(const proto::Gid& group) {
   if (qp_.type != IBV_QPT_UD)
-    refuse(rule::kMulticastGroup, "QP {:#x} is {}", qp_base.qp_num, engine::name_of(qp_.type));
+    refuse(rule::kMulticastGroup, "QP {:#x} is {}, not UD", qp_base.qp_num, engine::name_of(qp_.type));
   runtime_.groups().attach(owner(), qp_.id, group);
   recv_cq_->add_wire_shards(roce::kFirstShardOnly);
 }
 
 void Qp::retire() {
   if (runtime_.groups().is_attached(qp_.id))
-    refuse(rule::kObjectInUse, "QP {:#x} is attached to a multicast group", qp_base.qp_num);
+    refuse(rule::kObjectInUse, "QP {:#x} is attached to a multicast group\n  fix: call ibv_detach_mcast first",
+           qp_base.qp_num);
   catch_up();
+  if (qp_.state == IBV_QPS_ERR && !is_failure_traced_) inspect::trace_state(qp_, IBV_QPS_ERR);
   qp_.state.store(IBV_QPS_RESET);
   owner().engine().synchronize(engine::Scope::of_qp(qp_.id), "ibv_destroy_qp");
   discard_work();
@@ -196,6 +204,7 @@ void Qp::discard_work() {
   send_cq_->queue().purge(qp_.id);
   if (recv_cq_) recv_cq_->queue().purge(qp_.id);
   sender_.forget_requests();
+  inspect::trace_emptied_queues(qp_);
   if (inspect::Audit* audit = runtime_.audit()) audit->reset(&qp_base);
   if (receives_) receives_->reset();
   if (srq_) srq_->queue().drop_orphans(qp_.id);
@@ -242,6 +251,7 @@ void Qp::look_after_sends() {
   if (*complain_of_jam_at_ == kNever) return;
   if (now < *complain_of_jam_at_) return owner().engine().handle_events_by(*complain_of_jam_at_, qp_.id);
   complain_of_jam_at_ = kNever;
+  diag::note_subject(qp_.id);
   warn(diag::Origin::posted_from(sender_.queue().past_end(UINT32_MAX).posted_from),
        reject(rule::kSendQueueJammed, "all {} of its slots hold unsignalled requests", sender_.queue().depth()),
        "QP {:#x} can send no more, and no completion will come", qp_base.qp_num);
@@ -285,6 +295,7 @@ void Qp::handle_events() {
   engine::explain_failure(owner().engine().self(), qp_, symptom_of(events));
   raise(events);
   if (qp_.state != IBV_QPS_ERR) return;
+  if (!std::exchange(is_failure_traced_, true)) inspect::trace_state(qp_, IBV_QPS_ERR);
   flush();
   if (srq_ && !last_receive_reported_) report_last_receive();
 }

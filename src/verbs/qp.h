@@ -38,6 +38,7 @@ class Qp final : public QpHandle, public engine::EventHandler {
   void fail_if_using(const Srq& srq, Status cause);
   // Carries out what only --strict has held back, since a card would have by now.
   void catch_up();
+  bool uses(const Object& other) const override { return other.is_among(pd_, send_cq_, recv_cq_, srq_); }
 
  private:
   void handle_events() override;
@@ -57,6 +58,7 @@ class Qp final : public QpHandle, public engine::EventHandler {
   bool signal_all_;
   bool refuses_receives_in_error_;
   bool last_receive_reported_ = false;
+  bool is_failure_traced_ = false;
   std::optional<engine::Grace> before_last_receive_;
   std::optional<Instant> complain_of_jam_at_;
 

@@ -127,11 +127,15 @@ QpChange::QpChange(Context& context, const engine::QpContext& qp, const ibv_qp_a
              "this is an iWARP device, whose connections are TCP's, and ah_attr is not from librdmacm");
     route_ = device.resolve(attr.ah_attr);
     if (attr.ah_attr.port_num != port)
-      refuse(rule::kPortNumber, "ah_attr.port_num is {}, the QP is on port {}", attr.ah_attr.port_num, port);
+      refuse(rule::kPortNumber,
+             "ah_attr.port_num is {}, the QP is on port {}\n  fix: give ah_attr the port that the QP got for INIT",
+             attr.ah_attr.port_num, port);
     device.check_reachable(attr.ah_attr, route_);
     context.runtime().plan(route_, qp.qpn, QueueNumber{has(IBV_QP_DEST_QPN) ? attr.dest_qp_num : qp.attr.dest_qp_num});
     if (from_ == IBV_QPS_SQD && route_.on_wire != qp.route.on_wire)
-      refuse(rule::kUnsupported, "a QP cannot move between shared memory and the wire without a reset");
+      refuse(rule::kUnsupported,
+             "a QP cannot move between shared memory and the wire without a reset\n  fix: take the QP through RESET to "
+             "give it that peer");
   }
   if (qp.type == IBV_QPT_UD && to_ == IBV_QPS_RTR && context.runtime().wire().enabled())
     context.runtime().wire().listen_for_datagrams(qp.qpn, device.ip_addresses(port));
@@ -141,7 +145,8 @@ QpChange::QpChange(Context& context, const engine::QpContext& qp, const ibv_qp_a
 }
 
 void QpChange::check_mask(const engine::QpContext& qp) const {
-  if ((mask_ & IBV_QP_RATE_LIMIT) != 0) refuse(rule::kUnsupported, "there is no packet pacing");
+  if ((mask_ & IBV_QP_RATE_LIMIT) != 0)
+    refuse(rule::kUnsupported, "attr_mask has IBV_QP_RATE_LIMIT, and packet_pacing_caps are 0");
   bool exists = to_ == IBV_QPS_RESET || (to_ == IBV_QPS_ERR && from_ != IBV_QPS_RESET);
   int required = 0;
   int allowed = IBV_QP_STATE;
@@ -160,13 +165,17 @@ void QpChange::check_mask(const engine::QpContext& qp) const {
   if ((mask_ & ~allowed) != 0)
     refuse(rule::kQpAttrSurplus, "taking {} does not allow {}", step(), attribute_list(mask_ & ~allowed));
   if (has(IBV_QP_CUR_STATE) && attr_.cur_qp_state != from_) {
-    refuse(rule::kQpTransition, "cur_qp_state is {}, but the QP is in {}", name_of(attr_.cur_qp_state), name_of(from_));
+    refuse(rule::kQpTransition,
+           "cur_qp_state is {}, but the QP is in {}\n  fix: leave IBV_QP_CUR_STATE out of attr_mask, or query the "
+           "state first",
+           name_of(attr_.cur_qp_state), name_of(from_));
   }
 }
 
 void QpChange::check_values(const Profile& profile) const {
   if (has(IBV_QP_ALT_PATH) || (has(IBV_QP_PATH_MIG_STATE) && attr_.path_mig_state != IBV_MIG_MIGRATED)) {
-    refuse(rule::kQpAttrRange, "this port has no alternate path");
+    refuse(rule::kQpAttrRange,
+           "this port has no alternate path\n  fix: leave IBV_QP_ALT_PATH and IBV_QP_PATH_MIG_STATE out of attr_mask");
   }
   const ibv_mtu largest = profile.ignores(rule::kPathMtuRange) ? IBV_MTU_4096 : port_mtu_;
   if (has(IBV_QP_PATH_MTU) && (attr_.path_mtu < IBV_MTU_256 || attr_.path_mtu > largest)) {

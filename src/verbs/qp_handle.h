@@ -15,6 +15,7 @@ class QpHandle : public Object, public ExtendedQp {
 
   virtual void modify(const ibv_qp_attr& attr, int mask) = 0;
   virtual void query(ibv_qp_attr& attr, ibv_qp_init_attr& init_attr) = 0;
+  std::string label() const override { return fmt::format("{:#x}", qp_base.qp_num); }
   int32_t events_owed() const override { return debt_.owed(); }
 
   // `events` has a bit for each ibv_event_type.

@@ -30,8 +30,15 @@ class Alias final : public AliasBase, public C {
   Alias(Context& context, uint32_t target, const C& fields) : AliasBase(context, target), C(fields) {}
 };
 
-// Lets go of the control lock until `owed` gives 0, and says so if that takes long.
-void await_acknowledgements(const std::function<int32_t()>& owed, std::string_view name);
+// Lets go of the control lock until `owed` gives 0, and says so if that takes long. `by` acknowledges such an event.
+void await_acknowledgements(const std::function<int32_t()>& owed, std::string_view name, std::string_view by);
+
+// Of one kind.
+struct Leaks {
+  std::string_view kind;
+  size_t count = 0;
+  const void* newest_created_at = nullptr;
+};
 
 class Registry : Immovable {
  public:
@@ -61,8 +68,10 @@ class Registry : Immovable {
              static_cast<const void*>(pointer));
     if constexpr (requires { pointer->handle; }) {
       if (pointer->handle != object->id())
-        refuse(rule::kStaleObject, "the {}'s handle is {}, but was {}", T::kName, pointer->handle, object->id());
+        refuse(rule::kStaleObject, "the {}'s handle is {}, but was {}\n  fix: look for a store into its structure",
+               T::kName, pointer->handle, object->id());
     }
+    note_device_of(*object);
     return *object;
   }
 
@@ -89,7 +98,8 @@ class Registry : Immovable {
     forget_alias(pointer);
   }
   void forget_alias(const void* pointer);
-  void report_leaks(const std::function<bool(const Object&)>& chosen, std::string_view occasion) const;
+  void report_leaks(const std::function<bool(const Object&)>& chosen, std::string_view occasion,
+                    const Leaks& others = {}) const;
   void destroy_all(const std::function<bool(const Object&)>& doomed);
 
   template <class T, class Callback>
@@ -111,6 +121,8 @@ class Registry : Immovable {
   Entry extract(uint32_t id);
   static void dispose(Entry entry);
   void destroy(Object& object, std::string_view name);
+  std::string users_of(const Object& object) const;
+  static void note_device_of(const Object& object);
   static void check_same_file(const Object& object, const Context& context, std::string_view name);
 
   uint32_t last_id_ = 0;

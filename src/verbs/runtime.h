@@ -26,6 +26,8 @@ class Runtime : Immovable {
   MulticastGroups& groups() { return groups_; }
   // Null unless --strict.
   inspect::Audit* audit() { return audit_.get(); }
+  // Under --strict or --trace, held from posting a receive until that is noted, and around noting a completion.
+  std::mutex& posting_receives() { return posting_receives_; }
   const Settings& settings() const { return settings_; }
 
   // True in the child of a fork, for the parent's runtime. Its memory and descriptors are gone.
@@ -36,8 +38,9 @@ class Runtime : Immovable {
 
   // The rest needs the control lock.
 
-  // The connection manager's, which never lets go of the runtime.
+  // These two are the connection manager's, which never lets go of the runtime.
   std::function<void(Device&)> on_device_failure;
+  std::function<Leaks()> leaked_ids;
   // Whether something would be lost with it, although no device is open.
   bool is_needed() { return on_device_failure || qp_counters().has_open_qps() || engine_.pages().any_shared(); }
 
@@ -57,6 +60,7 @@ class Runtime : Immovable {
   roce::Wire wire_;
   Fd interface_changes_;
   std::unique_ptr<inspect::Audit> audit_;
+  std::mutex posting_receives_;
   admin::AdminSocket admin_socket_;
   Instant read_counters_at_{};
   MulticastGroups groups_;

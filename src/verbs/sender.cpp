@@ -12,6 +12,11 @@ using engine::Operation;
 constexpr uint32_t kBuilderOnly = 1U << kWrFlush | 1U << kWrAtomicWrite;
 constexpr uint8_t kStatesBeforeRts = (1 << IBV_QPS_RTS) - 1;
 
+constexpr std::string_view kReadDepthOfCm =
+    ", as librdmacm settled it\n  fix: pass initiator_depth on this side and responder_resources on the other, both "
+    "above 0, to "
+    "rdma_connect and rdma_accept";
+
 // The ibv_wr_ calls give inline data no key, so there the flag always counts.
 uint8_t heeded_flags(const Profile& profile, const ibv_qp_init_attr_ex& attr) {
   const bool ignored = profile.inline_flag_ignored && (attr.comp_mask & IBV_QP_INIT_ATTR_SEND_OPS_FLAGS) == 0;
@@ -161,7 +166,9 @@ Status Sender::take_data(const ibv_send_wr& wr, const engine::OpcodeInfo& info, 
   }
   entry.sge_count = count;
   if (info.operation == Operation::kRead && count > most_read_sges_) [[unlikely]]
-    return reject(rule::kSendSgeLimit, "the READ has {} SGEs, max_sge_rd is {}", count, profile_.max_sge_rd);
+    return reject(rule::kSendSgeLimit,
+                  "the READ has {} SGEs, max_sge_rd is {}\n  fix: split the READ; this limit is the device's", count,
+                  profile_.max_sge_rd);
   return {};
 }
 
@@ -169,14 +176,15 @@ Status Sender::take_target(const ibv_send_wr& wr, const engine::OpcodeInfo& info
   if (qp_.type == IBV_QPT_UD) {
     const auto* ah = static_cast<const Ah*>(wr.wr.ud.ah);
     if (ah == nullptr || ah->protection() != qp_.pd) [[unlikely]]
-      return reject(rule::kSendAh, "wr.ud.ah is {}", ah == nullptr ? "NULL" : "of another PD than the QP");
+      return reject(rule::kSendAh, "wr.ud.ah is {} QP {:#x}", ah == nullptr ? "NULL on" : "of another PD than",
+                    qp_.qpn.raw());
     entry.datagram() = {ah->route(), QueueNumber{wr.wr.ud.remote_qpn}, wr.wr.ud.remote_qkey};
     return {};
   }
   const QueueNumber srq{wr.qp_type.xrc.remote_srqn};
   if (info.needs_read_depth() && qp_.attr.max_rd_atomic == 0) [[unlikely]]
-    return reject(rule::kSendReadDepth, "{} needs a read depth, and max_rd_atomic of QP {:#x} is 0", info.name,
-                  qp_.qpn.raw());
+    return reject(rule::kSendReadDepth, "{} needs a read depth, and max_rd_atomic of QP {:#x} is 0{}", info.name,
+                  qp_.qpn.raw(), qp_.cm_origin ? kReadDepthOfCm : "");
   switch (info.operation) {
     case Operation::kSend:
     case Operation::kWrite:
@@ -194,7 +202,7 @@ Status Sender::take_target(const ibv_send_wr& wr, const engine::OpcodeInfo& info
     case Operation::kBind: {
       const auto& [window, new_key, bind] = wr.bind_mw;
       if (window == nullptr || (bind.mr == nullptr && bind.length != 0))
-        return reject(rule::kBadArgument, "the bind lacks its window or its region");
+        return reject(rule::kBadArgument, "bind_mw.{} is NULL", window == nullptr ? "mw" : "bind_info.mr");
       entry.binding = {window->rkey,
                        new_key,
                        bind.mr == nullptr ? 0 : bind.mr->lkey,

@@ -67,12 +67,12 @@ Status Sender::check_atomic_buffer(engine::SendWqe& entry) const {
   }
   const bool may_be_longer = profile_.atomic_buffer != AtomicBuffer::kExact;
   if (entry.length == sizeof(uint64_t) || (may_be_longer && entry.length > sizeof(uint64_t))) return {};
-  return reject(rule::kAtomicBuffer, "its SGEs hold {} bytes", entry.length);
+  return reject(rule::kAtomicBuffer, "its SGEs hold {} bytes, and an atomic fetches 8", entry.length);
 }
 
 Status Sender::check_early(engine::SendWqe& entry) const {
   if (quirks_.checks_datagrams && qp_.type == IBV_QPT_UD && entry.length > proto::mtu_bytes(qp_.attr.path_mtu)) {
-    return reject(rule::kDatagramLength, "the message is {} bytes, the MTU is {}", entry.length,
+    return reject(rule::kDatagramLength, "the message is {} bytes, the port's active_mtu is {}", entry.length,
                   proto::mtu_bytes(qp_.attr.path_mtu));
   }
   if (quirks_.checks_alignment && entry.info().is_atomic() && entry.remote.address % sizeof(uint64_t) != 0)

@@ -51,11 +51,14 @@ QueueNumber Srq::number() const {
 void Srq::modify(const ibv_srq_attr& attr, int mask) {
   check_flags(mask, IBV_SRQ_MAX_WR | IBV_SRQ_LIMIT, "srq_attr_mask");
   if ((mask & IBV_SRQ_MAX_WR) != 0 && (owner().profile().device_cap_flags & IBV_DEVICE_SRQ_RESIZE) == 0)
-    refuse(rule::kSrqLimit, "max_wr cannot change: device_cap_flags lacks IBV_DEVICE_SRQ_RESIZE");
+    refuse(
+        rule::kSrqLimit,
+        "max_wr cannot change: device_cap_flags lacks IBV_DEVICE_SRQ_RESIZE\n  fix: create the SRQ at its full size");
   const uint32_t max_wr = (mask & IBV_SRQ_MAX_WR) != 0 ? srq_depth(owner().profile(), attr.max_wr) : queue_.max_wr();
   const uint32_t limit = (mask & IBV_SRQ_LIMIT) != 0 ? attr.srq_limit : queue_.list().limit.load();
   if (limit > max_wr) refuse(rule::kSrqLimit, "srq_limit is {}, max_wr is {}", limit, max_wr);
-  if (!queue_.resize(max_wr)) refuse(rule::kSrqLimit, "more than {} receives are posted", max_wr);
+  if (!queue_.resize(max_wr))
+    refuse(rule::kSrqLimit, "max_wr is to be {}, and more receives than that are posted", max_wr);
   if ((mask & IBV_SRQ_LIMIT) == 0) return;
   if (owner().profile().srq_limit_event) {
     queue_.list().limit = limit;

@@ -38,6 +38,7 @@ class Srq final : public Object, public ibv_srq, public engine::EventHandler {
   void handle_events() override;
   void retire() override;
   int32_t events_owed() const override { return debt_.owed(); }
+  bool uses(const Object& other) const override { return other.is_among(pd_, xrcd_, cq_); }
 
  private:
   Runtime& runtime_;

@@ -15,6 +15,7 @@ class XrcReceiveQp final : public QpHandle {
   void modify(const ibv_qp_attr& attr, int mask) override;
   void query(ibv_qp_attr& attr, ibv_qp_init_attr& init_attr) override;
   void retire() override;
+  bool uses(const Object& other) const override { return other.is_among(xrcd_); }
 
  private:
   // Its home's record, as it is now. It holds until the control lock is let go of.

@@ -78,8 +78,11 @@ TEST(Rules, OfMemory) {
     EXPECT_EQ(refusal(ibv_alloc_dm(side.context, &empty)), EINVAL);
     expect_said("device-memory-range", {"the length is 0"});
     ibv_sge pinned = side.registered(pages).sge(0, 8);
-    EXPECT_EQ(ibv_advise_mr(side.pd, IBV_ADVISE_MR_ADVICE_PREFETCH, 0, &pinned, 1), EFAULT);
-    expect_said("advice-range", {"does not cover 8 bytes"});
+    EXPECT_EQ(ibv_advise_mr(side.pd, IBV_ADVISE_MR_ADVICE_PREFETCH, 0, &pinned, 1), ENOENT);
+    ibv_sge on_demand{pinned.addr, 8, MUST(ibv_reg_mr(side.pd, pages.data(), 4, IBV_ACCESS_ON_DEMAND))->lkey};
+    EXPECT_EQ(ibv_advise_mr(side.pd, IBV_ADVISE_MR_ADVICE_PREFETCH_WRITE, 0, &on_demand, 1), EPERM);
+    EXPECT_EQ(ibv_advise_mr(side.pd, IBV_ADVISE_MR_ADVICE_PREFETCH, 0, &on_demand, 1), EFAULT);
+    expect_said("advice-range", {"without IBV_ACCESS_ON_DEMAND", "lacks IBV_ACCESS_LOCAL_WRITE", "which is 4 bytes"});
   });
 }
 
@@ -147,7 +150,7 @@ TEST(Rules, OfDelivery) {
     expect_said("key-unknown", {"names no region or window"});
     write_fails(connected_to_itself(side), side.buffer(kPage, kAllRights, ibv_alloc_pd(side.context)).remote(),
                 IBV_WC_REM_ACCESS_ERR);
-    expect_said("key-domain", {"of another PD"});
+    expect_said("key-domain", {"is of the PD with handle", "uses the PD with handle 1"});
 
     const QpOptions hasty{.timeout = 1};
     ibv_qp* early = side.new_qp();

@@ -120,7 +120,7 @@ TEST(Strict, ADestroyedObjectIsRefusedOnTheDataPath) {
     MUST(ibv_destroy_cq(side.cq));
     ibv_wc wc{};
     EXPECT_LT(ibv_poll_cq(side.cq, 1, &wc), 0);
-    expect_said("stale-object", {"the address handle at", "the QP at", "the CQ at"});
+    expect_said("stale-object", {"the address handle with", "the QP 0x", "the CQ with"});
   });
 }
 

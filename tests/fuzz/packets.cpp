@@ -1,4 +1,5 @@
 // Packets from a stranger who knows the key and the PSN, at a QP with receives posted and requests under way.
+#include "diag/options.h"
 #include "fuzz/input.h"
 #include "unit/ends.h"
 
@@ -10,7 +11,7 @@ constexpr size_t kGranted = size_t{kLanes} * roce::kLongest;
 
 engine::Engine& the_engine() {
   static roce::QuietEngine quiet;
-  diag::direct_output("", true);
+  diag::configure({.quiet = true});
   return quiet.engine;
 }
 

@@ -70,7 +70,7 @@ faults_of() {
 @test "sweep finds the planted crash and hang, and its commands repeat them" {
   run -1 --separate-stderr uroce sweep --timeout 3 --set 'max_sge=4' -- ./cleanup-planted "an argument's space"
   [[ ${lines[0]} == "crashed: ibv_create_qp at "*"cleanup.cpp:"*"(SIGSEGV)" ]]
-  [[ ${lines[2]} == "hung: ibv_post_send at "* && ${lines[-1]} == *" 1 crashed, 1 hung, 0 not reached" ]]
+  [[ ${lines[3]} == "    #0 "* && $output == *$'\nhung: ibv_post_send at '* && ${lines[-1]} == *" 1 crashed, 1 hung, 0 not reached" ]]
   [[ ${lines[1]} == *"--set max_sge=4 -- ./cleanup-planted 'an argument'\''s space'" ]]
   run -139 eval "${lines[1]}"
 }

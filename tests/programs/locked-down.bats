@@ -23,8 +23,8 @@ confined() {
     [[ $output != *"uroce: "* && $(grep -c "50 iters" <<<"$output") = 6 ]]
   done
   # shellcheck disable=SC2016
-  run ! confined 'TMPDIR=/sys "$UROCE" run --require-traffic -- true'
-  [[ $output == *"needs a file in a writable TMPDIR"* ]]
+  run -0 confined 'TMPDIR=/sys "$UROCE" run --report /dev/stdout -- ibv_devinfo -l'
+  [[ $output == *'"format": 1'* ]]
 }
 
 @test "with loopback down, shared memory works, and the wire says what it lacks" {

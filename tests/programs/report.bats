@@ -24,8 +24,9 @@ load examples
 }
 
 @test "libraries that feel for limits neither flood nor fail --strict" {
-  run -0 alone "$UROCE" run --strict -- fi_info -p verbs
-  [[ $output == *"domain: uroce0"* && $(grep -c "^uroce: " <<<"$output") -le 2 ]]
+  run -0 alone "$UROCE" run --strict --report report.json -- fi_info -p verbs
+  [ "$(json report.json 'it["findings"][0]["allowed_by"]')" = "known probing by libfabric" ]
+  [[ $output == *"domain: uroce0"* && $output != *"uroce: "* ]]
 }
 
 @test "the report sums all processes, counts repeats, and keeps users' text as text" {

@@ -18,7 +18,7 @@ beside_traffic() {
   run -0 alone "$UROCE" stat
   [[ $output == "No process"* ]]
   run -0 beside_traffic '"$UROCE" stat --json >stat.json; "$UROCE" stat; kill -STOP $server; "$UROCE" stat'
-  [[ $output == *"ibv_rc_pingpong (generic)"*"qp 1/32768"*"RC       RTS   0x"*"@::ffff:127.0.0.1"*"memory copied"*"/500"* ]]
+  [[ $output == *"ibv_rc_pingpong (generic)"*"qp 1/32768"*"RC   RTS   0x"*"@::ffff:127.0.0.1"*"memory copied"*"/500"* ]]
   [[ $output == *"does not answer; it may be stopped"* ]]
   [ "$(json stat.json '[p["qps"][0]["peer"]["qpn"] for p in it["processes"]] == [p["qps"][0]["qpn"] for p in it["processes"]][::-1]')" = True ]
   [ "$(json stat.json 'it["processes"][0]["qps"][0]["counters"]["bytes_sent"] % 65536')" = 0 ]

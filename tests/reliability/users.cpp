@@ -2,6 +2,7 @@
 #include "support/users.h"
 
 #include <sys/prctl.h>
+#include <sys/shm.h>
 #include <sys/socket.h>
 #include <sys/stat.h>
 
@@ -172,17 +173,20 @@ TEST_F(Users, OneWhoPosesAsThePortsHolderIsToldNothing) {
                  }});
 }
 
-TEST_F(Users, AFilePlantedInPlaceOfTheLaunchersIsRefused) {
-  std::string path = testing::TempDir() + "uroce-report-60001-XXXXXX";
-  const int planted = mkstemp(path.data());
-  MUST(fchown(planted, kAnotherUser, kAnotherUser));
-  MUST(fchmod(planted, 0666));
-  close(planted);
+TEST_F(Users, MemoryPlantedInPlaceOfTheLaunchersIsNotTouched) {
+  const int planted = shmget(IPC_PRIVATE, 1 << 30, IPC_CREAT | SHM_NORESERVE | 0666);
+  shmid_ds status{};
+  MUST(shmctl(planted, IPC_STAT, &status));
+  // Its creator is root, and the process below is neither root nor launched by root.
   run_processes({[&](const Lines& lines) {
-    setenv("UROCE_LEDGER", path.c_str(), 1);
-    Side{lines}.expect_explained("host-resource", "is another user's");
+    setenv("UROCE_LEDGER", (std::to_string(planted) + ".60001.0").c_str(), 1);
+    MUST(setuid(kAnotherUser));
+    prctl(PR_SET_DUMPABLE, 1);
+    const Side side{lines};
   }});
-  unlink(path.c_str());
+  MUST(shmctl(planted, IPC_STAT, &status));
+  EXPECT_EQ(status.shm_atime, 0);
+  shmctl(planted, IPC_RMID, nullptr);
 }
 
 }  // namespace

@@ -7,7 +7,7 @@ pingpong() {
   [ "$GENERATION" = debian ] || command="LD_PRELOAD=\$LD_PRELOAD:$PREFIX/lib/libfabric.so.1 $command"
   for hosts in 1 2; do
     # libfabric finds the inline limit by asking for more.
-    EXCUSED=queue-capacity pair "$hosts" "$command" "$command \$SERVER"
+    pair "$hosts" "$command" "$command \$SERVER"
     expect_bytes $((2 * 10 * $1))
   done
 }

@@ -21,6 +21,14 @@ LEAST_BY_A_RANK=$((5 * 16 * MIB))
   expect_bytes $((8 * LEAST_BY_A_RANK))
 }
 
+@test "a correct job passes --strict in silence, also on a NIC that rounds its queues up" {
+  launcher 1 2
+  # In MPI_Finalize, a rank may flush a connection to one that has left.
+  run -0 limited cluster 1 uroce run --strict --require-traffic --profile mlx5 --allow peer-absent -- "${MPIRUN[@]}" \
+    "$BATS_FILE_TMPDIR/mpi_check" 65536
+  [[ $output == *"2 ranks agree"* && $output != *uroce:* ]]
+}
+
 @test "--require-traffic catches a job that passes over another transport" {
   launcher 1 2
   # Not TCP: over that, MPICH now and then hangs on a busy machine.

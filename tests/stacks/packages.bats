@@ -61,7 +61,7 @@ completions() {
   [ "$(completions run --quiet --profile ml | tr ' ' '\n' | sort | xargs)" = "mlx5 mlx5-ib" ]
   [ "$(completions run --memory '')" = "auto copy share" ]
   [ "$(completions env --format g)" = github ]
-  [ "$(completions run --quiet --tra)" = --transport ]
+  [ "$(completions run --quiet --tra)" = "--transport --trace" ]
   [ -z "$(completions run -- ls --tra)" ]
 }
 

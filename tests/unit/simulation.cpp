@@ -4,6 +4,7 @@
 #include <map>
 #include <random>
 
+#include "diag/options.h"
 #include "unit/ends.h"
 
 namespace uroce::roce {
@@ -12,7 +13,7 @@ namespace {
 struct World : QuietEngine {
   World(uint64_t seed, Weather weather, ibv_qp_type type = IBV_QPT_RC)
       : network(seed, weather), a(engine, network, path, type), b(engine, network, path, type) {
-    diag::direct_output("", true);
+    diag::configure({.quiet = true});
     std::mt19937_64 random{seed};
     for (const End* end : {&a, &b})
       std::generate_n(reinterpret_cast<uint64_t*>(end->memory.data()), end->memory.size() / 8, std::ref(random));

@@ -169,6 +169,9 @@ TEST(Strangers, ARequestThatBreaksTheRulesIsNaked) {
                             {kReadRequest, 2 * kPage + 1, 0, kAccessError}}) {
       const Target target{side};
       peer.send(target.request(bad.opcode, kPsn, bad.length), bad.payload_bytes);
+      const Packet reason = peer.answer();
+      EXPECT_EQ(std::tuple(reason.opcode, reason.psn.raw(), reason.payload[0]),
+                std::tuple(proto::kReasonOpcode, kPsn, std::byte{'['}));
       const Packet nak = peer.answer();
       EXPECT_EQ(std::tuple(nak.syndrome, nak.psn.raw(), nak.destination.raw()),
                 std::tuple(bad.syndrome, kPsn, kTheirQpn));

@@ -3,6 +3,7 @@
 #include <cstring>
 
 #include "base/error_names.h"
+#include "diag/host_limits.h"
 #include "verbs/domains.h"
 
 namespace uroce::abi {
@@ -24,10 +25,18 @@ int failed_with_current_exception(const char* call) noexcept {
   } catch (const Refusal& refusal) {
     return failed(call, {&refusal.rule()});
   } catch (const std::system_error& error) {
-    return failed_with(error.code().value(), call, reject(rule::kHostResource, "{}", error.what()));
+    return failed_with(error.code().value(), call, reject_for_host(error));
   } catch (const std::exception& error) {
-    return failed(call, reject(rule::kHostResource, "{}", error.what()));
+    return failed(call, reject_for_host(error));
   }
+}
+
+void note_subject(const ibv_qp* qp) noexcept {
+  diag::note_subject(qp_id(static_cast<verbs::Device*>(qp->context->device)->index(), QueueNumber{qp->qp_num}));
+}
+
+void note_subject(const ibv_srq* srq) noexcept {
+  diag::note_subject(static_cast<verbs::Device*>(srq->context->device)->index());
 }
 
 verbs::Context& context_of(const ibv_pd* pd) {
@@ -52,7 +61,7 @@ Status inherited() noexcept {
 }
 
 int unsupported(const char* call) noexcept {
-  return failed(call, reject(rule::kUnsupported, "this device does not offer it"));
+  return failed(call, reject(rule::kUnsupported, "uroce does not offer it under any profile"));
 }
 
 }  // namespace uroce::abi

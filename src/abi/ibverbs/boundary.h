@@ -19,11 +19,16 @@ namespace uroce::abi {
 
 inline int error_number(const char* call, Status status) noexcept { return status.ok() ? 0 : failed(call, status); }
 
-template <class Request>
-int result_of_post(const char* call, Status status, Request* const& refused, Request** bad_wr) noexcept {
+[[gnu::cold]] void note_subject(const ibv_qp* qp) noexcept;
+[[gnu::cold]] void note_subject(const ibv_srq* srq) noexcept;
+
+template <class Queue, class Request>
+int result_of_post(const char* call, const Queue* queue, Status status, Request* const& refused,
+                   Request** bad_wr) noexcept {
   if (status.ok()) [[likely]]
     return 0;
   if (bad_wr != nullptr) *bad_wr = refused;
+  note_subject(queue);
   return failed(call, status);
 }
 
@@ -32,6 +37,8 @@ int result_of_post(const char* call, Status status, Request* const& refused, Req
 template <class Work>
 int zero_or_errno(const char* call, Work work) noexcept {
   const verbs::ControlLock lock;
+  const auto forget_subject = [](const char*) { diag::note_subject(std::nullopt); };
+  const std::unique_ptr<const char, decltype(forget_subject)> afterwards{call, forget_subject};
   try {
     verbs::devices();  // The faults come with the settings. librdmacm's calls have met them on their way in.
     if (const int error =
@@ -83,6 +90,9 @@ int destroy(const char* call, const typename T::Public* pointer) noexcept {
 inline void unimport(const char* call, const void* pointer) noexcept {
   zero_or_errno(call, [&] { verbs::inventory().objects.forget_alias(pointer); });
 }
+
+// Takes one event's count from the descriptor, or sets errno. A thread may be cancelled in it.
+bool await_event(const char* call, int descriptor);
 
 [[gnu::cold]] Status inherited() noexcept;
 [[gnu::cold]] int unsupported(const char* call) noexcept;

@@ -24,8 +24,7 @@ ibv_send_wr& add_rdma(ibv_qp_ex* qp, uint8_t opcode, uint32_t rkey, uint64_t add
 int complete(ibv_qp_ex* pointer) {
   Qp& qp = *static_cast<Qp*>(pointer);
   int error = qp.inherited() ? failed("ibv_wr_complete", inherited()) : 0;
-  if (error == 0 && fault::hooks_enabled())
-    error = objection_to("ibv_wr_complete", pointer, Qp::kName, qp.qp_base.context);
+  if (error == 0 && fault::hooks_enabled()) error = objection_to("ibv_wr_complete", pointer, qp.qp_base.context);
   if (error == 0)
     return error_number("ibv_wr_complete", qp.batch()->complete(qp.sender(), __builtin_return_address(0)));
   qp.batch()->abort();

@@ -11,7 +11,7 @@ namespace {
 
 // A CQ of a failed device can still be polled and armed: its flushes have to come out.
 int objection_to_cq(const char* call, ibv_cq* cq) {
-  if (const int error = fault::hooks_enabled() ? objection_to(call, cq, Cq::kName, nullptr) : 0) return error;
+  if (const int error = fault::hooks_enabled() ? objection_to(call, cq, nullptr) : 0) return error;
   return Cq::of(cq).inherited() ? failed(call, inherited()) : 0;
 }
 
@@ -114,4 +114,4 @@ UROCE_EXPORT int ibv_resize_cq(ibv_cq* cq, int cqe) {
   return zero_or_errno(__func__, [&] { find<Cq>(cq).resize(cqe); });
 }
 
-UROCE_EXPORT int ibv_destroy_cq(ibv_cq* cq) { return destroy<Cq>(__func__, cq); }
+UROCE_EXPORT int ibv_destroy_cq(ibv_cq* cq) { return destroy_queue<Cq>(__func__, cq); }

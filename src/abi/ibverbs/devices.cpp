@@ -37,7 +37,8 @@ int query_device_ex(ibv_context* context, const ibv_query_device_ex_input* input
 int query_rt_values(ibv_context* context, ibv_values_ex* values) {
   return zero_or_errno("ibv_query_rt_values_ex", [&] {
     const Device& device = device_of(context);
-    if (device.profile().hca_core_clock == 0) refuse(rule::kUnsupported, "this device has no core clock");
+    if (device.profile().hca_core_clock == 0)
+      refuse(rule::kUnsupported, "hca_core_clock is 0: this device has no clock to read");
     verbs::check_flags(values->comp_mask, IBV_VALUES_MASK_RAW_CLOCK, "comp_mask");
     values->raw_clock = {
         0, static_cast<long>(device.ticks_at(engine::device_time()))};  // Ticks go in tv_nsec, as on ConnectX.
@@ -168,7 +169,9 @@ UROCE_EXPORT int ibv_get_pkey_index(ibv_context* context, uint8_t port_num, __be
     const Device& device = device_of(context);
     while (index < device.profile().pkey_tbl_len && device.pkey(port_num, index).raw() != be16toh(pkey)) ++index;
     if (index == device.profile().pkey_tbl_len)
-      refuse(rule::kPkeyIndex, "P_Key {:#x} is not in the table", be16toh(pkey));
+      refuse(rule::kPkeyIndex,
+             "P_Key {:#x} is not in the table\n  fix: choose one that ibv_query_pkey gives, in network order",
+             be16toh(pkey));
   });
   return error != 0 ? -1 : static_cast<int>(index);
 }

@@ -1,6 +1,7 @@
 // The two verbs that block. A thread may be cancelled in them, and the system's unwinder cannot run our
 // destructors or handlers, so there are none in these frames.
 #include "abi/ibverbs/boundary.h"
+#include "diag/trace.h"
 #include "verbs/cq.h"
 
 using namespace uroce;
@@ -10,7 +11,7 @@ namespace {
 template <class Queue, class Event>
 int next_event(const char* call, Queue& queue, Event& event) {
   if (fault::hooks_enabled() && abi::injected_error(call) != 0) return -1;
-  for (uint64_t count = 0; read(queue.descriptor(), &count, sizeof count) == sizeof count;) {
+  while (abi::await_event(call, queue.descriptor())) {
     if (const auto next = queue.pop()) {
       event = *next;
       return 0;
@@ -22,6 +23,15 @@ int next_event(const char* call, Queue& queue, Event& event) {
 void acknowledge(uint32_t& completed, unsigned count) { std::atomic_ref{completed} += count; }
 
 }  // namespace
+
+bool abi::await_event(const char* call, int descriptor) {
+  const bool traced = fault::hooks_enabled() && diag::is_tracing() && (fcntl(descriptor, F_GETFL) & O_NONBLOCK) == 0;
+  if (traced) diag::record({diag::TraceEvent::Kind::kWaitBegins}, call);
+  uint64_t count = 0;
+  const bool came = read(descriptor, &count, sizeof count) == sizeof count;
+  if (traced) diag::record({diag::TraceEvent::Kind::kWaitEnds}, call);
+  return came;
+}
 
 UROCE_EXPORT int ibv_get_cq_event(ibv_comp_channel* channel, ibv_cq** cq, void** cq_context) {
   auto& events = *static_cast<verbs::CompChannel*>(channel);

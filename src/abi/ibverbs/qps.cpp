@@ -19,7 +19,7 @@ Status check_postable(ibv_qp* qp) {
   return Qp::of(qp).inherited() ? inherited() : Status{};
 }
 
-int objection_to_post(const char* call, ibv_qp* qp) { return objection_to(call, qp, Qp::kName, qp->context); }
+int objection_to_post(const char* call, ibv_qp* qp) { return objection_to(call, qp, qp->context); }
 
 int post_send(ibv_qp* qp, ibv_send_wr* wr, ibv_send_wr** bad_wr) noexcept {
   if (fault::hooks_enabled()) [[unlikely]] {
@@ -29,18 +29,17 @@ int post_send(ibv_qp* qp, ibv_send_wr* wr, ibv_send_wr** bad_wr) noexcept {
   }
   Status status = check_postable(qp);
   if (status.ok()) status = Qp::of(qp).sender().post(wr, Via::kPostSend, __builtin_return_address(0));
-  return result_of_post("ibv_post_send", status, wr, bad_wr);
+  return result_of_post("ibv_post_send", qp, status, wr, bad_wr);
 }
 
 int post_recv(ibv_qp* qp, ibv_recv_wr* wr, ibv_recv_wr** bad_wr) noexcept {
   const auto post = [&] {
     const Status status = check_postable(qp);
-    return status.ok() ? Qp::of(qp).post_receives(wr) : status;
+    return result_of_post("ibv_post_recv", qp, status.ok() ? Qp::of(qp).post_receives(wr) : status, wr, bad_wr);
   };
   if (fault::hooks_enabled()) [[unlikely]]
-    return receive_watched({"ibv_post_recv", qp, Qp::kName, qp->context, __builtin_return_address(0)}, post, wr,
-                           bad_wr);
-  return result_of_post("ibv_post_recv", post(), wr, bad_wr);
+    return receive_watched(qp, __builtin_return_address(0), post, wr, bad_wr);
+  return post();
 }
 
 int bind_mw(ibv_qp* qp, ibv_mw* mw, ibv_mw_bind* bind) noexcept {
@@ -109,7 +108,7 @@ UROCE_EXPORT int ibv_query_qp(ibv_qp* qp, ibv_qp_attr* attr, int /*attr_mask*/, 
 // Only a message's last bytes are sure to arrive last.
 UROCE_EXPORT int ibv_query_qp_data_in_order(ibv_qp* /*qp*/, ibv_wr_opcode /*op*/, uint32_t /*flags*/) { return 0; }
 
-UROCE_EXPORT int ibv_destroy_qp(ibv_qp* qp) { return destroy<QpHandle>(__func__, qp); }
+UROCE_EXPORT int ibv_destroy_qp(ibv_qp* qp) { return destroy_queue<QpHandle>(__func__, qp); }
 
 UROCE_EXPORT int ibv_attach_mcast(ibv_qp* qp, const ibv_gid* gid, uint16_t /*lid*/) {
   return zero_or_errno(__func__, [&] { find_with_queues(qp).attach(std::bit_cast<proto::Gid>(*gid)); });

@@ -11,11 +11,12 @@ namespace {
 
 int post_srq_recv(ibv_srq* pointer, ibv_recv_wr* wr, ibv_recv_wr** bad_wr) noexcept {
   Srq& srq = *static_cast<Srq*>(pointer);
-  const auto post = [&] { return srq.inherited() ? inherited() : srq.post(wr); };
+  const auto post = [&] {
+    return result_of_post("ibv_post_srq_recv", pointer, srq.inherited() ? inherited() : srq.post(wr), wr, bad_wr);
+  };
   if (fault::hooks_enabled()) [[unlikely]]
-    return receive_watched({"ibv_post_srq_recv", pointer, Srq::kName, pointer->context, __builtin_return_address(0)},
-                           post, wr, bad_wr);
-  return result_of_post("ibv_post_srq_recv", post(), wr, bad_wr);
+    return receive_watched(pointer, __builtin_return_address(0), post, wr, bad_wr);
+  return post();
 }
 
 }  // namespace
@@ -55,4 +56,4 @@ UROCE_EXPORT int ibv_query_srq(ibv_srq* srq, ibv_srq_attr* srq_attr) {
   return zero_or_errno(__func__, [&] { *srq_attr = find<Srq>(srq).query(); });
 }
 
-UROCE_EXPORT int ibv_destroy_srq(ibv_srq* srq) { return destroy<Srq>(__func__, srq); }
+UROCE_EXPORT int ibv_destroy_srq(ibv_srq* srq) { return destroy_queue<Srq>(__func__, srq); }

@@ -1,9 +1,10 @@
 #include "abi/ibverbs/watched.h"
 
 #include "abi/ibverbs/boundary.h"
+#include "diag/trace.h"
 #include "engine/failure.h"
 #include "inspect/fault/injector.h"
-#include "verbs/ah.h"
+#include "inspect/hooks/tracing.h"
 
 namespace uroce::abi {
 namespace {
@@ -31,6 +32,32 @@ void apply_receive_faults(verbs::Cq& cq, ibv_wc& wc) {
   }
 }
 
+struct ReceiveCall {
+  const void* queue;  // The ibv_qp or the ibv_srq.
+  const engine::ReceiveQueue* receives;
+  QpId qp;
+  const void* posted_from;
+};
+
+int watch_receives(const ReceiveCall& call, const std::function<int()>& post, ibv_recv_wr*& wr) {
+  inspect::Audit* audit = running_audit();
+  if (verbs::current_runtime() == nullptr || (audit == nullptr && !diag::is_tracing())) return post();
+  const void* site = diag::CallSite::keep(call.posted_from);
+  const ibv_recv_wr* posted = wr;
+  const std::lock_guard lock{verbs::current_runtime()->posting_receives()};
+  const int result = post();
+  for (; posted != wr; posted = posted->next) {
+    inspect::trace_receive(call.qp, call.receives, *posted);
+    if (audit != nullptr) audit->on_receive(call.queue, *posted, site);
+  }
+  return result;
+}
+
+int use_after_destroy(const char* call, const void* queue) {
+  const Status named = verbs::quarantine() != nullptr ? verbs::quarantine()->check_alive(queue) : Status{};
+  return failed(call, named.ok() ? reject(rule::kStaleObject, "the queue at {} was destroyed", queue) : named);
+}
+
 }  // namespace
 
 int injected_error(const char* call) noexcept {
@@ -38,39 +65,63 @@ int injected_error(const char* call) noexcept {
   return error == 0 ? 0 : failed_with(error, call, {&rule::kFaultInjected});
 }
 
-int objection_to(const char* call, const void* object, std::string_view name, ibv_context* working_on) noexcept {
-  Status status = verbs::quarantine() != nullptr ? verbs::quarantine()->check_alive(object, name) : Status{};
+int objection_to(const char* call, const void* object, ibv_context* working_on) noexcept {
+  Status status = verbs::quarantine() != nullptr ? verbs::quarantine()->check_alive(object) : Status{};
   if (status.ok() && working_on != nullptr) status = verbs::Context::of(working_on).device().check_working();
   return status.ok() ? injected_error(call) : failed(call, status);
 }
 
 int objection_to_handles(const ibv_qp* qp, const ibv_send_wr* wr) noexcept {
   for (; verbs::quarantine() != nullptr && qp->qp_type == IBV_QPT_UD && wr != nullptr; wr = wr->next) {
-    if (const Status status = verbs::quarantine()->check_alive(wr->wr.ud.ah, verbs::Ah::kName); !status.ok())
+    if (const Status status = verbs::quarantine()->check_alive(wr->wr.ud.ah); !status.ok())
       return failed("ibv_post_send", status);
   }
   return 0;
 }
 
-int receive_watched(const ReceiveCall& receiving, const std::function<Status()>& post, ibv_recv_wr*& wr,
+int receive_watched(ibv_qp* qp, const void* posted_from, const std::function<int()>& post, ibv_recv_wr*& wr,
                     ibv_recv_wr** bad_wr) noexcept {
-  const auto& [call, queue, name, context, posted_from] = receiving;
-  if (const int error = objection_to(call, queue, name, context); error != 0) return refused_whole(error, wr, bad_wr);
-  inspect::Audit* audit = running_audit();
-  if (audit == nullptr) return result_of_post(call, post(), wr, bad_wr);
-  const ibv_recv_wr* posted = wr;
-  const std::lock_guard no_completion_is_seen_meanwhile{audit->polling()};
-  const int result = result_of_post(call, post(), wr, bad_wr);
-  for (; posted != wr; posted = posted->next) audit->on_receive(queue, *posted, posted_from);
-  return result;
+  if (const int error = objection_to("ibv_post_recv", qp, qp->context); error != 0)
+    return refused_whole(error, wr, bad_wr);
+  if (qp->qp_type == IBV_QPT_XRC_RECV || verbs::Qp::of(qp).inherited()) return post();
+  const engine::QpContext& context = verbs::Qp::of(qp).qp_context();
+  return watch_receives({qp, context.receives, context.id, posted_from}, post, wr);
+}
+
+int receive_watched(ibv_srq* srq, const void* posted_from, const std::function<int()>& post, ibv_recv_wr*& wr,
+                    ibv_recv_wr** bad_wr) noexcept {
+  if (const int error = objection_to("ibv_post_srq_recv", srq, srq->context); error != 0)
+    return refused_whole(error, wr, bad_wr);
+  return watch_receives({srq, &static_cast<verbs::Srq*>(srq)->queue(), QpId::kNone, posted_from}, post, wr);
+}
+
+ibv_context* context_of_the_destroyed() {
+  static ibv_context context = [] {
+    ibv_context made{};
+    made.ops.post_send = [](ibv_qp* qp, ibv_send_wr* wr, ibv_send_wr** bad_wr) {
+      return refused_whole(use_after_destroy("ibv_post_send", qp), wr, bad_wr);
+    };
+    made.ops.post_recv = [](ibv_qp* qp, ibv_recv_wr* wr, ibv_recv_wr** bad_wr) {
+      return refused_whole(use_after_destroy("ibv_post_recv", qp), wr, bad_wr);
+    };
+    made.ops.post_srq_recv = [](ibv_srq* srq, ibv_recv_wr* wr, ibv_recv_wr** bad_wr) {
+      return refused_whole(use_after_destroy("ibv_post_srq_recv", srq), wr, bad_wr);
+    };
+    made.ops.poll_cq = [](ibv_cq* cq, int, ibv_wc*) { return -std::abs(use_after_destroy("ibv_poll_cq", cq)); };
+    made.ops.req_notify_cq = [](ibv_cq* cq, int) { return use_after_destroy("ibv_req_notify_cq", cq); };
+    return made;
+  }();
+  return &context;
 }
 
 void note_completions(verbs::Cq& cq, std::span<ibv_wc> completions) noexcept {
   for (ibv_wc& wc : completions) {
     apply_receive_faults(cq, wc);
-    if (running_audit() == nullptr) continue;
-    const std::lock_guard lock{running_audit()->polling()};
-    running_audit()->on_completion(cq.owner().device().index(), wc);
+    inspect::Audit* audit = running_audit();
+    if (audit == nullptr && !diag::is_tracing()) continue;
+    const std::lock_guard lock{cq.owner().runtime().posting_receives()};
+    inspect::trace_completion(cq.owner().engine(), cq.owner().device().index(), wc);
+    if (audit != nullptr) audit->on_completion(cq.owner().device().index(), wc);
   }
 }
 

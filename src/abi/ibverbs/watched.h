@@ -1,14 +1,15 @@
-// The data path's slow side, which it takes under --strict, in a sweep, or once there is a fault.
+// The data path's slow side, which it takes under --strict, --trace or --backtrace, in a sweep, or once there is a
+// fault.
 #pragma once
 
+#include "abi/ibverbs/boundary.h"
 #include "verbs/qp.h"
 
 namespace uroce::abi {
 
 // Each gives the error that the call is to fail with, explained already, or 0.
 
-[[gnu::cold]] int objection_to(const char* call, const void* object, std::string_view name,
-                               ibv_context* working_on) noexcept;
+[[gnu::cold]] int objection_to(const char* call, const void* object, ibv_context* working_on) noexcept;
 [[gnu::cold]] int objection_to_handles(const ibv_qp* qp, const ibv_send_wr* wr) noexcept;
 
 template <class Request>
@@ -17,16 +18,23 @@ int refused_whole(int error, Request* first, Request** bad_wr) {
   return error;
 }
 
-struct ReceiveCall {
-  const char* call;
-  const void* queue;
-  std::string_view name;
-  ibv_context* context;
-  const void* posted_from;
-};
-// `post` moves `wr` on to the request that is refused.
-[[gnu::cold]] int receive_watched(const ReceiveCall& receiving, const std::function<Status()>& post, ibv_recv_wr*& wr,
-                                  ibv_recv_wr** bad_wr) noexcept;
+// `post` posts to the queue, explains a refusal, and moves `wr` on to the request that is refused.
+[[gnu::cold]] int receive_watched(ibv_qp* qp, const void* posted_from, const std::function<int()>& post,
+                                  ibv_recv_wr*& wr, ibv_recv_wr** bad_wr) noexcept;
+[[gnu::cold]] int receive_watched(ibv_srq* srq, const void* posted_from, const std::function<int()>& post,
+                                  ibv_recv_wr*& wr, ibv_recv_wr** bad_wr) noexcept;
 [[gnu::cold]] void note_completions(verbs::Cq& cq, std::span<ibv_wc> completions) noexcept;
+
+// The header's inline functions find their way through an object's context. A destroyed queue is given this one, whose
+// calls explain that, so a live queue's calls need no check.
+ibv_context* context_of_the_destroyed();
+
+template <class T>
+int destroy_queue(const char* call, typename T::Public* queue) noexcept {
+  return zero_or_errno(call, [&] {
+    verbs::inventory().objects.destroy<T>(queue);
+    queue->context = context_of_the_destroyed();  // The quarantine keeps its memory.
+  });
+}
 
 }  // namespace uroce::abi

@@ -31,6 +31,7 @@ int uroce_rdma_create_ep(rdma_cm_id** id, rdma_addrinfo* res, ibv_pd* pd, ibv_qp
     if (res == nullptr) refuse(rule::kBadArgument, "the rdma_addrinfo is NULL");
     made = &manager().create(nullptr, nullptr, static_cast<rdma_port_space>(res->ai_port_space),
                              static_cast<ibv_qp_type>(res->ai_qp_type));
+    static_cast<cm::Id*>(made)->hand_over();
   };
   if (abi::zero_or_minus_one("rdma_create_ep", create) != 0) return -1;
   if (set_up(made, *res, pd, qp_init_attr) == 0) {

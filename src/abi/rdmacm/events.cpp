@@ -1,6 +1,7 @@
 // Event channels, and what the library does about an event before the program sees it.
 
 #include "abi/rdmacm/boundary.h"
+#include "diag/trace.h"
 
 using namespace uroce;
 using namespace uroce::rdmacm;
@@ -40,6 +41,14 @@ void meet_receivers(const cm::Event& event) {
   }
 }
 
+void trace_event(const rdma_cm_event& event) noexcept {
+  const rdma_cm_id& id = *event.id;
+  const QpId qp =
+      id.qp == nullptr ? QpId::kNone : qp_id(verbs::Context::of(id.verbs).device().index(), QueueNumber{id.qp->qp_num});
+  diag::mark(qp, uroce_rdma_event_str(event.event),
+             fmt::format("id {}, status {}", static_cast<const void*>(event.id), event.status));
+}
+
 // Leaves `taken` null if there is nothing for the program after all.
 int take_event(rdma_event_channel* channel, uint64_t closings, rdma_cm_event*& taken) noexcept {
   cm::Event* event = nullptr;
@@ -51,6 +60,7 @@ int take_event(rdma_event_channel* channel, uint64_t closings, rdma_cm_event*& t
     const bool ends = next->type() == RDMA_CM_EVENT_REJECTED || next->type() == RDMA_CM_EVENT_DISCONNECTED;
     if (ends && id.connect_failed) return;
     id.on_taken(*next);
+    id.hand_over();
     event = next.release();
     meet_receivers(*event);
   });
@@ -112,15 +122,16 @@ int uroce_rdma_get_cm_event(rdma_event_channel* channel, rdma_cm_event** event) 
   const uint64_t closings = cm::Channel::closings();
 
   rdma_cm_event* taken = nullptr;
-  for (uint64_t count = 0; taken == nullptr;) {
+  while (taken == nullptr) {
     const int fd = descriptor_of(channel, event, closings);
     if (fd < 0) return -1;
-    if (read(fd, &count, sizeof count) == sizeof count) {
+    if (abi::await_event("rdma_get_cm_event", fd)) {
       if (take_event(channel, closings, taken) != 0) return -1;
     } else if (errno != EBADF || descriptor_of(channel, event, closings) == fd) {
       return -1;
     }
   }
+  if (diag::is_tracing()) trace_event(*taken);
   *event = taken;
   return 0;
 }

@@ -39,6 +39,7 @@ void uroce_rdma_free_devices(ibv_context** list) { delete[] list; }
 int uroce_rdma_create_id(rdma_event_channel* channel, rdma_cm_id** id, void* context, rdma_port_space ps) {
   return abi::zero_or_minus_one("rdma_create_id", [&] {
     *id = &manager().create(channel == nullptr ? nullptr : &cm::Channel::find(channel), context, ps, IBV_QPT_RC);
+    static_cast<cm::Id*>(*id)->hand_over();
   });
 }
 

@@ -5,6 +5,7 @@
 #include <algorithm>
 #include <thread>
 
+#include "shm/isolation.h"
 #include "shm/users.h"
 
 namespace uroce::cm {
@@ -17,16 +18,18 @@ constexpr uint32_t kPortsPerBlock = 64;
 
 // From the top, an offset is: user (12 bits), space (2), port (16), use (2), family (1), address (21), peer id (8), and
 // a spare bit so that the kernel never merges two locks. Address 0 is the wildcard, and the others are digests.
-constexpr uint64_t kUsers = 4093;
-constexpr uint64_t kAnyUser = kUsers;
-static_assert(kAnyUser < shm::kRangeOfMarks);
+static_assert(shm::kUserSlots < shm::kRangeOfMarks);
 constexpr int kAddressShift = 9;
 constexpr int kFamilyShift = 30;
 constexpr int kUseShift = 31;
 constexpr uint64_t kOneAddress = uint64_t{1} << kAddressShift;
 constexpr uint64_t kOneFamily = uint64_t{1} << kFamilyShift;
 
-uint64_t own_user() { return shm::first_user() % kUsers; }
+uint64_t own_user() {
+  return shm::isolation().number != 0 ? shm::isolation().number : shm::slot_of_user(shm::first_user());
+}
+// Where listeners make themselves known to other users.
+uint64_t any_user() { return shm::isolation().number != 0 ? shm::isolation().number : shm::kUserSlots; }
 
 uint64_t family_offset(uint16_t space, uint16_t port, CmPorts::Use use, bool ipv4, uint64_t user = own_user()) {
   constexpr std::array<uint16_t, 3> kSpaces{0x0106, 0x0111, 0x013f};  // TCP, UDP and IB; IPoIB comes last.
@@ -99,7 +102,7 @@ std::vector<uint64_t> CmPorts::offsets_of(const CmBinding& binding, Use use) con
         (binding.is_wildcard() ? 0 : address_offset(binding.address)) + 2 * index_of(peer_id_);
     offsets.push_back(family_offset(binding.space, binding.port, use, ipv4) + within_family);
     if (use == Use::kListening)
-      offsets.push_back(family_offset(binding.space, binding.port, use, ipv4, kAnyUser) + within_family);
+      offsets.push_back(family_offset(binding.space, binding.port, use, ipv4, any_user()) + within_family);
   }
   return offsets;
 }
@@ -158,7 +161,7 @@ void CmPorts::list_claimers(Range whole, std::vector<PeerId>& found) const {
 std::vector<PeerId> CmPorts::listeners_on_host(const proto::CmMessage& request) const {
   std::vector<PeerId> found;
   if (const auto target = target_of(request)) {
-    for (const uint64_t first : listening_offsets(*target, kAnyUser)) list_claimers({first, kOneAddress}, found);
+    for (const uint64_t first : listening_offsets(*target, any_user())) list_claimers({first, kOneAddress}, found);
   }
   return found;
 }

@@ -4,8 +4,10 @@
 
 #include <cstdio>
 #include <fstream>
+#include <regex>
 #include <set>
 
+#include "shm/isolation.h"
 #include "shm/local_socket.h"
 
 namespace uroce::admin {
@@ -104,21 +106,26 @@ std::vector<Answer> ask_all(std::string_view question, const std::function<bool(
   return ask(std::move(sockets), question);
 }
 
-// Only the kernel's list tells which users have names.
-std::vector<Answer> ask_for_stat() {
-  if (geteuid() != 0) return ask_all(kStatQuestion);
-  std::set<std::pair<uid_t, unsigned>> names;
+// Only the kernel's list tells which users and which isolated commands have names.
+std::vector<Answer> ask_beyond_isolation(std::string_view question, bool every_user,
+                                         const std::function<bool(pid_t)>& wanted) {
   std::ifstream list{"/proc/net/unix"};
+  if (shm::isolation().number != 0 || !list) return ask_all(question, wanted);
+  std::set<std::tuple<uid_t, size_t, std::string>> names;
+  const std::regex admin_socket{"@uroce/([0-9]{1,10})/(([0-9a-f-]{1,16}:)?admin-v2/[0-9]{1,3})$"};
   for (std::string line; std::getline(list, line);) {
-    uid_t user = 0;
-    unsigned peer_id = 0;
-    if (std::sscanf(line.c_str(), "%*[^@]@uroce/%10u/admin-v2/%3u", &user, &peer_id) == 2) names.emplace(user, peer_id);
+    if (std::smatch found; line.find("admin-v2") != std::string::npos && std::regex_search(line, found, admin_socket))
+      names.emplace(std::stoul(found[1]), found.length(2), found[2]);
   }
   std::vector<Fd> sockets;
-  for (const auto& [user, peer_id] : names) {
-    if (Fd socket = shm::dial(admin_socket_of(peer_id), user)) sockets.push_back(std::move(socket));
+  for (const auto& [user, length, name] : names) {
+    Fd socket = every_user || user == shm::first_user() ? shm::dial_outside_isolation(name, user) : Fd{};
+    if (socket && (every_user || shm::is_same_user(socket)) && (!wanted || wanted(shm::pid_at(socket))))
+      sockets.push_back(std::move(socket));
   }
-  return ask(std::move(sockets), kStatQuestion);
+  return ask(std::move(sockets), question);
 }
+
+std::vector<Answer> ask_for_stat() { return ask_beyond_isolation(kStatQuestion, geteuid() == 0, {}); }
 
 }  // namespace uroce::admin

@@ -35,6 +35,9 @@ struct Answer {
 
 // Of each process of this user and network namespace that has a device open and that `wanted` accepts.
 std::vector<Answer> ask_all(std::string_view question, const std::function<bool(pid_t)>& wanted = {});
+// The same, and of isolated commands too, unless we are in one.
+std::vector<Answer> ask_beyond_isolation(std::string_view question, bool every_user,
+                                         const std::function<bool(pid_t)>& wanted);
 
 // The one question that root may ask of any user's process. Those answers are that user's words, so not to be trusted.
 inline constexpr std::string_view kStatQuestion = "stat";

@@ -125,7 +125,7 @@ const diag::CallSite::Name& Injector::name_of(const diag::CallSite& site, std::s
   if (!added) return known->second;
   known->second = site.name();
   diag::ReportMemory* report_memory = diag::report_memory();
-  if (report_memory == nullptr || !report_memory->wants_calls || !can_fail(function)) return known->second;
+  if (report_memory == nullptr || !report_memory->wants.calls || !can_fail(function)) return known->second;
   if (const uint32_t index = report_memory->calls_made++; index < report_memory->calls.size()) {
     report_memory->calls[index].name.assign(function);
     report_memory->calls[index].site.assign(known->second.place);
@@ -136,12 +136,14 @@ const diag::CallSite::Name& Injector::name_of(const diag::CallSite& site, std::s
 
 int Injector::error_for_call(std::string_view function) {
   const std::lock_guard lock{mutex_};
-  if (diag::report_memory() != nullptr && diag::report_memory()->wants_calls) name_of(diag::CallSite::here(), function);
+  if (diag::report_memory() != nullptr && diag::report_memory()->wants.calls)
+    name_of(diag::CallSite::here(diag::CallSite::kShallow), function);
   int error = 0;
   for (Armed& armed : faults_) {
     const Spec& spec = armed.spec;
     if (spec.kind != Kind::kCall || spec.name != function || (spec.nth != 0 && armed.fired >= spec.count)) continue;
-    if (!spec.site.empty() && spec.site != name_of(diag::CallSite::here(), function).place) continue;
+    if (!spec.site.empty() && spec.site != name_of(diag::CallSite::here(diag::CallSite::kShallow), function).place)
+      continue;
     const uint64_t position = spec.nth != 0 ? armed.seen + 1 : ++armed.seen;
     if (!decide(armed, {{}, "call", position}) || error != 0) continue;
     count_firing(armed);
@@ -162,7 +164,7 @@ bool Injector::count_request(const Occasion& occasion) {
   return due;
 }
 
-// Only the engine thread calls this and add(), so the list stands still while the lock is let go.
+// This and add() need the control lock, so the list stands still while the lock is let go.
 Instant Injector::run_incidents(const std::function<bool(const Incident&)>& apply) {
   std::unique_lock lock{mutex_};
   Instant next = kNever;
@@ -183,6 +185,15 @@ Instant Injector::run_incidents(const std::function<bool(const Incident&)>& appl
     next = std::min(next, due);
   }
   return next;
+}
+
+std::string Injector::fired_packet_faults() const {
+  const std::lock_guard lock{mutex_};
+  std::string text;
+  for (const Armed& armed : faults_) {
+    if (armed.fired != 0 && is_about_packets(armed.spec.kind)) text += (text.empty() ? "" : "; ") + armed.spec.text;
+  }
+  return text;
 }
 
 std::vector<std::pair<std::string, uint64_t>> Injector::times_fired() const {

@@ -59,6 +59,8 @@ class Injector : Immovable {
   void note_fired(Kind kind);
 
   bool has_packet_faults() const { return has_packet_faults_.load(std::memory_order_relaxed); }
+  // As the user wrote them. Empty if none has.
+  std::string fired_packet_faults() const;
   std::vector<std::pair<std::string, uint64_t>> times_fired() const;
 
   // In the child of a fork, which counts afresh.

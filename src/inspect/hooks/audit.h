@@ -27,8 +27,6 @@ class Audit : Immovable {
   uint64_t on_send(const engine::QpContext& qp, engine::SendWqe& entry, uint32_t occupied);
   // False if it cannot be carried out any more.
   bool before_sending(const engine::QpContext& qp, engine::SendWqe& entry, uint64_t digest);
-  // Held from posting a receive until on_receive, and around on_completion, which thus never comes first.
-  std::mutex& polling() { return polling_; }
   // `queue` is the ibv_qp or the ibv_srq.
   void on_receive(const void* queue, const ibv_recv_wr& wr, const void* posted_from);
   void on_completion(uint8_t device, ibv_wc& wc);
@@ -78,7 +76,6 @@ class Audit : Immovable {
   bool can_receive(const void* key, const Queue& queue) const;
 
   const engine::Process& self_;
-  std::mutex polling_;
   std::mutex mutex_;
   std::unordered_map<const void*, Queue> queues_;
   std::unordered_map<QpId, Queue*> qps_;

@@ -15,7 +15,7 @@ namespace uroce::link {
 class Group {
  public:
   explicit Group(const LeaseRequest& request)
-      : gid_(request.address), interface_(request.interface), address_(gid_, proto::kRocePort, interface_) {
+      : gid_(request.address), interface_(request.interface), address_(gid_, roce_udp_port(interface_), interface_) {
     bound_udp_socket(address_);  // Fails if the port is taken, even by sockets that we could have joined.
     members_.push_back({udp_socket()});
     is_steered_ = steer();  // Before there is a second socket, which would get a share of everything.

@@ -1,8 +1,8 @@
 // Why a request reaches no process.
 #pragma once
 
-#include "base/error_names.h"
 #include "diag/explain.h"
+#include "diag/host_limits.h"
 #include "engine/names.h"
 #include "engine/peers.h"
 #include "engine/route.h"
@@ -11,10 +11,10 @@ namespace uroce::local {
 
 [[gnu::cold]] inline Status no_process(QueueNumber qpn, engine::Contact contact, bool reached_before = false) {
   if (contact.error != 0)
-    return reject(rule::kHostResource, "the process that has QP {:#x} cannot be reached: {}", qpn.raw(),
-                  errno_text(contact.error));
+    return reject_for_host(contact.error, "the process that has the destination QP cannot be reached");
   return reject(rule::kPeerAbsent, "no running process has QP {:#x}; {}", qpn.raw(),
-                reached_before ? "it answered earlier, so its process has exited"
+                reached_before ? "it answered earlier, so its process has exited\n  fix: keep the peer's process alive "
+                                 "until this side's requests have completed"
                                : "its process has exited, or the number is wrong");
 }
 
@@ -22,8 +22,12 @@ namespace uroce::local {
 
 [[gnu::cold]] inline Status leads_nowhere(const engine::Route& route) {
   if (route.by_lid)
-    return reject(rule::kPeerAddress, "no port of this host has ah_attr.dlid, and a LID reaches no other");
-  return reject(rule::kPeerAddress, "no port of this host has GID {}, and without --netdev nothing leaves the host",
+    return reject(rule::kPeerAddress,
+                  "no port of this host has ah_attr.dlid, and a LID reaches no other\n  fix: set ah_attr.dlid to the "
+                  "lid that ibv_query_port gives the peer");
+  return reject(rule::kPeerAddress,
+                "no port of this host has GID {}, and without --netdev nothing leaves the host\n  fix: check the "
+                "destination GID; to reach another host, add --netdev",
                 route.header.destination.text());
 }
 

@@ -113,8 +113,9 @@ std::optional<Step> Connection::check_peer() {
     return arrival == engine::Arrival::Kind::kDelayed ? Step::delayed() : lost(cause);
   if (const Status status = check_reverse_path(); !status.ok()) return lost(status);
   if (const Psn expected = peer_.shared->expected_psn; reliable() && expected != next_psn) {
-    return lost(reject(rule::kPsnMismatch, "this request has PSN {:#x}, QP {:#x} expects {:#x}", next_psn.raw(),
-                       peer_qpn().raw(), expected.raw()));
+    return lost(reject(rule::kPsnMismatch,
+                       "this request has PSN {:#x} (from sq_psn), QP {:#x} expects {:#x} (from its rq_psn)",
+                       next_psn.raw(), peer_qpn().raw(), expected.raw()));
   }
   engine::note_first_packet(process, peer_);
   checked_ = true;
@@ -127,7 +128,8 @@ Status Connection::check_reverse_path() const {
                   proto::Gid{peer_.dest_gid}.text(), qp_.route.header.source.text());
   }
   if (reliable() && peer_.dest_qpn != qp_.qpn)
-    return reject(rule::kPeerAddress, "QP {:#x} sends its answers to QP {:#x}", peer_qpn().raw(), peer_.dest_qpn.raw());
+    return reject(rule::kPeerAddress, "QP {:#x} sends its answers to QP {:#x} (its dest_qp_num)", peer_qpn().raw(),
+                  peer_.dest_qpn.raw());
   return {};
 }
 

@@ -10,8 +10,9 @@ namespace uroce::local {
 [[gnu::flatten, gnu::noinline]] Step Datagrams::attempt(engine::SendWqe& wqe, Psn& psn,
                                                         engine::EpochGuard& epoch) noexcept {
   if (const uint32_t mtu = proto::mtu_bytes(qp_.attr.path_mtu); wqe.length > mtu) [[unlikely]]
-    return Step::failure(IBV_WC_LOC_LEN_ERR,
-                         reject(rule::kDatagramLength, "the message is {} bytes, the MTU is {}", wqe.length, mtu));
+    return Step::failure(
+        IBV_WC_LOC_LEN_ERR,
+        reject(rule::kDatagramLength, "the message is {} bytes, the port's active_mtu is {}", wqe.length, mtu));
   engine::Pieces pieces;
   if (!read_ahead_.empty()) [[unlikely]] {
     pieces[1] = {read_ahead_.front().data(), wqe.length};

@@ -105,10 +105,10 @@ Step Requester::attempt(engine::SendWqe& wqe, engine::EpochGuard& epoch) {
   if (action == Action::kWait) return Step::unanswered({});
   if (action == Action::kGiveUp) {
     return Step::failure(IBV_WC_RETRY_EXC_ERR,
-                         reject(*hold_->silence.broken, "{} tries got no answer: {}", hold_->retries.timeouts(),
-                                std::string_view{hold_->silence_reason}));
+                         reject(*hold_->silence.broken, "{} tries got no answer: {}\n  {}", hold_->retries.timeouts(),
+                                std::string_view{hold_->silence_reason}, engine::describe_timeout(qp_)));
   }
-  queue_.counters().add(diag::Counter::kResent);
+  queue_.count_resent(1);
   hold_->is_unanswered = false;
   return std::nullopt;
 }
@@ -150,7 +150,7 @@ Requester::Hold& Requester::hold() {
 // Looking for a receive costs nobody anything, so we also do that during the pause that the responder asks for.
 Step Requester::wait_for_receive(Instant now) {
   engine::RetryPolicy& retries = hold_->retries;
-  if (!std::exchange(hold_->was_not_ready, true)) queue_.counters().add(diag::Counter::kNotReady);
+  if (!std::exchange(hold_->was_not_ready, true)) queue_.count_not_ready(1);
   if (retries.is_paused()) retries.on_timer(now);
   if (retries.on_not_ready(now, connection_.peers_rnr_timer()) == Action::kGiveUp)
     return Step::failure(IBV_WC_RNR_RETRY_EXC_ERR, engine::out_of_rnr_retries(qp_));

@@ -94,9 +94,14 @@ void Connections::dispatch(link::Arrival& arrival) {
                 "a packet from {} was dropped", header.source.text());
   }
   if (proto::service_of(packet->opcode) == proto::Service::kUd) return datagrams_.on_packet(arrival, *packet, header);
+  const auto found = connections_.find(addressee);
+  if (packet->opcode == proto::kReasonOpcode) {
+    if (found != connections_.end() && found->second.requester && comes_along(found->second.qp.route, arrival, header))
+      found->second.requester->on_reason(*packet);
+    return;
+  }
   if (proto::service_of(packet->opcode) == proto::Service::kOurs) return on_pacing(arrival, *packet, header);
   // Early and late packets are part of normal life, so they are only counted.
-  const auto found = connections_.find(addressee);
   if (found == connections_.end() || !engine::can_receive(found->second.qp.state) || !suits(found->second.qp, *packet))
     return answer_for_the_dead(addressee, arrival, *packet, header);
   const engine::QpContext& qp = found->second.qp;

@@ -1,6 +1,7 @@
 #include "transport/roce/requester.h"
 
 #include "engine/gather.h"
+#include "inspect/fault/injector.h"
 #include "proto/timers.h"
 
 namespace uroce::roce {
@@ -93,12 +94,36 @@ void Requester::run(Instant now) {
   while (qp_.state >= IBV_QPS_SQE && queue_.unfinished() != 0) queue_.finish_front(IBV_WC_WR_FLUSH_ERR);
 }
 
-std::string Requester::what_is_known(Instant now) const {
-  if (qp_.unplugged) return "this QP's own port is down";
-  if (const link::IcmpError* error = path_.icmp_error(now)) return error->text();
-  const char* const past =
-      unacknowledged_ == Psn{qp_.attr.sq_psn} ? "it has never acknowledged anything" : "it answered earlier";
-  return qp_.route.leads_to_other_user() ? fmt::format("it is user {}'s, and {}", uid_of(qp_.route.user), past) : past;
+Status Requester::out_of_retries(Instant now) const {
+  constexpr std::string_view kLookAtPeer =
+      "see whether the peer's process has ended or stopped, or its QP has failed or gone; if the path is only slow, "
+      "raise "
+      "the QP's timeout";
+  const bool has_answered = unacknowledged_ != Psn{qp_.attr.sq_psn};
+  std::string known = has_answered ? "it answered earlier" : "it has never acknowledged anything";
+  std::string_view fix = has_answered ? kLookAtPeer : rule::kNoAnswer.fix;
+  if (qp_.route.leads_to_other_user()) known = fmt::format("it is user {}'s, and {}", uid_of(qp_.route.user), known);
+  if (qp_.unplugged) {
+    known = "this QP's own port is down";
+    fix = rule::kPortDown.fix;
+  } else if (const link::IcmpError* error = path_.icmp_error(now)) {
+    known = error->text();
+    fix = has_answered ? kLookAtPeer
+                       : "mend what that report names: the peer's process, the route, or the MTU on the way";
+  } else if (const std::string faults = fault::injector().fired_packet_faults(); !faults.empty()) {
+    known += fmt::format(", and packets have been hit by --fault {}", faults);
+    fix = "raise the QP's timeout or retry_cnt, if the program is to survive that fault";
+  }
+  return reject(rule::kNoAnswer, "{} tries got no answer from QP {:#x} at {}; {}\n  {}\n  fix: {}", retries_.timeouts(),
+                qp_.attr.dest_qp_num, qp_.route.header.destination.text(), known,
+                engine::describe_timeout(qp_, engine_.options().min_ack_timeout), fix);
+}
+
+// It comes just before the NAK. A stranger may have written it, so it is only ever quoted.
+void Requester::on_reason(const proto::Packet& packet) {
+  constexpr size_t kLongestReason = 500;
+  const std::string_view text{reinterpret_cast<const char*>(packet.payload.data()), packet.payload.size()};
+  peers_reason_ = {packet.psn, std::string{text.substr(0, std::min(text.find('\0'), kLongestReason))}};
 }
 
 // A packet that the responder must refuse in that way. Its answer is not waited for.
@@ -115,11 +140,7 @@ void Requester::check_timers(Instant now) {
   if (now >= silent_at_) fall_silent();
   const Action action = retries_.on_timer(now);
   if (action == Action::kWait) return;
-  if (action == Action::kGiveUp) {
-    return fail(IBV_WC_RETRY_EXC_ERR,
-                reject(rule::kNoAnswer, "{} tries got no answer from QP {:#x} at {}; {}", retries_.timeouts(),
-                       qp_.attr.dest_qp_num, qp_.route.header.destination.text(), what_is_known(now)));
-  }
+  if (action == Action::kGiveUp) return fail(IBV_WC_RETRY_EXC_ERR, out_of_retries(now));
   if (in_flight() == 0) return;
   fall_silent();
   if (retries_.timeouts() == 0 && repeats_++ < kMostRepeats) return repeat_newest();
@@ -288,7 +309,7 @@ void Requester::send_request(const SendWqe& entry) {
 // A READ request stands for all of its responses.
 void Requester::note_sent(const SendWqe& entry, uint32_t packets) {
   const uint32_t sent_before = high_water_.ahead_of(cursor_.psn);
-  queue_.counters().add(diag::Counter::kResent, std::min(sent_before, entry.info().carries_data() ? packets : 1));
+  if (sent_before != 0) queue_.count_resent(std::min(sent_before, entry.info().carries_data() ? packets : 1));
   begun_ = std::max(begun_, cursor_.entry + 1);
   cursor_.psn = cursor_.psn + packets;
   if (cursor_.psn.ahead_of(high_water_) > 0) high_water_ = cursor_.psn;
@@ -313,7 +334,7 @@ void Requester::on_nak(const proto::Packet& packet, Instant now) {
   if (proto::is_not_ready(packet.syndrome)) {
     const Action action = retries_.on_not_ready(now, static_cast<uint8_t>(packet.syndrome) & 0x1f);
     if (action == Action::kWait) return;
-    queue_.counters().add(diag::Counter::kNotReady);
+    queue_.count_not_ready(1);
     if (retries_.should_complain(now)) engine::warn_of_endless_wait(qp_, queue_.front());
     if (action == Action::kGiveUp && nothing_missing)
       return fail(IBV_WC_RNR_RETRY_EXC_ERR, engine::out_of_rnr_retries(qp_));
@@ -322,10 +343,14 @@ void Requester::on_nak(const proto::Packet& packet, Instant now) {
   const auto fail_remotely = [&](ibv_wc_status status, const char* what) {
     // The responder has stopped, so a response that was lost before this one will never come.
     if (!nothing_missing)
-      return fail(IBV_WC_RETRY_EXC_ERR, reject(rule::kNoAnswer, "its response was lost, and QP {:#x} has failed since",
+      return fail(IBV_WC_RETRY_EXC_ERR, reject(rule::kNoAnswer,
+                                               "its response was lost, and QP {:#x} has failed since\n  fix: look at "
+                                               "the peer's own error, about a later request",
                                                qp_.attr.dest_qp_num));
-    fail(status, reject(rule::kRemoteError, "QP {:#x} at {} answered with {}", qp_.attr.dest_qp_num,
-                        qp_.route.header.destination.text(), what));
+    const bool has_reason = peers_reason_.first == packet.psn && !peers_reason_.second.empty();
+    fail(status, reject(rule::kRemoteError, "QP {:#x} at {} answered with {}{}{}", qp_.attr.dest_qp_num,
+                        qp_.route.header.destination.text(), what, has_reason ? ", and says: " : ", and gave no reason",
+                        has_reason ? std::string_view{peers_reason_.second} : ""));
   };
   switch (packet.syndrome) {
     case AethSyndrome::kSequenceError: went_back_ = false; return recover_from_gap();

@@ -29,6 +29,7 @@ class Requester : Immovable {
   // Acts on timers that have run out, and sends what the window allows. Call it after each of the others too.
   void run(Instant now);
   void on_response(const proto::Packet& packet, Instant now);
+  [[gnu::cold, gnu::noinline]] void on_reason(const proto::Packet& packet);
   void stop();
 
   // When run() next has something to do, unless a packet comes first.
@@ -42,7 +43,7 @@ class Requester : Immovable {
     Psn psn;
   };
 
-  std::string what_is_known(Instant now) const;
+  [[gnu::cold, gnu::noinline]] Status out_of_retries(Instant now) const;
   void provoke_refusal(ibv_wc_status status);
   void check_timers(Instant now);
   void fall_silent();
@@ -88,6 +89,7 @@ class Requester : Immovable {
   std::vector<Psn> awaited_;  // Where each READ or atomic in flight ends.
   engine::LocalOperation local_;
 
+  std::pair<Psn, std::string> peers_reason_;
   engine::RetryPolicy retries_;
   bool went_back_ = false;  // These two are since the last progress.
   uint8_t repeats_ = 0;

@@ -126,8 +126,10 @@ void Responder::on_unreliable(const Packet& packet) {
   } else if (!message_) {
     return;
   }
-  Status cause =
-      packet.psn == expected_psn() ? check_form(packet) : reject(rule::kPsnMismatch, "one of its packets was lost");
+  Status cause = packet.psn == expected_psn()
+                     ? check_form(packet)
+                     : reject(rule::kPsnMismatch,
+                              "one of its packets was lost\n  fix: none if UC may lose messages here; else use RC");
   if (cause.ok()) {
     const Reply reply = execute(packet, Turn::kFirst);
     cause = reply.syndrome == Syndrome::kNotReady ? reject(rule::kNoReceive, "it has no receive posted") : reply.cause;
@@ -329,11 +331,29 @@ void Responder::refuse(const Reply& reply, Psn psn, std::string_view what) {
     case Syndrome::kAccessError: syndrome = AethSyndrome::kAccessError; break;
     default: break;
   }
-  if (!reply.cause.ok())
+  if (!reply.cause.ok()) {
+    const diag::ReasonKept reason;
+    diag::note_subject(qp_.id);
     explain(diag::Origin::nowhere(), reply.cause, "QP {:#x} refused {} from {}, and has failed", qp_.qpn.raw(), what,
             qp_.route.header.destination.text());
+    send_reason(*reply.cause.broken, reason.text(), psn);
+  }
   owes_ack_ = false;  // A NAK acknowledges all before it.
   sink_.send_headers(qp_, response_packet(syndrome, psn));
+}
+
+// A NAK has no room for it.
+void Responder::send_reason(const Rule& rule, std::string_view reason, Psn psn) {
+  std::string text = fmt::format("[{}] {}", rule.id, reason);
+  if (text.find("\n  fix: ") == std::string::npos) text += fmt::format("\n  fix: {}", rule.fix);
+  text.resize(std::min<size_t>(text.size(), proto::mtu_bytes(qp_.attr.path_mtu)));
+  const Packet packet{.opcode = proto::kReasonOpcode,
+                      .pkey = qp_.pkey,
+                      .destination = QueueNumber{qp_.attr.dest_qp_num},
+                      .psn = psn,
+                      .source = qp_.qpn};
+  std::memcpy(sink_.begin(qp_.route, packet, text.size()), text.data(), text.size());
+  sink_.send(&qp_);
 }
 
 void Responder::consume(uint32_t packets, bool ends_message) {

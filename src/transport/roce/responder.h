@@ -89,6 +89,7 @@ class Responder : Immovable {
   void finish_atomic(proto::Kind kind, uint64_t original);
   void answer_atomic(proto::Kind kind, Psn psn, uint64_t original);
   void refuse(const engine::Reply& reply, Psn psn, std::string_view what);
+  [[gnu::cold, gnu::noinline]] void send_reason(const Rule& rule, std::string_view reason, Psn psn);
   void consume(uint32_t packets, bool ends_message);
   proto::Packet response_packet(proto::AethSyndrome syndrome, Psn psn, proto::Kind kind = proto::Kind::kAck,
                                 uint8_t position = proto::kOnly) const;
