@@ -69,8 +69,7 @@ std::string udp_option(int level, int name, const auto& value) {
 
 // Ubuntu lets the namespace be made, and then refuses every capability in it.
 std::string user_namespaces() {
-  const std::string obstacle =
-      in_child([] { return unshare(CLONE_NEWUSER) == 0 && unshare(CLONE_NEWNS) == 0 ? 0 : errno; });
+  std::string obstacle = in_child([] { return unshare(CLONE_NEWUSER) == 0 && unshare(CLONE_NEWNS) == 0 ? 0 : errno; });
   if (obstacle.empty() || std::ifstream{"/proc/sys/kernel/apparmor_restrict_unprivileged_userns"}.get() != '1')
     return obstacle;
   return "AppArmor forbids them; `sudo sysctl kernel.apparmor_restrict_unprivileged_userns=0` allows them";

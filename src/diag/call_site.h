@@ -35,7 +35,7 @@ class CallSite {
   // Of the innermost frames only: one line of a loop is one site, whoever calls it.
   uint64_t digest() const { return frames_[0] * 31 + frames_[1]; }
   uint64_t whole_digest() const;
-  auto operator<=>(const CallSite& other) const = default;
+  auto operator<=>(const CallSite& other) const = default;  // NOLINT(modernize-use-nullptr): clang 14 mistakes the 0.
 
   std::span<const uintptr_t> addresses() const;
   // From the program's innermost frame outwards: librdmacm and the headers' inline functions are left out.

@@ -76,8 +76,9 @@ void Inboxes::borrow_again() {
 }
 
 // The first shard takes what is for multicast groups.
-std::vector<QpBlock> Inboxes::raw_blocks(std::vector<PeerId> peer_ids) const {
+std::vector<QpBlock> Inboxes::raw_blocks(const std::vector<PeerId>& peer_ids) const {
   std::vector<QpBlock> blocks;
+  blocks.reserve(peer_ids.size() + 1);
   for (const PeerId peer_id : peer_ids) blocks.push_back(qp_block(peer_id, index_of(shard_)));
   if (shard_ == engine::kFirstWireShard) blocks.push_back(kMulticastQpn.block());
   return blocks;

@@ -47,7 +47,7 @@ class Inboxes : Immovable {
     OtherUser user = OtherUser::kNone;
   };
 
-  std::vector<QpBlock> raw_blocks(std::vector<PeerId> peer_ids) const;
+  std::vector<QpBlock> raw_blocks(const std::vector<PeerId>& peer_ids) const;
   void add(Inbox inbox);
   void remove_if(const std::function<bool(const Inbox&)>& is_unwanted);
   void borrow(const proto::Gid& carrier, PeerId peer_id);

@@ -12,6 +12,7 @@
 #include "shm/local_socket.h"
 
 // glibc's other name for clone. ThreadSanitizer intercepts the usual one, and takes it for a fork.
+// NOLINTNEXTLINE(bugprone-reserved-identifier)
 extern "C" int __clone(int (*body)(void*), void* stack, int flags, void* argument, ...);
 
 namespace uroce::link {

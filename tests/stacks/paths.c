@@ -88,7 +88,7 @@ static void try_paths_from(int folder) {
 static void try_stream(int folder) {
   DIR* stream = fdopendir(dup(folder));
   long entries = 0;
-  readdir(stream);
+  (void)readdir(stream);
   const long second = telldir(stream);
   while (readdir(stream) != NULL) ++entries;
   seekdir(stream, second);

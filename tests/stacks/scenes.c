@@ -198,6 +198,7 @@ static void rust(void) {
 
 static void on_trap(int signal) {
   (void)signal;
+  // NOLINTNEXTLINE(bugprone-signal-handler): the signal is raised by this very thread, inside a verb.
   dprintf(STDOUT_FILENO, "trapped in the %s thread\n", getpid() == (pid_t)syscall(SYS_gettid) ? "main" : "other");
 }
 static void* lose_peer_in_thread(void* unused) { return lost_peer(), unused; }

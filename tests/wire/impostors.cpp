@@ -166,6 +166,7 @@ TEST_F(Impostors, OneWhoHoldsEveryPeerIdOfTheHostStopsNoJobAndGetsNoneOfItsPacke
                    become(kThirdUser);
                    lines.meet(1);  // That user's process has its id.
                    std::vector<shm::HostName> names;
+                   names.reserve(kAllPeerIds.size());
                    for (const PeerId peer_id : kAllPeerIds) names.push_back(shm::take_host_name(peer_id));
                    lines.meet();
                    const auto target = lines.hear<QpAddress>();

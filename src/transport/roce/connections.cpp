@@ -153,7 +153,7 @@ void Connections::on_pacing(const link::Arrival& arrival, const Packet& packet, 
   path->pacer().on_echo(packet.psn, (packet.congestion_bits & kBackwardCongestion) != 0, now_);
   has_had_echo_ = true;
   // UC QPs that wait for room are among the timed ones. Each comes first in its turn.
-  if (!timed_.empty()) std::ranges::rotate(timed_, timed_.begin() + 1);
+  if (!timed_.empty()) std::rotate(timed_.begin(), timed_.begin() + 1, timed_.end());
   next_deadline_ = now_;
 }
 

@@ -42,7 +42,7 @@ class Paths : Immovable {
     QpBlock block;
     OtherUser user;
     std::array<uint8_t, 16> address;
-    auto operator<=>(const Key&) const = default;
+    auto operator<=>(const Key&) const = default;  // NOLINT(modernize-use-nullptr): clang 14 mistakes the 0.
   };
 
   uint32_t limit_;
