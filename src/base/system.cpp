@@ -1,6 +1,7 @@
 #include "base/system.h"
 
 #include <fcntl.h>
+#include <linux/capability.h>
 #include <sys/random.h>
 #include <sys/resource.h>
 
@@ -38,6 +39,13 @@ uint64_t random_bits() {
   uint64_t bits = 0;
   checked(getrandom(&bits, sizeof bits, 0), "getrandom");
   return bits;
+}
+
+bool has_capability(unsigned capability) {
+  __user_cap_header_struct header{_LINUX_CAPABILITY_VERSION_3, 0};
+  std::array<__user_cap_data_struct, 2> sets{};
+  syscall(SYS_capget, &header, sets.data());
+  return (sets.at(CAP_TO_INDEX(capability)).effective & CAP_TO_MASK(capability)) != 0;
 }
 
 }  // namespace uroce

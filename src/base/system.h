@@ -139,4 +139,6 @@ inline uint64_t address_of(const void* pointer) { return reinterpret_cast<uintpt
 
 inline constexpr size_t kCacheLine = 64;
 
+bool has_capability(unsigned capability);
+
 }  // namespace uroce

@@ -17,13 +17,6 @@ using Use = CmPorts::Use;
 constexpr int kLargestBacklog = 1024;
 constexpr uint8_t kPacketLifetime = 16;
 
-bool may_use_reserved_ports() {
-  __user_cap_header_struct header{_LINUX_CAPABILITY_VERSION_3, 0};
-  std::array<__user_cap_data_struct, 2> sets{};
-  syscall(SYS_capget, &header, sets.data());
-  return (sets[0].effective >> CAP_NET_BIND_SERVICE & 1) != 0;
-}
-
 bool ipv6_binds_only_itself() { return std::ifstream{"/proc/sys/net/ipv6/bindv6only"}.get() == '1'; }
 
 template <class T>
@@ -70,7 +63,7 @@ void Id::bind(const IpAddress& address) {
   require(State::kIdle, "an id is bound once");
   const auto place = address.is_wildcard() ? std::nullopt : place_of(address.ip(), manager_.framing());
   if (!address.is_wildcard() && !place) refuse(rule::kCmAddress, "{} is not an address of this host", address.text());
-  if (address.port() != 0 && address.port() < IPPORT_RESERVED && !may_use_reserved_ports())
+  if (address.port() != 0 && address.port() < IPPORT_RESERVED && !has_capability(CAP_NET_BIND_SERVICE))
     refuse(rule::kCmPortReserved, "port {} needs CAP_NET_BIND_SERVICE", address.port());
   if (address.family() == AF_INET6 && !only_its_family_) only_its_family_ = ipv6_binds_only_itself();
 

@@ -22,7 +22,7 @@ inline constexpr int kUserEvent = 18;
 struct Event : rdma_cm_event, Immovable {
   // Of the id that cannot be destroyed until this is acknowledged.
   std::atomic<int32_t>* unacknowledged = nullptr;
-  std::array<std::byte, 224> private_data{};
+  std::array<std::byte, 256> private_data{};
 
   Event(rdma_cm_id* subject, int type, int outcome);
   int type() const;

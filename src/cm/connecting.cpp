@@ -19,15 +19,17 @@ constexpr uint8_t kCmRetries = 15;
 constexpr uint8_t kMostRetries = 7;
 constexpr uint16_t kPermissiveLid = 0xffff;
 
-size_t header_bytes(CmKind kind) { return CmMessage{kind}.is_request() ? proto::IpHeader::kBytes : 0; }
-
-void put_private_data(std::span<const std::byte> bytes, CmMessage& message) {
+void put_private_data(std::span<const std::byte> bytes, CmMessage& message, bool is_iwarp) {
+  // MPA allows 512 bytes, and Linux's drivers 256, of which its version 2 takes 4.
+  constexpr size_t kMostOnIwarp = 252;
   const size_t skip = header_bytes(message.kind);
-  if (bytes.size() > private_bytes(message.kind) - skip) {
-    refuse(rule::kCmPrivateData, "private_data_len is {}, and a {} carries {}", bytes.size(), name_of(message.kind),
-           private_bytes(message.kind) - skip);
+  const size_t most = is_iwarp ? kMostOnIwarp : private_bytes(message.kind) - skip;
+  if (bytes.size() > most) {
+    refuse(rule::kCmPrivateData, "private_data_len is {}, and {} {} carries {}", bytes.size(), is_iwarp ? "an" : "a",
+           is_iwarp ? "MPA frame" : name_of(message.kind), most);
   }
   std::ranges::copy(bytes, message.private_data.begin() + skip);
+  if (is_iwarp) state_private_length(message, static_cast<uint8_t>(bytes.size()));
 }
 
 std::span<const std::byte> private_data_of(const rdma_conn_param& param) {
@@ -83,6 +85,11 @@ rdma_conn_param Id::negotiate(const rdma_conn_param* param) const {
       depth_within(settled.responder_resources, wanted.initiator_depth, limits.max_qp_rd_atom);
   settled.initiator_depth =
       depth_within(settled.initiator_depth, wanted.responder_resources, limits.max_qp_init_rd_atom);
+  if (manager_.is_iwarp() && exchange_ != nullptr) {  // The driver fits them to the request.
+    settled.initiator_depth = std::min(settled.initiator_depth, wanted.responder_resources);
+    settled.responder_resources = std::max(
+        settled.responder_resources, depth_within(RDMA_MAX_RESP_RES, wanted.initiator_depth, limits.max_qp_rd_atom));
+  }
   if (qp != nullptr) {
     settled.qp_num = qp->qp_num;
     settled.srq = qp->srq != nullptr ? 1 : 0;
@@ -104,7 +111,7 @@ CmMessage Id::offer(CmKind kind, const rdma_conn_param& param) const {
                     .srq = param.srq != 0,
                     .ece_vendor = local_ece.vendor_id,
                     .ece_options = local_ece.options};
-  put_private_data(private_data_of(param), message);
+  put_private_data(private_data_of(param), message, manager_.is_iwarp());
   return message;
 }
 
@@ -114,7 +121,8 @@ bool Id::fails_by_fault(const CmMessage& request) {
   if (const fault::Spec* fault = fault::injector().hit(fault::Kind::kCmReject, occasion)) {
     const bool lookup = request.kind == CmKind::kSidrReq;
     post(lookup ? event_about(RDMA_CM_EVENT_UNREACHABLE, {CmKind::kSidrRep}, static_cast<int>(CmReason::kSidrRejected))
-                : event_about(RDMA_CM_EVENT_REJECTED, {CmKind::kRej}, fault->reason));
+                : event_about(RDMA_CM_EVENT_REJECTED, {CmKind::kRej},
+                              manager_.is_iwarp() ? -ECONNREFUSED : fault->reason));
   } else if (fault::injector().hit(fault::Kind::kCmTimeout, occasion) != nullptr) {
     raise(RDMA_CM_EVENT_UNREACHABLE, -ETIMEDOUT);
   } else {
@@ -127,6 +135,7 @@ bool Id::fails_by_fault(const CmMessage& request) {
 void Id::connect(const rdma_conn_param* param) {
   require(State::kRouteResolved, "connecting needs RDMA_CM_EVENT_ROUTE_RESOLVED first");
   CmMessage request = offer(is_datagram() ? CmKind::kSidrReq : CmKind::kReq, negotiate(param));
+  if (manager_.is_iwarp()) idle_qp(request.qpn);
   if (qp_type == IBV_QPT_XRC_SEND) {
     request.transport = proto::CmTransport::kExtended;
     request.extended_transport = proto::kExtendedIsXrc;
@@ -156,6 +165,7 @@ void Id::connect(const rdma_conn_param* param) {
   request.receivers_timeout = request.senders_timeout = path.route.on_wire ? kTimeoutOnWire : kTimeoutOnHost;
   exchange_ = &manager_.with_protocol(&Protocol::request, *static_cast<Party*>(this), path, request);
   state_ = State::kConnecting;
+  if (manager_.is_iwarp()) take_qp(request.qpn);
 }
 
 Protocol::Host::Admission Id::admit(Exchange& exchange, const proto::IpHeader& header) {
@@ -206,6 +216,7 @@ void Id::accept(const rdma_conn_param& param) {
   reply.ece_vendor = remote_ece.vendor_id;
   if (!manager_.with_protocol(&Protocol::reply, exchange(), reply))
     refuse(rule::kCmState, "no request is waiting on this id: it was answered, or the other side gave up");
+  if (manager_.is_iwarp()) report_established(exchange().request);
 }
 
 void Id::establish() {
@@ -215,7 +226,7 @@ void Id::establish() {
 
 void Id::reject(std::span<const std::byte> private_data, CmReason reason) {
   CmMessage message{.kind = is_datagram() ? CmKind::kSidrRep : CmKind::kRej, .reason = reason};
-  put_private_data(private_data, message);
+  put_private_data(private_data, message, manager_.is_iwarp());
   if (!manager_.with_protocol(&Protocol::refuse, exchange(), message))
     refuse(rule::kCmState, "the connection is past the point where it can be rejected");
 }
@@ -230,12 +241,19 @@ bool Id::notify(ibv_event_type type) {
 
 void Id::disconnect() {
   if (state_ == State::kConnecting && exchange_ == nullptr) return;  // A fault has ended it.
+  if (manager_.is_iwarp()) return disconnect_on_iwarp();
   manager_.with_protocol(&Protocol::disconnect, exchange());
 }
 
 // Depths are turned round, so that the receiver can pass them on to rdma_accept as they are.
 std::unique_ptr<Event> Id::event_about(rdma_cm_event_type type, const CmMessage& message, int status) {
   auto news = std::make_unique<Event>(this, type, status);
+  const auto private_data = std::span{message.private_data}.subspan(header_bytes(message.kind));
+  if (manager_.is_iwarp()) {
+    news->param.conn = {.responder_resources = message.initiator_depth, .initiator_depth = message.responder_resources};
+    if (const uint8_t length = stated_private_length(message); length != 0) news->carry(private_data.first(length));
+    return news;
+  }
   if (message.kind == CmKind::kReq || message.kind == CmKind::kRep) {
     news->param.conn = {.responder_resources = message.initiator_depth,
                         .initiator_depth = message.responder_resources,
@@ -247,13 +265,13 @@ std::unique_ptr<Event> Id::event_about(rdma_cm_event_type type, const CmMessage&
   } else if (type == RDMA_CM_EVENT_ESTABLISHED) {
     news->param.ud = {nullptr, 0, address_vector(), message.qpn, message.qkey};
   }
-  news->carry(std::span{message.private_data}.first(private_bytes(message.kind)).subspan(header_bytes(message.kind)));
+  news->carry(private_data.first(private_bytes(message.kind) - header_bytes(message.kind)));
   return news;
 }
 
 void Id::report_rejection(const CmMessage& cause) {
   const bool lookup = cause.kind == CmKind::kSidrRep;
-  const auto status = static_cast<int>(cause.reason);
+  const int status = manager_.is_iwarp() ? -ECONNREFUSED : static_cast<int>(cause.reason);
   const std::string peer = destination_.text();
   Status why;
   if (cause.reason == (lookup ? CmReason::kSidrUnsupported : CmReason::kInvalidService)) {
@@ -275,6 +293,7 @@ void Id::report_rejection(const CmMessage& cause) {
 }
 
 void Id::notice(Notice notice, const CmMessage& cause) {
+  if (manager_.is_iwarp() && notice_on_iwarp(notice, cause)) return;
   switch (notice) {
     case Notice::kReply:
       remote_ece = {cause.ece_vendor, cause.ece_options, 0};

@@ -22,6 +22,7 @@ Id::~Id() {
 }
 
 void Id::close() {
+  release_qp(false);
   if (exchange_ != nullptr) manager_.with_protocol(&Protocol::release, *std::exchange(exchange_, nullptr));
   if (std::exchange(state_, State::kClosed) == State::kListening) manager_.stop_listening(*this);
   claim_.release();

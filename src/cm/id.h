@@ -9,6 +9,10 @@
 #include "cm/protocol.h"
 #include "cm/qp1/cm_ports.h"
 
+namespace uroce::verbs {
+class Qp;
+}
+
 namespace uroce::cm {
 
 class Manager;
@@ -60,6 +64,15 @@ class Id final : public rdma_cm_id, Party, Immovable {
   // Fills in what takes a QP to attr.qp_state, and returns the mask.
   int qp_attributes(ibv_qp_attr& attr) const;
 
+  // iwarp.cpp
+  bool is_iwarp() const;
+  // An iWARP connection takes its QP to RTS, whoever made that QP.
+  void take_qp(uint32_t number);
+  // The one that librdmacm is to make ready. Null if there is none, or it has left the connection.
+  ibv_qp* qp_to_ready() const;
+  // What rdma_init_qp_attr gives there, which connects nothing.
+  int iwarp_attributes(ibv_qp_attr& attr) const;
+
   // multicast.cpp
   struct Membership {
     IpAddress address;
@@ -110,6 +123,16 @@ class Id final : public rdma_cm_id, Party, Immovable {
   void report_rejection(const proto::CmMessage& cause);
   std::unique_ptr<Event> event_about(rdma_cm_event_type type, const proto::CmMessage& message, int status = 0);
 
+  // iwarp.cpp
+  verbs::Qp* find_qp(uint32_t number) const;
+  verbs::Qp& idle_qp(uint32_t number) const;
+  void release_qp(bool is_orderly);
+  void on_qp_left(bool is_orderly);
+  void disconnect_on_iwarp();
+  void report_established(const proto::CmMessage& theirs);
+  // False if it is as on InfiniBand.
+  bool notice_on_iwarp(Notice notice, const proto::CmMessage& cause);
+
   Manager& manager_;
   std::shared_ptr<Channel> events_;
   bool synchronous_ = false;
@@ -126,6 +149,8 @@ class Id final : public rdma_cm_id, Party, Immovable {
   Psn first_psn_{static_cast<uint32_t>(random_bits())};  // That our QP expects.
   int backlog_left_ = 0;
   std::list<Membership> memberships_;
+  std::optional<uint32_t> iwarp_qpn_;  // While that QP is in the connection.
+  bool was_established_ = false;
 
   bool reuse_address_ = false;
   std::optional<bool> only_its_family_;

@@ -105,15 +105,25 @@ void Manager::on_message(const proto::CmMessage& message, const CmPath& path) {
   if (is_cut_off(path)) return;
   // Or another user could have us send to any host, and take packets from it.
   if (path.route.leads_to_other_user() && !place_of(path.route.header.destination)) return on_unexpected(message);
-  const std::chrono::milliseconds longest_wait{runtime_.settings().profile.cm_disconnect_wait_ms};
-  arrivals_.push_back({message, path, Clock::now() + longest_wait});
+  const auto whole = is_iwarp() ? reassembly_.add(message, path) : message;
+  if (!whole) return;
+  arrivals_.push_back({*whole, path, Clock::now() + disconnect_wait(), Clock::now() + grace_before(*whole)});
   pass_on_arrivals();
+}
+
+Duration Manager::disconnect_wait() const {
+  return std::chrono::milliseconds{runtime_.settings().profile.cm_disconnect_wait_ms};
+}
+
+// iWARP's disconnection stops the QP, on which a program that has its last completion may still post a receive.
+Duration Manager::grace_before(const proto::CmMessage& message) const {
+  return is_iwarp() && message.kind == proto::CmKind::kDreq ? disconnect_wait() / 20 : Duration{};
 }
 
 // With a card, a spinning program gets its last completion before the disconnection. Our engine thread may bring
 // both in one turn, on the program's core, and libfabric then destroys the QP with that completion unread.
 verbs::Cq* Manager::cq_to_wait_for(const Arrival& arrival) const {
-  if (arrival.message.kind != proto::CmKind::kDreq || !arrival.path.leads_to_packets()) return nullptr;
+  if (arrival.message.kind != proto::CmKind::kDreq || (!arrival.path.leads_to_packets() && !is_iwarp())) return nullptr;
   const engine::QpContext* context =
       runtime_.engine().qps().find(qp_id(arrival.path.route.from.device, QueueNumber{arrival.message.qpn}));
   const auto* qp = context != nullptr ? dynamic_cast<const verbs::Qp*>(context->handler) : nullptr;
@@ -126,11 +136,14 @@ verbs::Cq* Manager::cq_to_wait_for(const Arrival& arrival) const {
 
 void Manager::pass_on_arrivals() {
   while (!arrivals_.empty()) {
-    if (verbs::Cq* cq = cq_to_wait_for(arrivals_.front())) {
-      if (Clock::now() < arrivals_.front().due_by) break;
+    Arrival& next = arrivals_.front();
+    if (verbs::Cq* cq = cq_to_wait_for(next)) {
+      next.not_before = Clock::now() + grace_before(next.message);
+      if (Clock::now() < next.due_by) break;
       cq->note_poller_gone();  // Else each connection that shares it would wait in its turn.
     }
-    const Arrival first = arrivals_.front();
+    if (Clock::now() < std::min(next.not_before, next.due_by)) break;
+    const Arrival first = next;
     arrivals_.pop_front();
     with_protocol(&Protocol::receive, first.message, first.path);
   }
@@ -194,7 +207,9 @@ void Manager::look_for_listener(Exchange& exchange, bool is_last_try) {
 // The protocol takes a message that cannot be sent for one that was lost.
 void Manager::send(const CmPath& path, const proto::CmMessage& message) {
   try {
-    if (!is_cut_off(path)) qp1_->send(path, message);
+    if (is_cut_off(path)) return;
+    if (!is_iwarp()) return qp1_->send(path, message);
+    for (const proto::CmMessage& fragment : fragments_of(message)) qp1_->send(path, fragment);
   } catch (const std::exception& error) {
     warn(reject_for_host(error), "a {} was lost", name_of(message.kind));
   }

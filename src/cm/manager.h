@@ -4,6 +4,7 @@
 #include <deque>
 #include <unordered_map>
 
+#include "cm/fragments.h"
 #include "cm/id.h"
 #include "verbs/runtime.h"
 
@@ -41,6 +42,7 @@ class Manager final : Protocol::Host, Immovable {
   CmPorts& ports() { return ports_; }
   Qp1& qp1() { return *qp1_; }
   const WireSettings& settings() const { return runtime_.wire().settings(); }
+  bool is_iwarp() const { return runtime_.settings().profile.transport == Fabric::kIwarp; }
   Framing framing() const { return {settings().cm_uses_roce_v1, settings().vlan}; }
 
  private:
@@ -48,10 +50,13 @@ class Manager final : Protocol::Host, Immovable {
     proto::CmMessage message;
     CmPath path;
     Instant due_by;
+    Instant not_before;
   };
 
   Manager(verbs::Runtime& runtime, const verbs_context& operations);
   void on_message(const proto::CmMessage& message, const CmPath& path);
+  Duration disconnect_wait() const;
+  Duration grace_before(const proto::CmMessage& message) const;
   verbs::Cq* cq_to_wait_for(const Arrival& arrival) const;
   void pass_on_arrivals();
   void set_alarm();
@@ -69,6 +74,7 @@ class Manager final : Protocol::Host, Immovable {
   const verbs_context& operations_;
   CmPorts ports_;
   Protocol protocol_;
+  Reassembly reassembly_;
   std::deque<Arrival> arrivals_;
   Fd alarm_;
   Instant alarm_at_ = kNever;

@@ -41,7 +41,10 @@ CmMessage addressed(const Exchange& exchange, CmKind kind, CmMessage message = {
   message.transaction = exchange.request.transaction;
   message.sender = exchange.id;
   message.receiver = exchange.peers_id;
-  if (kind == CmKind::kDreq) message.qpn = exchange.peers_qpn();
+  if (kind == CmKind::kDreq) {
+    message.qpn = exchange.peers_qpn();
+    message.private_data.front() = static_cast<std::byte>(exchange.ends_in_order);
+  }
   return message;
 }
 
@@ -314,6 +317,7 @@ bool Protocol::is_last_try(const Exchange& exchange) const {
 // False if the message makes no sense in this state.
 bool Protocol::on_message(Exchange& exchange, const CmMessage& message, Instant now) {
   if (exchange.is_lookup() != (message.kind == CmKind::kSidrRep)) return false;
+  if (exchange.is_pausing && finds_nobody(message)) return true;  // Each fragment of a request is answered.
   if (exchange.state == kRequestSent && finds_nobody(message) && !is_last_try(exchange)) {
     exchange.is_pausing = true;
     host_.send_at_death(exchange.path, exchange.id, std::nullopt);

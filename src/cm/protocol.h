@@ -59,6 +59,7 @@ struct Exchange {
   uint8_t retries_left = 0;
   uint8_t pauses = 0;
   bool is_pausing = false;
+  bool ends_in_order = false;                   // On iWARP, as by a FIN and not a reset. A DREQ's first byte says so.
   bool acknowledged = false;                    // By an MRA.
   std::optional<link::IcmpError> icmp_error{};  // That the last message drew.
 

@@ -51,6 +51,10 @@ int Id::qp_attributes(ibv_qp_attr& attr) const {
   attr.sq_psn = theirs.psn;
   attr.timeout = ack_timeout_.value_or(path_.packet_life_time + 1);
   attr.retry_cnt = request.retry_count;
+  if (is_iwarp()) {  // TCP tries for long, whatever the program asked for.
+    attr.timeout = 20;
+    attr.retry_cnt = 7;
+  }
   attr.rnr_retry = theirs.rnr_retry_count;
   attr.max_rd_atomic = outbound;
   const bool requests = qp_type == IBV_QPT_RC || qp_type == IBV_QPT_XRC_SEND;

@@ -20,16 +20,17 @@ inline Status gather(Initiator& own, const QpContext& qp, SendWqe& wqe, mem::Pie
   const bool writing = info.fetches();
   *pieces = {};
   for (const ibv_sge& sge : std::span{wqe.sges(), sge_count}) {
-    const KeyUse use{sge.lkey,  writing ? uint32_t{IBV_ACCESS_LOCAL_WRITE} : kAccessLocalRead, qp.pd, qp.id, sge.addr,
-                     sge.length};
+    const KeyUse use{sge.lkey, writing ? qp.right_to_fetch : kAccessLocalRead, qp.pd, qp.id, sge.addr, sge.length};
     const KeyView* key = own.look_up(use);
     if (key == nullptr) [[unlikely]]
       return key_refusal(own.process(), use);
     const uint64_t address = address_at(*key, sge.addr);
-    if ((key->access & IBV_ACCESS_ON_DEMAND) != 0 && !mem::fault_in({address, address + sge.length}, writing))
-        [[unlikely]]
-      return reject(rule::kMemoryGone, "lkey {:#x} is valid, but nothing usable is mapped at {:#x}", sge.lkey,
-                    sge.addr);
+    if ((key->access & IBV_ACCESS_ON_DEMAND) != 0) [[unlikely]] {
+      if (const Status paged = check_paging(sge.lkey, qp.odp_caps, info.odp_cap()); !paged.ok()) return paged;
+      if (!mem::fault_in({address, address + sge.length}, writing))
+        return reject(rule::kMemoryGone, "lkey {:#x} is valid, but nothing usable is mapped at {:#x}", sge.lkey,
+                      sge.addr);
+    }
     *pieces++ = {key->kind == KeyKind::kNullRegion ? nullptr : pointer_to(address), sge.length};
   }
   return {};

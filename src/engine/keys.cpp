@@ -24,6 +24,13 @@ shm::Sealed<Mkey>* entry_of(const Process& process, uint32_t key) {
   return true;
 }
 
+Status check_paging(uint32_t key, uint32_t odp_caps, uint32_t needed) noexcept {
+  constexpr auto kNames = std::to_array<std::string_view>({"SEND", "RECV", "WRITE", "READ", "ATOMIC", "SRQ_RECV"});
+  if ((odp_caps & needed) != 0) return {};
+  return reject(rule::kOnDemandUse, "key {:#x} is on demand, and the odp_caps of this QP type lack IBV_ODP_SUPPORT_{}",
+                key, kNames.at(std::countr_zero(needed)));
+}
+
 Status memory_gone(uint32_t key, uint64_t iova) noexcept {
   return reject(rule::kMemoryGone, "key {:#x} is valid, but nothing usable is mapped at {:#x}", key, iova);
 }
@@ -35,7 +42,7 @@ Status local_memory_gone() noexcept {
 Status key_refusal(const Process& process, KeyUse use) noexcept {
   using enum shm::Reading;
   const pid_t pid = process.identity().pid;
-  const bool local = use.right == kAccessLocalRead || use.right == IBV_ACCESS_LOCAL_WRITE;
+  const bool local = (use.right & (kAccessLocalRead | IBV_ACCESS_LOCAL_WRITE)) != 0;
   const char* role = local ? "lkey" : "rkey";
   Mkey entry{};
   const shm::Sealed<Mkey>* sealed = entry_of(process, use.key);
@@ -71,8 +78,10 @@ Status key_refusal(const Process& process, KeyUse use) noexcept {
                   use.key, qpn_of(entry.only_qp).raw(), qpn_of(use.qp).raw());
   }
   if ((entry.access & use.right) != use.right) {
-    return reject(rule::kKeyRight, "{} {:#x} of process {} lacks IBV_ACCESS_{}", role, use.key, pid,
-                  name_of_right(use.right));
+    const uint32_t lacking = use.right & ~entry.access;
+    return reject(
+        rule::kKeyRight, "{} {:#x} of process {} lacks IBV_ACCESS_{}{}", role, use.key, pid, name_of_right(lacking),
+        local && lacking == IBV_ACCESS_REMOTE_WRITE ? ", which on iWARP the place for a READ's data needs" : "");
   }
   const bool early = use.iova < entry.iova;
   return reject(

@@ -75,6 +75,8 @@ class KeyCache {
 
 // Why a key does not allow a use.
 [[gnu::cold, gnu::noinline]] Status key_refusal(const Process& process, KeyUse use) noexcept;
+// For an on-demand key. `needed` is one of ibv_odp_transport_cap_bits.
+[[gnu::noinline]] Status check_paging(uint32_t key, uint32_t odp_caps, uint32_t needed) noexcept;
 [[gnu::cold, gnu::noinline]] Status memory_gone(uint32_t key, uint64_t iova) noexcept;
 [[gnu::cold, gnu::noinline]] Status local_memory_gone() noexcept;
 

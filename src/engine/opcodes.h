@@ -47,6 +47,10 @@ struct alignas(64) OpcodeInfo {
   constexpr bool fetches() const { return operation == Operation::kRead || is_atomic(); }
   constexpr bool carries_data() const { return operation == Operation::kSend || operation == Operation::kWrite; }
   constexpr bool is_local() const { return operation >= Operation::kBind; }
+  constexpr uint32_t odp_cap() const {
+    if (carries_data()) return operation == Operation::kSend ? IBV_ODP_SUPPORT_SEND : IBV_ODP_SUPPORT_WRITE;
+    return is_atomic() ? IBV_ODP_SUPPORT_ATOMIC : IBV_ODP_SUPPORT_READ;
+  }
   constexpr bool needs_read_depth() const { return !carries_data() && !is_local(); }
 };
 

@@ -20,7 +20,10 @@ void QpContext::publish() {
                        .dest_port = route.to,
                        .read_depth = attr.max_dest_rd_atomic,
                        .min_rnr_timer = attr.min_rnr_timer,
+                       .odp_caps = odp_caps,
                        .infiniband = route.infiniband,
+                       .iwarp = is_iwarp,
+                       .roce_v1 = route.header.is_grh,
                        .unplugged = unplugged,
                        .dest_gid = route.header.destination.bytes});
 }

@@ -57,6 +57,13 @@ struct QpContext : QpAttributes {
   std::atomic<uint32_t> revision = 0;   // Rises with each publish().
   uint32_t order = 0;                   // Of its creation in its process, from 1.
 
+  // iWARP answers a READ with what amounts to a WRITE, so the place for it needs that right too.
+  uint32_t right_to_fetch = IBV_ACCESS_LOCAL_WRITE;
+  uint8_t odp_caps = UINT8_MAX;
+  bool is_iwarp = false;
+  // The accepting side of an iWARP connection stays in RTR until then, where the program is shown RTS.
+  std::atomic<bool> awaits_first_message = false;
+
   EventHandler* handler = nullptr;
   ReceiveQueue* receives = nullptr;  // Its own, or its SRQ.
   CompletionQueue* recv_cq = nullptr;

@@ -180,6 +180,10 @@ Scattered scatter(const Target& target, const ClaimedReceive& receive, std::span
     } else if (key->kind == KeyKind::kNullRegion) [[unlikely]] {
       data.skip(part);
     } else {
+      if (key->region.paging == mem::Paging::kOnDemand) [[unlikely]] {
+        const uint32_t needed = target.inbox.srq == SrqId::kNone ? IBV_ODP_SUPPORT_RECV : IBV_ODP_SUPPORT_SRQ_RECV;
+        if (const Status paged = check_paging(key->key, target.qp.odp_caps, needed); !paged.ok()) return {paged};
+      }
       prepare_to_publish(memory_owner(target), *target.inbox.shared_cq);
       if (const Status status = copy_now<Direction::kToOwner>(target, *key, iova, part, data); !status.ok())
           [[unlikely]]
@@ -275,8 +279,10 @@ Reply place_write_with_immediate(const Target& target, const Request& request, L
   const KeyUse use = remote_use(target, request);
   KeyView* key = request.length == 0 ? nullptr : target.initiator.use_key(use);
   const Status refusal = key != nullptr || request.length == 0 ? Status{} : key_refusal(memory_owner(target), use);
-  // UC drops a bad request without using up a receive.
-  if (!refusal.ok() && !target.qp.is_reliable()) return {Syndrome::kAccessError, refusal};
+  // UC drops a bad request without using up a receive. So does a key that fails before the last packet, since only
+  // that one tells of immediate data.
+  if (!refusal.ok() && (!target.qp.is_reliable() || request.packets > 1))
+    return refuse_at(target, Syndrome::kAccessError, refusal);
   const ClaimedReceive receive = claim(target);
   if (!receive) return kNotReady;
   Status status = refusal;
@@ -316,6 +322,10 @@ Reply place_write_with_immediate(const Target& target, const Request& request, L
   if (key == nullptr) return refuse_at(target, Syndrome::kAccessError, key_refusal(memory_owner(target), use));
   const uint64_t address = address_at(*key, request.address);
   if (address % sizeof(uint64_t) != 0) return misaligned(address);
+  if (key->region.paging == mem::Paging::kOnDemand && request.info().is_atomic()) {
+    if (const Status paged = check_paging(key->key, target.qp.odp_caps, IBV_ODP_SUPPORT_ATOMIC); !paged.ok())
+      return refuse_at(target, Syndrome::kAccessError, paged);
+  }
 
   target.initiator.ring().settle();
   const Atomic atomic{request.info().operation, request.operand, request.swap};
@@ -380,6 +390,14 @@ void count_inflow(const QpView& qp, const Request& request) {
   if (info.carries_data() || info.fetches()) add(info.fetches() ? inflow.bytes_served : inflow.bytes, request.length);
 }
 
+[[gnu::cold, gnu::noinline]] Reply refuse_for_want_of_receive(Target target) {
+  return refuse_at(target, Syndrome::kOperationError,
+                   reject(rule::kNoReceive,
+                          "QP {:#x} had no receive posted, and iWARP has no RNR retries\n  fix: post the receive "
+                          "before the peer can send",
+                          target.qp.qpn().raw()));
+}
+
 shm::PortCounters& counters_of(const Process& process, Endpoint port) {
   return process.header().ports[port.device % kMaxDevices][port.port];
 }
@@ -388,17 +406,20 @@ shm::PortCounters& counters_of(const Process& process, Endpoint port) {
 
 Reply respond(const Target& target, const Request& request, LocalBytes& data) noexcept {
   const Reply reply = carry_out_request(target, request, data);
-  if (is_accepted(reply.syndrome)) [[likely]]
+  if (is_accepted(reply.syndrome)) [[likely]] {
     count_inflow(target.qp, request);
+  } else if (reply.syndrome == Syndrome::kNotReady && target.qp.iwarp) {
+    return refuse_for_want_of_receive(target);
+  }
   return reply;
 }
 
 [[gnu::noinline]] void fail_for_request(const Process& process, QpRef qp, Syndrome syndrome, Status cause,
                                         bool explained) noexcept {
   record_failure(process, qp, cause, explained);
+  const ibv_event_type otherwise = syndrome == Syndrome::kOperationError ? IBV_EVENT_QP_FATAL : IBV_EVENT_QP_REQ_ERR;
   if (stop_receiving(qp.shared))
-    raise_event(process, qp.shared, qp.id,
-                syndrome == Syndrome::kAccessError ? IBV_EVENT_QP_ACCESS_ERR : IBV_EVENT_QP_REQ_ERR);
+    raise_event(process, qp.shared, qp.id, syndrome == Syndrome::kAccessError ? IBV_EVENT_QP_ACCESS_ERR : otherwise);
 }
 
 [[gnu::noinline]] Reply refuse_request(const Process& process, const QpView& qp, Syndrome syndrome,

@@ -4,6 +4,24 @@
 #include "engine/responder.h"
 
 namespace uroce::engine {
+namespace {
+
+// A SEND or WRITE is complete once TCP has it, so what the peer thinks of it shows only as the end of the connection.
+// The local statuses are Chelsio's.
+ibv_wc_status as_on_iwarp(ibv_wc_status status, const SendWqe& entry, Status cause) {
+  switch (status) {
+    case IBV_WC_REM_ACCESS_ERR:
+    case IBV_WC_REM_INV_REQ_ERR:
+    case IBV_WC_REM_OP_ERR: return entry.info().carries_data() ? IBV_WC_SUCCESS : IBV_WC_WR_FLUSH_ERR;
+    case IBV_WC_RETRY_EXC_ERR: return IBV_WC_WR_FLUSH_ERR;
+    case IBV_WC_LOC_PROT_ERR:
+      if (cause.broken == &rule::kKeyRange) return IBV_WC_LOC_LEN_ERR;
+      return cause.broken == &rule::kKeyRight || cause.broken == &rule::kKeyUnknown ? IBV_WC_LOC_ACCESS_ERR : status;
+    default: return status;
+  }
+}
+
+}  // namespace
 
 std::optional<LocalOperation::Result> LocalOperation::attempt(Engine& engine, const QpContext& qp,
                                                               const SendWqe& entry) {
@@ -23,7 +41,9 @@ std::optional<LocalOperation::Result> LocalOperation::attempt(Engine& engine, co
   return result_of(binding ? engine.keys().finish_bind(entry.binding, qp) : Status{});
 }
 
-void fail_send(const Process& self, QpContext& qp, const SendWqe& entry, ibv_wc_status status, Status cause) noexcept {
+ibv_wc_status fail_send(const Process& self, QpContext& qp, const SendWqe& entry, ibv_wc_status status,
+                        Status cause) noexcept {
+  if (qp.is_iwarp && entry.opcode != kWrDecided) status = as_on_iwarp(status, entry, cause);
   record_failure(self, qp, cause, true);
   if (!cause.ok()) {
     const diag::ReasonKept reason;
@@ -34,15 +54,17 @@ void fail_send(const Process& self, QpContext& qp, const SendWqe& entry, ibv_wc_
                    "{}{}{}\n  this is the QP's first error; the WR_FLUSH_ERR completions after it are only its echo",
                    reason.text(), names_peer ? "\n  its peer is on device " : "",
                    names_peer ? diag::name_of_device(qp.route.to.device) : ""),
-            "{} {} on QP {:#x} completed with {}", entry.info().name, entry.wr_id, qp.qpn.raw(), name_of(status));
+            "{} {} on QP {:#x} completed with {}{}", entry.info().name, entry.wr_id, qp.qpn.raw(), name_of(status),
+            qp.is_iwarp ? ", and ended its iWARP connection" : "");
   }
   if ((type_bit(qp.type) & kReliableTypes) != 0) {
     fail_qp(self, qp);
-    return;
+    return status;
   }
   // An unreliable QP goes on receiving.
   for (ibv_qp_state state = qp.state; can_receive(state) && !qp.state.change(state, IBV_QPS_SQE); state = qp.state) {
   }
+  return status;
 }
 
 void warn_of_endless_wait(const QpContext& qp, const SendWqe& entry) noexcept {

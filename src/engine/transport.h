@@ -55,9 +55,10 @@ class LocalOperation {
   std::optional<Grace> grace_;
 };
 
-// Explains the failure, if that is still to do, and changes the QP's state. The caller completes the entry.
-[[gnu::cold, gnu::noinline]] void fail_send(const Process& self, QpContext& qp, const SendWqe& entry,
-                                            ibv_wc_status status, Status cause) noexcept;
+// Explains the failure, if that is still to do, and changes the QP's state. The caller completes the entry,
+// with the status that this gives.
+[[gnu::cold, gnu::noinline]] ibv_wc_status fail_send(const Process& self, QpContext& qp, const SendWqe& entry,
+                                                     ibv_wc_status status, Status cause) noexcept;
 
 [[gnu::cold, gnu::noinline]] void warn_of_endless_wait(const QpContext& qp, const SendWqe& entry) noexcept;
 

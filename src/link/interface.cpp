@@ -127,8 +127,10 @@ void check_route(const proto::Gid& source, const proto::Gid& destination, unsign
   routed_socket(source, destination, interface);
 }
 
-proto::Mac find_neighbour(const proto::Gid& source, const proto::Gid& destination, unsigned interface) {
+proto::Mac find_neighbour(const proto::NetworkHeader& header, unsigned interface) {
   using namespace std::chrono_literals;
+  const proto::Gid& source = header.source;
+  const proto::Gid& destination = header.destination;
   const auto& bytes = destination.bytes;
   if (destination.is_multicast()) {
     if (source.is_ipv4()) return {0x01, 0x00, 0x5e, static_cast<uint8_t>(bytes[13] & 0x7f), bytes[14], bytes[15]};
@@ -139,6 +141,9 @@ proto::Mac find_neighbour(const proto::Gid& source, const proto::Gid& destinatio
   for (const Instant deadline = Clock::now() + 1s; Clock::now() < deadline; std::this_thread::sleep_for(1ms)) {
     if (const auto mac = known_neighbour(destination, interface)) return *mac;
   }
+  // Linux asks nobody for such a GID. We do first, since an interface's link-local address need not hold its MAC.
+  if (header.is_grh && destination.is_link_local())
+    return {static_cast<uint8_t>(bytes[8] ^ 2), bytes[9], bytes[10], bytes[13], bytes[14], bytes[15]};
   refuse(rule::kWireNeighbour, "nothing on this Ethernet answers for {}", destination.text());
 }
 

@@ -29,6 +29,6 @@ void discard_pending(const Fd& socket);
 // Each refuses with an explanation.
 proto::Gid source_towards(const proto::Gid& destination, unsigned interface);
 void check_route(const proto::Gid& source, const proto::Gid& destination, unsigned interface);
-proto::Mac find_neighbour(const proto::Gid& source, const proto::Gid& destination, unsigned interface);
+proto::Mac find_neighbour(const proto::NetworkHeader& header, unsigned interface);
 
 }  // namespace uroce::link

@@ -13,6 +13,7 @@ namespace uroce {
 namespace {
 
 constexpr uint64_t kXrcFlag = 1 << 20;
+constexpr uint64_t kRawIpChecksumFlag = 1 << 26;
 
 // A port that is down has its own values for these.
 bool is_of_the_link(std::string_view key) { return key.starts_with("active_") || key == "subnet_timeout"; }
@@ -51,10 +52,15 @@ class Importer {
     const auto is_verbose = [](const auto& entry) {
       return entry.first.starts_with("max_") && entry.first != "max_mtu";
     };
-    if (std::ranges::none_of(device_.values, is_verbose))
-      throw SettingError(fmt::format("{} has no limits in it; add -v, as in `ibv_devinfo -v`", origin));
+    if (std::ranges::none_of(device_.values, is_verbose)) {
+      if (!has("vendor_id"))
+        throw SettingError(
+            fmt::format("{} has neither limits nor a vendor_id; add -v, as in `ibv_devinfo -v`", origin));
+      result_.notes.emplace_back("the paste has no limits, so all of them are assumed; `ibv_devinfo -v` shows them");
+    }
     result_.notes = concatenated(std::move(result_.notes), device_.remarks);
     drop_bad_values();
+    infer_link_layer();
     choose_base();
     imply_absent_lines();
     follow_xrc_flag();
@@ -98,9 +104,16 @@ class Importer {
     });
   }
 
-  // Of the vendor's profiles, the one of the same link layer, and then the one with most in common.
+  // A paste may stop before its port. Only an Ethernet port has raw packets.
+  void infer_link_layer() {
+    if ((number("device_cap_flags").value_or(0) & kRawIpChecksumFlag) != 0)
+      state("link_layer", std::string{"Ethernet"}, Mark::kAssumed);
+  }
+
+  // Of the vendor's profiles, the one of the same link layer, then of the same part, then with most in common.
   void choose_base() {
     constexpr size_t kWeightOfLinkLayer = 1000;
+    constexpr size_t kWeightOfPart = 100;
     const auto vendor = number("vendor_id");
     size_t best = 0;
     for (const std::string& name : builtin_names()) {
@@ -113,7 +126,7 @@ class Importer {
       for (const auto& [key, statement] : device_.values) {
         const Statement* theirs = candidate.find(key);
         if (theirs != nullptr && theirs->value == statement.value)
-          score += key == "link_layer" ? kWeightOfLinkLayer : 1;
+          score += key == "link_layer" ? kWeightOfLinkLayer : (key == "vendor_part_id" ? kWeightOfPart : 1);
       }
       if (score > best) std::tie(best, result_.base) = std::pair{score, name};
     }

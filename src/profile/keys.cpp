@@ -95,6 +95,8 @@ constexpr auto kKeys = std::to_array<Key>({
     count<&P::phys_port_cnt>("phys_port_cnt", 1, 254),
     count<&P::num_comp_vectors>("num_comp_vectors", 1),
     hex<&P::device_cap_flags>("device_cap_flags"),
+    of<&P::shared_with_host>(kFlag, "shared_with_host"),
+    of<&P::passive_may_send_first>(kFlag, "passive_may_send_first"),
     count<&P::local_ca_ack_delay>("local_ca_ack_delay", 0, 31),
 
     of<&P::pci_driver>(kText, "pci_driver"),
@@ -154,11 +156,15 @@ constexpr auto kKeys = std::to_array<Key>({
 
     of<&P::send_queue_rounding>(kChoice, "send_queue_rounding", kQueueRoundings),
     of<&P::recv_queue_rounding>(kChoice, "recv_queue_rounding", kQueueRoundings),
+    count<&P::min_qp_wr>("min_qp_wr", 0, 1024),
+    count<&P::min_srq_wr>("min_srq_wr", 0, 1024),
     of<&P::reports_rounded_depths>(kFlag, "reports_rounded_depths"),
     of<&P::cq_rounding>(kChoice, "cq_rounding", kRoundings),
     of<&P::srq_rounding>(kChoice, "srq_rounding", kRoundings),
     of<&P::inline_rounding>(kChoice, "inline_rounding", "none zero shared-with-sges"),
     of<&P::inline_flag_ignored>(kFlag, "inline_flag_ignored"),
+    of<&P::sge_caps_ignored>(kFlag, "sge_caps_ignored"),
+    of<&P::srq_can_be_queried>(kFlag, "srq_can_be_queried"),
     of<&P::srq_limit_event>(kFlag, "srq_limit_event"),
     of<&P::srq_qp_checks_recv_wr>(kFlag, "srq_qp_checks_recv_wr"),
 

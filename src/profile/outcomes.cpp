@@ -15,14 +15,19 @@ using namespace rule;
 using When = Outcome::When;
 
 // Checked at the post, where a NIC may instead accept the request and fail it.
-constexpr std::array kDeferrable{&kSendOpcode,       &kSendAtomic,   &kSendSgeLimit,  &kSendInlineLimit,
-                                 &kSendInlineOpcode, &kSendLength,   &kSendAh,        &kSendReadDepth,
-                                 &kAtomicBuffer,     &kSendLocalKey, &kSendLocalRange};
+constexpr std::array kDeferrable{&kSendOpcode,      &kSendAtomic,       &kSendOpcodeForType, &kSendSgeLimit,
+                                 &kSendInlineLimit, &kSendInlineOpcode, &kSendLength,        &kSendAh,
+                                 &kSendAhDomain,    &kSendReadDepth,    &kAtomicBuffer,      &kSendLocalKey,
+                                 &kSendLocalRange};
 // Found while the request is carried out, where a NIC may instead look at the post.
 constexpr std::array kAdvanceable{&kAtomicAlignment, &kDatagramLength};
-constexpr std::array kIgnorable{&kSendSgeLimit,   &kSendLocalKey,   &kSendInError,    &kRecvInError,
-                                &kDatagramLength, &kGidUnreachable, &kRegionTooLarge, &kQpPkeyIndex,
-                                &kSendLocalRange, &kResponderDepth, &kPathMtuRange};
+constexpr std::array kIgnorable{&kSendSgeLimit,   &kSendLocalKey,   &kSendInError, &kRecvInError,    &kDatagramLength,
+                                &kGidUnreachable, &kRegionTooLarge, &kQpPkeyIndex, &kSendLocalRange, &kResponderDepth,
+                                &kPathMtuRange,   &kSendState,      &kRecvState,   &kSendReadDepth,  &kSendAhDomain,
+                                &kSendSolicited,  &kArmSolicited,   &kArmChannel,  &kQkeyPrivileged, &kRegionEmpty,
+                                &kReadResources};
+// Older profile files gave these cases their rule's outcome, whatever it was.
+constexpr std::array kFollowingTheirRule{&kSendOpcodeForType, &kSendAhDomain};
 
 // By ibv_wc_status.
 constexpr auto kStatuses = std::to_array<std::string_view>({"", "LOC_LEN_ERR", "LOC_QP_OP_ERR", "", "LOC_PROT_ERR", "",
@@ -33,8 +38,8 @@ bool is_adjustable(const Rule& candidate) { return candidate.default_errno != 0 
 
 // Other calls set errno, which has no sign.
 bool is_of_posting(const Rule& candidate) {
-  return candidate.id.starts_with("send-") || candidate.id.starts_with("recv-") || is_among(kDeferrable, candidate) ||
-         is_among(kAdvanceable, candidate);
+  return candidate.id.starts_with("send-") || candidate.id.starts_with("recv-") || candidate.id.starts_with("arm-") ||
+         is_among(kDeferrable, candidate) || is_among(kAdvanceable, candidate);
 }
 
 int error_named(std::string_view name) {
@@ -85,7 +90,9 @@ Outcome Profile::outcome(const Rule& rule) const {
   }
   if (rule.general != nullptr && rule.default_errno == rule.general->default_errno) {
     // A case takes its rule's error number, and never the leniency that was meant for the rule's other cases.
-    if (const Outcome shared = outcome(*rule.general); shared.when == When::kAtCall) return shared;
+    if (const Outcome shared = outcome(*rule.general);
+        shared.when == When::kAtCall || is_among(kFollowingTheirRule, rule))
+      return shared;
   }
   return {rule.default_errno == 0 ? When::kInCompletion : When::kAtCall, rule.default_errno};
 }

@@ -73,6 +73,8 @@ struct Profile {
 
   Rounding send_queue_rounding, recv_queue_rounding, cq_rounding, srq_rounding;
   InlineRounding inline_rounding;
+  uint32_t min_qp_wr, min_srq_wr;
+  bool sge_caps_ignored, srq_can_be_queried, shared_with_host, passive_may_send_first;
   bool reports_rounded_depths, inline_flag_ignored, srq_limit_event, srq_qp_checks_recv_wr;
 
   // A bit for each ibv_qp_type, ibv_wr_opcode, OptionalVerb and ibv_odp_ capability.

@@ -84,7 +84,7 @@ struct CmMessage {
   uint32_t ece_options = 0;
   CmSubject subject{};
   CmReason reason{};
-  std::array<std::byte, 224> private_data{};
+  std::array<std::byte, 36 + 256> private_data{};  // More than a MAD holds: see cm/fragments.h.
 
   bool is_request() const { return kind == CmKind::kReq || kind == CmKind::kSidrReq; }
   bool operator==(const CmMessage&) const = default;

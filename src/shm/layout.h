@@ -196,8 +196,11 @@ struct QpConfig {
   Endpoint dest_port;
   uint8_t read_depth;
   uint8_t min_rnr_timer;
-  bool infiniband;
-  bool unplugged;  // Its port is down by a fault.
+  uint8_t odp_caps;
+  bool infiniband : 1;
+  bool iwarp : 1;
+  bool roce_v1 : 1;
+  bool unplugged : 1;  // Its port is down by a fault.
   std::array<uint8_t, 16> dest_gid;
 };
 

@@ -10,7 +10,7 @@ Ah::Ah(Context& context, ibv_pd* domain, const ibv_ah_attr& attr)
       pd_(&context.objects().find<Pd>(domain)),
       protection_(pd_->protection()),
       route_(context.device().resolve(attr)),
-      quota_(context.device().usage().ahs, context.profile().max_ah, "max_ah") {
+      quota_(context.device(), Resource::kAh) {
   context.device().check_reachable(attr, route_);
   if (route_.header.destination.is_multicast()) context.engine().take_part_in_multicast();
   // No QP is known yet, so the route is tried as QP1 would use it.

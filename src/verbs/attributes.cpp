@@ -19,12 +19,6 @@ unsigned capability_flags(const Profile& profile) {
   return (profile.device_cap_flags & working) | (offers_xrc(profile) ? IBV_DEVICE_XRC : 0);
 }
 
-uint32_t odp_caps(const Profile& profile, uint32_t stated, ibv_qp_type type) {
-  if (profile.general_odp_caps == 0 || (offered_qp_types(profile) & engine::type_bit(type)) == 0) return 0;
-  return stated &
-         ~((profile.max_srq == 0 ? IBV_ODP_SUPPORT_SRQ_RECV : 0) | (profile.atomics ? 0 : IBV_ODP_SUPPORT_ATOMIC));
-}
-
 ibv_device_attr basic_attributes(const Device& device) {
   const Profile& profile = device.profile();
   ibv_device_attr attr{};
@@ -71,11 +65,9 @@ ibv_device_attr_ex describe_device(const Device& device) {
   const auto has_opcode = [&](unsigned opcode) { return (profile.opcodes >> opcode & 1) != 0; };
   ibv_device_attr_ex attr{};
   attr.orig_attr = basic_attributes(device);
-  attr.odp_caps = {
-      profile.general_odp_caps,
-      {odp_caps(profile, profile.rc_odp_caps, IBV_QPT_RC), odp_caps(profile, profile.uc_odp_caps, IBV_QPT_UC),
-       odp_caps(profile, profile.ud_odp_caps, IBV_QPT_UD)}};
-  attr.xrc_odp_caps = odp_caps(profile, profile.xrc_odp_caps, IBV_QPT_XRC_SEND);
+  attr.odp_caps = {profile.general_odp_caps,
+                   {odp_caps(profile, IBV_QPT_RC), odp_caps(profile, IBV_QPT_UC), odp_caps(profile, IBV_QPT_UD)}};
+  attr.xrc_odp_caps = odp_caps(profile, IBV_QPT_XRC_SEND);
   attr.completion_timestamp_mask = profile.completion_timestamp_mask;
   attr.hca_core_clock = profile.hca_core_clock;
   attr.device_cap_flags_ex = attr.orig_attr.device_cap_flags | (has_opcode(kWrFlush) ? kDeviceFlushGlobal : 0) |
@@ -130,6 +122,15 @@ LinkRate link_rate(const Profile& profile) {
   const unsigned lanes = kLanes.at(std::countr_zero(profile.active_width));
   const auto [per_lane, generation] = kSpeeds.at(std::countr_zero(profile.active_speed));
   return {lanes, lanes * per_lane, generation};
+}
+
+uint32_t odp_caps(const Profile& profile, ibv_qp_type type) {
+  if (type == IBV_QPT_XRC_RECV) type = IBV_QPT_XRC_SEND;
+  if (profile.general_odp_caps == 0 || (offered_qp_types(profile) & engine::type_bit(type)) == 0) return 0;
+  const uint32_t reliable = type == IBV_QPT_RC ? profile.rc_odp_caps : profile.xrc_odp_caps;
+  const uint32_t unreliable = type == IBV_QPT_UC ? profile.uc_odp_caps : profile.ud_odp_caps;
+  return ((engine::type_bit(type) & engine::kReliableTypes) != 0 ? reliable : unreliable) &
+         ~((profile.max_srq == 0 ? IBV_ODP_SUPPORT_SRQ_RECV : 0) | (profile.atomics ? 0 : IBV_ODP_SUPPORT_ATOMIC));
 }
 
 uint32_t offered_qp_types(const Profile& profile) {

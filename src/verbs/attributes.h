@@ -25,5 +25,6 @@ inline bool offers_xrc(const Profile& profile) {
 
 // A bit for each ibv_wr_opcode that the device offers on this QP type.
 uint32_t offered_opcodes(const Profile& profile, ibv_qp_type type);
+uint32_t odp_caps(const Profile& profile, ibv_qp_type type);
 
 }  // namespace uroce::verbs

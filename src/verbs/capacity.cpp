@@ -11,12 +11,14 @@ namespace {
 constexpr uint32_t kBlockBytes = 64;
 constexpr uint32_t kInlineHeaderBytes = 4;
 
-void check_capacity(uint32_t asked, const char* field, uint32_t limit, const char* limit_name) {
-  if (asked > limit) refuse(rule::kQueueCapacity, "{} is {}, {} is {}", field, asked, limit_name, limit);
+void check_capacity(uint32_t asked, const char* field, uint32_t limit, const char* limit_name,
+                    const Rule& rule = rule::kQueueCapacity) {
+  if (asked > limit) refuse(rule, "{} is {}, {} is {}", field, asked, limit_name, limit);
 }
 
-void check_depth(uint32_t asked, const char* field, uint32_t limit, const char* limit_name) {
-  check_capacity(asked, field, limit, limit_name);
+void check_depth(uint32_t asked, const char* field, uint32_t limit, const char* limit_name,
+                 const Rule& rule = rule::kQpDepth) {
+  check_capacity(asked, field, limit, limit_name, rule);
   if (asked > kDepthCeiling)
     refuse(rule::kQueueCapacity,
            "{} is {}; the NIC allows that, but uroce's own ceiling is {}\n  fix: ask for no more than that ceiling",
@@ -105,6 +107,9 @@ QpCapacity qp_capacity(const Profile& profile, const ibv_qp_init_attr_ex& attr) 
   round_inline(profile, cap);
 
   const ibv_qp_cap unrounded = cap;
+  cap.max_send_wr = std::max(cap.max_send_wr, std::min(profile.min_qp_wr, profile.max_send_wr));
+  if (attr.srq == nullptr)
+    cap.max_recv_wr = std::max(cap.max_recv_wr, std::min(profile.min_qp_wr, profile.max_recv_wr));
   if (profile.send_queue_rounding == Rounding::kBlocks) {
     lay_out_send_blocks(profile, attr, cap);
   } else {
@@ -122,7 +127,9 @@ QpCapacity qp_capacity(const Profile& profile, const ibv_qp_init_attr_ex& attr) 
     capacity.reported.max_send_wr = unrounded.max_send_wr;
     capacity.reported.max_recv_wr = unrounded.max_recv_wr;
   }
-  if (profile.ignores(rule::kSendSgeLimit)) capacity.usable.max_send_sge = profile.max_send_sge;
+  if (profile.sge_caps_ignored || profile.ignores(rule::kSendSgeLimit))
+    capacity.usable.max_send_sge = profile.max_send_sge;
+  if (profile.sge_caps_ignored) capacity.usable.max_recv_sge = profile.max_recv_sge;
   return capacity;
 }
 
@@ -138,13 +145,13 @@ uint32_t cq_capacity(const Profile& profile, int64_t entries) {
 
 uint32_t srq_depth(const Profile& profile, uint32_t max_wr) {
   if (max_wr == 0) refuse(rule::kQueueCapacity, "max_wr is 0\n  fix: ask for at least one receive");
-  check_depth(max_wr, "max_wr", profile.max_srq_wr, "max_srq_wr");
-  return rounded(max_wr, profile.srq_rounding);
+  check_depth(max_wr, "max_wr", profile.max_srq_wr, "max_srq_wr", rule::kSrqCapacity);
+  return rounded(std::max(max_wr, profile.min_srq_wr), profile.srq_rounding);
 }
 
 uint32_t srq_sges(const Profile& profile, uint32_t max_sge) {
-  check_capacity(max_sge, "max_sge", profile.max_srq_sge, "max_srq_sge");
-  return std::max(max_sge, 1U);
+  check_capacity(max_sge, "max_sge", profile.max_srq_sge, "max_srq_sge", rule::kSrqCapacity);
+  return std::max(profile.sge_caps_ignored ? profile.max_srq_sge : max_sge, 1U);
 }
 
 }  // namespace uroce::verbs

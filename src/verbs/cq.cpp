@@ -34,7 +34,7 @@ Cq::Cq(Context& context, const ibv_cq_init_attr_ex& attr, const ibv_cq_ex& opera
       parent_domain_((attr.comp_mask & IBV_CQ_INIT_ATTR_MASK_PD) == 0
                          ? nullptr
                          : &context.objects().find<Pd>(attr.parent_domain, context)),
-      quota_(context.device().usage().cqs, context.profile().max_cq, "max_cq"),
+      quota_(context.device(), Resource::kCq),
       queue_(context.engine(), cq_capacity(context.profile(), static_cast<int32_t>(attr.cqe)),
              (attr.wc_flags & kTimestamps) != 0, channel_ ? &channel_->events() : nullptr, this),
       shard_(context.engine().shards()) {
@@ -51,12 +51,22 @@ Cq::Cq(Context& context, const ibv_cq_init_attr_ex& attr, const ibv_cq_ex& opera
   cq_context = attr.cq_context;
   handle = id();
   cqe = static_cast<int>(queue_.capacity());
+  is_choosy_about_arming_ = !objection_to_arming(true).ok();
   if (channel_) ++channel_->refcnt;
   if (inspect::Audit* audit = runtime_.audit()) audit->add_cq(as_public(), attr.cqe);
 }
 
 Cq::~Cq() {
   if (channel_) --channel_->refcnt;
+}
+
+Status Cq::objection_to_arming(bool solicited_only) const noexcept {
+  const Profile& profile = owner().profile();
+  if (solicited_only && !profile.ignores(rule::kArmSolicited))
+    return reject(rule::kArmSolicited, "solicited_only is set, and this NIC raises its event for every completion");
+  if (!channel_ && !profile.ignores(rule::kArmChannel))
+    return reject(rule::kArmChannel, "the CQ was created with a NULL channel");
+  return {};
 }
 
 void Cq::doze(Duration longest) noexcept {

@@ -57,6 +57,9 @@ class Cq final : public Object, public ibv_cq_ex, public engine::EventHandler {
     return count;
   }
 
+  Status check_arming(bool solicited_only) const noexcept {
+    return is_choosy_about_arming_ ? objection_to_arming(solicited_only) : Status{};
+  }
   // The program is about to sleep, so it will neither be reading the sockets nor looking after its requests.
   void arm(bool solicited_only) noexcept {
     queue_.arm(solicited_only);
@@ -102,6 +105,7 @@ class Cq final : public Object, public ibv_cq_ex, public engine::EventHandler {
     runtime_.wire().for_each(wire_shards_.load(std::memory_order_relaxed), visit);
   }
   [[gnu::noinline]] void doze(Duration longest) noexcept;
+  [[gnu::noinline]] Status objection_to_arming(bool solicited_only) const noexcept;
   void release_held_back_event();
   void fail(Status cause);
 
@@ -119,6 +123,7 @@ class Cq final : public Object, public ibv_cq_ex, public engine::EventHandler {
   Duration moderation_period_{};
   Instant event_due_ = kNever;
   bool has_failed_ = false;
+  bool is_choosy_about_arming_ = false;
 };
 
 }  // namespace uroce::verbs

@@ -71,7 +71,7 @@ Status Device::check_working() const {
 }
 
 void Device::start_afresh() {
-  usage_ = {};
+  std::construct_at(&usage_);  // Its descriptor is closed already.
   unplugged_.reset();
   times_unplugged_ = {};
   failed_ = false;

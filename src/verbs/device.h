@@ -11,6 +11,7 @@
 #include <string_view>
 
 #include "base/system.h"
+#include "diag/explain.h"
 #include "engine/route.h"
 #include "profile/settings.h"
 #include "verbs/netdev_port.h"
@@ -42,7 +43,9 @@ class Device : public ibv_device, Immovable {
     return !failed_ && !is_unplugged(port) && (netdev_at(port) == nullptr || netdev_at(port)->up());
   }
   std::string netdev_name(uint32_t port) const { return netdev_at(port) == nullptr ? "lo" : netdev_at(port)->name(); }
-  std::vector<ibv_event_type> refresh_netdev() { return netdev_ ? netdev_->refresh() : std::vector<ibv_event_type>{}; }
+  std::vector<ibv_event_type> refresh_netdev(const std::set<uint32_t>& held = {}) {
+    return netdev_ ? netdev_->refresh(held) : std::vector<ibv_event_type>{};
+  }
 
   // By faults.
   void unplug(uint8_t port, bool unplugged) {

@@ -135,7 +135,10 @@ engine::Route Device::resolve(const ibv_ah_attr& address) const {
   const ibv_global_route& grh = address.grh;
   const Endpoint from{index_, address.port_num};
   auto source = gid(from.port, grh.sgid_index);
-  if (!source) refuse(rule::kGidEmpty, "GID {} is empty; {}", grh.sgid_index, filled_gids(from.port));
+  if (!source) {
+    refuse(rule::kGidEmpty, "GID {} is empty; {}{}", grh.sgid_index, filled_gids(from.port),
+           netdev_at(from.port) != nullptr ? netdev_at(from.port)->history_of(grh.sgid_index) : "");
+  }
   source->gid = as_ip_address(source->gid);
   const proto::Gid destination = as_ip_address(std::bit_cast<proto::Gid>(grh.dgid));
   if (!destination.is_multicast() && source->gid.is_ipv4() != destination.is_ipv4()) {
@@ -162,6 +165,7 @@ engine::Route Device::resolve(const ibv_ah_attr& address) const {
 void Device::check_reachable(const ibv_ah_attr& address, const engine::Route& route) const {
   const auto& [source, destination] = std::pair{route.header.source, route.header.destination};
   if (!is_roce() || destination.is_multicast() || profile_.ignores(rule::kGidUnreachable)) return;
+  if (route.header.is_grh && destination.is_link_local()) return;  // The MAC address is read out of the GID.
   const bool leaves_its_link = source.is_link_local() && !destination.is_link_local();
   if (!leaves_its_link && (route.is_local() || netdev_at(address.port_num) != nullptr)) return;
   const bool source_is_at_fault = source.is_link_local() || route.header.is_grh;

@@ -11,7 +11,7 @@ size_t checked_length(const Profile& profile, const ibv_alloc_dm_attr& attr) {
   if (attr.log_align_req > static_cast<unsigned>(std::countr_zero(page_size()))) {
     refuse(rule::kDeviceMemoryRange, "log_align_req is {}, which is more than a page", attr.log_align_req);
   }
-  return attr.length;
+  return std::max<size_t>(attr.length, 1);
 }
 
 }  // namespace
@@ -19,8 +19,7 @@ size_t checked_length(const Profile& profile, const ibv_alloc_dm_attr& attr) {
 DeviceMemory::DeviceMemory(Context& context, const ibv_alloc_dm_attr& attr, const ibv_dm& operations)
     : Object(context),
       ibv_dm{&context.context, operations.memcpy_to_dm, operations.memcpy_from_dm},
-      quota_(context.device().usage().device_memory, context.profile().max_dm_size, "max_dm_size",
-             checked_length(context.profile(), attr)),
+      quota_(context.device(), Resource::kDeviceMemory, checked_length(context.profile(), attr)),
       memory_(attr.length) {
   set_handle(*this, id());
 }

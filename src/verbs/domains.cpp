@@ -14,7 +14,7 @@ ThreadDomain::ThreadDomain(Context& context, const ibv_td_init_attr& attr)
 }
 
 Pd::Pd(Context& context) : Object(context), ibv_pd{&context.context, id()} {
-  quota_.emplace(context.device().usage().pds, context.profile().max_pd, "max_pd");
+  quota_.emplace(context.device(), Resource::kPd);
 }
 
 // Allocators are accepted and never called, which the manual allows: queues have to be in memory that peers share.

@@ -65,9 +65,11 @@ void check_access(uint32_t access) {
 }
 
 void check_extent(const Profile& profile, uint64_t address, uint64_t length, uint64_t iova) {
-  if (length == 0)
-    refuse(rule::kRegionSize,
+  // Linux counts the pages that a region touches, and an empty one inside a page touches that.
+  if (length == 0 && (address % page_size() == 0 || !profile.ignores(rule::kRegionEmpty))) {
+    refuse(address % page_size() == 0 ? rule::kRegionSize : rule::kRegionEmpty,
            "the length is 0\n  fix: register at least one byte; a request of no bytes needs no region");
+  }
   if (length > profile.max_mr_size) {
     const Status cause =
         reject(rule::kRegionTooLarge, "the length is {}, max_mr_size is {}", length, profile.max_mr_size);
@@ -80,7 +82,19 @@ void check_extent(const Profile& profile, uint64_t address, uint64_t length, uin
     refuse(rule::kRegionOffset, "the memory is at {:#x}, the iova is {:#x}", address, iova);
 }
 
-mem::Range range_of(const Mr::HostMemory& memory) { return {memory.address, memory.address + memory.length}; }
+// A NIC's page must be of one piece in physical memory.
+void check_page_size(const Profile& profile, uint32_t access) {
+  const uint64_t smallest = profile.page_size_cap & -profile.page_size_cap;
+  if (smallest <= page_size() || (access & IBV_ACCESS_HUGETLB) != 0) return;
+  refuse(rule::kRegionSize,
+         "page_size_cap is {:#x}, so the NIC's smallest page is {} bytes, and this host's are {}\n  fix: register huge "
+         "pages, with IBV_ACCESS_HUGETLB",
+         profile.page_size_cap, smallest, page_size());
+}
+
+mem::Range range_of(const Mr::HostMemory& memory) {
+  return {memory.address, memory.address + std::max<uint64_t>(memory.length, 1)};
+}
 
 // Reads the map rather than touching the pages, which would make them resident.
 mem::Areas checked_areas(const Context& context, mem::Range range, uint32_t access) {
@@ -115,6 +129,7 @@ mem::Areas check(const Context& context, const Mr::HostMemory& memory) {
     refuse(rule::kOnDemandUnsupported, "this device has no {}on-demand paging", whole_address_space ? "implicit " : "");
   if (whole_address_space) return {};
   check_extent(profile, memory.address, memory.length, memory.iova);
+  check_page_size(profile, memory.access);
   return is_on_demand(memory) ? mem::Areas{} : checked_areas(context, range_of(memory), memory.access);
 }
 
@@ -136,7 +151,7 @@ Mr::Mr(Context& context, ibv_pd* domain, engine::KeyKind kind)
     : Object(context),
       ibv_mr{&context.context, domain, nullptr, 0, id(), 0, 0},
       pd_(&context.objects().find<Pd>(domain)),
-      quota_(context.device().usage().mrs, context.profile().max_mr, "max_mr"),
+      quota_(context.device(), Resource::kMr),
       kind_(kind),
       key_(context.engine().keys().reserve(kind, pd_->protection())) {
   lkey = rkey = key_;

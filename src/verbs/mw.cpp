@@ -6,7 +6,7 @@ Mw::Mw(Context& context, ibv_pd* domain, ibv_mw_type window_type)
     : Object(context),
       ibv_mw{&context.context, domain, 0, id(), window_type},
       pd_(&context.objects().find<Pd>(domain)),
-      quota_(context.device().usage().mws, context.profile().max_mw, "max_mw") {
+      quota_(context.device(), Resource::kMw) {
   if (type != IBV_MW_TYPE_1 && type != IBV_MW_TYPE_2)
     refuse(rule::kBadArgument, "the window type is {}, not IBV_MW_TYPE_1 or IBV_MW_TYPE_2",
            static_cast<unsigned>(type));

@@ -1,5 +1,7 @@
 #include "verbs/netdev_port.h"
 
+#include <fmt/format.h>
+
 #include "link/interface.h"
 #include "proto/packet.h"
 
@@ -25,7 +27,7 @@ NetdevPort::NetdevPort(const WireSettings& settings, const Profile& profile)
   refresh();
 }
 
-std::vector<ibv_event_type> NetdevPort::refresh() {
+std::vector<ibv_event_type> NetdevPort::refresh(const std::set<uint32_t>& held) {
   const link::Interface interface = link::read_interface(name());
   std::vector<GidEntry> wanted;
   for (const uint16_t vlan : {uint16_t{0}, settings_.vlan}) {
@@ -35,10 +37,13 @@ std::vector<ibv_event_type> NetdevPort::refresh() {
     }
   }
   const auto before = table_;
-  for (auto& entry : table_) {
-    if (entry && std::ranges::find(wanted, *entry) == wanted.end()) entry.reset();
+  for (uint32_t index = 0; index < table_.size(); ++index) {
+    std::optional<GidEntry>& entry = table_[index];
+    if (!entry || std::ranges::find(wanted, *entry) != wanted.end()) continue;
+    removed_[index] = *entry;
+    entry.reset();
   }
-  for (const GidEntry& entry : wanted) place(entry);
+  for (const GidEntry& entry : wanted) place(entry, held);
 
   std::vector<ibv_event_type> events;
   if (table_ != before) events.push_back(IBV_EVENT_GID_CHANGE);
@@ -49,17 +54,27 @@ std::vector<ibv_event_type> NetdevPort::refresh() {
   return events;
 }
 
-// An entry never moves. The first slots are kept for the kinds that the profile has there.
-void NetdevPort::place(const GidEntry& entry) {
+std::string NetdevPort::history_of(uint32_t index) const {
+  const auto former = removed_.find(index);
+  if (former == removed_.end()) return {};
+  const auto now = std::ranges::find(table_, former->second);
+  return fmt::format(
+      "\n  it was {}, which left {}{}\n  fix: look the index up again after IBV_EVENT_GID_CHANGE",
+      former->second.gid.text(), name(),
+      now == table_.end() ? "" : fmt::format(" and has come back, moved to GID {}", now - table_.begin()));
+}
+
+// An entry stays where it is for as long as its address does. The first slots are kept for the kinds that the profile
+// has there. Linux gives no slot out again while a QP holds it.
+void NetdevPort::place(const GidEntry& entry, const std::set<uint32_t>& held) {
   if (std::ranges::find(table_, entry) != table_.end()) return;
   bool placed = false;
-  for (size_t index = 0; index < layout_.size() && entry.vlan == 0; ++index) {
-    if (layout_[index] != kind_of(entry) || table_[index]) continue;
+  for (uint32_t index = 0; index < table_.size(); ++index) {
+    const bool suits = index < layout_.size() ? layout_[index] == kind_of(entry) && entry.vlan == 0 : !placed;
+    if (!suits || table_[index] || held.contains(index)) continue;
     table_[index] = entry;
     placed = true;
   }
-  const auto free = std::find(table_.begin() + static_cast<ptrdiff_t>(layout_.size()), table_.end(), std::nullopt);
-  if (!placed && free != table_.end()) *free = entry;
 }
 
 }  // namespace uroce::verbs

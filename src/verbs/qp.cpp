@@ -66,7 +66,9 @@ Qp::Qp(Context& context, ibv_qp_init_attr_ex& attr, const ExtendedQp& operations
       srq_(receives_messages(attr) && attr.srq != nullptr ? &context.objects().find<Srq>(attr.srq, context) : nullptr),
       cap_(qp_capacity(context.profile(), attr)),
       signal_all_(attr.sq_sig_all != 0),
-      refuses_receives_in_error_(!context.profile().ignores(rule::kRecvInError)),
+      states_refusing_receives_((context.profile().ignores(rule::kRecvState) ? 0 : 1 << IBV_QPS_RESET) |
+                                (context.profile().ignores(rule::kRecvInError) ? 0 : 1 << IBV_QPS_ERR)),
+      read_resources_(context.device(), Resource::kReadDepth, 0),
       entry_(context, attr.qp_type,
              runtime_.wire().wire_shard_for(context.device().index(), shard_for(*pd_.get(), *send_cq_.get()))),
       qp_(entry_.context()),
@@ -95,6 +97,7 @@ Qp::Qp(Context& context, ibv_qp_init_attr_ex& attr, const ExtendedQp& operations
     qp_.inbox.cq = qp_.recv_cq->address();
   }
   inbox_.resolve(engine.self(), qp_.inbox);
+  if (context.device().is_iwarp()) begin_as_iwarp();
   entry_.publish(*this);
 
   if (cap_.reported.max_inline_data < attr.cap.max_inline_data) {
@@ -116,10 +119,10 @@ Qp::Qp(Context& context, ibv_qp_init_attr_ex& attr, const ExtendedQp& operations
     return reject(rule::kRecvQueueAbsent, "QP {:#x} has no receive queue of its own", qp_base.qp_num);
   std::unique_lock lock{receives_->lock()};
   const ibv_qp_state state = qp_.state;
-  if (state == IBV_QPS_RESET) [[unlikely]]
-    return reject(rule::kRecvState, "QP {:#x} is in RESET", qp_base.qp_num);
-  if (state == IBV_QPS_ERR && refuses_receives_in_error_) [[unlikely]]
+  if ((states_refusing_receives_ >> state & 1) != 0) [[unlikely]] {
+    if (state == IBV_QPS_RESET) return reject(rule::kRecvState, "QP {:#x} is in RESET", qp_base.qp_num);
     return reject(rule::kRecvInError, "QP {:#x} is in ERR, where this NIC flushes nothing new", qp_base.qp_num);
+  }
   const Status status = verbs::post_receives(*receives_, wr);
   lock.unlock();
   if (state == IBV_QPS_ERR) [[unlikely]]
@@ -127,7 +130,9 @@ Qp::Qp(Context& context, ibv_qp_init_attr_ex& attr, const ExtendedQp& operations
   return status;
 }
 
-void Qp::modify(const ibv_qp_attr& attr, int mask) {
+void Qp::modify(const ibv_qp_attr& attr, int mask) { qp_.is_iwarp ? modify_as_iwarp(attr, mask) : apply(attr, mask); }
+
+void Qp::apply(const ibv_qp_attr& attr, int mask) {
   catch_up();
   const QpChange change{owner(), qp_, attr, mask};
   {
@@ -140,7 +145,11 @@ void Qp::modify(const ibv_qp_attr& attr, int mask) {
              "ibv_query_qp gives sq_draining 0",
              qp_base.qp_num);
     }
+    const Profile& profile = owner().profile();
+    if (change.has(IBV_QP_MAX_DEST_RD_ATOMIC) && profile.max_res_rd_atom != 0 && !profile.ignores(rule::kReadResources))
+      read_resources_.resize(attr.max_dest_rd_atomic);
     change.apply(qp_);
+    if (qp_.awaits_first_message && qp_.shared.established == 0) qp_.state.change(IBV_QPS_RTS, IBV_QPS_RTR);
     if (change.has(IBV_QP_SQ_PSN)) transport.start_at(Psn{attr.sq_psn});
     if (change.from() == IBV_QPS_RTS && change.to() == IBV_QPS_SQD && qp_.attr.en_sqd_async_notify != 0 &&
         !transport.under_way()) {
@@ -163,6 +172,7 @@ void Qp::modify(const ibv_qp_attr& attr, int mask) {
 void Qp::query(ibv_qp_attr& attr, ibv_qp_init_attr& init_attr) {
   const ScopedLock lock{sender_.lock()};
   attr = current_attributes(qp_);
+  if (qp_.is_iwarp) attr.qp_state = attr.cur_qp_state = iwarp_state();
   attr.cap = cap_.reported;
   // A NIC that does not write its rounding back still shows it here.
   attr.cap.max_send_wr = cap_.usable.max_send_wr;
@@ -186,6 +196,7 @@ void Qp::retire() {
     refuse(rule::kObjectInUse, "QP {:#x} is attached to a multicast group\n  fix: call ibv_detach_mcast first",
            qp_base.qp_num);
   catch_up();
+  tell_of_end();
   if (qp_.state == IBV_QPS_ERR && !is_failure_traced_) inspect::trace_state(qp_, IBV_QPS_ERR);
   qp_.state.store(IBV_QPS_RESET);
   owner().engine().synchronize(engine::Scope::of_qp(qp_.id), "ibv_destroy_qp");
@@ -210,6 +221,7 @@ void Qp::discard_work() {
   if (srq_) srq_->queue().drop_orphans(qp_.id);
   if (sender_.has_bound_windows()) owner().engine().keys().unbind_windows_of(qp_.id);
   clear_attributes(qp_);
+  read_resources_.resize(0);
   last_receive_reported_ = false;
   before_last_receive_.reset();
 }
@@ -291,12 +303,17 @@ void Qp::handle_events() {
   if (qp_.shared.on_wire == 0) follow_addresses();
   look_after_sends();
   look_after_receives();
-  const uint32_t events = qp_.shared.events.exchange(0);
+  uint32_t events = qp_.shared.events.exchange(0);
+  if (qp_.is_iwarp) {
+    events &= ~(1U << IBV_EVENT_COMM_EST);
+    look_for_first_message();
+  }
   engine::explain_failure(owner().engine().self(), qp_, symptom_of(events));
   raise(events);
   if (qp_.state != IBV_QPS_ERR) return;
   if (!std::exchange(is_failure_traced_, true)) inspect::trace_state(qp_, IBV_QPS_ERR);
   flush();
+  tell_of_end();
   if (srq_ && !last_receive_reported_) report_last_receive();
 }
 

@@ -40,7 +40,23 @@ class Qp final : public QpHandle, public engine::EventHandler {
   void catch_up();
   bool uses(const Object& other) const override { return other.is_among(pd_, send_cq_, recv_cq_, srq_); }
 
+  // iwarp.cpp, for the connection manager.
+  // `on_end` is called at most once, when the QP leaves the connection: in good order, or by a failure.
+  void join_connection(bool is_passive, std::function<void(bool is_orderly)> on_end);
+  // Never lets go of the control lock, and does not call `on_end`.
+  void leave_connection(bool is_orderly);
+  bool is_idle() const { return qp_.state == IBV_QPS_INIT && !on_end_; }
+
  private:
+  void apply(const ibv_qp_attr& attr, int mask);
+
+  // iwarp.cpp
+  void begin_as_iwarp();
+  void modify_as_iwarp(const ibv_qp_attr& attr, int mask);
+  ibv_qp_state iwarp_state() const;
+  void look_for_first_message();
+  void tell_of_end();
+
   void handle_events() override;
   void flush();
   void fail(Status cause);
@@ -56,11 +72,15 @@ class Qp final : public QpHandle, public engine::EventHandler {
   Use<Srq> srq_;
   QpCapacity cap_;
   bool signal_all_;
-  bool refuses_receives_in_error_;
+  uint8_t states_refusing_receives_;  // A bit for each ibv_qp_state.
+  Quota read_resources_;
   bool last_receive_reported_ = false;
   bool is_failure_traced_ = false;
   std::optional<engine::Grace> before_last_receive_;
   std::optional<Instant> complain_of_jam_at_;
+  std::function<void(bool)> on_end_;
+  bool was_closed_in_order_ = false;
+  std::optional<Instant> complain_of_silence_at_;
 
   QpEntry entry_;
   engine::QpContext& qp_;

@@ -2,6 +2,7 @@
 
 #include <fmt/format.h>
 #include <fmt/ranges.h>
+#include <linux/capability.h>
 
 #include <vector>
 
@@ -187,6 +188,9 @@ void QpChange::check_values(const Profile& profile) const {
   if (has(IBV_QP_MAX_DEST_RD_ATOMIC) && !profile.ignores(rule::kResponderDepth))
     check_at_most(attr_.max_dest_rd_atomic, "max_dest_rd_atomic", profile.max_qp_rd_atom, "max_qp_rd_atom",
                   rule::kResponderDepth);
+  if (has(IBV_QP_QKEY) && attr_.qkey >> 31 != 0 && !profile.ignores(rule::kQkeyPrivileged) &&
+      !has_capability(CAP_NET_RAW))
+    refuse(rule::kQkeyPrivileged, "qkey is {:#x}, and this process lacks CAP_NET_RAW", attr_.qkey);
   if (has(IBV_QP_DEST_QPN))
     check_at_most(attr_.dest_qp_num, "dest_qp_num", kMulticastQpn.raw(), "the largest QP number");
   if (has(IBV_QP_ACCESS_FLAGS) && (attr_.qp_access_flags & IBV_ACCESS_REMOTE_ATOMIC) != 0 && !profile.atomics &&

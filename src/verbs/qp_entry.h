@@ -1,5 +1,6 @@
 #pragma once
 
+#include "verbs/attributes.h"
 #include "verbs/context.h"
 
 namespace uroce::verbs {
@@ -8,10 +9,12 @@ namespace uroce::verbs {
 class QpEntry : Immovable {
  public:
   QpEntry(Context& context, ibv_qp_type type, size_t wire_shard = 0)
-      : quota_(context.device().usage().qps, context.profile().max_qp, "max_qp"),
+      : quota_(context.device(), Resource::kQp),
         entry_(context.engine(), context.device().index(), type, wire_shard),
         qp_counters_(context.runtime().qp_counters()),
-        counters_(qp_counters_.open(entry_.context())) {}
+        counters_(qp_counters_.open(entry_.context())) {
+    entry_.context().odp_caps = static_cast<uint8_t>(odp_caps(context.profile(), type));
+  }
   ~QpEntry() { qp_counters_.close(entry_.context()); }
 
   engine::QpContext& context() { return entry_.context(); }

@@ -47,6 +47,7 @@ class QpHandle : public Object, public ExtendedQp {
 // How the program learns that its QP has refused a request. `events` has a bit for each ibv_event_type.
 inline std::string_view symptom_of(uint32_t events) {
   if ((events >> IBV_EVENT_QP_ACCESS_ERR & 1) != 0) return "IBV_EVENT_QP_ACCESS_ERR";
+  if ((events >> IBV_EVENT_QP_FATAL & 1) != 0) return "IBV_EVENT_QP_FATAL";
   return (events >> IBV_EVENT_QP_REQ_ERR & 1) != 0 ? "IBV_EVENT_QP_REQ_ERR" : "the error state";
 }
 

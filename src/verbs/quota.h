@@ -2,27 +2,39 @@
 #pragma once
 
 #include "base/system.h"
-#include "diag/explain.h"
+#include "shm/host_counts.h"
 
 namespace uroce::verbs {
 
+class Device;
+
+enum class Resource : uint8_t { kPd, kMr, kMw, kAh, kCq, kQp, kSrq, kDeviceMemory, kReadDepth };
+
+// This process's.
 struct Usage {
-  uint64_t pds, mrs, mws, ahs, cqs, qps, srqs, device_memory;
+  uint64_t of(Resource resource) const { return amounts.at(static_cast<size_t>(resource)); }
+
+  std::array<uint64_t, static_cast<size_t>(Resource::kReadDepth) + 1> amounts{};
+  shm::HostCounts on_host;
 };
 
 // Holds some of a limited thing for an object's lifetime.
 class Quota : Immovable {
  public:
-  Quota(uint64_t& used, uint64_t limit, const char* limit_name, uint64_t amount = 1) : used_(used), amount_(amount) {
-    if (limit == 0) refuse(rule::kUnsupported, "{} is 0 on this device", limit_name);
-    if (amount > limit - used) refuse(rule::kObjectLimit, "{} is {}, and {} are in use", limit_name, limit, used);
-    used += amount;
+  Quota(Device& device, Resource resource, uint64_t amount = 1) : device_(device), resource_(resource) {
+    resize(amount);
   }
-  ~Quota() { used_ -= amount_; }
+  ~Quota() { hold(0); }
+
+  // Refuses with nothing changed.
+  void resize(uint64_t amount);
 
  private:
-  uint64_t& used_;
-  uint64_t amount_;
+  void hold(uint64_t amount) noexcept;
+
+  Device& device_;
+  Resource resource_;
+  uint64_t amount_ = 0;
 };
 
 }  // namespace uroce::verbs

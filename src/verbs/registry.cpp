@@ -81,6 +81,15 @@ std::string Registry::users_of(const Object& object) const {
   return names.empty() ? "an object that another thread is destroying" : fmt::format("{}", fmt::join(names, ", "));
 }
 
+// libibverbs sends the handle to the kernel through the context that the structure names.
+void Registry::check_own_context(const Object& object, const ibv_context* named, std::string_view name) {
+  if (named == &object.owner().context || Context::find(named).file() == object.owner().file()) return;
+  refuse(
+      rule::kStaleObject,
+      "the {}'s context is {}, which has no handle {}; it was made on {}\n  fix: look for a store into its structure",
+      name, static_cast<const void*>(named), object.id(), static_cast<const void*>(&object.owner().context));
+}
+
 void Registry::check_same_file(const Object& object, const Context& context, std::string_view name) {
   if (object.owner().file() == context.file()) return;
   diag::note_subject(std::nullopt);

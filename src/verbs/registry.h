@@ -2,6 +2,8 @@
 // Each object type T names the C struct that it extends as T::Public, and itself as T::kName.
 #pragma once
 
+#include <infiniband/verbs.h>
+
 #include <functional>
 #include <map>
 #include <memory>
@@ -70,6 +72,7 @@ class Registry : Immovable {
       if (pointer->handle != object->id())
         refuse(rule::kStaleObject, "the {}'s handle is {}, but was {}\n  fix: look for a store into its structure",
                T::kName, pointer->handle, object->id());
+      check_own_context(*object, pointer->context, T::kName);
     }
     note_device_of(*object);
     return *object;
@@ -123,6 +126,7 @@ class Registry : Immovable {
   void destroy(Object& object, std::string_view name);
   std::string users_of(const Object& object) const;
   static void note_device_of(const Object& object);
+  static void check_own_context(const Object& object, const ibv_context* named, std::string_view name);
   static void check_same_file(const Object& object, const Context& context, std::string_view name);
 
   uint32_t last_id_ = 0;

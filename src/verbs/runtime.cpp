@@ -75,7 +75,14 @@ void Runtime::end_with_last_thread() noexcept {
 void Runtime::on_interface_change() {
   link::discard_pending(interface_changes_);
   Device& device = devices().front();
-  for (const ibv_event_type event : device.refresh_netdev())
+  std::set<uint32_t> held_gids;
+  objects().for_each<Qp>([&](const Qp& qp) {
+    const engine::QpContext& context = qp.qp_context();
+    if (device.profile().shared_with_host && device.is_roce() && context.route.from == engine::kNetdevPort &&
+        context.attr.ah_attr.is_global != 0)
+      held_gids.insert(context.attr.ah_attr.grh.sgid_index);
+  });
+  for (const ibv_event_type event : device.refresh_netdev(held_gids))
     Context::raise_port_event(device, engine::kNetdevPort.port, event);
   objects().for_each<Qp>([](Qp& qp) { qp.follow_addresses(); });
 }

@@ -41,7 +41,7 @@ Sender::Sender(Context& context, QpEntry& entry, Cq& cq, engine::Shard shard, co
       offered_opcodes_(offered_opcodes(profile_, attr.qp_type)),
       largest_message_(std::min(profile_.max_msg_sz, kMessageCeiling)),
       most_read_sges_(profile_.max_sge_rd != 0 ? profile_.max_sge_rd : kSgeCeiling),
-      refused_states_(kStatesBeforeRts | (profile_.ignores(rule::kSendInError) ? 0 : 1 << IBV_QPS_ERR)),
+      unready_states_(kStatesBeforeRts | (profile_.ignores(rule::kSendInError) ? 0 : 1 << IBV_QPS_ERR)),
       heeded_flags_(heeded_flags(profile_, attr)),
       forced_flags_(attr.sq_sig_all != 0 ? IBV_SEND_SIGNALED : 0),
       quirks_(profile_),
@@ -86,8 +86,9 @@ void Sender::forget_requests() {
 [[gnu::flatten]] Status Sender::post(ibv_send_wr*& wr, Via via, const void* posted_from) noexcept {
   const ScopedLock lock{*lock_};
   posted_from_ = posted_from;
-  if (const ibv_qp_state state = qp_.state; (refused_states_ >> state & 1) != 0) [[unlikely]]
-    return refuse_state(state);
+  if (const ibv_qp_state state = qp_.state; (unready_states_ >> state & 1) != 0) [[unlikely]] {
+    if (const Status objection = objection_to_state(state, wr); !objection.ok()) return objection;
+  }
   Status status;
   uint32_t accepted = 0;
   for (; wr != nullptr && (status = accept(*wr, via, accepted)).ok(); wr = wr->next) ++accepted;
@@ -175,14 +176,15 @@ Status Sender::take_data(const ibv_send_wr& wr, const engine::OpcodeInfo& info, 
 Status Sender::take_target(const ibv_send_wr& wr, const engine::OpcodeInfo& info, Via via, engine::SendWqe& entry) {
   if (qp_.type == IBV_QPT_UD) {
     const auto* ah = static_cast<const Ah*>(wr.wr.ud.ah);
-    if (ah == nullptr || ah->protection() != qp_.pd) [[unlikely]]
-      return reject(rule::kSendAh, "wr.ud.ah is {} QP {:#x}", ah == nullptr ? "NULL on" : "of another PD than",
-                    qp_.qpn.raw());
+    if (ah == nullptr || ah->protection() != qp_.pd) [[unlikely]] {
+      if (const Status objection = objection_to_ah(ah); !objection.ok()) return objection;
+    }
     entry.datagram() = {ah->route(), QueueNumber{wr.wr.ud.remote_qpn}, wr.wr.ud.remote_qkey};
     return {};
   }
   const QueueNumber srq{wr.qp_type.xrc.remote_srqn};
-  if (info.needs_read_depth() && qp_.attr.max_rd_atomic == 0) [[unlikely]]
+  if (info.needs_read_depth() && qp_.attr.max_rd_atomic == 0 && qp_.state >= IBV_QPS_RTS &&
+      !profile_.ignores(rule::kSendReadDepth)) [[unlikely]]
     return reject(rule::kSendReadDepth, "{} needs a read depth, and max_rd_atomic of QP {:#x} is 0{}", info.name,
                   qp_.qpn.raw(), qp_.cm_origin ? kReadDepthOfCm : "");
   switch (info.operation) {

@@ -36,8 +36,8 @@ class Sender : Immovable {
   // What this NIC looks at during the post, and others only when they carry out the request.
   struct Quirks {
     explicit Quirks(const Profile& profile);
-    bool checks_keys, checks_alignment, checks_datagrams;
-    bool any = checks_keys || checks_alignment || checks_datagrams;
+    bool checks_keys, checks_alignment, checks_datagrams, checks_solicited;
+    bool any = checks_keys || checks_alignment || checks_datagrams || checks_solicited;
   };
 
   bool is_full(uint32_t ahead) const { return queue_.occupied() + ahead >= queue_.depth(); }
@@ -51,7 +51,8 @@ class Sender : Immovable {
   Status take_target(const ibv_send_wr& wr, const engine::OpcodeInfo& info, Via via, engine::SendWqe& entry);
   [[gnu::noinline]] Status check_atomic_buffer(engine::SendWqe& entry) const;
   [[gnu::noinline]] Status check_early(engine::SendWqe& entry) const;
-  [[gnu::cold, gnu::noinline]] Status refuse_state(ibv_qp_state state) const;
+  [[gnu::cold, gnu::noinline]] Status objection_to_state(ibv_qp_state state, const ibv_send_wr* first);
+  [[gnu::noinline]] Status objection_to_ah(const ibv_ah* ah) const;
   [[gnu::cold, gnu::noinline]] Status refuse_opcode(unsigned opcode) const;
   [[gnu::cold, gnu::noinline]] Status refuse_full_queue(uint32_t ahead);
   // Gives `cause` back, unless this NIC reports it in the completion.
@@ -67,7 +68,7 @@ class Sender : Immovable {
   uint32_t offered_opcodes_;
   uint32_t largest_message_;
   uint32_t most_read_sges_;
-  uint8_t refused_states_;  // A bit for each ibv_qp_state.
+  uint8_t unready_states_;  // A bit for each ibv_qp_state.
   uint8_t heeded_flags_;
   uint8_t forced_flags_;
   Quirks quirks_;

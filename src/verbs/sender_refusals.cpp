@@ -11,14 +11,34 @@ namespace uroce::verbs {
 Sender::Quirks::Quirks(const Profile& profile)
     : checks_keys(!profile.ignores(rule::kSendLocalKey) || !profile.ignores(rule::kSendLocalRange)),
       checks_alignment(profile.outcome(rule::kAtomicAlignment).when != Outcome::When::kInCompletion),
-      checks_datagrams(profile.outcome(rule::kDatagramLength).when != Outcome::When::kInCompletion) {}
+      checks_datagrams(profile.outcome(rule::kDatagramLength).when != Outcome::When::kInCompletion),
+      checks_solicited(!profile.ignores(rule::kSendSolicited)) {}
 
-Status Sender::refuse_state(ibv_qp_state state) const {
+// What is accepted before RTS waits in the queue.
+Status Sender::objection_to_state(ibv_qp_state state, const ibv_send_wr* first) {
   if (state == IBV_QPS_ERR)
     return reject(rule::kSendInError, "QP {:#x} is in ERR, where this NIC flushes nothing new", qp_.qpn.raw());
+  if (qp_.awaits_first_message) {
+    const auto opcode = static_cast<unsigned>(first != nullptr ? first->opcode : IBV_WR_SEND);
+    const bool is_send =
+        opcode < engine::kOpcodes.size() && engine::kOpcodes[opcode].operation == engine::Operation::kSend;
+    if (qp_.shared.established != 0 || (!is_send && queue_.occupied() == 0)) {
+      qp_.state.change(IBV_QPS_RTR, IBV_QPS_RTS);
+    } else {
+      engine_.self().signal(qp_.id);
+    }
+    return {};
+  }
+  if (profile_.ignores(rule::kSendState)) return {};
   constexpr auto kMissing = std::to_array<std::string_view>({"INIT, RTR and RTS", "RTR and RTS", "RTS"});
   return reject(rule::kSendState, "QP {:#x} is in {}; it has yet to be moved to {}", qp_.qpn.raw(),
                 engine::name_of(state), kMissing.at(state));
+}
+
+Status Sender::objection_to_ah(const ibv_ah* ah) const {
+  if (ah == nullptr) return reject(rule::kSendAh, "wr.ud.ah is NULL on QP {:#x}", qp_.qpn.raw());
+  if (profile_.ignores(rule::kSendAhDomain)) return {};
+  return reject(rule::kSendAhDomain, "wr.ud.ah is of another PD than QP {:#x}", qp_.qpn.raw());
 }
 
 Status Sender::refuse_opcode(unsigned opcode) const {
@@ -26,7 +46,7 @@ Status Sender::refuse_opcode(unsigned opcode) const {
     return reject(rule::kSendOpcode, "this device has no opcode {}", opcode);
   const engine::OpcodeInfo& info = engine::kOpcodes[opcode];
   if ((info.qp_types & engine::type_bit(qp_.type)) == 0)
-    return reject(rule::kSendOpcode, "a {} QP cannot do {}", engine::name_of(qp_.type), info.name);
+    return reject(rule::kSendOpcodeForType, "a {} QP cannot do {}", engine::name_of(qp_.type), info.name);
   if ((offered_opcodes_ >> opcode & 1) != 0)
     return reject(rule::kSendOpcode, "{} exists only among the ibv_wr_ calls", info.name);
   if (info.is_atomic()) return reject(rule::kSendAtomic, "{} is not offered: atomic_cap is NONE", info.name);
@@ -77,6 +97,9 @@ Status Sender::check_early(engine::SendWqe& entry) const {
   }
   if (quirks_.checks_alignment && entry.info().is_atomic() && entry.remote.address % sizeof(uint64_t) != 0)
     return reject(rule::kAtomicAlignment, "address {:#x} is not a multiple of 8", entry.remote.address);
+  if (quirks_.checks_solicited && entry.has(IBV_SEND_SOLICITED) && entry.info().remote_right != 0 &&
+      !entry.info().immediate)
+    return reject(rule::kSendSolicited, "send_flags of this {} has IBV_SEND_SOLICITED", entry.info().name);
   if (!quirks_.checks_keys) return {};
   engine::Pieces pieces;
   const Status status = engine::gather(engine_.self().initiator(on_wire_ ? engine::wire_shard_of(qp_.qpn) : shard_),

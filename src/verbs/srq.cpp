@@ -18,7 +18,7 @@ Srq::Srq(Context& context, ibv_srq_init_attr_ex& attr)
     : Object(context),
       ibv_srq{&context.context, attr.srq_context, attr.pd, id(), {}, {}, 0},
       runtime_(context.runtime()),
-      quota_(context.device().usage().srqs, context.profile().max_srq, "max_srq"),
+      quota_(context.device(), Resource::kSrq),
       pd_(&context.objects().find<Pd>(checked_pd(attr), context)),
       id_(context.engine().srqs(), this),
       queue_(context.engine().self(), context.engine().heap(), engine::ReceiveQueue::Order::kAsFinished,
@@ -33,7 +33,7 @@ Srq::Srq(Context& context, ibv_srq_init_attr_ex& attr)
   }
   // An XRC SRQ's completions name QPs of other processes, so they cannot be followed.
   if (runtime_.audit() != nullptr && !is_xrc()) runtime_.audit()->add_srq(this, pd_->protection(), attr.attr);
-  attr.attr.max_sge = queue_.max_sge();
+  if (!context.profile().sge_caps_ignored) attr.attr.max_sge = queue_.max_sge();
   if (context.profile().reports_rounded_depths) attr.attr.max_wr = queue_.max_wr();
   inbox_ = {queue_.list_offset(), pd_->protection(), id_.get()};
   if (!is_xrc()) return;
@@ -66,6 +66,13 @@ void Srq::modify(const ibv_srq_attr& attr, int mask) {
     explain(reject(rule::kSrqLimitEvent, "this NIC never raises IBV_EVENT_SRQ_LIMIT_REACHED"),
             "srq_limit {} has no effect", limit);
   }
+}
+
+ibv_srq_attr Srq::query() const {
+  if (!owner().profile().srq_can_be_queried) {
+    refuse(rule::kUnsupported, "this NIC cannot query an SRQ\n  fix: keep the sizes that ibv_create_srq wrote back");
+  }
+  return {queue_.max_wr(), queue_.max_sge(), queue_.list().limit};
 }
 
 void Srq::handle_events() {

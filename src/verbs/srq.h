@@ -31,7 +31,7 @@ class Srq final : public Object, public ibv_srq, public engine::EventHandler {
     return post_receives(queue_, wr);
   }
   void modify(const ibv_srq_attr& attr, int mask);
-  ibv_srq_attr query() const { return {queue_.max_wr(), queue_.max_sge(), queue_.list().limit}; }
+  ibv_srq_attr query() const;
 
   // By a fault.
   void fail() { owner().events().push({{.srq = this}, IBV_EVENT_SRQ_ERR}, debt_); }

@@ -121,6 +121,7 @@ void expect_flat(const std::function<void()>& round) {
 
 TEST(Lives, TenThousandConnectionsLeaveNothingBehind) {
   if (is_sanitized()) GTEST_SKIP() << "the sanitizer holds on to freed memory";
+  if (is_emulated()) GTEST_SKIP() << "in an emulator they take longer than a process may live";
   const auto finish = [](rdma_cm_id* id, ibv_mr* mr) {
     MUST(rdma_dereg_mr(mr));
     rdma_destroy_qp(id);

@@ -3,7 +3,7 @@ find_library(RDMACM_LIBRARY rdmacm REQUIRED)
 add_library(cm_support STATIC cm/peer.cpp)
 target_link_libraries(cm_support PUBLIC test_support ${RDMACM_LIBRARY})
 target_precompile_headers(cm_support REUSE_FROM test_support)
-add_executable(cm_tests cm/addresses.cpp cm/allowances.cpp cm/connections.cpp cm/datagrams.cpp cm/lives.cpp)
+add_executable(cm_tests cm/addresses.cpp cm/allowances.cpp cm/connections.cpp cm/datagrams.cpp cm/iwarp.cpp cm/lives.cpp)
 target_link_libraries(cm_tests PRIVATE cm_support)
 target_precompile_headers(cm_tests REUSE_FROM test_support)
 

@@ -2,6 +2,7 @@
 #include <fcntl.h>
 #include <linux/userfaultfd.h>
 #include <malloc.h>
+#include <sys/ioctl.h>
 #include <sys/mman.h>
 #include <sys/syscall.h>
 #include <sys/wait.h>
@@ -72,21 +73,24 @@ TEST(Pages, NeverMoveUnlessAsked) {
 }
 
 TEST(Pages, UnmappedBeforeTheirDeregistrationLeaveTheirAddressUsable) {
-  with_memory("share", {[](Side& side) {
-                const Buffer source = moved_buffer(side);
-                ibv_qp* qp = side.new_qp();
-                side.connect(qp, side.address_of(qp));
-                const auto pages = map_pages(kSize);
-                for (int round = 0; round < 2; ++round) {
-                  const Buffer target = side.registered(pages);
-                  ASSERT_TRUE(is_moved(pages.data()));
-                  Request{IBV_WR_RDMA_WRITE, {source.sge(0, kSize)}, target.remote()}.post(qp);
-                  side.expect_completion();
-                  EXPECT_TRUE(holds(pages, pattern(1, kSize)));
-                  map_over(pages);
-                  MUST(ibv_dereg_mr(target.mr));
-                }
-              }});
+  with_memory(
+      "share", {[](Side& side) {
+        if (is_emulated())
+          skip("in an emulator, one move would spend the allowance for wasted moves, so the second would not be made");
+        const Buffer source = moved_buffer(side);
+        ibv_qp* qp = side.new_qp();
+        side.connect(qp, side.address_of(qp));
+        const auto pages = map_pages(kSize);
+        for (int round = 0; round < 2; ++round) {
+          const Buffer target = side.registered(pages);
+          ASSERT_TRUE(is_moved(pages.data()));
+          Request{IBV_WR_RDMA_WRITE, {source.sge(0, kSize)}, target.remote()}.post(qp);
+          side.expect_completion();
+          EXPECT_TRUE(holds(pages, pattern(1, kSize)));
+          map_over(pages);
+          MUST(ibv_dereg_mr(target.mr));
+        }
+      }});
 }
 
 TEST(Pages, OfFilesStacksAndOnDemandRegionsNeverMove) {
@@ -136,8 +140,10 @@ TEST(Pages, StayPutWhileOtherThreadsExist) {
 
 TEST(Pages, MoveUnderWriteProtectionWithMemoryShare) {
   with_memory("share", {[](Side& side) {
-                if (syscall(SYS_userfaultfd, O_CLOEXEC | UFFD_USER_MODE_ONLY) < 0)
-                  skip("this machine forbids userfaultfd");
+                const auto faults = static_cast<int>(syscall(SYS_userfaultfd, O_CLOEXEC | UFFD_USER_MODE_ONLY));
+                uffdio_api api{UFFD_API, 0, 0};
+                if (ioctl(faults, UFFDIO_API, &api) != 0 || (api.features & UFFD_FEATURE_PAGEFAULT_FLAG_WP) == 0)
+                  skip("this machine forbids userfaultfd, or its kernel cannot protect pages with it");
                 expect_no_lost_stores(side, true);
               }});
 }

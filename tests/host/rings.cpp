@@ -12,6 +12,9 @@ constexpr uint32_t kLongestShort = 64;
 
 // A busy connection is given a ring. The sender knows once a message of its own is left in one.
 void warm_up(const Link& link, bool sends) {
+#ifndef __x86_64__
+  skip("only on x86-64 does a target copy from a ring");
+#endif
   constexpr size_t kAt = 63 * kPage;
   for (uint64_t round = 1; round < 10'000; ++round) {
     if (sends) {

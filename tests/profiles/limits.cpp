@@ -24,8 +24,9 @@ TEST_P(EachNic, SizesOfQueues) {
     const ibv_device_attr& limits = side.limits;
     for (const uint32_t more : {0, 1}) {
       const int expected = more == 0 ? 0 : EINVAL;
-      EXPECT_EQ(try_deep_send_queue(side, limits.max_qp_wr + more), expected);
-      EXPECT_EQ(try_qp(side, {1, limits.max_qp_wr + more, 1, 1, 0}).error, expected);
+      const int if_too_deep = more == 0 ? 0 : nic.too_deep;
+      EXPECT_EQ(try_deep_send_queue(side, limits.max_qp_wr + more), if_too_deep);
+      EXPECT_EQ(try_qp(side, {1, limits.max_qp_wr + more, 1, 1, 0}).error, if_too_deep);
       EXPECT_EQ(try_qp(side, {1, 1, nic.send_sges + more, 1, 0}).error, expected);
       EXPECT_EQ(try_qp(side, {1, 1, 1, limits.max_sge + more, 0}).error, expected);
       const Created with_inline = try_qp(side, {1, 1, 1, 1, nic.inline_bytes + more});
@@ -36,7 +37,7 @@ TEST_P(EachNic, SizesOfQueues) {
                 expected);
       for (ibv_srq_init_attr srq :
            {ibv_srq_init_attr{nullptr, {limits.max_srq_wr + more, 1}}, {nullptr, {1, limits.max_srq_sge + more}}}) {
-        EXPECT_EQ(refusal(ibv_create_srq(side.pd, &srq)), limits.max_srq == 0 ? EOPNOTSUPP : expected);
+        EXPECT_EQ(refusal(ibv_create_srq(side.pd, &srq)), limits.max_srq == 0 ? EOPNOTSUPP : if_too_deep);
       }
     }
   });
@@ -75,12 +76,18 @@ TEST_P(EachNic, Posting) {
     const auto write = [&](std::vector<ibv_sge> sges) {
       return Request{IBV_WR_RDMA_WRITE, std::move(sges), memory.remote() + 2048};
     };
-    const auto [error, cap, qp] = try_qp(side, {7, 7, 2, 2, 16});
+    const uint32_t recv_sges = std::min(side.limits.max_sge, 2);
+    auto [error, cap, qp] = try_qp(side, {7, 7, 2, recv_sges, 16});
+    if (nic.ignores_sge_caps)
+      cap = {cap.max_send_wr, attributes_of(qp).cap.max_recv_wr, nic.send_sges, uint32_t(side.limits.max_sge),
+             cap.max_inline_data};
     side.to_init(qp);
     EXPECT_EQ(write({byte}).try_post(qp), nic.send_early);
-    expect_said("send-state", {"is in INIT", "RTR and RTS"});
+    if (nic.send_early != 0) expect_said("send-state", {"is in INIT", "RTR and RTS"});
     side.to_rtr(qp, side.address_of(qp));
+    side.expect_no_completion();
     to_rts(qp);
+    if (nic.send_early == 0) side.expect_completion();
     const auto posted = [&, qp = qp](Request request) {
       const int result = request.try_post(qp);
       if (result == 0) side.expect_completion();
@@ -92,7 +99,9 @@ TEST_P(EachNic, Posting) {
     EXPECT_EQ(posted(write({memory.sge(0, cap.max_inline_data)}).flags(inlined)), 0);
     EXPECT_EQ(posted(write({memory.sge(0, cap.max_inline_data + 1)}).flags(inlined)), nic.send_inline);
     if (nic.send_sge != 0)
-      expect_said("send-sge-limit", {"wr.num_sge is 3", "allows 2 (max_send_sge)", "the send queue is not full"});
+      expect_said("send-sge-limit",
+                  {"wr.num_sge is " + to_string(cap.max_send_sge + 1),
+                   "allows " + to_string(cap.max_send_sge) + " (max_send_sge)", "the send queue is not full"});
     if (nic.send_inline != 0)
       expect_said("send-inline-limit", {"allows " + to_string(cap.max_inline_data) + " inline (max_inline_data)"});
     EXPECT_EQ(post_chain(qp, {cap.max_send_wr + 1, write({byte}).flags(0)}),
@@ -203,7 +212,8 @@ TEST_P(EachNic, MulticastGroups) {
     };
     const auto attach = [&](ibv_qp* qp, ibv_gid gid) { return ibv_attach_mcast(qp, &gid, 0); };
     if (side.limits.max_mcast_grp == 0) {
-      EXPECT_EQ(try_qp(side, {}, IBV_QPT_UD).error, EOPNOTSUPP);
+      const Created datagrams = try_qp(side, {}, IBV_QPT_UD);
+      EXPECT_EQ(datagrams.error != 0 ? datagrams.error : attach(datagrams.qp, group(0)), EOPNOTSUPP);
       return;
     }
     const auto datagram_qp = [&] { return try_qp(side, {}, IBV_QPT_UD).qp; };

@@ -56,8 +56,10 @@ load cm
 }
 
 @test "rping under each NIC's profile" {
-  for profile in mlx5 mlx5-ib mana cxgb4 qedr hfi1 irdma rxe; do
+  for profile in mlx5 mlx5-ib mana cxgb4 qedr hfi1 irdma rxe bnxt_re erdma ionic; do
     UROCE_PROFILE=$profile cm_pair 'rping -s -C 5 -V' 'rping -c -a $SERVER -C 5 -V'
   done
-  UROCE_PROFILE=cxgb4 cm_pair 'ib_write_bw -F -R -n 20' 'ib_write_bw -F -R -n 20 $SERVER'
+  for program in write_bw write_lat read_bw send_lat; do
+    UROCE_PROFILE=cxgb4 cm_pair "ib_$program -F -R -n 20" "ib_$program -F -R -n 20 \$SERVER"
+  done
 }

@@ -48,6 +48,16 @@ check_resavings() {
   for sample in "$SAMPLES"/*.txt; do check_resavings "$sample"; done
 }
 
+@test "each published short paste finds its vendor's profile and its link layer" {
+  [ -d "$SAMPLES/more" ] || skip "the samples are not at $SAMPLES/more; set DEVINFO_SAMPLES"
+  for sample in bnxt-re-short:bnxt_re connectx4lx-cut:mlx5 connectx7-bond-short:mlx5; do
+    uroce profile import "$SAMPLES/more/${sample%:*}.txt" >imported.toml 2>notes
+    grep -qx "extends = \"${sample#*:}\"" imported.toml
+    grep -q "missing, and assumed from ${sample#*:}: " notes
+    uroce run --profile imported.toml -- ibv_devinfo | grep -E 'link_layer:\s+Ethernet'
+  done
+}
+
 @test "each built-in NIC's own output leads back to it" {
   for name in $(uroce profile list | cut -d ' ' -f 1); do
     uroce run --profile "$name" -- ibv_devinfo -v >own.txt
@@ -79,11 +89,18 @@ check_resavings() {
   [[ $output == *"it has one, two"* ]]
 }
 
-@test "output without -v, and other text, is refused" {
-  uroce run -- ibv_devinfo >short.txt
-  run -125 uroce profile import short.txt
-  [[ $output == *"add -v"* ]]
-  run -125 uroce run --profile short.txt -- true
+@test "output without -v gives the built-in profile of its vendor and part" {
+  for name in $(uroce profile list | cut -d ' ' -f 1); do
+    uroce run --profile "$name" -- ibv_devinfo >short.txt
+    run -0 uroce profile import short.txt
+    [[ $output == *"all of them are assumed"* && $output =~ max_qp\ =\ [0-9]+\ +"# assumed" ]]
+    [[ $output == *"extends = \"$name\""* ]]
+    uroce run --profile short.txt -- ibv_devinfo | diff short.txt -
+  done
+}
+
+@test "other text is refused" {
+  run -125 uroce profile import <<<"$(uroce run -- ibv_devinfo | sed '/vendor_id/,$d')"
   [[ $output == *"add -v"* ]]
   run -125 uroce profile import <<<'No IB devices found'
   [[ $output == *"holds no output of"* ]]

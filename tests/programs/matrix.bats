@@ -2,7 +2,7 @@ load common
 
 @test "matrix runs every NIC, and fails if one does" {
   run -0 uroce matrix -- ibv_devinfo
-  [ "$(grep -c ' pass ' <<<"$output")" = 9 ]
+  [ "$(grep -c ' pass ' <<<"$output")" = 12 ]
   # The server alone gets as far as its QP, and then waits for a client.
   run -1 uroce matrix --profiles mana,generic --timeout 3 ibv_srq_pingpong -p "$(free_port)"
   [[ ${lines[1]} == "mana "*"exit 1"*"error[unsupported]: ibv_create_srq returned EOPNOTSUPP: max_srq is 0"* ]]

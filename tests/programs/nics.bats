@@ -6,7 +6,7 @@ load common
 address() {
   case $UROCE_PROFILE in
     mlx5-ib | hfi1) ;;
-    mlx5 | qedr) echo "$1" 3 ;;
+    mlx5 | qedr | bnxt_re) echo "$1" 3 ;;
     cxgb4) echo "$1" 0 ;;
     *) echo "$1" 1 ;;
   esac
@@ -30,7 +30,7 @@ fails() {
 }
 
 @test "RC passes on every NIC" {
-  for UROCE_PROFILE in mlx5 mlx5-ib mana qedr hfi1 irdma rxe; do
+  for UROCE_PROFILE in mlx5 mlx5-ib mana qedr hfi1 irdma rxe bnxt_re ionic; do
     export UROCE_PROFILE
     # It asks whether the QP has inline data, which mana does not answer.
     COMPLAINT='error.[^u]' pingpong rc -c
@@ -56,6 +56,8 @@ hfi1 uc ud srq atomic
 rxe uc ud srq atomic
 qedr srq atomic
 irdma ud
+bnxt_re ud srq
+ionic ud atomic
 mana
 END
 }

@@ -13,7 +13,7 @@ refused() {
 }
 
 @test "what show prints is the same NIC again, marks included" {
-  [ "$(uroce profile list | wc -l)" = 9 ]
+  [ "$(uroce profile list | wc -l)" = 12 ]
   for name in $(uroce profile list | cut -d ' ' -f 1); do
     uroce profile show "$name" >shown.toml
     uroce profile show shown.toml | diff shown.toml -
@@ -81,6 +81,16 @@ refused() {
 @test "the caps-query fault opens the device with its driver's defaults, and says so" {
   run -0 uroce run --profile mana --fault caps-query -- ibv_devinfo -v
   [[ $output =~ max_qp_wr:[[:space:]]+256$'\n' && $output == *"warning[caps-query]"* ]]
+}
+
+# These were printed by `uroce profile show` at the first release.
+@test "a file of format 1 keeps every value that it states" {
+  for file in "$BATS_TEST_DIRNAME"/format-1/*.toml; do
+    uroce profile show "$file" >now.toml
+    run -1 grep -vxFf now.toml <(grep ' = ' "$file")
+    depth=$(awk '$1 == "max_cqe" { print $3; exit }' "$file")
+    uroce run --profile "$file" -- ibv_devinfo -v | grep -E "max_cqe:\s+$depth$"
+  done
 }
 
 @test "the manual has the table that the files give, and names every key" {

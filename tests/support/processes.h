@@ -72,6 +72,9 @@ void become(uid_t user);
 // Whether uroce is a build of `make sanitize`.
 inline bool is_sanitized() { return std::getenv("TEST_SANITIZER") != nullptr; }
 
+// Whether the CPU is an emulator's, and so tens of times slower.
+inline bool is_emulated() { return std::getenv("TEST_EMULATED") != nullptr; }
+
 // For set-up, where going on after a failure makes no sense.
 void must(int result, const char* what);
 template <class T>

@@ -96,6 +96,7 @@ ibv_qp* Side::new_qp(const QpOptions& options) const {
   ibv_qp_init_attr_ex attr{
       nullptr, completions, completions, options.srq, options.cap, options.type, options.signal_all ? 1 : 0};
   attr.comp_mask = IBV_QP_INIT_ATTR_PD | (options.send_ops != 0 ? IBV_QP_INIT_ATTR_SEND_OPS_FLAGS : 0);
+  attr.cap.max_recv_sge = std::min<uint32_t>(attr.cap.max_recv_sge, limits.max_sge);
   attr.pd = options.pd != nullptr ? options.pd : pd;
   attr.send_ops_flags = options.send_ops;
   ibv_qp* qp = ibv_create_qp_ex(context, &attr);

@@ -91,6 +91,7 @@ TEST(Lifetimes, ClosingAContextFreesAllThatItHolds) {
 
 TEST(Lifetimes, EachCountCanBeReachedAndNotPassed) {
   run_configured({{"UROCE_PROFILE", "generic"}}, {[](Side& side) {
+                   if (is_emulated()) skip("in an emulator, a million objects take longer than a process may live");
                    const auto expect_limit = [](int limit, const auto& create) {
                      int made = 0;
                      while (made <= limit && create() != nullptr) ++made;

@@ -48,6 +48,28 @@ TEST(Hosts, TheGidTableAndTheMtuFollowTheInterface) {
   });
 }
 
+TEST(Hosts, AnAddressComesBackAtAnotherIndexWhileAQpHoldsItsOld) {
+  run_configured({{"UROCE_PROFILE", "irdma"}}, {[](Side& side) {
+                   const auto change = [&](const std::string& how) {
+                     shell("ip address " + how + " 192.0.2.78/24 dev net0");
+                     side.expect_event(IBV_EVENT_GID_CHANGE);
+                     return gids_ending_in(side, 78);
+                   };
+                   const ibv_gid_entry first = change("add").at(0);
+                   change("del");
+                   EXPECT_EQ(change("add").at(0).gid_index, first.gid_index);
+                   side.gid_index = first.gid_index;
+                   ibv_qp* qp = side.new_qp();
+                   side.connect(qp, side.address_of(qp));
+                   change("del");
+                   for (const ibv_gid_entry& entry : change("add")) EXPECT_NE(entry.gid_index, first.gid_index);
+                   ibv_ah_attr path = side.path_to(first.gid);
+                   EXPECT_EQ(refusal(ibv_create_ah(side.pd, &path)), ENODATA);
+                   side.expect_explained("gid-index", "has come back, moved to GID");
+                   change("del");
+                 }});
+}
+
 TEST(Hosts, ARoceV1AddressNeedsANeighbourThatAnswers) {
   alone([](Side& side) {
     const auto own = gids_ending_in(side, 1);

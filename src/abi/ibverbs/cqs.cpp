@@ -27,7 +27,8 @@ int poll_cq(ibv_cq* pointer, int count, ibv_wc* completions) noexcept {
 }
 
 int request_notification(ibv_cq* cq, int solicited_only) noexcept {
-  const int error = objection_to_cq("ibv_req_notify_cq", cq);
+  int error = objection_to_cq("ibv_req_notify_cq", cq);
+  if (error == 0) error = error_number("ibv_req_notify_cq", Cq::of(cq).check_arming(solicited_only != 0));
   if (error == 0) Cq::of(cq).arm(solicited_only != 0);
   return error;
 }

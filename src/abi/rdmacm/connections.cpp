@@ -24,7 +24,11 @@ int uroce_rdma_connect(rdma_cm_id* id, rdma_conn_param* conn_param) {
 
 int uroce_rdma_accept(rdma_cm_id* id, rdma_conn_param* conn_param) {
   rdma_conn_param settled{};
-  if (on_id("rdma_accept", id, [&](const cm::Id& subject) { settled = subject.negotiate(conn_param); }) != 0) return -1;
+  const auto settle = [&](cm::Id& subject) {
+    settled = subject.negotiate(conn_param);
+    if (subject.is_iwarp()) subject.take_qp(settled.qp_num);
+  };
+  if (on_id("rdma_accept", id, settle) != 0) return -1;
   const bool datagram = id->qp_type == IBV_QPT_UD;
   if (!datagram && ready_qp("rdma_accept", id, &settled) != 0) return -1;
   if (on_id("rdma_accept", id, [&](cm::Id& subject) { subject.accept(settled); }) != 0) {
@@ -60,8 +64,12 @@ int uroce_rdma_notify(rdma_cm_id* id, ibv_event_type event) {
 }
 
 int uroce_rdma_disconnect(rdma_cm_id* id) {
-  if (on_id("rdma_disconnect", id, [](const cm::Id& subject) { subject.domains(); }) != 0 || stop_qp(id) != 0)
-    return -1;
+  bool is_iwarp = false;
+  const auto look = [&](const cm::Id& subject) {
+    subject.domains();
+    is_iwarp = subject.is_iwarp();
+  };
+  if (on_id("rdma_disconnect", id, look) != 0 || (!is_iwarp && stop_qp(id) != 0)) return -1;
   return complete(id, on_id("rdma_disconnect", id, [](cm::Id& subject) { subject.disconnect(); }));
 }
 

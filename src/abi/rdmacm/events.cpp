@@ -21,6 +21,12 @@ void finish_connecting(cm::Event& event) {
   static_cast<cm::Id*>(event.id)->connect_failed = true;
 }
 
+// The connection is made already. If it has ended meanwhile, the next event says so.
+void finish_connecting_on_iwarp(cm::Event& event) {
+  event.event = RDMA_CM_EVENT_ESTABLISHED;
+  if (ready_qp("rdma_get_cm_event", event.id, nullptr) != 0) stop_qp(event.id);
+}
+
 void attach_to_group(cm::Event& event) {
   const ibv_ah_attr& group = event.param.ud.ah_attr;
   bool only_sends = true;
@@ -65,6 +71,9 @@ int take_event(rdma_event_channel* channel, uint64_t closings, rdma_cm_event*& t
     meet_receivers(*event);
   });
   taken = event;
+  if (event != nullptr && event->type() == RDMA_CM_EVENT_CONNECT_RESPONSE &&
+      static_cast<cm::Id*>(event->id)->is_iwarp())
+    finish_connecting_on_iwarp(*event);
   if (event == nullptr || event->id->qp == nullptr) return result;
   if (event->type() == RDMA_CM_EVENT_CONNECT_RESPONSE) finish_connecting(*event);
   if (event->type() == RDMA_CM_EVENT_REJECTED) stop_qp(event->id);

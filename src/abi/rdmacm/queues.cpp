@@ -124,7 +124,9 @@ int create_srq(const char* call, rdma_cm_id* id, ibv_srq_init_attr_ex& attr) {
 // It passes through INIT again, because only now are the peer's rights known.
 int rdmacm::ready_qp(const char* call, rdma_cm_id* id, const rdma_conn_param* depths) noexcept {
   for (const ibv_qp_state state : {IBV_QPS_INIT, IBV_QPS_RTR, IBV_QPS_RTS}) {
-    if (id->qp != nullptr && take_to(state, call, id, id->qp, depths) != 0) return -1;
+    ibv_qp* qp = nullptr;
+    if (on_id(call, id, [&](const cm::Id& subject) { qp = subject.qp_to_ready(); }) != 0) return -1;
+    if (qp != nullptr && take_to(state, call, id, qp, depths) != 0) return -1;
   }
   return 0;
 }
@@ -135,7 +137,9 @@ int rdmacm::stop_qp(rdma_cm_id* id) noexcept {
 }
 
 int uroce_rdma_init_qp_attr(rdma_cm_id* id, ibv_qp_attr* qp_attr, int* qp_attr_mask) {
-  return attributes_for("rdma_init_qp_attr", id, *qp_attr, *qp_attr_mask);
+  return on_id("rdma_init_qp_attr", id, [&](const cm::Id& subject) {
+    *qp_attr_mask = subject.is_iwarp() ? subject.iwarp_attributes(*qp_attr) : subject.qp_attributes(*qp_attr);
+  });
 }
 
 int uroce_rdma_create_qp_ex(rdma_cm_id* id, ibv_qp_init_attr_ex* qp_init_attr) {

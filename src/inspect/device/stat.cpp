@@ -32,13 +32,13 @@ Json describe(Device& device) {
   return {{"name", device.name},
           {"state", device.has_failed() ? "FAILED" : (device.is_up(1) ? "ACTIVE" : "DOWN")},
           {"objects",
-           {{"pd", fill(used.pds, most.max_pd)},
-            {"mr", fill(used.mrs, most.max_mr)},
-            {"mw", fill(used.mws, most.max_mw)},
-            {"ah", fill(used.ahs, most.max_ah)},
-            {"cq", fill(used.cqs, most.max_cq)},
-            {"qp", fill(used.qps, most.max_qp)},
-            {"srq", fill(used.srqs, most.max_srq)}}}};
+           {{"pd", fill(used.of(Resource::kPd), most.max_pd)},
+            {"mr", fill(used.of(Resource::kMr), most.max_mr)},
+            {"mw", fill(used.of(Resource::kMw), most.max_mw)},
+            {"ah", fill(used.of(Resource::kAh), most.max_ah)},
+            {"cq", fill(used.of(Resource::kCq), most.max_cq)},
+            {"qp", fill(used.of(Resource::kQp), most.max_qp)},
+            {"srq", fill(used.of(Resource::kSrq), most.max_srq)}}}};
 }
 
 struct Registered {

@@ -5,6 +5,7 @@
 #include "diag/host_limits.h"
 #include "engine/names.h"
 #include "engine/peers.h"
+#include "engine/qp_context.h"
 #include "engine/route.h"
 
 namespace uroce::local {
@@ -29,6 +30,15 @@ namespace uroce::local {
                 "no port of this host has GID {}, and without --netdev nothing leaves the host\n  fix: check the "
                 "destination GID; to reach another host, add --netdev",
                 route.header.destination.text());
+}
+
+[[gnu::cold]] inline Status leads_nowhere(const engine::QpContext& qp) {
+  const proto::NetworkHeader& header = qp.route.header;
+  if (qp.route.by_lid || !header.source.is_link_local()) return leads_nowhere(qp.route);
+  return reject(rule::kPeerAddress,
+                "nothing has {} on the link of source GID {} ({}), and a link-local address cannot be routed\n  fix: "
+                "choose IPv4 RoCE v2 GIDs at both ends; to reach another host, add --netdev",
+                header.destination.text(), qp.attr.ah_attr.grh.sgid_index, header.source.text());
 }
 
 }  // namespace uroce::local

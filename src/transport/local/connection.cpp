@@ -91,8 +91,7 @@ bool Connection::is_as_last_checked() const {
 
 std::optional<Step> Connection::find_peer() {
   const uint32_t revision = qp_.revision;
-  if (!qp_.route.is_local() || qp_.unplugged)
-    return lost(qp_.unplugged ? own_port_is_down() : leads_nowhere(qp_.route));
+  if (!qp_.route.is_local() || qp_.unplugged) return lost(qp_.unplugged ? own_port_is_down() : leads_nowhere(qp_));
   const engine::Contact contact = peers_.reach(peer_qpn().peer_id());
   if (contact.process == nullptr)
     return contact.pending ? Step::delayed() : lost(no_process(peer_qpn(), contact, next_psn != Psn{qp_.attr.sq_psn}));
@@ -126,6 +125,11 @@ Status Connection::check_reverse_path() const {
   if (peer_.dest_port != qp_.route.from) {
     return reject(rule::kPeerAddress, "QP {:#x} is connected to GID {}, not to {}", peer_qpn().raw(),
                   proto::Gid{peer_.dest_gid}.text(), qp_.route.header.source.text());
+  }
+  if (peer_.roce_v1 != qp_.route.header.is_grh) {
+    return reject(rule::kPeerAddress,
+                  "source GID {} is RoCE v{}, and that of QP {:#x} is v{}\n  fix: choose RoCE v2 GIDs at both ends",
+                  qp_.attr.ah_attr.grh.sgid_index, peer_.roce_v1 ? 2 : 1, peer_qpn().raw(), peer_.roce_v1 ? 1 : 2);
   }
   if (reliable() && peer_.dest_qpn != qp_.qpn)
     return reject(rule::kPeerAddress, "QP {:#x} sends its answers to QP {:#x} (its dest_qp_num)", peer_qpn().raw(),

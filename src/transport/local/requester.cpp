@@ -66,11 +66,12 @@ Requester::Requester(engine::Engine& engine, engine::DatagramWire& wire, engine:
 }
 
 void Requester::finish_front(Step step) {
-  if (step.status != IBV_WC_SUCCESS) [[unlikely]]
-    engine::fail_send(engine_.self(), qp_, queue_.front(), static_cast<ibv_wc_status>(step.status), step.cause);
+  auto status = static_cast<ibv_wc_status>(step.status);
+  if (status != IBV_WC_SUCCESS) [[unlikely]]
+    status = engine::fail_send(engine_.self(), qp_, queue_.front(), status, step.cause);
   if (hold_) [[unlikely]]
     end_hold();
-  queue_.finish_front(static_cast<ibv_wc_status>(step.status));
+  queue_.finish_front(status);
 }
 
 [[gnu::flatten, gnu::noinline]] void Requester::on_copy_ended(Outcome outcome, Status cause,

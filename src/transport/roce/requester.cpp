@@ -433,8 +433,7 @@ void Requester::go_back() {
 }
 
 void Requester::fail(ibv_wc_status status, Status cause) {
-  engine::fail_send(engine_.self(), qp_, queue_.front(), status, cause);
-  queue_.finish_front(status);
+  queue_.finish_front(engine::fail_send(engine_.self(), qp_, queue_.front(), status, cause));
   stop();
 }
 

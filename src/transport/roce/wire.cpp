@@ -105,7 +105,7 @@ void Wire::plan(engine::Route& route, QueueNumber own, QueueNumber peer) {
     link::check_route(header.source, header.destination, shard.interface_index());
   prepare(shard, route);
   if (route.needs_raw_frames()) {
-    route.next_hop = link::find_neighbour(header.source, header.destination, shard.interface_index());
+    route.next_hop = link::find_neighbour(header, shard.interface_index());
   } else if (!route.leads_to_other_user() && own != proto::kQp1) {
     const std::lock_guard lock{shard.lock()};
     shard.outbox().open_socket_for(route, peer.block());

@@ -1,0 +1,34 @@
+// Counts to which each process of a user, or of an isolated command, adds its share, with no daemon and no file.
+// A share is the length of a read lock on the file of the network namespace. So it blocks nobody, a stopped process
+// need not answer for it, and the kernel takes it away when its process dies.
+#pragma once
+
+#include <sys/types.h>
+
+#include <vector>
+
+#include "base/system.h"
+
+namespace uroce::shm {
+
+// Where the host allows no such lock, a process sees no share but its own.
+class HostCounts {
+ public:
+  static constexpr uint64_t kLargestLimit = 1 << 20;
+  struct Share {
+    pid_t pid;
+    uint64_t amount;
+  };
+
+  // `count` is any number that names it.
+  void change(uint64_t count, uint64_t from, uint64_t to) noexcept;
+  std::vector<Share> others(uint64_t count);
+
+ private:
+  int file() noexcept;
+
+  Fd file_;
+  pid_t pid_ = 0;
+};
+
+}  // namespace uroce::shm
