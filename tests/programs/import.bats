@@ -100,7 +100,7 @@ check_resavings() {
 }
 
 @test "other text is refused" {
-  run -125 uroce profile import <<<"$(uroce run -- ibv_devinfo | sed '/vendor_id/,$d')"
+  run -125 uroce profile import <<<"$(uroce run -- ibv_devinfo | grep -v vendor_id)"
   [[ $output == *"add -v"* ]]
   run -125 uroce profile import <<<'No IB devices found'
   [[ $output == *"holds no output of"* ]]
