@@ -84,7 +84,9 @@ class Device : public ibv_device, Immovable {
   std::string advice_on_gids(uint32_t port, uint32_t in_use, const proto::Gid& destination) const;
 
   // Vendor libraries recognise their own devices by what follows ibv_device. Zeros make them decline.
-  [[maybe_unused]] std::array<std::byte, 256> vendor_fields_{};
+  struct VendorFields {
+    std::array<std::byte, 256> zeros{};
+  } vendor_fields_;
   const Profile& profile_;
   const std::string& caps_fallback_;
   uint8_t index_;

@@ -23,7 +23,7 @@ confined() {
     [[ $output != *"uroce: "* && $(grep -c "50 iters" <<<"$output") = 6 ]]
   done
   # shellcheck disable=SC2016
-  run -0 confined 'TMPDIR=/sys "$UROCE" run --report /dev/stdout -- ibv_devinfo -l'
+  run -0 confined 'TMPDIR=/sys "$UROCE" run --report /dev/stdout -- ibv_devinfo -l | cat'
   [[ $output == *'"format": 1'* ]]
 }
 
