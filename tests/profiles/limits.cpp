@@ -204,6 +204,17 @@ TEST_P(EachNic, CountsOfObjects) {
   }
 }
 
+TEST(Counts, AMillionOfEachCanBeHadWhereTheNicOffersThat) {
+  if (is_sanitized() || is_emulated()) GTEST_SKIP() << "there, they take more time or memory than a process may have";
+  constexpr int kMillion = 1'000'000;
+  for (const Count& count : counts()) {
+    under("mlx5", [&](Side& side) {
+      if (side.limits.*count.limit < kMillion) return;  // CountsOfObjects walks all 131,072 QPs.
+      for (int made = 0; made < kMillion; ++made) ASSERT_EQ(count.make_one(side), 0) << count.key << made;
+    });
+  }
+}
+
 TEST_P(EachNic, MulticastGroups) {
   under(GetParam().name, [](Side& side) {
     const auto group = [](int number) {
