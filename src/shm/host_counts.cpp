@@ -5,44 +5,44 @@
 #include <algorithm>
 
 #include "base/checksum.h"
-#include "base/ids.h"
 #include "shm/isolation.h"
 #include "shm/local_socket.h"
+#include "shm/users.h"
 
 namespace uroce::shm {
 namespace {
 
-// An offset in the file is made of the count's name, the process, and the share.
+// From the top, an offset is: the range, the count's name, the peer id, and the share.
 constexpr int kShareBits = 21;
-constexpr int kPidBits = 22;
-constexpr int kNameBits = 63 - kPidBits - kShareBits;
-constexpr off_t kBytesOfCount = off_t{1} << (kPidBits + kShareBits);
+constexpr off_t kBytesOfCount = off_t{kPeerIdCount} << kShareBits;
+constexpr uint64_t kNames = (uint64_t{1} << kRangeShift) / kBytesOfCount - 1;
 
 off_t start_of_count(uint64_t count) {
   Checksum name{count};
   name.add(first_user());
   for (const char letter : isolation().prefix) name.add(letter);
-  return static_cast<off_t>(name.narrow() % ((1U << kNameBits) - 1)) * kBytesOfCount;
+  return static_cast<off_t>((kRangeOfCounts << kRangeShift) + name.narrow() % kNames * kBytesOfCount);
 }
 
 }  // namespace
 
-int HostCounts::file() noexcept {
-  if (!file_) {
-    file_ = Fd{open("/proc/thread-self/ns/net", O_RDONLY | O_CLOEXEC)};
-    pid_ = getpid();
+int HostCounts::file() {
+  try {
+    if (!file_) file_ = open_namespace_file();
+  } catch (const std::system_error&) {
+    // Without /proc, each process counts for itself.
   }
   return file_.get();
 }
 
-void HostCounts::change(uint64_t count, uint64_t from, uint64_t to) noexcept {
-  const int fd = file();
+void HostCounts::change(uint64_t count, PeerId self, uint64_t from, uint64_t to) noexcept {
   const auto [low, high] = std::minmax(from, to);
-  flock range{.l_type = static_cast<short>(to > from ? F_RDLCK : F_UNLCK),
-              .l_whence = SEEK_SET,
-              .l_start = start_of_count(count) + (off_t{pid_} << kShareBits) + static_cast<off_t>(low),
-              .l_len = static_cast<off_t>(high - low)};
-  fcntl(fd, F_OFD_SETLK, &range);
+  flock range{
+      .l_type = static_cast<short>(to > from ? F_RDLCK : F_UNLCK),
+      .l_whence = SEEK_SET,
+      .l_start = start_of_count(count) + (static_cast<off_t>(index_of(self)) << kShareBits) + static_cast<off_t>(low),
+      .l_len = static_cast<off_t>(high - low)};
+  fcntl(file(), F_OFD_SETLK, &range);
 }
 
 // The kernel names any one lock in a range, so both sides of that are still to search.
@@ -56,7 +56,7 @@ std::vector<HostCounts::Share> HostCounts::others(uint64_t count) {
     flock found{.l_type = F_WRLCK, .l_whence = SEEK_SET, .l_start = begin, .l_len = end - begin};
     if (begin >= end || fcntl(file(), F_OFD_GETLK, &found) != 0 || found.l_type == F_UNLCK) continue;
     if (found.l_start < begin || found.l_len == 0 || found.l_len > off_t{kLargestLimit}) continue;  // Not ours.
-    shares.push_back({static_cast<pid_t>((found.l_start - start) >> kShareBits), static_cast<uint64_t>(found.l_len)});
+    shares.push_back({static_cast<PeerId>((found.l_start - start) >> kShareBits), static_cast<uint64_t>(found.l_len)});
     ranges.insert(ranges.end(), {{begin, found.l_start}, {found.l_start + found.l_len, end}});
   }
   return shares;

@@ -3,10 +3,9 @@
 // need not answer for it, and the kernel takes it away when its process dies.
 #pragma once
 
-#include <sys/types.h>
-
 #include <vector>
 
+#include "base/ids.h"
 #include "base/system.h"
 
 namespace uroce::shm {
@@ -16,19 +15,18 @@ class HostCounts {
  public:
   static constexpr uint64_t kLargestLimit = 1 << 20;
   struct Share {
-    pid_t pid;
+    PeerId holder;
     uint64_t amount;
   };
 
   // `count` is any number that names it.
-  void change(uint64_t count, uint64_t from, uint64_t to) noexcept;
+  void change(uint64_t count, PeerId self, uint64_t from, uint64_t to) noexcept;
   std::vector<Share> others(uint64_t count);
 
  private:
-  int file() noexcept;
+  int file();
 
   Fd file_;
-  pid_t pid_ = 0;
 };
 
 }  // namespace uroce::shm

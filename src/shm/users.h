@@ -20,8 +20,9 @@ HostName contest_host_name(PeerId peer_id);
 
 // The network namespace's own file. Any process can hold read locks on its bytes, and find those of others.
 Fd open_namespace_file();
-// Those of its bytes whose top 12 bits are this are the marks'. The connection manager's ports have the rest.
+// The top 12 bits of an offset say what a byte is for. The connection manager's ports have all lower values.
 inline constexpr uint64_t kRangeOfMarks = 4094;
+inline constexpr uint64_t kRangeOfCounts = 4095;
 inline constexpr int kRangeShift = 51;
 
 // Empty unless that user's process has the name.

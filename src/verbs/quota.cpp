@@ -5,6 +5,7 @@
 #include "base/checksum.h"
 #include "diag/explain.h"
 #include "verbs/device.h"
+#include "verbs/process.h"
 
 namespace uroce::verbs {
 namespace {
@@ -41,19 +42,25 @@ std::string describe_holders(std::vector<shm::HostCounts::Share> others, uint64_
   if (others.empty()) return {};
   std::ranges::sort(others, std::greater{}, &shm::HostCounts::Share::amount);
   std::string text = fmt::format(" on this host: {} by this process", own);
-  for (const auto& [pid, amount] : std::span{others}.first(std::min(others.size(), kMostNamed)))
-    text += fmt::format(", {} by process {}", amount, pid);
+  for (const auto& [holder, amount] : std::span{others}.first(std::min(others.size(), kMostNamed)))
+    text += fmt::format(", {} by process {}", amount, admin::pid_of(holder));
   return text + (others.size() > kMostNamed ? ", and the rest by others" : "");
 }
 
 }  // namespace
+
+Quota::Quota(Device& device, Resource resource, uint64_t amount)
+    : device_(device), resource_(resource), peer_id_(runtime().engine().self().peer_id()) {
+  resize(amount);
+}
 
 void Quota::hold(uint64_t amount) noexcept {
   if (amount == amount_) return;
   uint64_t& used = device_.usage().amounts[static_cast<size_t>(resource_)];
   const uint64_t before = used;
   used += amount - std::exchange(amount_, amount);
-  if (const auto count = host_count_of(device_, resource_)) device_.usage().on_host.change(*count, before, used);
+  if (const auto count = host_count_of(device_, resource_))
+    device_.usage().on_host.change(*count, peer_id_, before, used);
 }
 
 void Quota::resize(uint64_t amount) {

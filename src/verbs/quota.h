@@ -21,9 +21,7 @@ struct Usage {
 // Holds some of a limited thing for an object's lifetime.
 class Quota : Immovable {
  public:
-  Quota(Device& device, Resource resource, uint64_t amount = 1) : device_(device), resource_(resource) {
-    resize(amount);
-  }
+  Quota(Device& device, Resource resource, uint64_t amount = 1);
   ~Quota() { hold(0); }
 
   // Refuses with nothing changed.
@@ -34,6 +32,7 @@ class Quota : Immovable {
 
   Device& device_;
   Resource resource_;
+  PeerId peer_id_;
   uint64_t amount_ = 0;
 };
 

@@ -96,6 +96,8 @@ bool AdminSocket::serve(Call& call) const {
   return shm::send_message(call.socket, shm::bytes_of(std::as_const(*page))) && page->is_last == 0;
 }
 
+pid_t pid_of(PeerId peer_id) { return shm::pid_at(shm::dial(admin_socket_of(index_of(peer_id)))); }
+
 std::vector<Answer> ask_all(std::string_view question, const std::function<bool(pid_t)>& wanted) {
   std::vector<Fd> sockets;
   for (size_t peer_id = 1; peer_id < kPeerIdCount; ++peer_id) {

@@ -33,6 +33,9 @@ struct Answer {
   uid_t user;
 };
 
+// 0 if no process that we can see has it.
+pid_t pid_of(PeerId peer_id);
+
 // Of each process of this user and network namespace that has a device open and that `wanted` accepts.
 std::vector<Answer> ask_all(std::string_view question, const std::function<bool(pid_t)>& wanted = {});
 // The same, and of isolated commands too, unless we are in one.
