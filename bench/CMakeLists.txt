@@ -1,4 +1,5 @@
 add_executable(floor floor.cpp)
+find_library(ISAL_LIBRARY isal REQUIRED)
 add_executable(packets packets.cpp)
 target_link_libraries(packets PRIVATE ibverbs ${ISAL_LIBRARY})
 set(verbs_programs connections crowd events instructions scale)

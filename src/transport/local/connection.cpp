@@ -126,7 +126,7 @@ Status Connection::check_reverse_path() const {
     return reject(rule::kPeerAddress, "QP {:#x} is connected to GID {}, not to {}", peer_qpn().raw(),
                   proto::Gid{peer_.dest_gid}.text(), qp_.route.header.source.text());
   }
-  if (peer_.roce_v1 != qp_.route.header.is_grh) {
+  if (bool{peer_.roce_v1} != qp_.route.header.is_grh) {
     return reject(rule::kPeerAddress,
                   "source GID {} is RoCE v{}, and that of QP {:#x} is v{}\n  fix: choose RoCE v2 GIDs at both ends",
                   qp_.attr.ah_attr.grh.sgid_index, peer_.roce_v1 ? 2 : 1, peer_qpn().raw(), peer_.roce_v1 ? 1 : 2);
