@@ -98,6 +98,8 @@ add_suite(host.peers Peers* ${uroce} run --memory share)  # Only a copy by the C
 add_suite(wire.strangers Strangers* ${one_host} ${uroce} run --netdev lo)
 add_suite(wire.hosts Hosts* ${two_hosts} env TEST_KEEP_CAPABILITIES=1 ${on_net0})
 add_suite(wire.load Load* ${two_hosts} ${on_net0})
+# It counts resent packets, and a responder that waits for a core cannot be told from a loss.
+set_tests_properties(wire.load wire.load.address PROPERTIES RUN_SERIAL ON)
 add_suite(wire.routers Routers* ${two_hosts} --router --mtu 9000 ${on_net0})
 add_suite(wire.impostors Impostors* env TEST_UROCE=${uroce} ${uroce} run)
 

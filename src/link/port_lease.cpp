@@ -26,8 +26,9 @@ struct Launch {
   int error;
 };
 
-// The holder is listening by the time its first process ends.
-int launch_holder(void* argument) {
+// The holder is listening by the time its first process ends. This never returns, so AddressSanitizer would leave
+// its marks on whatever is mapped in the place of this stack later.
+[[gnu::no_sanitize_address]] int launch_holder(void* argument) {
   Launch& launch = *static_cast<Launch*>(argument);
   pid_t first = 0;
   launch.error =
