@@ -1,4 +1,6 @@
 // Packets from a stranger who knows the key and the PSN, at a QP with receives posted and requests under way.
+#include <mutex>
+
 #include "diag/options.h"
 #include "fuzz/input.h"
 #include "unit/ends.h"
@@ -11,7 +13,8 @@ constexpr size_t kGranted = size_t{kLanes} * roce::kLongest;
 
 engine::Engine& the_engine() {
   static roce::QuietEngine quiet;
-  diag::configure({.quiet = true});
+  static std::once_flag configured;
+  std::call_once(configured, [] { diag::configure({.quiet = true}); });
   return quiet.engine;
 }
 
