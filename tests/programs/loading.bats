@@ -7,7 +7,7 @@ python() {
 @test "every public symbol of the system's libraries is here with its version" {
   symbols() { objdump -T "$1" | awk '/ D[FO] \.(text|bss|data)/ && $(NF-1) ~ /^(IBVERBS|RDMACM)_1/ { print $(NF-1), $NF }' | sort; }
   for library in libibverbs.so.1 librdmacm.so.1; do
-    symbols "$(ldconfig -p | awk -v name="$library" '$1 == name { print $NF; exit }')" >theirs
+    symbols "$(/sbin/ldconfig -p | awk -v name="$library" '$1 == name { print $NF; exit }')" >theirs
     symbols "moved/lib/uroce/$library" >ours
     [ "$(wc -l <theirs)" -gt 60 ]
     run -0 comm -23 theirs ours

@@ -3,10 +3,11 @@ load common
 @test "matrix runs every NIC, and fails if one does" {
   run -0 uroce matrix -- ibv_devinfo
   [ "$(grep -c ' pass ' <<<"$output")" = 12 ]
-  # The server alone gets as far as its QP, and then waits for a client.
-  run -1 uroce matrix --profiles mana,generic --timeout 3 ibv_srq_pingpong -p "$(free_port)"
+  run -1 uroce matrix --profiles mana ibv_srq_pingpong -p "$(free_port)"
   [[ ${lines[1]} == "mana "*"exit 1"*"error[unsupported]: ibv_create_srq returned EOPNOTSUPP: max_srq is 0"* ]]
-  [[ ${lines[2]} == "generic "*timeout* ]]
+  # The server alone gets as far as its QP, and then waits for a client.
+  run -1 uroce matrix --profiles generic --timeout 3 ibv_srq_pingpong -p "$(free_port)"
+  [[ ${lines[1]} == "generic "*timeout* ]]
 }
 
 @test "the JUnit file holds any output as text" {

@@ -6,8 +6,10 @@ each() {
   shift
   for name in $tests; do
     # Both ends spin, so where they share a core each round trip takes a time slice.
-    if [[ $name == *_lat ]]; then count=20; else count=200; fi
-    hurried pair "ib_$name" -F -x "$(gid)" -n "$count" "$@"
+    if [[ $name == *_lat ]]; then count=(-n 20); else count=(-n 200); fi
+    # Newer versions refuse an option that is given twice.
+    if [[ " $* " == *" -n "* ]]; then count=(); fi
+    hurried pair "ib_$name" -F -x "$(gid)" "${count[@]}" "$@"
     has_figures
   done
 }
