@@ -22,8 +22,9 @@ Mapping make_canary() {
 
 long KernelCopy::call(Direction direction, const iovec* local, size_t local_count, const iovec* remote,
                       size_t remote_count) {
+  // The flags are a long. As an int on the stack, their upper half would be whatever lay there.
   const long done = syscall(direction == Direction::kToOwner ? SYS_process_vm_writev : SYS_process_vm_readv,
-                            thread_.load(std::memory_order_relaxed), local, local_count, remote, remote_count, 0);
+                            thread_.load(std::memory_order_relaxed), local, local_count, remote, remote_count, 0UL);
   if (done < 0 && errno != EFAULT && errno != ENOMEM && errno != EINVAL) thread_ = 0;  // Yama or seccomp.
   return done;
 }
