@@ -9,6 +9,8 @@ add_suite(reliability.shared *-Users*:Privileged*:Model.ASample* ${one_host} TES
 add_suite(reliability.copied Kills*:Model.Agrees*:Stopped*:Counters* ${one_host} ${uroce} run --memory copy)
 # The model wants requests to a failed QP to give up soon.
 add_suite(reliability.wire-model Model.Agrees* ${one_host} ${uroce} run --transport wire --set min_ack_timeout_ms=0)
+# Under the sanitizer and short of a core, one test takes longer than a process may live.
+set_tests_properties(reliability.wire-model.address PROPERTIES RUN_SERIAL ON)
 add_suite(reliability.wire Kills*:Life*:Exhaustion*:Protection*Sleeps:Closing*-*PeerId ${one_host} ${uroce} run --transport wire)
 # As the real root, where there is one, since a user namespace has no second user.
 add_suite(reliability.users Users* ${uroce} run)
