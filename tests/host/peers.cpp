@@ -234,7 +234,7 @@ TEST(Peers, ThatAreGoneLeaveNoDescriptorOrMapping) {
   run_sides({[&](Side& side) {
                const auto before = footprint();
                exchange(side);
-               EXPECT_TRUE(eventually([&] { return footprint() == before; }));
+               EXPECT_TRUE(footprint_falls_to(before));
              },
              [&](Side& side) {
                exchange(side);

@@ -81,11 +81,7 @@ class Hub {
     reposting_ = false;
     wait_for("every receive", [&] { return poll(), posted_.empty(); });
     side_.tell('s');
-    const auto within = [&](std::pair<long, long> now) {
-      return now.second <= after_first.second && now.first <= after_first.first;
-    };
-    EXPECT_TRUE(eventually([&] { return within(footprint()); }))
-        << footprint().first << " descriptors, and " << after_first.first << " before";
+    EXPECT_TRUE(footprint_falls_to(after_first));
     EXPECT_EQ(std::ranges::count(memory_.first(kGuardBytes), kGuard), kGuardBytes);
     EXPECT_EQ(std::ranges::count(memory_.last(kGuardBytes), kGuard), kGuardBytes);
   }

@@ -45,6 +45,16 @@ std::pair<long, long> footprint() {
   return {std::distance(std::filesystem::directory_iterator{"/proc/self/fd"}, {}), mappings};
 }
 
+testing::AssertionResult footprint_falls_to(std::pair<long, long> before) {
+  std::pair<long, long> now;
+  const bool has_fallen = eventually([&] {
+    now = footprint();
+    return now.first <= before.first && now.second <= before.second;
+  });
+  return testing::AssertionResult{has_fallen} << now.first << " descriptors and " << now.second << " mappings, after "
+                                              << before.first << " and " << before.second;
+}
+
 void filter_calls(std::vector<sock_filter> code) {
   code.insert(code.begin(), BPF_STMT(BPF_LD | BPF_W | BPF_ABS, offsetof(seccomp_data, nr)));
   code.push_back(BPF_STMT(BPF_RET, SECCOMP_RET_ALLOW));

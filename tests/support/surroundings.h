@@ -14,6 +14,8 @@ namespace uroce::test {
 
 // Descriptors, and mappings of uroce's files.
 std::pair<long, long> footprint();
+// Or below it, since `before` may count the socket of a peer that has only asked who we are.
+testing::AssertionResult footprint_falls_to(std::pair<long, long> before);
 
 // `code` begins with the call's number loaded, and what it lets through is allowed.
 void filter_calls(std::vector<sock_filter> code);

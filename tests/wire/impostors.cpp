@@ -200,7 +200,7 @@ TEST_F(Impostors, NonsenseAndDescriptorsLeaveNothingBehind) {
                            const auto before = footprint();
                            side.meet();
                            side.meet();
-                           EXPECT_TRUE(eventually([&] { return footprint() == before; }));
+                           EXPECT_TRUE(footprint_falls_to(before));
                            Request{IBV_WR_RDMA_READ, {link.local.sge(0, 64)}, link.remote}.post(link.qp);
                            link.expect_completion();
                          }),
