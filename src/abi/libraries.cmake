@@ -1,16 +1,20 @@
 # The objects that `uroce run` preloads, and the programs beside them.
 
-# `link` is a second name that no other package has; see src/cli/environment.cpp.
-function(uroce_preloaded target name link)
+function(uroce_library target name)
   add_library(${target} SHARED ${ARGN})
   set_target_properties(${target} PROPERTIES PREFIX "" SUFFIX "" OUTPUT_NAME ${name}
                                              BUILD_WITH_INSTALL_RPATH ON INSTALL_RPATH $ORIGIN)
   # The program may bring a newer C++ runtime than the system's, so ours is linked in and hidden.
   target_link_options(${target} PRIVATE -static-libstdc++ -static-libgcc
                       LINKER:--exclude-libs,ALL,--gc-sections,--no-undefined,-z,nodelete,-z,now)
+endfunction()
+
+# `link` is a second name that no other package has; see src/cli/environment.cpp.
+function(uroce_preloaded target name link)
+  uroce_library(${target} ${name} ${ARGN})
   add_custom_command(TARGET ${target} POST_BUILD
                      COMMAND ${CMAKE_COMMAND} -E create_symlink ${name} ${CMAKE_LIBRARY_OUTPUT_DIRECTORY}/${link})
-set_property(GLOBAL APPEND PROPERTY preloaded "\"${link}\"")
+  set_property(GLOBAL APPEND PROPERTY preloaded "\"${link}\"")
 endfunction()
 
 foreach(number RANGE 17 128)
@@ -68,8 +72,6 @@ if(NOT UROCE_SANITIZE STREQUAL thread)
   target_sources(interposer_library PRIVATE abi/interposer/signals.cpp)
 endif()
 target_link_libraries(interposer_library PRIVATE verbs_library ${CMAKE_DL_LIBS})
-set_target_properties(interposer_library PROPERTIES INTERPROCEDURAL_OPTIMIZATION_RELEASE OFF
-                                                    INTERPROCEDURAL_OPTIMIZATION_RELWITHDEBINFO OFF)
 file(CONFIGURE OUTPUT ${generated}/interposer.map CONTENT "{ local: _Z*; };")
 target_link_options(interposer_library PRIVATE LINKER:--version-script=${generated}/interposer.map,-Bsymbolic-functions)
 foreach(twin open64=open openat64=openat __open64_2=__open_2 __openat64_2=__openat_2 fopen64=fopen freopen64=freopen
@@ -79,12 +81,20 @@ foreach(twin open64=open openat64=openat __open64_2=__open_2 __openat64_2=__open
   target_link_options(interposer_library PRIVATE LINKER:--defsym=${twin})
 endforeach()
 
+# Only --strict preloads it, so that no other run pays for a detour in each free.
+uroce_library(strict_library liburoce-strict.so abi/interposer/memory_losses.cpp)
+target_compile_options(strict_library PRIVATE -fno-sanitize=all)
+target_link_libraries(strict_library PRIVATE verbs_library ${CMAKE_DL_LIBS})
+target_link_options(strict_library PRIVATE LINKER:--version-script=${generated}/interposer.map,--defsym=mmap64=mmap)
+
 add_executable(write_tree abi/interposer/write_tree.cpp)
 set_target_properties(write_tree PROPERTIES OUTPUT_NAME uroce-write-tree BUILD_WITH_INSTALL_RPATH ON INSTALL_RPATH $ORIGIN
                                             RUNTIME_OUTPUT_DIRECTORY ${CMAKE_LIBRARY_OUTPUT_DIRECTORY})
 target_link_options(write_tree PRIVATE -static-libstdc++ -static-libgcc LINKER:--gc-sections)
 target_link_libraries(write_tree PRIVATE verbs_library)
-foreach(target interposer_library write_tree)
+set_target_properties(interposer_library strict_library PROPERTIES INTERPROCEDURAL_OPTIMIZATION_RELEASE OFF
+                      INTERPROCEDURAL_OPTIMIZATION_RELWITHDEBINFO OFF)
+foreach(target interposer_library strict_library write_tree)
   target_include_directories(${target} PRIVATE ${CMAKE_CURRENT_SOURCE_DIR})
 endforeach()
 

@@ -21,8 +21,11 @@ void add_device_options(CLI::App& command, DeviceOptions& options) {
   command.add_option("--fault", options.faults, "Inject a fault, as in drop:rate=1% or port-down:after=2s; repeatable")
       ->type_name("SPEC")
       ->allow_extra_args(false);
-  add("--seed", variable::kSeed, "N", "Decides what a fault's rate hits (default: a new one, which is printed)");
+  add("--seed", variable::kSeed, "N",
+      "Decides what --chaos does, and what a fault's rate hits (default: a new one, which is printed)");
   command.add_flag("--strict", options.strict, "Also report what hardware lets pass by luck");
+  command.add_flag("--chaos", options.chaos,
+                   "Take every freedom of timing and order that the specification gives a NIC");
   const auto add_list = [&](const char* option, Words& values, const char* value_name, const char* help) {
     return command.add_option(option, values, help)->type_name(value_name)->allow_extra_args(false);
   };

@@ -19,6 +19,7 @@ using Environment = std::map<std::string, std::string>;
 
 // Each is a link to a library, under a name that no other package has.
 constexpr std::array kPreloaded{UROCE_PRELOADED};
+constexpr const char* kStrictLibrary = "liburoce-strict.so";
 
 // Keeps what the user had, behind ours. Running under uroce twice adds nothing.
 void prepend(Environment& environment, const char* name, const std::string& value) {
@@ -31,7 +32,7 @@ void prepend(Environment& environment, const char* name, const std::string& valu
   }
 }
 
-void add_libraries(Environment& environment) {
+void add_libraries(Environment& environment, bool is_strict) {
   const fs::path folder = library_folder();
   if (folder.string().find_first_of(":;") != std::string::npos) {
     throw SettingError(
@@ -52,6 +53,12 @@ void add_libraries(Environment& environment) {
   }
   if (has_space) prepend(environment, "LD_LIBRARY_PATH", for_glibc);
   prepend(environment, "LD_PRELOAD", fmt::format("{}", fmt::join(libraries, ":")));
+  if (is_strict) {
+    // In front of the interposer, whose madvise it calls.
+    const std::string strict = has_space ? kStrictLibrary : (for_glibc / kStrictLibrary).string();
+    std::string& preloaded = environment["LD_PRELOAD"];
+    if (preloaded.find(strict) == std::string::npos) preloaded.insert(preloaded.find(libraries.back()), strict + ":");
+  }
   prepend(environment, "ASAN_OPTIONS", "verify_asan_link_order=0");
   const char quote = folder.string().find('"') == std::string::npos ? '"' : '\'';
   prepend(environment, "TSAN_OPTIONS", fmt::format("suppressions={0}{1}{0}", quote, (folder / "tsan.supp").string()));
@@ -121,17 +128,18 @@ Environment environment_for(const DeviceOptions& options) {
     environment[variable::kLog] = fs::absolute(options.log);  // The program may change directory.
   if (!options.capture.empty()) environment[variable::kPcap] = fs::absolute(options.capture);
   if (options.strict) environment[variable::kStrict] = "1";
+  if (options.chaos) environment[variable::kChaos] = "1";
   if (options.backtrace) environment[variable::kBacktrace] = "1";
   if (!options.break_on.empty()) environment[variable::kBreakOn] = fmt::format("{}", fmt::join(options.break_on, ","));
   for (const std::string& id : options.allowed) add_to_list(environment, variable::kAllow, ',', id);
   for (const std::string& file : options.suppression_files)
     add_to_list(environment, variable::kSuppressions, ':', lasting_path_of_suppressions(file));
   const Settings settings = settings_under(environment);
-  if (!settings.seed && fault::depends_on_seed(settings.faults)) {
+  if (!settings.seed && (settings.chaos || fault::depends_on_seed(settings.faults))) {
     const std::string& seed = environment[variable::kSeed] = std::to_string(static_cast<uint32_t>(random_bits()));
-    fmt::print(stderr, "uroce: to repeat these faults, add --seed {}\n", seed);
+    fmt::print(stderr, "uroce: to repeat these {}, add --seed {}\n", settings.chaos ? "choices" : "faults", seed);
   }
-  add_libraries(environment);
+  add_libraries(environment, settings.strict);
   if (!settings.explanations.quiet) print_notes(notes.empty() ? settings.notes : notes);
   if (!settings.explanations.log.empty()) open_for_writing(settings.explanations.log, O_APPEND);
   if (!options.capture.empty()) start_capture(settings.wire.capture);

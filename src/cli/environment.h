@@ -25,6 +25,7 @@ struct DeviceOptions {
   std::string log;
   bool quiet = false;
   bool strict = false;
+  bool chaos = false;
   bool backtrace = false;
 };
 

@@ -1,5 +1,6 @@
 #include "cli/report.h"
 
+#include <fmt/format.h>
 #include <sys/wait.h>
 
 #include <nlohmann/json.hpp>
@@ -65,6 +66,22 @@ CommandReportMemory::Traffic CommandReportMemory::traffic() const {
           std::max(total.of(kBytesSent) + total.of(kBytesFetched), total.of(kBytesReceived) + total.of(kBytesServed))};
 }
 
+std::string CommandReportMemory::last_freedoms() const {
+  std::multimap<Instant, std::string> lines;
+  for (size_t kind = 0; kind < diag::kFreedomNames.size(); ++kind) {
+    contents().freedoms.at(kind).for_each([&](const diag::FreedomTaken& taken) {
+      lines.emplace(taken.time,
+                    fmt::format("{}: {} (process {})", diag::kFreedomNames.at(kind), taken.what.view(), taken.process));
+    });
+  }
+  std::string text = lines.empty() ? "  none\n" : "";
+  for (const auto& [time, line] : lines) {
+    const std::chrono::duration<double, std::milli> before_last = lines.rbegin()->first - time;
+    text += fmt::format("  {:10.3f} ms  {}\n", 0 - before_last.count(), printable(line));
+  }
+  return text;
+}
+
 std::string CommandReportMemory::suppressions() const {
   std::set<std::string_view> entries;
   contents().suppressions.for_each([&](const auto& entry) { entries.insert(entry.view()); });
@@ -103,6 +120,8 @@ std::string CommandReportMemory::report(const std::vector<std::string>& command,
                                   {"allowed", allowed},
                                   {"allowed_by", allowed ? Json(record->allowed_by.view()) : Json()}});
   }
+  for (size_t kind = 0; settings.chaos && kind < diag::kFreedomNames.size(); ++kind)
+    report["freedoms"][std::string{diag::kFreedomNames.at(kind)}] = report_memory.freedoms.at(kind).last();
   diag::Counters total;
   add_counters_to(total);
   for (size_t index = 0; index < diag::kCounterNames.size(); ++index) {

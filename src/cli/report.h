@@ -33,6 +33,8 @@ class CommandReportMemory : Immovable {
   Traffic traffic() const;
   // The entries that its findings need, each once.
   std::string suppressions() const;
+  // What --chaos did last, a line for each, with the newest at the end.
+  std::string last_freedoms() const;
   // For a command that itself runs under a launcher.
   void add_to(diag::ReportMemory& outer) const;
 

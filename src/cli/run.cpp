@@ -39,8 +39,8 @@ void add_run(CLI::App& app, const std::vector<std::string>& program) {
       note_if_preloading_fails(program.front());
     }
     // What is only inherited is judged by the launcher that it came from.
-    const bool judged = settings.report_memory.empty() ? settings.strict || !settings.faults.empty()
-                                                       : options->strict || !options->faults.empty();
+    const bool judged = settings.report_memory.empty() ? settings.strict || settings.chaos || !settings.faults.empty()
+                                                       : options->strict || options->chaos || !options->faults.empty();
     if (!judged && !outputs->any() && !trial->needs_traffic() && !trial->isolate) become(program, environment);
     if (const int status = supervise(program, environment, settings, *trial, *outputs); status != 0)
       throw CLI::RuntimeError{status};

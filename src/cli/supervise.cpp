@@ -58,6 +58,11 @@ int supervise(const Words& command, const std::map<std::string, std::string>& en
   if (trace) write_timeline(memory.trace, settings.device_names, trace, outputs.trace);
   if (suppressions) write_all(suppressions, trial.memory().suppressions(), outputs.suppressions);
   const bool wanting = is_wanting(trial, settings, status == 0);
+  if (settings.chaos && status != 0 && !settings.explanations.quiet) {
+    fmt::print(stderr,
+               "uroce: the command failed under --chaos --seed {}. The last freedoms that it took of each kind:\n{}",
+               settings.seed.value_or(0), trial.memory().last_freedoms());
+  }
   if (report) write_all(report, trial.memory().report(command, settings, status), outputs.report);
   if (outer) trial.memory().add_to(*outer);
   if (WIFSIGNALED(status)) die_by(WTERMSIG(status));

@@ -1,4 +1,6 @@
-// uroce sweep
+// uroce sweep, and its failing of each call in turn.
+#include "cli/sweep.h"
+
 #include <fmt/format.h>
 #include <fmt/ranges.h>
 
@@ -9,18 +11,10 @@
 #include "cli/commands.h"
 #include "cli/environment.h"
 #include "cli/preloading.h"
-#include "cli/trial.h"
 #include "diag/crashes.h"
 
 namespace uroce::cli {
 namespace {
-
-struct SweepOptions {
-  DeviceOptions device;
-  TrialOptions trial;
-  std::optional<double> seconds;
-  std::string error = "ENOMEM";
-};
 
 enum class Ending : uint8_t { kCrashed, kHung, kNotReached, kHandled };
 constexpr std::array kEndings{"crashed", "hung", "not reached", "handled"};
@@ -67,22 +61,13 @@ void judge(FailedCall& call, const diag::ReportMemory& report_memory, const Chil
 }
 
 // Our own options, less those that only a sweep has.
-std::string repeating_command(const FailedCall& call, const Words& options, const Words& program) {
-  Words words{"uroce", "run", "--fault", call.fault};
-  words.insert(words.end(), options.begin(), options.end());
-  words.emplace_back("--");
-  words.insert(words.end(), program.begin(), program.end());
-  std::ranges::transform(words, words.begin(), shell_word);
-  return fmt::to_string(fmt::join(words, " "));
-}
-
-Words device_words(const CLI::App& command) {
-  constexpr auto kOfSweep =
-      std::to_array<std::string_view>({"--timeout", "--errno", "--jobs", "--require-traffic", "--min-bytes"});
+Words device_words(const CLI::App& command, bool chooses_seeds) {
+  constexpr auto kOfSweep = std::to_array<std::string_view>(
+      {"--timeout", "--errno", "--seeds", "--jobs", "--require-traffic", "--min-bytes"});
   Words words;
   for (const CLI::Option* option : command.get_options()) {
     const std::string name = option->get_name();
-    if (std::ranges::find(kOfSweep, name) != kOfSweep.end()) continue;
+    if (std::ranges::find(kOfSweep, name) != kOfSweep.end() || (chooses_seeds && name == "--seed")) continue;
     for (const std::string& value : option->results()) {
       words.push_back(name);
       if (option->get_items_expected_min() > 0) words.push_back(value);
@@ -97,7 +82,8 @@ void print_results(std::vector<FailedCall> calls, const Words& own_words, const 
   size_t stacks = 0;
   for (auto call = calls.begin(); call != calls.end(); ++call) {
     fmt::print("{}: {} at {} ({})\n  {}\n", kEndings.at(static_cast<size_t>(call->ending)), call->function,
-               printable(call->description), call->verdict, repeating_command(*call, own_words, program));
+               printable(call->description), call->verdict,
+               repeating_command({"--fault", call->fault}, own_words, program));
     if (call->stack.empty() || (call + 1 != calls.end() && call[1].stack == call->stack)) continue;
     const auto sharing = std::ranges::count(calls, call->stack, &FailedCall::stack);
     fmt::print("  stack {}, of the {} above:\n{}", ++stacks,
@@ -108,8 +94,7 @@ void print_results(std::vector<FailedCall> calls, const Words& own_words, const 
              count(Ending::kCrashed), count(Ending::kHung), count(Ending::kNotReached));
 }
 
-bool sweep(const Words& program, const SweepOptions& options, const Words& own_words) {
-  if (program.empty()) throw SettingError("sweep needs a program, as in: uroce sweep -- ./server-test");
+bool sweep_calls(const Words& program, const SweepOptions& options, const Words& own_words) {
   fault::parse_faults("call:name=ibv_alloc_pd,errno=" + options.error);
   const std::map<std::string, std::string> environment = environment_for(options.device);
   check_trial_options(options.trial, settings_under(environment));
@@ -130,11 +115,9 @@ bool sweep(const Words& program, const SweepOptions& options, const Words& own_w
   // Runs at once may share the cores.
   const std::chrono::duration<double> limit{
       options.seconds.value_or(3 * first.time.count() * static_cast<double>(options.trial.jobs) + 5)};
-  const bool live = isatty(STDERR_FILENO) != 0;
   std::map<size_t, Trial> running;
   const auto start = [&](size_t index) {
-    fmt::print(stderr, "{}[{}/{}] {}{}", live ? "\r\033[K" : "", index + 1, calls.size(), calls[index].function,
-               live ? "" : "\n");
+    show_progress(index, calls.size(), calls[index].function);
     Trial& trial = running.try_emplace(index, options.trial, environment).first->second;
     trial.memory().contents().wants.crashes = true;
     trial.environment()[variable::kFault].insert(0, calls[index].fault + ";");
@@ -144,28 +127,57 @@ bool sweep(const Words& program, const SweepOptions& options, const Words& own_w
     judge(calls[index], running.at(index).memory().contents(), result);
     running.erase(index);
   });
-  if (live) fmt::print(stderr, "\r\033[K");
+  end_progress();
   print_results(calls, own_words, program);
   return std::ranges::none_of(calls, [](const FailedCall& call) { return call.ending <= Ending::kHung; });
 }
 
 }  // namespace
 
+std::string repeating_command(Words words, const Words& own_words, const Words& program) {
+  words.insert(words.begin(), {"uroce", "run"});
+  words.insert(words.end(), own_words.begin(), own_words.end());
+  words.emplace_back("--");
+  words.insert(words.end(), program.begin(), program.end());
+  std::ranges::transform(words, words.begin(), shell_word);
+  return fmt::to_string(fmt::join(words, " "));
+}
+
+void show_progress(size_t index, size_t count, std::string_view what) {
+  const bool live = isatty(STDERR_FILENO) != 0;
+  fmt::print(stderr, "{}[{}/{}] {}{}", live ? "\r\033[K" : "", index + 1, count, what, live ? "" : "\n");
+}
+
+void end_progress() {
+  if (isatty(STDERR_FILENO) != 0) fmt::print(stderr, "\r\033[K");
+}
+
 void add_sweep(CLI::App& app, const std::vector<std::string>& program) {
   auto options = std::make_shared<SweepOptions>();
   CLI::App* command =
-      app.add_subcommand("sweep", "Fail each of a program's calls in turn; exit 1 if it crashes or hangs");
+      app.add_subcommand("sweep", "Fail each of a program's calls in turn, or with --chaos try many seeds");
   command
       ->add_option("--timeout", options->seconds, "A longer run has hung (default: 5 more than three times the first)")
       ->type_name("SECONDS")
       ->check(CLI::Range(0.001, 1e9).description(""));
-  command->add_option("--errno", options->error, "What the calls fail with (default: ENOMEM)")->type_name("NAME");
+  CLI::Option* error =
+      command->add_option("--errno", options->error, "What the calls fail with (default: ENOMEM)")->type_name("NAME");
+  CLI::Option* seeds =
+      command->add_option("--seeds", options->seeds, "How many seeds --chaos tries, from --seed or 1 (default: 50)")
+          ->type_name("N")
+          ->check(CLI::Range(1, 1'000'000).description(""));
   add_jobs_option(*command, options->trial);
   add_trial_options(*command, options->trial);
   add_device_options(*command, options->device);
-  command->footer("Example:\n  uroce sweep -- ./connection-test");
+  seeds->needs(command->get_option("--chaos"));
+  error->excludes(command->get_option("--chaos"));
+  command->footer(
+      "It exits 1 if a run crashes or hangs, or with --chaos if one fails.\nExamples:\n  uroce sweep -- "
+      "./connection-test\n  uroce sweep --chaos --seeds 200 -- ./transfer-test");
   command->callback([options, command, &program] {
-    if (!sweep(program, *options, device_words(*command))) throw CLI::RuntimeError{1};
+    if (program.empty()) throw SettingError("sweep needs a program, as in: uroce sweep -- ./server-test");
+    const auto& run = options->device.chaos ? sweep_seeds : sweep_calls;
+    if (!run(program, *options, device_words(*command, options->device.chaos))) throw CLI::RuntimeError{1};
   });
 }
 

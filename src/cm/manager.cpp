@@ -3,6 +3,7 @@
 #include <sys/timerfd.h>
 
 #include "diag/host_limits.h"
+#include "inspect/fault/chaos.h"
 #include "inspect/fault/injector.h"
 #include "link/interface.h"
 #include "verbs/process.h"
@@ -107,8 +108,18 @@ void Manager::on_message(const proto::CmMessage& message, const CmPath& path) {
   if (path.route.leads_to_other_user() && !place_of(path.route.header.destination)) return on_unexpected(message);
   const auto whole = is_iwarp() ? reassembly_.add(message, path) : message;
   if (!whole) return;
-  arrivals_.push_back({*whole, path, Clock::now() + disconnect_wait(), Clock::now() + grace_before(*whole)});
+  const Instant arrived = Clock::now() + (chaos::is_on() ? chaotic_delay(*whole) : Duration{});
+  arrivals_.push_back({*whole, path, arrived + disconnect_wait(), arrived + grace_before(*whole)});
   pass_on_arrivals();
+}
+
+// Long enough for the first message of a connection to come before its RTU.
+Duration Manager::chaotic_delay(const proto::CmMessage& message) {
+  chaos::Choice choice{chaos::Freedom::kLateCmMessage, static_cast<uint64_t>(message.kind), ++arrived_[message.kind]};
+  if (choice.one_in(4)) return {};
+  const auto delay = choice.delay(std::chrono::milliseconds{3});
+  choice.take(QpId::kNone, "a {} arrived {} us late", name_of(message.kind), delay.count());
+  return delay;
 }
 
 Duration Manager::disconnect_wait() const {

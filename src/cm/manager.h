@@ -55,6 +55,7 @@ class Manager final : Protocol::Host, Immovable {
 
   Manager(verbs::Runtime& runtime, const verbs_context& operations);
   void on_message(const proto::CmMessage& message, const CmPath& path);
+  Duration chaotic_delay(const proto::CmMessage& message);
   Duration disconnect_wait() const;
   Duration grace_before(const proto::CmMessage& message) const;
   verbs::Cq* cq_to_wait_for(const Arrival& arrival) const;
@@ -76,6 +77,7 @@ class Manager final : Protocol::Host, Immovable {
   Protocol protocol_;
   Reassembly reassembly_;
   std::deque<Arrival> arrivals_;
+  std::unordered_map<proto::CmKind, uint64_t> arrived_;  // Counted only under --chaos.
   Fd alarm_;
   Instant alarm_at_ = kNever;
   Fd interface_changes_;

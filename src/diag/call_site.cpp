@@ -23,8 +23,6 @@ constinit std::atomic<bool> threads_kept = false;
 // No lock, so a fork cannot leave it locked. A place in it is told from a return address by its address.
 constinit std::array<std::atomic<const CallSite*>, 1 << 15> kept_sites{};
 
-bool is_ours(uintptr_t address) { return address >= address_of(&__ehdr_start) && address < address_of(&__etext); }
-
 // librdmacm, and the inline functions of the public headers: by their file, or else by their name.
 bool is_wrapper(const Frame& frame) {
   if (frame.object.ends_with("/librdmacm.so.1")) return true;
@@ -52,6 +50,10 @@ void unwind_into(std::span<uintptr_t> room, Pick pick) {
 
 }  // namespace
 
+bool is_own_code(uintptr_t address) noexcept {
+  return address >= address_of(&__ehdr_start) && address < address_of(&__etext);
+}
+
 void mark_own_thread() noexcept { own_thread = true; }
 void keep_whole_stacks() noexcept { depth_kept = CallSite::kDeep; }
 void keep_threads() noexcept { threads_kept = true; }
@@ -60,7 +62,7 @@ CallSite CallSite::here(size_t depth) noexcept {
   CallSite site;
   if (own_thread) return site;
   unwind_into(std::span{site.frames_}.first(depth),
-              [](uintptr_t address, bool) { return is_ours(address) ? 0 : address; });
+              [](uintptr_t address, bool) { return is_own_code(address) ? 0 : address; });
   site.thread_ = threads_kept ? this_thread_id() : 0;
   return site;
 }

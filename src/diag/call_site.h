@@ -61,6 +61,8 @@ inline constinit bool keeps_sites = false;
 void keep_whole_stacks() noexcept;
 void keep_threads() noexcept;
 
+bool is_own_code(uintptr_t address) noexcept;
+
 // Called first on a thread that has none of the program's frames.
 void mark_own_thread() noexcept;
 

@@ -9,6 +9,7 @@
 #include <string>
 
 #include "diag/counters.h"
+#include "diag/freedoms.h"
 #include "diag/rules.h"
 #include "diag/trace.h"
 
@@ -58,6 +59,7 @@ struct ReportMemory {
   std::array<std::array<std::array<Finding, 2>, kSeverities>, rule::kCatalogue.size()> findings;
   std::array<Call, 4096> calls;
   Crash crash;  // The first.
+  FreedomsTaken freedoms;
   TraceRing<StoredText<1016>, 4096> suppressions;
   std::array<Counters, 1 << 20> counters;
   TraceMemory trace;

@@ -32,6 +32,8 @@ void describe(const Receive& receive, ibv_wc& wc) {
   wc.sl = cqe.service_level;
 }
 
+uint64_t mark_of(const Cqe& cqe) { return Checksum{address_of(&cqe)}.add(cqe.position).wide() | 1; }
+
 }  // namespace
 
 CompletionQueue::CompletionQueue(Engine& engine, uint32_t capacity, bool timestamps, CompletionChannel* channel,
@@ -191,6 +193,22 @@ void CompletionQueue::serve_watched(uint64_t watched, size_t wanted) noexcept {
     receive.queue->retire(receive);
   }
   return static_cast<int>(count);
+}
+
+// Whether a message was solicited is not kept, but a send that succeeded never is.
+uint64_t CompletionQueue::mark_newest(bool solicited_only) noexcept {
+  const ScopedLock lock{lock_};
+  take_in_published();
+  if (size_ == 0 || (solicited_only && last_->is_send && static_cast<SendWqe*>(last_)->status == IBV_WC_SUCCESS))
+    return 0;
+  return mark_of(*last_);
+}
+
+bool CompletionQueue::holds(uint64_t mark) noexcept {
+  const ScopedLock lock{lock_};
+  const Cqe* cqe = first_;
+  while (cqe != nullptr && mark_of(*cqe) != mark) cqe = cqe->next;
+  return cqe != nullptr;
 }
 
 void CompletionQueue::arm(bool solicited_only) noexcept {

@@ -43,6 +43,10 @@ class CompletionQueue : Immovable {
   }
   void add_receive(Receive& receive, const shm::ReceiveCqe& cqe) noexcept UROCE_REQUIRES(lock_);
 
+  // Tells the newest completion that an event should have come for from any other, or is 0.
+  uint64_t mark_newest(bool solicited_only) noexcept;
+  bool holds(uint64_t mark) noexcept;
+
   void arm(bool solicited_only) noexcept;
   bool is_armed() const {
     return address_.channel != ChannelId::kNone && shared_.arming.load().armed != shm::Arming::kNo;

@@ -47,7 +47,8 @@ Engine::Engine(ControlMutex& control, const Options& options, Handlers handlers)
            address_of(canary_.data()),
            options.send_completes_first,
            progress_,
-           shards_},
+           shards_,
+           handlers_.on_access},
       self_(own_, own_identity(), own_files(), nullptr),
       heap_(self_.shared(), sizeof(shm::Header)),
       files_([this](uint32_t serial) {

@@ -28,13 +28,14 @@ class Engine : Immovable {
     bool send_completes_first = true;
     bool datagram_read_ahead = true;
   };
-  // These run on the engine thread, but for the last.
+  // These run on the engine thread, but for the last two.
   struct Handlers {
     std::function<void()> on_alarm;        // Without the control lock.
     std::function<void()> on_peer_change;  // The same.
     std::function<void()> on_control_alarm;
     std::function<void()> on_death_inside;  // An initiator may have left work half done.
     std::function<void(PeerId)> on_new_peer_id;
+    std::function<void(const RemoteAccess&)> on_access = [](const RemoteAccess&) {};
   };
 
   Engine(ControlMutex& control, const Options& options, Handlers handlers);

@@ -1,4 +1,5 @@
 // What the engine thread does for peers, and for objects that have events pending.
+#include "engine/announcer.h"
 #include "engine/atomics.h"
 #include "engine/engine.h"
 
@@ -47,6 +48,8 @@ void Engine::on_note(Peers::Delivery& delivery) {
     case kAtomicDone:
       if (sender != nullptr) on_proxied_atomic_done(*sender, note);
       return on_peer_change();
+    case kAccess: return delivery.answer(hear_of(self_, delivery.sender, note));
+    case kAccessHeard: return on_peer_change();
     default: return;
   }
 }

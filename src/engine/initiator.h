@@ -37,6 +37,7 @@ class Initiator : Immovable {
   RingWriter& ring() { return ring_; }
   ProxiedAtomic& proxied_atomic() { return proxied_atomic_; }
   shm::ReaderEpoch& epoch() const { return epoch_; }
+  uint32_t next_ticket() { return ++tickets_; }
   uint64_t epoch_word() const { return own_bits_ | uint64_t{epochs_ & 0xff'ffff} << 8; }
 
   // During an epoch. Null if the key does not allow this use; else it may be used until the next call.
@@ -74,6 +75,7 @@ class Initiator : Immovable {
   KeyCache keys_;
   CqAddress unsignalled_address_{};
   ProxiedAtomic proxied_atomic_;
+  uint32_t tickets_ = epoch_.heard_ticket;  // Of announced accesses. Our peer id may have had an earlier holder.
 };
 
 // What an initiator finds valid of one QP during an epoch stays usable until the epoch ends: whoever revokes it waits.

@@ -79,6 +79,20 @@ void KeyTable::unbind_windows_of(QpId qp) {
   }
 }
 
+uint32_t KeyTable::region_of(uint32_t key) {
+  const ScopedLock lock{lock_};
+  const Record* record = find(key);
+  return record != nullptr && record->region != nullptr ? record->region->key.key : key;
+}
+
+void KeyTable::redirect(uint32_t key, uint64_t address) {
+  const ScopedLock lock{lock_};
+  Record& record = *find(key);
+  if (!record.is_in_force()) return;
+  record.key.address = address;
+  write(record, true);
+}
+
 Status KeyTable::check(const Binding& binding, const QpContext& qp) {
   const Record* record = find(binding.window);
   if (record == nullptr || !is_window(record->key) || record->key.key >> 8 != binding.window >> 8)

@@ -33,6 +33,11 @@ class KeyTable : Immovable {
   void release(uint32_t key);
   void unbind_windows_of(QpId qp);
 
+  // For a window, the key of the region that it is bound to. Any other key is given back.
+  uint32_t region_of(uint32_t key);
+  // Has a region's key lead to other private memory, if it is still in force.
+  void redirect(uint32_t key, uint64_t address);
+
   // A bind is two steps, since peers may still be using what a type 1 window granted before.
   Status begin_bind(const Binding& binding, const QpContext& qp) noexcept;
   Status finish_bind(const Binding& binding, const QpContext& qp) noexcept;

@@ -24,6 +24,11 @@ shm::Sealed<Mkey>* entry_of(const Process& process, uint32_t key) {
   return true;
 }
 
+bool has_relaxed_ordering(const Process& process, uint32_t key) noexcept {
+  KeyView view{};
+  return view.read(process, key) && (view.access & IBV_ACCESS_RELAXED_ORDERING) != 0;
+}
+
 Status check_paging(uint32_t key, uint32_t odp_caps, uint32_t needed) noexcept {
   constexpr auto kNames = std::to_array<std::string_view>({"SEND", "RECV", "WRITE", "READ", "ATOMIC", "SRQ_RECV"});
   if ((odp_caps & needed) != 0) return {};

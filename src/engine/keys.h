@@ -73,6 +73,9 @@ class KeyCache {
   std::array<KeyView, 8> views_{};
 };
 
+// Whether WRITEs with that key may overtake each other.
+bool has_relaxed_ordering(const Process& process, uint32_t key) noexcept;
+
 // Why a key does not allow a use.
 [[gnu::cold, gnu::noinline]] Status key_refusal(const Process& process, KeyUse use) noexcept;
 // For an on-demand key. `needed` is one of ibv_odp_transport_cap_bits.

@@ -2,6 +2,7 @@
 // peer.
 #pragma once
 
+#include <functional>
 #include <memory>
 
 #include "base/event_counter.h"
@@ -28,6 +29,16 @@ enum class Subject : uint8_t { kQp, kCq, kSrq };
 
 class Initiator;
 
+// A one-sided request, as its target sees it.
+struct RemoteAccess {
+  QpId qp;
+  QueueNumber source;
+  uint32_t rkey;
+  uint64_t iova;
+  uint32_t length;
+  uint8_t opcode;
+};
+
 // What work in any process needs of the process that does it.
 struct OwnSide {
   ProcessId id;
@@ -36,7 +47,8 @@ struct OwnSide {
   bool send_completes_first;
   progress::EngineThread& progress;
   Shards& shards;
-  IdTable<uint32_t, const EventCounter> channels{};  // By index.
+  std::function<void(const RemoteAccess&)> on_access;  // Any thread may call it, with any lock.
+  IdTable<uint32_t, const EventCounter> channels{};    // By index.
   std::atomic<size_t> borrowed_channels = 0;
 };
 

@@ -25,6 +25,7 @@ void QpContext::publish() {
                        .iwarp = is_iwarp,
                        .roce_v1 = route.header.is_grh,
                        .unplugged = unplugged,
+                       .audited = is_audited,
                        .dest_gid = route.header.destination.bytes});
 }
 

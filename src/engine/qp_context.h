@@ -61,6 +61,7 @@ struct QpContext : QpAttributes {
   uint32_t right_to_fetch = IBV_ACCESS_LOCAL_WRITE;
   uint8_t odp_caps = UINT8_MAX;
   bool is_iwarp = false;
+  bool is_audited = false;
   // The accepting side of an iWARP connection stays in RTR until then, where the program is shown RTS.
   std::atomic<bool> awaits_first_message = false;
 

@@ -34,6 +34,9 @@ class ReceiveQueue : Immovable {
   uint32_t outstanding() const {
     return position_.load(std::memory_order_relaxed) - retired_.load(std::memory_order_acquire);
   }
+  uint32_t next_position() const { return position_.load(std::memory_order_relaxed); }
+  // Whether a message has been given that receive. It may not have been placed yet.
+  bool is_claimed(uint32_t position) const { return static_cast<int32_t>(position - (list_.head >> 32)) < 0; }
   Spinlock& lock() UROCE_LOCK_RULE(lock_returned(lock_)) { return lock_; }
   Offset list_offset() const { return list_block_.offset(); }
   shm::ReceiveList& list() const { return list_; }

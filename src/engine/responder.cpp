@@ -2,6 +2,7 @@
 
 #include "engine/atomics.h"
 #include "engine/loopback.h"
+#include "inspect/fault/chaos.h"
 #include "proto/timers.h"
 
 namespace uroce::engine {
@@ -133,13 +134,51 @@ template <Direction kDirection>
   return true;
 }
 
+// The start comes after the rest, and after a pause in which the program can look. No aligned word is torn.
+template <Direction kDirection>
+[[gnu::cold, gnu::noinline]] bool copy_chaotically(Target target, KeyView& key, uint64_t address, uint32_t length,
+                                                   LocalBytes& data) {
+  constexpr uint64_t kWord = mem::kTailBytes;
+  const bool is_relaxed = (key.access & IBV_ACCESS_RELAXED_ORDERING) != 0;
+  if (target.late_copy != nullptr && (kDirection == Direction::kFromOwner || is_relaxed)) {
+    *target.late_copy = {key, address};
+    return true;
+  }
+  const auto copy = [&](uint64_t from, uint64_t to, LocalBytes& bytes) {
+    return memory_owner(target).memory().copy<kDirection>(key.region, address + from, to - from, bytes);
+  };
+  const uint64_t body =
+      length - (chaos::options.last_word_placed_last && !is_relaxed ? std::min<uint64_t>(length, kWord) : 0);
+  const shm::Inflow& inflow = target.qp.shared->inflow;
+  chaos::Choice choice{chaos::Freedom::kBytesOutOfOrder, target.qp.generation, inflow.packets};
+  const bool fills_packet = kDirection == Direction::kFromOwner && !target.may_use_ring;
+  if (body < 2 * kWord || fills_packet || choice.one_in(2)) return copy(0, length, data);
+
+  const uint64_t late = round_down(address + kWord + choice.below(body - kWord), kWord) - address;
+  choice.take(target.qp.id, "{} bytes for QP {:#x} were placed before the {} in front of them", body - late,
+              target.qp.qpn().raw(), late);
+  LocalBytes start = data;
+  data.skip(late);
+  if (!copy(late, body, data)) return false;
+  chaos::pause();
+  const bool copied = copy(0, late, start);
+  if (start.is_gone()) data.note_gone();
+  return copied && copy(body, length, data);
+}
+
+template <Direction kDirection>
+bool copy_somehow(const Target& target, KeyView& key, uint64_t address, uint32_t length, LocalBytes& data) {
+  if (chaos::is_on()) [[unlikely]]
+    return copy_chaotically<kDirection>(target, key, address, length, data);
+  if (length >= CopySharer::kShortest && suits_ring(target, key, address, length))
+    return copy_with_help<kDirection>(target, key, address, length, data);
+  return memory_owner(target).memory().copy<kDirection>(key.region, address, length, data);
+}
+
 template <Direction kDirection>
 Status copy_now(const Target& target, KeyView& key, uint64_t iova, uint32_t length, LocalBytes& data) {
   target.initiator.ring().settle();
-  const uint64_t address = address_at(key, iova);
-  if (length >= CopySharer::kShortest && suits_ring(target, key, address, length)
-          ? copy_with_help<kDirection>(target, key, address, length, data)
-          : memory_owner(target).memory().copy<kDirection>(key.region, address, length, data)) [[likely]]
+  if (copy_somehow<kDirection>(target, key, address_at(key, iova), length, data)) [[likely]]
     return {};
   return data.is_gone() ? local_memory_gone() : memory_gone(key.key, iova);
 }

@@ -56,6 +56,13 @@ struct Reply {
   Status cause;  // Of an error.
 };
 
+// Under --chaos, a copy that the responder has accepted and left to its caller, so that later requests overtake it.
+// It does that for a READ, and for a WRITE into a region with relaxed ordering.
+struct LateCopy {
+  KeyView key;
+  uint64_t address;
+};
+
 // With XRC, the memory and the receives may be in another process than the QP.
 struct Target {
   const Process& qp_process;
@@ -65,7 +72,8 @@ struct Target {
   PdId pd;
   ClaimedReceive& arriving;  // The receive that a SEND's earlier packets went to.
   bool may_use_ring = false;
-  RingWaiter* waiter = nullptr;  // For a WRITE or READ that does.
+  RingWaiter* waiter = nullptr;                  // For a WRITE or READ that does.
+  std::optional<LateCopy>* late_copy = nullptr;  // Only for a READ, or a WRITE with no immediate data.
 };
 
 // `data` is the payload, or the place for what a READ or an atomic fetches.

@@ -4,6 +4,7 @@
 #include "engine/cq_events.h"
 #include "engine/keys.h"
 #include "engine/receive_list.h"
+#include "inspect/fault/chaos.h"
 
 namespace uroce::engine {
 namespace {
@@ -23,8 +24,9 @@ constexpr uint32_t kLongestShunning = 16 << 10;
 
 }  // namespace
 
+// Under --chaos the initiator makes each copy, in an order of its own.
 void RingWriter::ask_for_ring() {
-  if (target_.is_ours() || !target_.shares_thread_ids() || entries_ != nullptr) return;
+  if (chaos::is_on() || target_.is_ours() || !target_.shares_thread_ids() || entries_ != nullptr) return;
   if (const Process::RingGrant grant = target_.ring_grant(shard_); grant.ring != Offset::kNone) return open(grant);
   // Again now and then, since the target may have had none to spare.
   if (++messages_without_ring_ % kLongestShunning == kMessagesBeforeRing)

@@ -13,8 +13,11 @@ namespace uroce::engine {
 
 class SendQueue;
 
-// Among the flags of a request whose status is decided: the responder is to fail as if it had refused it.
-inline constexpr uint8_t kRefusedByPeer = 0x80;
+// The flags of a request. Those above the program's are ours.
+inline constexpr uint8_t kProgramsFlags = 0x1f;
+inline constexpr uint8_t kObserved = 0x20;       // The queue's observer hears when it is finished.
+inline constexpr uint8_t kOvertakable = 0x40;    // By --chaos.
+inline constexpr uint8_t kRefusedByPeer = 0x80;  // Its status is decided, and the responder is to fail too.
 
 // Its SGEs, or its inline data, follow it. In a UD QP's queue, its Datagram precedes it.
 struct SendWqe : Cqe {
@@ -55,7 +58,16 @@ struct SendWqe : Cqe {
   ibv_sge* sges() { return reinterpret_cast<ibv_sge*>(this + 1); }
 };
 
-// Needs its QP's shard lock, but for release_through.
+class SendObserver {
+ public:
+  // True if it keeps the completion, which it then gives to SendQueue::report in its turn.
+  virtual bool on_finished(SendWqe& entry, uint32_t position, bool has_completion) noexcept = 0;
+
+ protected:
+  ~SendObserver() = default;
+};
+
+// Needs its QP's shard lock, but for release_through and released.
 class SendQueue : Immovable {
  public:
   SendQueue(Process& self, const QpContext& qp, CompletionQueue& cq, const ibv_qp_cap& cap, diag::Counters& counters);
@@ -63,6 +75,10 @@ class SendQueue : Immovable {
   const QpContext& qp() const { return qp_; }
   uint32_t depth() const { return depth_; }
   uint32_t occupied() const { return posted_ - released_.load(std::memory_order_acquire); }
+  // Positions: of the next request, of the first that is not finished, and of the first whose slot is taken.
+  uint32_t posted() const { return posted_; }
+  uint32_t finished() const { return finished_; }
+  uint32_t released() const { return released_.load(std::memory_order_acquire); }
   uint32_t unfinished() const { return seen_ - finished_; }
   uint32_t unpolled() const { return signalled_ - polled_.load(std::memory_order_relaxed); }
 
@@ -79,7 +95,7 @@ class SendQueue : Immovable {
   void commit(uint32_t count) { seen_ = posted_ += count; }
   // In two steps, between which an entry has its slot and the transport does not know of it.
   void commit_unseen() { ++posted_; }
-  SendWqe& reveal_next() { return at(seen_++); }
+  void reveal_next() { ++seen_; }
 
   SendWqe& behind_front(uint32_t places) { return at(finished_ + places); }
   SendWqe& front() { return at(finished_); }
@@ -89,6 +105,9 @@ class SendQueue : Immovable {
       count(entry.info(), entry.length);
     finish(entry, status, entry.has(IBV_SEND_SIGNALED));
   }
+
+  void set_observer(SendObserver* observer) { observer_ = observer; }
+  void report(SendWqe& entry) noexcept { cq_.add_send(entry); }
 
   // By the poller. As on ConnectX, nothing else frees a slot.
   void release_through(uint32_t position) {
@@ -118,7 +137,10 @@ class SendQueue : Immovable {
 
   void finish(SendWqe& entry, ibv_wc_status status, bool signalled) noexcept {
     const uint32_t position = finished_++;
+    const bool is_observed = (entry.flags & kObserved) != 0;
     if (status == IBV_WC_SUCCESS && !signalled) {
+      if (is_observed) [[unlikely]]
+        observer_->on_finished(entry, position, false);
       if (is_jammed()) [[unlikely]]
         self_.signal(qp_.id);
       return;
@@ -129,7 +151,8 @@ class SendQueue : Immovable {
     ++signalled_;
     if (status == IBV_WC_WR_FLUSH_ERR) [[unlikely]]
       explain_flush();
-    cq_.add_send(entry);
+    if (!is_observed || !observer_->on_finished(entry, position, true)) [[likely]]
+      report(entry);
   }
 
   [[gnu::cold, gnu::noinline]] void explain_flush() const noexcept;
@@ -152,6 +175,7 @@ class SendQueue : Immovable {
   const QpContext& qp_;
   CompletionQueue& cq_;
   diag::Counters& counters_;
+  SendObserver* observer_ = nullptr;
 };
 
 }  // namespace uroce::engine

@@ -2,6 +2,7 @@
 
 #include "engine/failure.h"
 #include "engine/responder.h"
+#include "inspect/fault/chaos.h"
 
 namespace uroce::engine {
 namespace {
@@ -104,6 +105,12 @@ std::string describe_timeout(const QpContext& qp, Duration least) {
          fmt::format(", and retry_cnt is {}: {:.4g} ms in all{}", qp.attr.retry_cnt,
                      Milliseconds{std::max(each, least)}.count() * (qp.attr.retry_cnt + 1),
                      qp.cm_origin ? "; librdmacm took them from the path, and from rdma_connect's retry_count" : "");
+}
+
+void note_overtaking(const QpContext& qp, const SendWqe& earlier, const SendWqe& later) noexcept {
+  chaos::note(earlier.info().fetches() ? chaos::Freedom::kReadOvertaken : chaos::Freedom::kWriteOvertaken, qp.id,
+              "{} {} overtook {} {} on QP {:#x}", later.info().name, later.wr_id, earlier.info().name, earlier.wr_id,
+              qp.qpn.raw());
 }
 
 void report_if_drained(const Process& self, QpContext& qp) noexcept {

@@ -66,6 +66,9 @@ class LocalOperation {
 // How long the QP waits for an answer, and why. `least` is the floor of its timeout.
 [[gnu::cold]] std::string describe_timeout(const QpContext& qp, Duration least = {});
 
+// Under --chaos.
+[[gnu::cold]] void note_overtaking(const QpContext& qp, const SendWqe& earlier, const SendWqe& later) noexcept;
+
 // Call when nothing is under way any more.
 void report_if_drained(const Process& self, QpContext& qp) noexcept;
 

@@ -211,6 +211,7 @@ constexpr auto kKeys = std::to_array<Key>({
     of<&P::send_completes_first>(kFlag, "send_completes_first"),
     count<&P::cm_listener_wait_ms>("cm_listener_wait_ms", 0, 60'000),
     count<&P::cm_disconnect_wait_ms>("cm_disconnect_wait_ms", 0, 60'000),
+    of<&P::last_word_placed_last>(kFlag, "last_word_placed_last"),
 });
 
 [[noreturn]] void refuse_key(std::string_view name) {

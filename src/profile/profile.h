@@ -97,6 +97,9 @@ struct Profile {
   uint32_t early_resend_us, min_ack_timeout_ms, linger_ms, cm_listener_wait_ms, cm_disconnect_wait_ms;
   bool datagram_read_ahead, send_completes_first;
 
+  // Beyond the specification, so that --chaos leaves it alone.
+  bool last_word_placed_last;
+
   std::vector<std::pair<const Rule*, Outcome>> outcomes;
 
   bool is_on_pci() const { return !pci_driver.empty(); }

@@ -151,6 +151,7 @@ Settings read_settings(const std::function<const char*(const char*)>& lookup) {
       .wire = parse_wire(value),
       .explanations = parse_explanations(value),
       .strict = value(variable::kStrict, "0") != "0",
+      .chaos = value(variable::kChaos, "0") != "0",
       .memlock = parse_memlock(value(variable::kMemlock, "")),
       .faults = faults,
       .seed = parse_seed(value(variable::kSeed, "")),

@@ -26,6 +26,7 @@ inline constexpr const char* kPcap = "UROCE_PCAP";
 inline constexpr const char* kFault = "UROCE_FAULT";  // Separated by semicolons.
 inline constexpr const char* kSeed = "UROCE_SEED";
 inline constexpr const char* kStrict = "UROCE_STRICT";
+inline constexpr const char* kChaos = "UROCE_CHAOS";
 inline constexpr const char* kMemlock = "UROCE_MEMLOCK";
 inline constexpr const char* kReportMemory = "UROCE_LEDGER";  // Between the launcher and the library only.
 inline constexpr const char* kLog = "UROCE_LOG";
@@ -54,6 +55,7 @@ struct Settings {
   WireSettings wire;
   diag::Options explanations;
   bool strict;
+  bool chaos;
   std::optional<uint64_t> memlock;
   std::vector<fault::Spec> faults;
   std::optional<uint64_t> seed;

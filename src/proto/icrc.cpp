@@ -38,14 +38,6 @@ constexpr auto kRewind = [] {
   return table;
 }();
 
-uint32_t extend(uint32_t crc, std::span<const std::byte> bytes) {
-#ifdef UROCE_LIBDEFLATE
-  return libdeflate_crc32(crc, bytes.data(), bytes.size());
-#else
-  return crc32_gzip_refl(crc, reinterpret_cast<const unsigned char*>(bytes.data()), bytes.size());
-#endif
-}
-
 uint32_t crc_of_envelope(const Envelope& envelope, size_t packet_bytes) {
   constexpr std::byte kOnes{0xff};
   std::array<std::byte, 8 + 40 + 8> head;
@@ -58,7 +50,7 @@ uint32_t crc_of_envelope(const Envelope& envelope, size_t packet_bytes) {
     network[1] = network[2] = network[3] = network[7] = kOnes;  // Traffic class, flow label and hop limit.
   }
   if (!envelope.header.is_grh) end[-1] = end[-2] = kOnes;  // The UDP checksum.
-  return extend(0, {head.data(), end});
+  return extend_crc(0, {head.data(), end});
 }
 
 // The BTH's fifth byte counts as all ones. Changing the CRC that we start from by this has the same effect.
@@ -70,7 +62,8 @@ constexpr auto kAsIfMasked = [] {
 }();
 
 uint32_t compute(uint32_t of_envelope, std::span<const std::byte> packet) {
-  return extend(of_envelope ^ kAsIfMasked[static_cast<uint8_t>(packet[4])], packet.first(packet.size() - kIcrcBytes));
+  return extend_crc(of_envelope ^ kAsIfMasked[static_cast<uint8_t>(packet[4])],
+                    packet.first(packet.size() - kIcrcBytes));
 }
 
 void store(uint32_t icrc, std::span<std::byte> packet) {
@@ -91,6 +84,14 @@ std::optional<uint32_t> difference(const Envelope& envelope, std::span<const std
 }
 
 }  // namespace
+
+uint32_t extend_crc(uint32_t crc, std::span<const std::byte> bytes) {
+#ifdef UROCE_LIBDEFLATE
+  return libdeflate_crc32(crc, bytes.data(), bytes.size());
+#else
+  return crc32_gzip_refl(crc, reinterpret_cast<const unsigned char*>(bytes.data()), bytes.size());
+#endif
+}
 
 void seal(const Envelope& envelope, std::span<std::byte> packet) {
   store(compute(crc_of_envelope(envelope, packet.size()), packet), packet);

@@ -201,6 +201,7 @@ struct QpConfig {
   bool iwarp : 1;
   bool roce_v1 : 1;
   bool unplugged : 1;  // Its port is down by a fault.
+  bool audited : 1;    // Its process wants to hear of one-sided requests beforehand.
   std::array<uint8_t, 16> dest_gid;
 };
 
@@ -262,7 +263,15 @@ struct alignas(kCacheLine) ReaderEpoch {
   // While it holds an atomic claim that may be taken from it: the thread, and the source of the write that is to come.
   std::atomic<pid_t> thread;
   std::atomic<uint32_t> proxied_ticket;  // Whoever clears it carries out that atomic: the owner or the initiator.
+  std::atomic<uint32_t> heard_ticket;    // Of the last access that the owner has heard of.
   CopySource source;
+};
+
+// Bytes of a key of which an audited process need hear no more.
+struct Clearance {
+  uint64_t key;
+  uint64_t iova;
+  uint64_t length;
 };
 
 // One copy that an initiator has checked, and leaves for the target to make. The data follows it.
@@ -352,6 +361,7 @@ struct Header {
   std::atomic<uint32_t> initiator_died_inside;
   alignas(kCacheLine) std::array<std::atomic<uint32_t>, kPeerIdCount> shards_in_use;  // A bit for each, by peer id.
   std::array<AtomicClaim, 64> atomic_claims;
+  std::array<Sealed<Clearance>, 256> clearances;  // By the key's index.
 
   Table<SharedQp> qps;
   Table<Sealed<Failure>> failures;

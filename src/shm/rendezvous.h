@@ -16,7 +16,7 @@
 namespace uroce::shm {
 
 // Raise it with any change to what two processes share: the layout, the notes, or the meaning of either.
-inline constexpr uint64_t kLayoutVersion = 5;
+inline constexpr uint64_t kLayoutVersion = 6;
 
 struct Listener {
   PeerId peer_id;
@@ -56,6 +56,8 @@ struct Note {
     kFileWithdrawn,  // Unmap the file with serial `subject`.
     kAtomic,         // A ProxiedAtomic from my shard `subject`.
     kAtomicDone,     // For your shard `subject`: its ticket, whether it succeeded, and the value found.
+    kAccess,         // A RemoteAccess that my shard `subject` is about to make, and its ticket.
+    kAccessHeard,    // Its ticket is in your ReaderEpoch.
   };
   Kind kind;
   uint32_t subject = 0;

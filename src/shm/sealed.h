@@ -8,6 +8,7 @@
 #include <type_traits>
 
 #include "base/checksum.h"
+#include "base/memory_checkers.h"
 
 namespace uroce::shm {
 
@@ -21,9 +22,6 @@ enum class Reading : uint8_t {
   kGarbage,
 };
 
-// Keeps valgrind from following a record's padding into its checksum.
-void mark_defined(const void* bytes, size_t size) noexcept;
-
 template <class T>
 class Sealed {
  public:
@@ -31,7 +29,7 @@ class Sealed {
   Seal write(const T& record, bool in_force = true) noexcept {
     Words words{};
     std::memcpy(words.data(), &record, sizeof record);
-    mark_defined(words.data(), sizeof words);
+    checkers::mark_defined(words.data(), sizeof words);  // Or valgrind follows the padding into the checksum.
     seal_.exchange(kChanging);
     for (size_t index = 0; index < words.size(); ++index) words_[index].store(words[index], std::memory_order_release);
     const uint64_t seal = in_force ? seal_of(words) : ~seal_of(words);

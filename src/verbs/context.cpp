@@ -67,7 +67,7 @@ Context& Context::find(const ibv_context* pointer) {
   diag::note_subject(found->device_.index());
   if (found->runtime_->inherited()) {
     found->adopt();
-    if (found->runtime_->audit() != nullptr && !found->opened_by_library)
+    if (found->runtime_->settings().strict && !found->opened_by_library)
       explain(reject(rule::kForkedUse, "its queues and events are the parent's too"), "a context is used after a fork");
   }
   return *found;
@@ -86,7 +86,7 @@ void Context::close() {
   if (std::ranges::any_of(contexts(), [&](const Context& other) { return same_file(other) && !other.closed_; })) return;
   runtime_->groups().detach_all(file_);
   const auto is_ours = [&](const Object& object) { return same_file(object.owner()); };
-  if (runtime_->audit() != nullptr) objects().report_leaks(is_ours, "the device is being closed");
+  if (runtime_->settings().strict) objects().report_leaks(is_ours, "the device is being closed");
   objects().destroy_all(is_ours);
   contexts().remove_if(same_file);
   if (std::ranges::all_of(contexts(), [](const Context& other) { return other.runtime_->inherited(); }))

@@ -73,6 +73,20 @@ void Cq::doze(Duration longest) noexcept {
   if (queue_.looks_empty()) runtime_.wire().await_answers(wire_shards_, Clock::now() + longest);
 }
 
+// Whatever is on its way completes between the program's last poll and the arming.
+void Cq::arm_late() noexcept {
+  using namespace std::chrono_literals;
+  chaos::Choice choice{chaos::Freedom::kLateArming, id(), ++armings_};
+  if (!channel_ || choice.one_in(2)) return;
+  const auto delay = choice.delay(400us);
+  choice.take(QpId::kNone, "the arming of CQ {} took effect {} us after its call", id(), delay.count());
+  for (const Instant end = Clock::now() + delay; Clock::now() < end;) {
+    chaos::pause();
+    runtime_.engine().shards().drive();
+    if (runtime_.wire().active()) for_each_wire_shard(std::mem_fn(&roce::WireShard::drive));
+  }
+}
+
 void Cq::retire() {
   queue_.retire();
   owner().events().withdraw(async_debt_);
@@ -103,6 +117,7 @@ void Cq::moderate(const ibv_modify_cq_attr& attr) {
 void Cq::handle_events() {
   release_held_back_event();
   queue_.look_after_events(false);
+  if (channel_) wakeup_watch_.look(channel_->descriptor());
   const uint32_t failure = queue_.shared().failure;
   if (failure == 0 || has_failed_) return;
   const Status cause = failure == engine::SharedCq::kOverflowed

@@ -2,8 +2,10 @@
 #pragma once
 
 #include "engine/completion_queue.h"
+#include "inspect/fault/chaos.h"
 #include "verbs/domains.h"
 #include "verbs/idling.h"
+#include "verbs/wakeup_watch.h"
 
 namespace uroce::verbs {
 
@@ -61,8 +63,11 @@ class Cq final : public Object, public ibv_cq_ex, public engine::EventHandler {
     return is_choosy_about_arming_ ? objection_to_arming(solicited_only) : Status{};
   }
   // The program is about to sleep, so it will neither be reading the sockets nor looking after its requests.
-  void arm(bool solicited_only) noexcept {
+  void arm(bool solicited_only, const void* armed_from) noexcept {
+    if (chaos::is_on()) [[unlikely]]
+      arm_late();
     queue_.arm(solicited_only);
+    if (channel_) wakeup_watch_.on_arming(solicited_only, armed_from);
     idling_.note_pause();
     runtime_.engine().shards().hurry();
     for_each_wire_shard(std::mem_fn(&roce::WireShard::before_sleep));
@@ -106,6 +111,7 @@ class Cq final : public Object, public ibv_cq_ex, public engine::EventHandler {
   }
   [[gnu::noinline]] void doze(Duration longest) noexcept;
   [[gnu::noinline]] Status objection_to_arming(bool solicited_only) const noexcept;
+  [[gnu::cold, gnu::noinline]] void arm_late() noexcept;
   void release_held_back_event();
   void fail(Status cause);
 
@@ -118,6 +124,8 @@ class Cq final : public Object, public ibv_cq_ex, public engine::EventHandler {
   std::atomic<roce::ShardSet> wire_shards_ = 0;
   engine::Shards::Lease shard_;
   Cursor cursor_;
+  WakeupWatch wakeup_watch_{runtime_.engine(), queue_};
+  std::atomic<uint64_t> armings_ = 0;  // Counted only under --chaos.
   EventDebt completion_debt_{comp_events_completed};
   EventDebt async_debt_{async_events_completed};
   Duration moderation_period_{};

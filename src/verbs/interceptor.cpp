@@ -1,131 +1,147 @@
 #include "verbs/interceptor.h"
 
-#include "engine/failure.h"
-#include "engine/names.h"
-#include "engine/retry.h"
+#include "inspect/fault/chaos.h"
+#include "inspect/hooks/remote_bytes.h"
 #include "inspect/hooks/tracing.h"
 
 namespace uroce::verbs {
 namespace {
 
-using Action = engine::RetryPolicy::Action;
+using namespace std::chrono_literals;
+using chaos::Freedom;
 
-constexpr Duration kForEver = std::chrono::years{10};
+// Long enough that a program which does not wait for the completion gets ahead of its request. As on a link, a long
+// one takes longer, so that other QPs overtake it.
+Duration time_in_flight(const engine::SendWqe& entry) { return 50us + std::min<Duration>(1ns * entry.length, 2ms); }
 
-void replace_with(ibv_wc_status status, engine::SendWqe& entry) {
-  entry.opcode = engine::kWrDecided;
-  entry.status = status;
-  entry.length = 0;
-  entry.flags &= IBV_SEND_SIGNALED;
-}
+// Under --strict the engine thread leaves a request to the pollers for this long, so that it seldom takes their core.
+constexpr Duration kLeftToPollers = 200us;
 
 }  // namespace
 
-void Interceptor::decide(engine::SendWqe& entry, ibv_wc_status status, const fault::Spec& cause) {
-  if (status != IBV_WC_SUCCESS) {
-    engine::record_failure(context_.engine().self(), qp_,
-                           reject(rule::kFaultInjected, "{}", std::string_view{cause.text}), true);
-  }
-  replace_with(status, entry);
-  if (is_reliable() && status >= IBV_WC_REM_INV_REQ_ERR && status <= IBV_WC_REM_OP_ERR)
-    entry.flags |= engine::kRefusedByPeer;
-  if (status == IBV_WC_FATAL_ERR) engine::raise_event(context_.engine().self(), qp_.shared, qp_.id, IBV_EVENT_QP_FATAL);
+Interceptor::Interceptor(Context& context, engine::QpContext& qp, engine::SendQueue& queue, const engine::Shard& shard,
+                         engine::Transport* const& transport)
+    : context_(context),
+      qp_(qp),
+      queue_(queue),
+      shard_(shard),
+      transport_(transport),
+      audit_(context.runtime().audit()),
+      is_strict_(context.runtime().settings().strict),
+      delays_completions_(chaos::is_on() && !context.profile().send_completes_first),
+      faults_(context, qp, queue) {
+  queue.set_observer(this);
 }
 
-// The responder's timer is not known here, so ours stands in.
-Duration Interceptor::force_not_ready(engine::SendWqe& entry, const fault::Occasion& occasion) {
-  const bool takes_receive = entry.info().operation == engine::Operation::kSend || entry.info().immediate;
-  const fault::Spec* fault = takes_receive ? fault::injector().hit(fault::Kind::kRnr, occasion) : nullptr;
-  if (fault == nullptr) return {};
-  if (!is_reliable()) {
-    decide(entry, IBV_WC_SUCCESS, *fault);
-    return {};
-  }
-  const Duration pause = proto::rnr_delay(qp_.attr.min_rnr_timer);
-  const int64_t waits = std::max<int64_t>((fault->time.value_or(pause) + pause - Duration{1}) / pause, 1);
-  engine::RetryPolicy retries{qp_.attr, {}};
-  for (int64_t wait = 0; wait < waits && !retries.waits_for_ever_for_receive(); ++wait) {
-    const Instant now = Instant{} + pause * wait;
-    retries.on_timer(now);
-    if (retries.on_not_ready(now, qp_.attr.min_rnr_timer) != Action::kGiveUp) continue;
-    decide(entry, IBV_WC_RNR_RETRY_EXC_ERR, *fault);
-    queue_.count_not_ready(wait + 1);
-    return pause * wait;
-  }
-  queue_.count_not_ready(waits);
-  return pause * waits;
+void Interceptor::forget() {
+  held_.clear();
+  late_completions_.clear();
+  unschedule();
 }
 
-// For a QP that was connected before the fault came, or whose GID never takes the wire. A message is one packet.
-Duration Interceptor::lose_in_shared_memory(engine::SendWqe& entry, fault::Occasion occasion) {
-  const engine::Route& route = qp_.type == IBV_QPT_UD ? entry.datagram().route : qp_.route;
-  const bool takes_wire = route.on_wire || (qp_.type == IBV_QPT_UD && context_.runtime().wire().is_always_taken() &&
-                                            route.is_local() && !route.needs_raw_frames());
-  if (takes_wire || entry.info().is_local()) return {};
-  fault::Injector& faults = fault::injector();
-  engine::RetryPolicy retries{qp_.attr, context_.engine().options().early_resend};
-  Instant now{};  // As it would be on the wire, counted from the post.
-  for (;; ++occasion.attempt) {
-    const fault::Spec* loss = faults.hit(fault::Kind::kDrop, occasion);
-    if (loss == nullptr) loss = faults.hit(fault::Kind::kCorrupt, occasion);
-    if (loss == nullptr) break;
-    if (!is_reliable()) {
-      decide(entry, IBV_WC_SUCCESS, *loss);
-      return {};
-    }
-    retries.on_sent(now);
-    now = retries.deadline();
-    if (now == kNever) return kForEver;
-    if (retries.on_timer(now) == Action::kGiveUp) {
-      decide(entry, IBV_WC_RETRY_EXC_ERR, *loss);
-      return now.time_since_epoch();
-    }
-    queue_.count_resent(1);
-  }
-  const fault::Spec* delay = faults.hit(fault::Kind::kDelay, occasion);
-  return now.time_since_epoch() + (delay != nullptr ? delay->time.value_or(Duration{}) : Duration{});
+void Interceptor::audit_post(engine::SendWqe& entry, uint32_t position) {
+  if (entry.info().fetches()) entry.flags |= engine::kObserved;
+  audit_->on_send(qp_, entry, position,
+                  is_strict_ ? inspect::remote_bytes_of(context_.engine(), shard_, qp_, entry) : std::nullopt);
 }
 
-Duration Interceptor::apply_faults(engine::SendWqe& entry) {
-  const fault::Occasion occasion{
-      {context_.device().name, qp_.order, qp_.qpn, entry.info().name}, "request", ++requests_};
-  // The engine thread brings an incident about before it releases anything.
-  const Duration for_incident{fault::injector().count_request(occasion) ? 1 : 0};
-  if (const fault::Spec* fault = fault::injector().hit(fault::Kind::kCompletion, occasion)) {
-    decide(entry, static_cast<ibv_wc_status>(fault->status), *fault);
-    return for_incident;
-  }
-  const Duration not_ready = force_not_ready(entry, occasion);
-  return for_incident + not_ready + lose_in_shared_memory(entry, occasion);
+Duration Interceptor::chaotic_delay(engine::SendWqe& entry) {
+  if (delays_completions_) entry.flags |= engine::kObserved;
+  const bool is_read = entry.opcode == IBV_WR_RDMA_READ;
+  if (qp_.type == IBV_QPT_RC && (is_read || entry.opcode == IBV_WR_RDMA_WRITE) &&
+      !chaos::Choice{is_read ? Freedom::kReadOvertaken : Freedom::kWriteOvertaken, qp_.order, requests_}.one_in(4))
+    entry.flags |= engine::kOvertakable;
+  chaos::Choice choice{Freedom::kLateRequest, qp_.order, requests_};
+  if (choice.one_in(4)) return {};
+  const auto delay = choice.delay(std::chrono::ceil<std::chrono::microseconds>(2 * time_in_flight(entry)));
+  choice.take(qp_.id, "{} {} on QP {:#x} began {} us after its post", entry.info().name, entry.wr_id, qp_.qpn.raw(),
+              delay.count());
+  return delay;
+}
+
+// So that another thread can take the completion before the post has returned.
+void Interceptor::return_late() {
+  chaos::Choice choice{Freedom::kEarlyCompletion, qp_.order, requests_};
+  if (!choice.one_in(2)) return;
+  choice.take(qp_.id, "a request on QP {:#x} was carried out well before its post returned", qp_.qpn.raw());
+  chaos::pause();
 }
 
 void Interceptor::admit(uint32_t count) {
-  inspect::Audit* audit = context_.runtime().audit();
-  const Instant now = Clock::now();
-  const bool flushing = qp_.state >= IBV_QPS_SQE;
-  const bool waiting = !held_.empty();
   const void* site = diag::CallSite::keep(nullptr);
+  Instant now{};
   for (; count > 0; --count) {
     engine::SendWqe& entry = queue_.past_end(0);
+    const uint32_t position = queue_.posted();
     queue_.commit_unseen();
+    ++requests_;
     entry.posted_from = site != nullptr ? site : entry.posted_from;
     inspect::trace_send(qp_, entry);
-    const uint64_t digest = audit != nullptr ? audit->on_send(qp_, entry, queue_.occupied()) : 0;
-    const Duration delay = flushing ? Duration{} : apply_faults(entry) + (audit != nullptr ? kStrictDelay : Duration{});
-    held_.push_back({now + delay, digest});
+    if (audit_ != nullptr) audit_post(entry, position);
+    const Duration by_fault = is_flushing() ? Duration{} : faults_.apply(entry);
+    const Duration delay =
+        (is_strict_ ? time_in_flight(entry) : Duration{}) + (chaos::is_on() ? chaotic_delay(entry) : Duration{});
+    now = Clock::now();
+    held_.push_back({now + delay, by_fault != Duration{} ? now + by_fault : Instant{}});
   }
-  if (!waiting) release(now);
+  release_due(now, Instant{}, false);
+  transport_->run();
+  if (chaos::is_on() && held_.empty()) return_late();
 }
 
-void Interceptor::release(Instant now) {
-  inspect::Audit* audit = context_.runtime().audit();
-  const bool flushing = qp_.state >= IBV_QPS_SQE;
-  for (; !held_.empty() && (held_.front().due <= now || flushing); held_.pop_front()) {
-    engine::SendWqe& entry = queue_.reveal_next();
-    if (audit != nullptr && !flushing && !audit->before_sending(qp_, entry, held_.front().digest))
+void Interceptor::release_first() {
+  const uint32_t position = queue_.posted() - held_.size();
+  engine::SendWqe& entry = queue_.past_end(-held_.size());
+  if (is_strict_ && !is_flushing()) {
+    const auto remote = inspect::remote_bytes_of(context_.engine(), shard_, qp_, entry);
+    if (!audit_->before_sending(qp_, position, remote ? remote->digest : std::nullopt))
       replace_with(IBV_WC_LOC_PROT_ERR, entry);
   }
-  if (!held_.empty()) context_.engine().handle_events_by(held_.front().due, qp_.id);
+  held_.pop_front();
+  queue_.reveal_next();
+}
+
+void Interceptor::release_due(Instant now, Instant faults_until, bool catches_up) {
+  const bool is_all_due = catches_up || is_flushing();
+  for (; !late_completions_.empty() && (is_all_due || late_completions_.front().due <= now);
+       late_completions_.pop_front())
+    queue_.report(*late_completions_.front().entry);
+  // What is to overtake a request has to leave with it.
+  for (bool follows = false; !held_.empty(); release_first()) {
+    const auto [due, fault_ends] = held_.front();
+    if (!is_flushing() && (fault_ends > faults_until || (due > now && !is_all_due && !follows))) break;
+    follows = follows || (queue_.past_end(-held_.size()).flags & engine::kOvertakable) != 0;
+  }
+  Instant next = late_completions_.empty() ? kNever : late_completions_.front().due;
+  if (!held_.empty() && held_.front().fault_ends != Instant{}) {
+    context_.engine().handle_events_by(std::max(held_.front().due, held_.front().fault_ends), qp_.id);
+  } else if (!held_.empty()) {
+    next = std::min(next, held_.front().due + (chaos::is_on() ? Duration{} : kLeftToPollers));
+  }
+  next == kNever ? unschedule() : context_.engine().shards().retry_soon(shard_, *this, next);
+}
+
+void Interceptor::release(Instant now, bool catches_up) { release_due(now, now, catches_up); }
+
+void Interceptor::run() noexcept {
+  const size_t held = held_.size();
+  release_due(Clock::now(), Instant{}, false);
+  if (held_.size() != held) transport_->run();
+}
+
+bool Interceptor::on_finished(engine::SendWqe& entry, uint32_t position, bool has_completion) noexcept {
+  const bool has_succeeded = !has_completion || entry.status == IBV_WC_SUCCESS;
+  if (audit_ != nullptr && entry.info().fetches() && has_succeeded) audit_->on_fetched(qp_, position);
+  if (!delays_completions_ || !has_completion) return false;
+  chaos::Choice choice{Freedom::kLateCompletion, qp_.order, ++completions_};
+  const auto delay = has_succeeded && choice.one_in(2) ? choice.delay(200us) : 0us;
+  if (delay == 0us && late_completions_.empty()) return false;
+  if (delay != 0us)
+    choice.take(qp_.id, "{} {} on QP {:#x} completed {} us after it was done", entry.info().name, entry.wr_id,
+                qp_.qpn.raw(), delay.count());
+  late_completions_.push_back({&entry, Clock::now() + delay});
+  context_.engine().shards().retry_soon(shard_, *this, late_completions_.front().due);
+  return true;
 }
 
 }  // namespace uroce::verbs

@@ -1,46 +1,61 @@
 // What stands between a post and the transport once hooks are enabled: each request may be noted, be held back for
-// a time, or have its outcome decided. Neither transport knows of it. Needs the QP's shard lock.
+// a time, or have its outcome decided. Needs the QP's shard lock.
 #pragma once
 
 #include <deque>
 
-#include "inspect/fault/injector.h"
+#include "engine/transport.h"
 #include "verbs/context.h"
+#include "verbs/request_faults.h"
 
 namespace uroce::verbs {
 
-// Long enough that a program which does not wait for the completion gets ahead of its request.
-inline constexpr std::chrono::microseconds kStrictDelay{50};
-
-class Interceptor : Immovable {
+class Interceptor final : public engine::Task, engine::SendObserver {
  public:
-  Interceptor(Context& context, engine::QpContext& qp, engine::SendQueue& queue)
-      : context_(context), qp_(qp), queue_(queue) {}
+  // `shard` and `transport` are the QP's, and change only while nothing is scheduled.
+  Interceptor(Context& context, engine::QpContext& qp, engine::SendQueue& queue, const engine::Shard& shard,
+              engine::Transport* const& transport);
 
-  // Takes over entries that are filled in past the queue's end.
+  // Takes over entries that are filled in past the queue's end, and runs the transport.
   void admit(uint32_t count);
-  // Lets the transport see those that are due by then, and has the QP attended to when the next is.
-  void release(Instant now);
-  void forget() { held_.clear(); }
+  // Lets the transport see those that are due, and arranges for the rest. Only a fault's delay outlasts `catches_up`.
+  void release(Instant now, bool catches_up);
+  void unschedule() { context_.engine().shards().remove(shard_, *this); }
+  void forget();
 
  private:
   struct Held {
+    Instant due;         // By --strict or --chaos. Whoever polls sees to it.
+    Instant fault_ends;  // Only the engine thread does, since it first brings about the incidents that are due.
+  };
+  struct LateCompletion {
+    engine::SendWqe* entry;
     Instant due;
-    uint64_t digest;
   };
 
-  // Each gives how long the request is held up.
-  Duration apply_faults(engine::SendWqe& entry);
-  Duration force_not_ready(engine::SendWqe& entry, const fault::Occasion& occasion);
-  Duration lose_in_shared_memory(engine::SendWqe& entry, fault::Occasion occasion);
-  bool is_reliable() const { return (engine::type_bit(qp_.type) & engine::kReliableTypes) != 0; }
-  void decide(engine::SendWqe& entry, ibv_wc_status status, const fault::Spec& cause);
+  void run() noexcept override;
+  bool on_finished(engine::SendWqe& entry, uint32_t position, bool has_completion) noexcept override;
+
+  void audit_post(engine::SendWqe& entry, uint32_t position);
+  Duration chaotic_delay(engine::SendWqe& entry);
+  void release_first();
+  void release_due(Instant now, Instant faults_until, bool catches_up);
+  void return_late();
+  bool is_flushing() const { return qp_.state >= IBV_QPS_SQE; }
 
   Context& context_;
   engine::QpContext& qp_;
   engine::SendQueue& queue_;
+  const engine::Shard& shard_;
+  engine::Transport* const& transport_;
+  inspect::Audit* audit_;
+  bool is_strict_;
+  bool delays_completions_;
+  RequestFaults faults_;
   std::deque<Held> held_;
+  std::deque<LateCompletion> late_completions_;
   uint64_t requests_ = 0;
+  uint64_t completions_ = 0;
 };
 
 }  // namespace uroce::verbs

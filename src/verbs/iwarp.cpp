@@ -69,7 +69,7 @@ void Qp::look_for_first_message() {
   const Instant now = Clock::now();
   if (qp_.shared.established != 0) {
     qp_.state.change(IBV_QPS_RTR, IBV_QPS_RTS);
-    return sender_.run(now);
+    return sender_.run();
   }
   if (sender_.queue().occupied() == 0 || complain_of_silence_at_ == kNever) return;
   if (!complain_of_silence_at_) complain_of_silence_at_ = now + engine::kLongWait;

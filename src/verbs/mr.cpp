@@ -227,6 +227,8 @@ void Mr::grant(const HostMemory& memory, std::unique_ptr<Pin> pin) {
   length = memory.length;
   memory_ = memory;
   pin_ = std::move(pin);
+  if (inspect::Audit* audit = owner().runtime().audit(); audit != nullptr && plain_ && !is_on_demand(memory))
+    audit->add_region(key_, range_of(memory), pin_->is_shared(), created_at());
 }
 
 void Mr::withdraw(std::string_view call) {
@@ -235,11 +237,12 @@ void Mr::withdraw(std::string_view call) {
            "{} windows are bound to the region with lkey {:#x}\n  fix: invalidate, unbind or deallocate them first",
            windows, lkey);
   owner().engine().synchronize(engine::Scope::of_key(key_), call);
+  if (inspect::Audit* audit = owner().runtime().audit()) audit->remove_region(key_);
 }
 
 void Mr::retire() {
   if (inspect::Audit* audit = owner().runtime().audit(); audit != nullptr && !owner().is_closed())
-    audit->on_deregistration(key_);
+    audit->before_deregistration(key_);
   withdraw("ibv_dereg_mr");
 }
 

@@ -9,6 +9,7 @@
 #include "diag/crashes.h"
 #include "diag/host_limits.h"
 #include "diag/report_memory.h"
+#include "inspect/fault/chaos.h"
 #include "inspect/fault/injector.h"
 #include "mem/shareable_buffer.h"
 #include "shm/isolation.h"
@@ -38,15 +39,23 @@ struct ForkState {
 };
 constinit thread_local ForkState forking{};
 
+constinit std::atomic<bool> fork_init_was_called = false;
+
+// As rdma-core would, on a kernel that does not copy pinned pages at a fork.
+bool hides_pages_from_children() {
+  return fork_init_was_called || std::getenv("RDMAV_FORK_SAFE") != nullptr || std::getenv("IBV_FORK_SAFE") != nullptr;
+}
+
 // The lock spares the child a half-made change. Its holder may be waiting for a lock that another of the program's
 // fork handlers has taken, so we do not wait for long.
 void before_fork() {
   forking = {configuration != nullptr && !control.is_mine() && control.try_lock_for(std::chrono::milliseconds{200}),
              {-1, -1}};
   const RuntimeUse use;
-  if (Runtime* running = current;
-      running != nullptr && running->engine().pages().any_shared() && pipe2(forking.pipe.data(), O_CLOEXEC) != 0)
-    forking.pipe = {-1, -1};
+  Runtime* running = current;
+  if (running == nullptr) return;
+  if (running->engine().pages().any_shared() && pipe2(forking.pipe.data(), O_CLOEXEC) != 0) forking.pipe = {-1, -1};
+  if (forking.is_locked && running->settings().strict && hides_pages_from_children()) running->audit()->on_fork();
 }
 
 // The parent waits until the child has its copy of any moved pages, or the child would see later stores.
@@ -148,13 +157,16 @@ void join_launcher(const Settings& settings) {
   const auto wants = diag::report_memory() != nullptr ? diag::report_memory()->wants : diag::ReportMemory::Wants{};
   if (wants.crashes) diag::record_crashes();
   if (wants.suppressions) diag::keep_whole_stacks();
-  diag::keeps_sites = settings.strict || wants.suppressions || settings.explanations.needs_stacks() ||
+  diag::keeps_sites = is_audited(settings) || wants.suppressions || settings.explanations.needs_stacks() ||
                       !settings.explanations.break_on.empty();
-  if (diag::keeps_sites || wants.calls || wants.trace) fault::hooks_on = true;
+  if (diag::keeps_sites || wants.calls || wants.trace || settings.chaos) fault::hooks_on = true;
   const uint64_t seed = settings.seed.value_or(static_cast<uint32_t>(random_bits()));
   if (!settings.seed && fault::depends_on_seed(settings.faults))
     diag::note(reject(rule::kFaultInjected, "to repeat them, set UROCE_SEED={}", seed), "faults are chosen at random");
   fault::injector().add(settings.faults, seed, true);
+  if (!settings.chaos) return;
+  chaos::options = {true, seed, settings.profile.last_word_placed_last};
+  if (!settings.seed) diag::note(reject(rule::kChaos, "to repeat its choices, set UROCE_SEED={}", seed), "chaos is on");
 }
 
 Configuration& configured() {
@@ -217,6 +229,8 @@ int error_of(const Rule& rule) noexcept {
   const Outcome outcome = configuration.load()->settings.profile.outcome(rule);
   return outcome.when == Outcome::When::kAtCall ? outcome.code : rule.default_errno;
 }
+
+void note_fork_init() noexcept { fork_init_was_called = true; }
 
 bool is_configured() noexcept { return configuration != nullptr; }
 

@@ -32,6 +32,8 @@ void release_runtime();
 // What a call returns when it is refused by this rule: the profile's number, which may be negative. Needs no lock.
 int error_of(const Rule& rule) noexcept;
 
+void note_fork_init() noexcept;
+
 // Whether devices() has succeeded.
 bool is_configured() noexcept;
 // From _exit, which may be in a signal handler or the child of a vfork.

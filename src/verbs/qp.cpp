@@ -111,7 +111,7 @@ Qp::Qp(Context& context, ibv_qp_init_attr_ex& attr, const ExtendedQp& operations
   qp_base.recv_cq = attr.recv_cq;
   qp_base.srq = attr.srq;
   qp_base.qp_num = qp_.qpn.raw();
-  if (inspect::Audit* audit = runtime_.audit()) audit->add_qp(&qp_base, qp_, asked);
+  if (inspect::Audit* audit = runtime_.audit()) audit->add_qp(&qp_base, sender_.queue(), asked);
 }
 
 [[gnu::flatten]] Status Qp::post_receives(ibv_recv_wr*& wr) noexcept {
@@ -229,7 +229,7 @@ void Qp::discard_work() {
 [[gnu::noinline]] void Qp::flush() {
   const ScopedLock lock{sender_.lock()};
   if (qp_.state != IBV_QPS_ERR) return;
-  sender_.run(Clock::now());
+  sender_.run();
   if (receives_) receives_->flush(inbox_, qp_.id);
   if (srq_) srq_->queue().flush_orphans(inbox_, qp_.id);
 }
@@ -247,16 +247,16 @@ void Qp::follow_addresses() {
 }
 
 void Qp::catch_up() {
-  if (runtime_.audit() == nullptr) return;
+  if (!runtime_.settings().strict && !runtime_.settings().chaos) return;
   const ScopedLock lock{sender_.lock()};
-  sender_.run(Clock::now() + kStrictDelay);
+  sender_.catch_up();
 }
 
 // A program may fill its queue so and be done with it, so a jam has to last.
 void Qp::look_after_sends() {
   const ScopedLock lock{sender_.lock()};
   const Instant now = Clock::now();
-  if (fault::hooks_enabled()) sender_.run(now);
+  if (fault::hooks_enabled()) sender_.run();
   if (qp_.state != IBV_QPS_RTS || sender_.queue().depth() == 0 || !sender_.queue().is_jammed())
     return complain_of_jam_at_.reset();
   if (!complain_of_jam_at_) complain_of_jam_at_ = now + 2 * engine::kLongWait;

@@ -36,7 +36,7 @@ class Qp final : public QpHandle, public engine::EventHandler {
   void follow_addresses();
   void fail_if_using(const Cq& cq, Status cause);
   void fail_if_using(const Srq& srq, Status cause);
-  // Carries out what only --strict has held back, since a card would have by now.
+  // Carries out what only --strict or --chaos has held back, since a card would have by now.
   void catch_up();
   bool uses(const Object& other) const override { return other.is_among(pd_, send_cq_, recv_cq_, srq_); }
 

@@ -48,7 +48,7 @@ void Registry::dispose(Entry entry) {
   std::string name = fmt::format("the {} {}", entry.kind, entry.object->label());
   void* memory = dynamic_cast<void*>(entry.object.get());
   std::destroy_at(entry.object.release());
-  inventory().quarantine.hold(entry.pointer, memory, std::move(name), audit != nullptr);
+  inventory().quarantine.hold(entry.pointer, memory, std::move(name), audit != nullptr && audit->is_strict());
 }
 
 void Registry::report_leaks(const std::function<bool(const Object&)>& chosen, std::string_view occasion,

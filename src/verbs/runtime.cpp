@@ -35,7 +35,8 @@ Runtime::Runtime(ControlMutex& control, const Settings& settings, Inventory& inv
       inventory_(inventory),
       engine_(control, engine_options(settings), handlers()),
       wire_(engine_, settings, wire_counters_of(inventory)),
-      audit_(settings.strict ? std::make_unique<inspect::Audit>(engine_.self()) : nullptr),
+      audit_(is_audited(settings) ? std::make_unique<inspect::Audit>(engine_.self(), engine_.keys(), settings.strict)
+                                  : nullptr),
       admin_socket_(engine_.self().peer_id(), engine_.progress(),
                     [this](std::string_view question) { return answer(*this, question); }),
       groups_(engine_, wire_) {
@@ -58,7 +59,11 @@ engine::Engine::Handlers Runtime::handlers() {
           .on_peer_change = [this] { wire_.for_each(std::mem_fn(&roce::WireShard::on_peer_change)); },
           .on_control_alarm = [this] { on_control_alarm(); },
           .on_death_inside = [this] { recover_from_death(); },
-          .on_new_peer_id = [this](PeerId peer_id) { wire_.add_peer_id(peer_id); }};
+          .on_new_peer_id = [this](PeerId peer_id) { wire_.add_peer_id(peer_id); },
+          .on_access =
+              [this](const engine::RemoteAccess& access) {
+                if (audit_) audit_->on_access(access);
+              }};
 }
 
 void Runtime::plan(engine::Route& route, QueueNumber own, QueueNumber peer) {

@@ -13,6 +13,8 @@ namespace uroce::verbs {
 
 class Device;
 
+inline bool is_audited(const Settings& settings) { return settings.strict || checkers::is_any_present(); }
+
 class Runtime : Immovable {
  public:
   Runtime(ControlMutex& control, const Settings& settings, Inventory& inventory);
@@ -24,9 +26,9 @@ class Runtime : Immovable {
   Registry& objects() { return inventory_.objects; }
   inspect::QpCounters& qp_counters() { return inventory_.qp_counters; }
   MulticastGroups& groups() { return groups_; }
-  // Null unless --strict.
+  // Null unless is_audited.
   inspect::Audit* audit() { return audit_.get(); }
-  // Under --strict or --trace, held from posting a receive until that is noted, and around noting a completion.
+  // Under an audit or --trace, held from posting a receive until that is noted, and around noting a completion.
   std::mutex& posting_receives() { return posting_receives_; }
   const Settings& settings() const { return settings_; }
 

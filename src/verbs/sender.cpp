@@ -20,7 +20,7 @@ constexpr std::string_view kReadDepthOfCm =
 // The ibv_wr_ calls give inline data no key, so there the flag always counts.
 uint8_t heeded_flags(const Profile& profile, const ibv_qp_init_attr_ex& attr) {
   const bool ignored = profile.inline_flag_ignored && (attr.comp_mask & IBV_QP_INIT_ATTR_SEND_OPS_FLAGS) == 0;
-  return static_cast<uint8_t>(ignored ? ~unsigned{IBV_SEND_INLINE} : UINT8_MAX);
+  return engine::kProgramsFlags & ~(ignored ? IBV_SEND_INLINE : 0);
 }
 
 engine::Initiator& own_initiator(engine::Engine& engine, engine::Shard shard) {
@@ -48,34 +48,48 @@ Sender::Sender(Context& context, QpEntry& entry, Cq& cq, engine::Shard shard, co
       queue_(engine_.self(), qp_, cq.queue(), cap_, entry.counters()),
       local_(engine_, context.runtime().wire(), qp_, queue_, own_initiator(engine_, shard)) {}
 
+void Sender::move_to(engine::Shard shard) {
+  if (interceptor_) {
+    const ScopedLock lock{*lock_};
+    interceptor_->unschedule();
+  }
+  shard_in_use_ = shard;
+  lock_ = &engine_.lock_of(shard);
+}
+
 void Sender::use_wire(roce::Wire& wire) {
+  move_to(engine::wire_shard_of(qp_.qpn));
   transport_ = &on_wire_.emplace(wire, qp_, &queue_);
-  lock_ = &engine_.lock_of(engine::wire_shard_of(qp_.qpn));
 }
 
 void Sender::use_shared_memory() {
+  move_to(shard_);
   transport_ = &local_;
-  lock_ = &engine_.lock_of(shard_);
   on_wire_.reset();
 }
 
 void Sender::commit(uint32_t count) {
-  if (fault::hooks_enabled()) [[unlikely]] {
-    commit_with_hooks(count);
-  } else {
-    queue_.commit(count);
-  }
+  if (fault::hooks_enabled()) [[unlikely]]
+    return commit_with_hooks(count);
+  queue_.commit(count);
   transport_->run();
 }
 
 void Sender::commit_with_hooks(uint32_t count) {
-  if (!interceptor_) interceptor_ = std::make_unique<Interceptor>(context_, qp_, queue_);
+  if (!interceptor_) interceptor_ = std::make_unique<Interceptor>(context_, qp_, queue_, shard_in_use_, transport_);
   interceptor_->admit(count);
 }
 
-void Sender::run(Instant now) {
-  if (interceptor_) interceptor_->release(now);
+void Sender::run() {
+  if (interceptor_) interceptor_->release(Clock::now(), false);
   transport_->run();
+}
+
+void Sender::catch_up() {
+  if (!interceptor_) return;
+  interceptor_->release(Clock::now(), true);
+  transport_->run();
+  interceptor_->release(Clock::now(), true);  // Their completions.
 }
 
 void Sender::forget_requests() {

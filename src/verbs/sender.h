@@ -27,8 +27,10 @@ class Sender : Immovable {
   // These need lock().
   engine::Transport& transport() { return *transport_; }
   engine::SendQueue& queue() { return queue_; }
-  // Runs the transport, with those held-back requests that are due by then.
-  void run(Instant now);
+  // Runs the transport, with those held-back requests that are due.
+  void run();
+  // The same, with all that only --strict or --chaos holds back.
+  void catch_up();
   void forget_requests();
   bool has_bound_windows() const { return has_bound_windows_; }
 
@@ -41,6 +43,7 @@ class Sender : Immovable {
   };
 
   bool is_full(uint32_t ahead) const { return queue_.occupied() + ahead >= queue_.depth(); }
+  void move_to(engine::Shard shard);
   void commit(uint32_t count);
   [[gnu::cold, gnu::noinline]] void commit_with_hooks(uint32_t count);
   [[gnu::cold, gnu::noinline]] void commit_before_refused(uint32_t count);
@@ -79,6 +82,7 @@ class Sender : Immovable {
   local::Requester local_;
   std::optional<roce::Wire::Attachment> on_wire_;
   engine::Transport* transport_ = &local_;
+  engine::Shard shard_in_use_ = shard_;  // Whose lock lock_ is.
 };
 
 }  // namespace uroce::verbs

@@ -32,7 +32,7 @@ Srq::Srq(Context& context, ibv_srq_init_attr_ex& attr)
     refuse(rule::kUnsupported, "srq_type is {}; basic and XRC SRQs are offered", static_cast<unsigned>(type));
   }
   // An XRC SRQ's completions name QPs of other processes, so they cannot be followed.
-  if (runtime_.audit() != nullptr && !is_xrc()) runtime_.audit()->add_srq(this, pd_->protection(), attr.attr);
+  if (runtime_.audit() != nullptr && !is_xrc()) runtime_.audit()->add_srq(this, pd_->protection(), queue_, attr.attr);
   if (!context.profile().sge_caps_ignored) attr.attr.max_sge = queue_.max_sge();
   if (context.profile().reports_rounded_depths) attr.attr.max_wr = queue_.max_wr();
   inbox_ = {queue_.list_offset(), pd_->protection(), id_.get()};

@@ -1,6 +1,7 @@
 // What tests see of the host around a process, and do to it.
 #pragma once
 
+#include <gtest/gtest.h>
 #include <linux/filter.h>
 #include <linux/seccomp.h>
 #include <sys/types.h>

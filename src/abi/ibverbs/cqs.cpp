@@ -29,7 +29,7 @@ int poll_cq(ibv_cq* pointer, int count, ibv_wc* completions) noexcept {
 int request_notification(ibv_cq* cq, int solicited_only) noexcept {
   int error = objection_to_cq("ibv_req_notify_cq", cq);
   if (error == 0) error = error_number("ibv_req_notify_cq", Cq::of(cq).check_arming(solicited_only != 0));
-  if (error == 0) Cq::of(cq).arm(solicited_only != 0);
+  if (error == 0) Cq::of(cq).arm(solicited_only != 0, __builtin_return_address(0));
   return error;
 }
 
@@ -37,9 +37,10 @@ Cq::Cursor& cursor(ibv_cq_ex* cq) { return static_cast<Cq*>(cq)->cursor(); }
 
 int next_poll(ibv_cq_ex* cq) noexcept {
   Cq::Cursor& found = cursor(cq);
-  if (static_cast<Cq*>(cq)->poll({&found.wc, 1}, &found.timestamp) == 0) return ENOENT;  // An answer.
+  const size_t count = static_cast<Cq*>(cq)->poll({&found.wc, 1}, &found.timestamp);
   if (fault::hooks_enabled()) [[unlikely]]
-    note_completions(*static_cast<Cq*>(cq), {&found.wc, 1});
+    note_completions(*static_cast<Cq*>(cq), {&found.wc, count});
+  if (count == 0) return ENOENT;  // An answer.
   cq->wr_id = found.wc.wr_id;
   cq->status = found.wc.status;
   return 0;

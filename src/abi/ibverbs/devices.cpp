@@ -177,7 +177,10 @@ UROCE_EXPORT int ibv_get_pkey_index(ibv_context* context, uint8_t port_num, __be
 }
 
 // A forked child always gets its own copy of registered memory.
-UROCE_EXPORT int ibv_fork_init() { return 0; }
+UROCE_EXPORT int ibv_fork_init() {
+  verbs::note_fork_init();
+  return 0;
+}
 UROCE_EXPORT_UNDECLARED(int, ibv_is_fork_initialized, ()) { return kForkUnneeded; }
 UROCE_EXPORT int ibv_dontfork_range(void* /*base*/, size_t /*size*/) { return 0; }
 UROCE_EXPORT int ibv_dofork_range(void* /*base*/, size_t /*size*/) { return 0; }

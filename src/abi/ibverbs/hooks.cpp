@@ -1,9 +1,11 @@
 #include "abi/ibverbs/hooks.h"
 
 #include "abi/ibverbs/boundary.h"
+#include "abi/ibverbs/watched.h"
 #include "mem/fault_guard.h"
 
 using namespace uroce;
+using abi::running_audit;
 
 UROCE_EXPORT bool uroce_find_path(const char* path, bool follow, verbs::SysfsEntry* entry) noexcept {
   if (verbs::control_mutex().is_mine()) return false;
@@ -27,6 +29,21 @@ UROCE_EXPORT void uroce_before_discard(void* address, size_t size) noexcept {
   const mem::Arena* arena = runtime == nullptr ? nullptr : runtime->engine().pages().arena();
   const uint64_t begin = address_of(address);
   if (arena != nullptr && begin % page_size() == 0) arena->detach({begin, begin + round_up(size, page_size())});
+}
+
+UROCE_EXPORT bool uroce_watches_memory(const void* called_from) noexcept {
+  return verbs::current_runtime() != nullptr && !diag::is_own_code(address_of(called_from));
+}
+
+UROCE_EXPORT uint64_t uroce_before_loss(const inspect::MemoryLoss* loss) noexcept {
+  const verbs::RuntimeUse use;
+  inspect::Audit* audit = running_audit();
+  return audit != nullptr ? audit->registrations().before_loss(*loss) : 0;
+}
+
+UROCE_EXPORT void uroce_after_loss(uint64_t serial, mem::Range expected, const inspect::MemoryLoss* loss) noexcept {
+  const verbs::RuntimeUse use;
+  if (inspect::Audit* audit = running_audit()) audit->registrations().after_loss(serial, expected, *loss);
 }
 
 UROCE_EXPORT void uroce_before_exit() noexcept { verbs::before_abrupt_exit(); }

@@ -1,10 +1,11 @@
-// What the interposer asks of libibverbs.so.1, which holds all state. The two always come from one build.
+// What the interposers ask of libibverbs.so.1, which holds all state. They always come from one build.
 #pragma once
 
 #include <csignal>
 #include <cstddef>
 
 #include "inspect/device/sysfs.h"
+#include "inspect/hooks/memory_loss.h"
 
 extern "C" {
 
@@ -16,6 +17,12 @@ void uroce_note_private_library(const char* reason) noexcept;
 
 // Call before the kernel discards or zeroes these pages. Takes no lock and allocates nothing.
 void uroce_before_discard(void* address, size_t size) noexcept;
+
+// For --strict, around a call that gives up memory. The first is false for uroce's own calls, and while no device is
+// open. If the second gives 0, the third is left out; else it is told what was in fact given up. None allocates.
+bool uroce_watches_memory(const void* called_from) noexcept;
+uint64_t uroce_before_loss(const uroce::inspect::MemoryLoss* loss) noexcept;
+void uroce_after_loss(uint64_t serial, uroce::mem::Range expected, const uroce::inspect::MemoryLoss* loss) noexcept;
 
 void uroce_before_exit() noexcept;
 

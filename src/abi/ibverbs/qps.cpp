@@ -24,7 +24,7 @@ int objection_to_post(const char* call, ibv_qp* qp) { return objection_to(call, 
 int post_send(ibv_qp* qp, ibv_send_wr* wr, ibv_send_wr** bad_wr) noexcept {
   if (fault::hooks_enabled()) [[unlikely]] {
     int error = objection_to_post("ibv_post_send", qp);
-    if (error == 0) error = objection_to_handles(qp, wr);
+    if (error == 0) error = objection_to_requests(qp, wr);
     if (error != 0) return refused_whole(error, wr, bad_wr);
   }
   Status status = check_postable(qp);

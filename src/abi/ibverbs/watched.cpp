@@ -9,10 +9,6 @@
 namespace uroce::abi {
 namespace {
 
-inspect::Audit* running_audit() {
-  return verbs::current_runtime() != nullptr ? verbs::current_runtime()->audit() : nullptr;
-}
-
 // A receive is decided by its sender, so its fault can strike only here. What had arrived behind it is flushed.
 void apply_receive_faults(verbs::Cq& cq, ibv_wc& wc) {
   engine::Engine& engine = cq.owner().engine();
@@ -45,11 +41,10 @@ int watch_receives(const ReceiveCall& call, const std::function<int()>& post, ib
   const void* site = diag::CallSite::keep(call.posted_from);
   const ibv_recv_wr* posted = wr;
   const std::lock_guard lock{verbs::current_runtime()->posting_receives()};
+  if (audit != nullptr) audit->before_receives(call.queue, posted, site);
   const int result = post();
-  for (; posted != wr; posted = posted->next) {
-    inspect::trace_receive(call.qp, call.receives, *posted);
-    if (audit != nullptr) audit->on_receive(call.queue, *posted, site);
-  }
+  if (audit != nullptr) audit->after_receives(call.queue, wr);
+  for (; posted != wr; posted = posted->next) inspect::trace_receive(call.qp, call.receives, *posted);
   return result;
 }
 
@@ -71,7 +66,8 @@ int objection_to(const char* call, const void* object, ibv_context* working_on) 
   return status.ok() ? injected_error(call) : failed(call, status);
 }
 
-int objection_to_handles(const ibv_qp* qp, const ibv_send_wr* wr) noexcept {
+int objection_to_requests(const ibv_qp* qp, const ibv_send_wr* wr) noexcept {
+  if (inspect::Audit* audit = running_audit()) audit->before_posting(wr);
   for (; verbs::quarantine() != nullptr && qp->qp_type == IBV_QPT_UD && wr != nullptr; wr = wr->next) {
     if (const Status status = verbs::quarantine()->check_alive(wr->wr.ud.ah); !status.ok())
       return failed("ibv_post_send", status);
@@ -115,9 +111,11 @@ ibv_context* context_of_the_destroyed() {
 }
 
 void note_completions(verbs::Cq& cq, std::span<ibv_wc> completions) noexcept {
+  inspect::Audit* audit = running_audit();
+  if (audit != nullptr && completions.empty()) audit->on_empty_poll();
+  checkers::mark_defined(completions.data(), completions.size_bytes());
   for (ibv_wc& wc : completions) {
     apply_receive_faults(cq, wc);
-    inspect::Audit* audit = running_audit();
     if (audit == nullptr && !diag::is_tracing()) continue;
     const std::lock_guard lock{cq.owner().runtime().posting_receives()};
     inspect::trace_completion(cq.owner().engine(), cq.owner().device().index(), wc);

@@ -1,5 +1,5 @@
-// The data path's slow side, which it takes under --strict, --trace or --backtrace, in a sweep, or once there is a
-// fault.
+// The data path's slow side, which it takes under --strict, --chaos, --trace, --backtrace or a memory checker, in a
+// sweep, or once there is a fault.
 #pragma once
 
 #include "abi/ibverbs/boundary.h"
@@ -7,10 +7,15 @@
 
 namespace uroce::abi {
 
+inline inspect::Audit* running_audit() {
+  verbs::Runtime* runtime = verbs::current_runtime();
+  return runtime != nullptr ? runtime->audit() : nullptr;
+}
+
 // Each gives the error that the call is to fail with, explained already, or 0.
 
 [[gnu::cold]] int objection_to(const char* call, const void* object, ibv_context* working_on) noexcept;
-[[gnu::cold]] int objection_to_handles(const ibv_qp* qp, const ibv_send_wr* wr) noexcept;
+[[gnu::cold]] int objection_to_requests(const ibv_qp* qp, const ibv_send_wr* wr) noexcept;
 
 template <class Request>
 int refused_whole(int error, Request* first, Request** bad_wr) {

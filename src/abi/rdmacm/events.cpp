@@ -2,6 +2,7 @@
 
 #include "abi/rdmacm/boundary.h"
 #include "diag/trace.h"
+#include "inspect/fault/chaos.h"
 
 using namespace uroce;
 using namespace uroce::rdmacm;
@@ -97,6 +98,16 @@ int descriptor_of(rdma_event_channel* channel, rdma_cm_event** event, uint64_t c
   return fd;
 }
 
+// So that another thread can take the event before the call that caused it has returned.
+void return_late() noexcept {
+  static constinit std::atomic<uint64_t> calls = 0;
+  chaos::Choice choice{chaos::Freedom::kEarlyCmEvent, 0, ++calls};
+  if (choice.one_in(2)) return;
+  const auto delay = choice.delay(std::chrono::milliseconds{2});
+  choice.take(QpId::kNone, "a librdmacm call returned {} us late, so that its event could come first", delay.count());
+  chaos::pause(delay);
+}
+
 }  // namespace
 
 void rdmacm::drop_held_event(rdma_cm_id* id) {
@@ -104,7 +115,11 @@ void rdmacm::drop_held_event(rdma_cm_id* id) {
 }
 
 int rdmacm::complete(rdma_cm_id* id, int started) {
-  if (started != 0 || !static_cast<cm::Id*>(id)->is_synchronous()) return started;
+  if (started != 0) return started;
+  if (!static_cast<cm::Id*>(id)->is_synchronous()) {
+    if (chaos::is_on()) return_late();
+    return 0;
+  }
   drop_held_event(id);
   if (uroce_rdma_get_cm_event(id->channel, &id->event) != 0) return -1;
   const bool refused = static_cast<cm::Event*>(id->event)->type() == RDMA_CM_EVENT_REJECTED;

@@ -91,7 +91,7 @@ class Injector : Immovable {
   std::map<std::pair<std::string_view, diag::CallSite>, diag::CallSite::Name> sites_;
 };
 
-// Set for good under --strict, in a sweep, and by the first fault. It is all that the data path looks at.
+// Set for good under --strict and the like, in a sweep, and by the first fault. It is all that the data path looks at.
 inline constinit std::atomic<bool> hooks_on = false;
 inline bool hooks_enabled() { return hooks_on.load(std::memory_order_relaxed); }
 

@@ -1,234 +1,270 @@
 #include "inspect/hooks/audit.h"
 
-#include <cstring>
-
 #include "diag/explain.h"
-#include "engine/keys.h"
 
 namespace uroce::inspect {
 namespace {
 
 using diag::Origin;
 
-constexpr int kJunk = 0xa5;
-
-void check_asked(uint64_t used, const char* what, uint64_t asked, const char* field) {
-  if (used <= asked) return;
-  explain(reject(rule::kUnaskedCapacity, "{} is {}, and {} was asked to be {}", what, used, field, asked),
-          "only this NIC's rounding made room");
-}
-
 std::span<const ibv_sge> local_sges(engine::SendWqe& entry) {
   const bool has_some = !entry.has(IBV_SEND_INLINE) && (entry.info().carries_data() || entry.info().fetches());
   return {entry.sges(), has_some ? entry.sge_count : 0U};
 }
 
-void report_change(uint64_t wr_id, uint32_t qpn, const ibv_sge& first, const void* posted_from) {
-  explain(Origin::posted_from(posted_from),
-          reject(rule::kSendBufferChanged, "its data at {:#x} changed before its completion was polled", first.addr),
-          "request {} on QP {:#x} could send the old bytes or the new", wr_id, qpn);
-}
-
 // The manual defines only these four for a completion in error.
 void fill_undefined(ibv_wc& wc) {
   const ibv_wc defined = wc;
-  std::memset(&wc, kJunk, sizeof wc);
+  std::memset(&wc, static_cast<int>(kJunk), sizeof wc);
   std::tie(wc.wr_id, wc.status, wc.vendor_err, wc.qp_num) =
       std::tie(defined.wr_id, defined.status, defined.vendor_err, defined.qp_num);
+}
+
+void fill_undefined_header(const Buffer& first, const engine::QpContext& qp, const ibv_wc& wc) {
+  constexpr uint8_t kOverIpv4 = 2;
+  const bool ipv4 = !qp.route.infiniband && wc.sl == kOverIpv4;
+  const size_t undefined = (wc.wc_flags & IBV_WC_GRH) == 0 ? proto::kNetworkHeaderBytes : (ipv4 ? 20 : 0);
+  fill_with_junk(first.within({first.begin, first.begin + undefined}));
+}
+
+void mark_defined(std::span<const Buffer> buffers, uint64_t bytes) {
+  for (const Buffer& buffer : buffers) {
+    const uint64_t part = std::min(bytes, buffer.size());
+    checkers::mark_defined(buffer.data(), part);
+    bytes -= part;
+  }
+}
+
+void check_initialised(const Sends::Send& send) {
+  const auto is_undefined = [](const Buffer& buffer) {
+    return checkers::is_all_undefined(buffer.data(), buffer.size());
+  };
+  if (send.buffers.empty() || !std::ranges::all_of(send.buffers, is_undefined)) return;
+  explain(Origin::posted_from(send.posted_from),
+          reject(rule::kUninitialisedSend, "the memory checker finds no byte of its buffer at {:#x} initialised",
+                 send.buffers.front().begin),
+          "{} sends whatever was there", std::string_view{send.name()});
 }
 
 }  // namespace
 
 void Audit::add_cq(const ibv_cq* cq, uint32_t entries) {
   const std::lock_guard lock{mutex_};
-  cqs_[cq].asked = entries;
+  if (is_strict_) cq_loads_.add(cq, entries);
 }
 
-void Audit::add_srq(const ibv_srq* srq, PdId pd, const ibv_srq_attr& asked) {
+void Audit::add_srq(const ibv_srq* srq, PdId pd, const engine::ReceiveQueue& receives, const ibv_srq_attr& asked) {
   const std::lock_guard lock{mutex_};
-  Queue& queue = queues_[srq];
-  queue.pd = pd;
-  queue.asked = {0, asked.max_wr, 0, asked.max_sge, 0};
+  queues_.emplace(srq, Queue{{0, asked.max_wr, 0, asked.max_sge, 0}, {pd, &receives, true}, {}});
 }
 
-void Audit::add_qp(const ibv_qp* qp, const engine::QpContext& context, const ibv_qp_cap& asked) {
+void Audit::add_qp(const ibv_qp* qp, const engine::SendQueue& sends, const ibv_qp_cap& asked) {
   const std::lock_guard lock{mutex_};
-  const void* receives_at = qp->srq != nullptr ? static_cast<const void*>(qp->srq) : qp;
-  qps_[context.id] = &(queues_[qp] = {context.pd, &context, asked, qp->send_cq, qp->recv_cq, receives_at});
+  const engine::QpContext& context = sends.qp();
+  const bool has_srq = qp->srq != nullptr;
+  Queue queue{
+      asked,       {context.pd, has_srq ? nullptr : context.receives, false}, Sends::Queue{context, sends}, qp->send_cq,
+      qp->recv_cq, has_srq ? static_cast<const void*>(qp->srq) : qp};
+  qps_[context.id] = &queues_.emplace(qp, std::move(queue)).first->second;
 }
 
 void Audit::clear(Queue& queue) {
-  owe(queue.send_cq, -std::ssize(queue.sends));
-  owe(queue.recv_cq, -std::ssize(queue.receives));
-  for (const auto& [wr_id, receive] : queue.receives) {
-    for (const uint64_t address : receive.claimed) buffers_.erase(address);
-  }
-  queue.sends.clear();
-  queue.receives.clear();
+  if (queue.sends) retire_sends(queue, false);
+  queue.last_message.reset();
+  auto& outstanding = queue.receives.outstanding;
+  cq_loads_.owe(queue.recv_cq, -std::ssize(outstanding));
+  while (!outstanding.empty()) receives_.discard(outstanding.begin());
 }
 
 void Audit::reset(const ibv_qp* qp) {
   const std::lock_guard lock{mutex_};
-  Queue& queue = queues_[qp];
+  Queue& queue = queues_.at(qp);
   clear(queue);
   // Which of the SRQ's receives went with it is not known, so none is held against the program.
-  if (const auto srq = queues_.find(queue.receives_at); srq != queues_.end()) clear(srq->second);
+  if (const auto srq = queues_.find(queue.receives_at); srq != queues_.end()) receives_.excuse(srq->second.receives);
 }
 
 void Audit::remove(const void* object) {
   const std::lock_guard lock{mutex_};
-  cqs_.erase(static_cast<const ibv_cq*>(object));
-  if (auto queue = queues_.extract(object)) {
-    clear(queue.mapped());
-    if (queue.mapped().qp != nullptr) qps_.erase(queue.mapped().qp->id);
-  }
+  cq_loads_.remove(static_cast<const ibv_cq*>(object));
+  const auto found = queues_.find(object);
+  if (found == queues_.end()) return;
+  clear(found->second);
+  if (found->second.sends) qps_.erase(found->second.sends->qp.id);
+  queues_.erase(found);
 }
 
-void Audit::owe(const ibv_cq* cq, int64_t completions) {
-  const auto found = cqs_.find(cq);
-  if (found == cqs_.end()) return;
-  const int64_t owed = found->second.owed += completions;
-  if (completions < 0) return;
-  if (owed <= cq->cqe) return check_asked(owed, "the number of completions to come", found->second.asked, "cqe");
-  explain(reject(rule::kCqAtRisk, "it has {} entries, and {} completions are now to come", cq->cqe, owed),
-          "the CQ overflows unless it is polled in time");
+void Audit::add_region(uint32_t key, mem::Range range, bool is_shared, const void* registered_from) {
+  const std::lock_guard lock{mutex_};
+  if (is_strict_) registrations_.add(key, range, is_shared, registered_from);
 }
 
-// Empty if no region with that key covers it.
-std::optional<mem::Range> Audit::range_of(PdId pd, const ibv_sge& sge, bool only_if_pinned) const {
-  engine::KeyView key{};
-  if (!key.read(self_, sge.lkey) || key.kind != engine::KeyKind::kRegion ||
-      (only_if_pinned && !is_pinned_region(key)) ||
-      !engine::allows(key, {sge.lkey, engine::kAccessLocalRead, pd, QpId::kNone, sge.addr, sge.length}))
-    return std::nullopt;
-  return mem::Range{engine::address_at(key, sge.addr), engine::address_at(key, sge.addr) + sge.length};
+void Audit::remove_region(uint32_t key) {
+  const std::lock_guard lock{mutex_};
+  registrations_.remove(key);
+  used_by_peers_.erase(key);
+  receives_.forget_region(key);
 }
 
-// Empty unless we may read them.
-std::span<std::byte> Audit::bytes_of(PdId pd, const ibv_sge& sge) const {
-  const auto range = range_of(pd, sge, false);
-  return range && mem::fault_in(*range, false) ? std::span{pointer_to(range->begin), range->size()}
-                                               : std::span<std::byte>{};
+void Audit::on_fork() {
+  const std::lock_guard lock{mutex_};
+  registrations_.check_fork();
 }
 
-// Memory that is only protected is still the device's to use. A bad key fails the request in the usual way.
-bool Audit::is_unmapped(PdId pd, const ibv_sge& sge) const {
-  const auto range = range_of(pd, sge, true);
-  const uint64_t first_page = range ? round_down(range->begin, page_size()) : 0;
-  return range && syscall(SYS_msync, first_page, range->end - first_page, MS_ASYNC) != 0;
-}
-
-std::optional<uint64_t> Audit::digest_of(PdId pd, std::span<const ibv_sge> sges) const {
-  uint64_t digest = 0;
+// Those with a sound key, up to the first that has none.
+std::vector<Buffer> Audit::buffers_of(PdId pd, std::span<const ibv_sge> sges, bool is_write, const void* posted_from,
+                                      const std::function<std::string()>& request) {
+  std::vector<Buffer> buffers;
   for (const ibv_sge& sge : sges) {
-    const std::span bytes = bytes_of(pd, sge);
-    if (bytes.empty()) return std::nullopt;
-    digest = digest * 31 + std::hash<std::string_view>{}({reinterpret_cast<const char*>(bytes.data()), bytes.size()});
+    if (sge.length == 0) continue;
+    const uint32_t right = is_write ? uint32_t{IBV_ACCESS_LOCAL_WRITE} : engine::kAccessLocalRead;
+    const auto buffer = buffer_of(self_, pd, sge, right);
+    if (!buffer) break;
+    if (has_checker_) check_owned(*buffer, is_write, posted_from, request());
+    if (registrations_.check_use(sge.lkey, *buffer, posted_from, request)) break;
+    buffers.push_back(*buffer);
   }
-  return digest | 1;
+  return buffers;
 }
 
-uint64_t Audit::on_send(const engine::QpContext& qp, engine::SendWqe& entry, uint32_t occupied) {
+void Audit::before_posting(const ibv_send_wr* chain) {
+  for (const ibv_send_wr* wr = chain; wr != nullptr; wr = wr->next) {
+    if ((wr->send_flags & IBV_SEND_INLINE) == 0 || static_cast<uint32_t>(wr->num_sge) > kSgeCeiling) continue;
+    const std::lock_guard lock{mutex_};
+    for (const ibv_sge& sge : std::span{wr->sg_list, static_cast<size_t>(wr->num_sge)})
+      receives_.make_way({sge.addr, sge.addr + sge.length});
+  }
+}
+
+void Audit::on_send(const engine::QpContext& qp, engine::SendWqe& entry, uint32_t position,
+                    std::optional<RemoteBytes> remote) {
   const std::lock_guard lock{mutex_};
   Queue& queue = *qps_.at(qp.id);
+  retire_sends(queue, true);
+  const engine::OpcodeInfo& info = entry.info();
   const std::span sges = local_sges(entry);
-  check_asked(occupied, "the number of outstanding sends", queue.asked.max_send_wr, "cap.max_send_wr");
+  Sends::Send& send = queue.sends->outstanding.emplace_back(Sends::Send{&*queue.sends,
+                                                                        position,
+                                                                        entry.wr_id,
+                                                                        &info,
+                                                                        entry.remote.rkey,
+                                                                        entry.has(IBV_SEND_SIGNALED),
+                                                                        entry.posted_from,
+                                                                        {},
+                                                                        remote});
+  send.buffers = buffers_of(qp.pd, sges, info.fetches(), send.posted_from, [&] { return send.name(); });
+  if (has_checker_ && info.carries_data()) check_initialised(send);
+  if (!is_strict_) return;
+
+  check_asked(queue.sends->sends.occupied(), "the number of outstanding sends", queue.asked.max_send_wr,
+              "cap.max_send_wr");
   check_asked(sges.size(), "num_sge", queue.asked.max_send_sge, "cap.max_send_sge");
   if (entry.has(IBV_SEND_INLINE))
     check_asked(entry.length, "the inline length", queue.asked.max_inline_data, "cap.max_inline_data");
-  const uint64_t digest = entry.info().carries_data() ? digest_of(qp.pd, sges).value_or(0) : 0;
-  if (entry.has(IBV_SEND_SIGNALED)) {
-    queue.sends.push_back({entry.wr_id, {sges.begin(), sges.end()}, digest, queue.answers, entry.posted_from});
-    owe(queue.send_cq, 1);
-  }
-  return digest;
+  if (send.is_signalled) cq_loads_.owe(queue.send_cq, 1);
+  for (const Buffer& buffer : send.buffers) receives_.make_way(buffer);
+  // Where an earlier SEND will land is not known here.
+  if (remote && queue.last_message && static_cast<int32_t>(*queue.last_message - queue.sends->sends.finished()) >= 0)
+    send.remote->digest.reset();
+  if (info.operation == engine::Operation::kSend) queue.last_message = position;
+  sends_.on_post(send, entry);
 }
 
-bool Audit::before_sending(const engine::QpContext& qp, engine::SendWqe& entry, uint64_t digest) {
+bool Audit::before_sending(const engine::QpContext& qp, uint32_t position, std::optional<uint32_t> remote_digest) {
   const std::lock_guard lock{mutex_};
-  const std::span sges = local_sges(entry);
-  for (const ibv_sge& sge : sges) {
-    if (!is_unmapped(qp.pd, sge)) continue;
-    explain(Origin::posted_from(entry.posted_from),
-            reject(rule::kMemoryInUse, "its memory at {:#x} has been unmapped", sge.addr),
-            "request {} on QP {:#x} completes with LOC_PROT_ERR", entry.wr_id, qp.qpn.raw());
-    return false;
+  Sends::Send* send = qps_.at(qp.id)->sends->at(position);
+  if (send == nullptr || !is_strict_) return true;
+  for (const Buffer& buffer : send->buffers) {
+    if ((!send->digest || registrations_.has_stale()) && is_unmapped(buffer)) {
+      explain(Origin::posted_from(send->posted_from),
+              reject(rule::kMemoryInUse, "its memory at {:#x} has been unmapped", buffer.begin),
+              "request {} on QP {:#x} completes with LOC_PROT_ERR", send->wr_id, qp.qpn.raw());
+      return false;
+    }
+    if (registrations_.check_use(buffer.key, buffer, send->posted_from, [&] { return send->name(); }))
+      send->is_watched = false;
   }
-  if (digest != 0 && digest_of(qp.pd, sges).value_or(digest) != digest) {
-    report_change(entry.wr_id, qp.qpn.raw(), sges.front(), entry.posted_from);
-    for (Send& send : qps_.at(qp.id)->sends) send.digest = send.digest == digest ? 0 : send.digest;
-  }
+  Sends::on_release(*send, remote_digest);
   return true;
 }
 
-void Audit::on_receive(const void* queue_key, const ibv_recv_wr& wr, const void* posted_from) {
+void Audit::on_fetched(const engine::QpContext& qp, uint32_t position) {
+  const std::lock_guard lock{mutex_};
+  Sends::Send* send = qps_.at(qp.id)->sends->at(position);
+  if (send == nullptr) return;
+  if (has_checker_) mark_defined(send->buffers, UINT64_MAX);
+  if (is_strict_) Sends::on_fetched(*send);
+}
+
+// A completion frees the slots of the requests before it too.
+void Audit::retire_sends(Queue& queue, bool are_polled) {
+  auto& outstanding = queue.sends->outstanding;
+  const uint32_t released = queue.sends->sends.released();
+  for (; !outstanding.empty(); outstanding.pop_front()) {
+    Sends::Send& send = outstanding.front();
+    if (are_polled && static_cast<int32_t>(send.position - released) >= 0) break;
+    if (are_polled) Sends::on_polled(send);
+    if (send.is_signalled) cq_loads_.owe(queue.send_cq, -1);
+    sends_.forget(send);
+  }
+}
+
+void Audit::before_receives(const void* queue_key, const ibv_recv_wr* chain, const void* posted_from) {
   const std::lock_guard lock{mutex_};
   const auto found = queues_.find(queue_key);
-  if (found == queues_.end()) return;
-  Queue& queue = found->second;
-  Receive receive{{wr.sg_list, wr.sg_list + wr.num_sge}, {}, posted_from};
-  std::erase_if(receive.sges, [](const ibv_sge& sge) { return sge.length == 0; });
-  for (const ibv_sge& sge : receive.sges) {
-    // Many programs give all their datagrams one place for the header, which they never read.
-    const bool header_only = &sge == receive.sges.data() && sge.length == proto::kNetworkHeaderBytes;
-    const std::span bytes = header_only ? std::span<std::byte>{} : bytes_of(queue.pd, sge);
-    if (bytes.empty()) continue;
-    const uint64_t begin = address_of(bytes.data());
-    const auto after = buffers_.lower_bound(begin + bytes.size());
-    if (after != buffers_.begin() && std::prev(after)->second.end > begin) {
-      const auto& [other_begin, other] = *std::prev(after);
-      explain(reject(rule::kReceivesOverlap,
-                     "its {} bytes at {:#x} overlap the {} at {:#x} of receive {}, which is outstanding", bytes.size(),
-                     begin, other.end - other_begin, other_begin, other.wr_id),
-              "one message may overwrite another in receive {}", wr.wr_id);
-    } else {
-      buffers_[receive.claimed.emplace_back(begin)] = {begin + bytes.size(), wr.wr_id};
-    }
+  if (found == queues_.end() || found->second.receives.receives == nullptr) return;
+  Receives::Queue& queue = found->second.receives;
+  const auto may_hold_junk = [&](const Buffer& buffer) {
+    return is_strict_ && buffer.is_pinned && !used_by_peers_.contains(buffer.key) && !sends_.is_in_use(buffer);
+  };
+  uint32_t position = queue.receives->next_position();
+  for (const ibv_recv_wr* wr = chain;
+       wr != nullptr && static_cast<uint32_t>(wr->num_sge) <= queue.receives->max_sge() &&
+       prepared_.size() < queue.receives->max_wr();
+       wr = wr->next) {
+    const std::span sges{wr->sg_list, static_cast<size_t>(wr->num_sge)};
+    auto buffers = buffers_of(queue.pd, sges, true, posted_from, [&] { return fmt::format("receive {}", wr->wr_id); });
+    prepared_.emplace_back(
+        wr, receives_.prepare(queue, {&queue, wr->wr_id, position++, posted_from, std::move(buffers)}, may_hold_junk));
   }
-  check_asked(receive.sges.size(), "num_sge", queue.asked.max_recv_sge,
-              queue.qp != nullptr ? "cap.max_recv_sge" : "max_sge");
-  queue.receives.emplace(wr.wr_id, std::move(receive));
-  check_asked(queue.receives.size(), "the number of outstanding receives", queue.asked.max_recv_wr,
-              queue.qp != nullptr ? "cap.max_recv_wr" : "max_wr");
-  owe(queue.recv_cq, 1);
 }
 
-void Audit::finish_send(Queue& queue, const ibv_wc& wc) {
-  if (queue.sends.empty() || queue.sends.front().wr_id != wc.wr_id) return;  // An unsignalled one that failed.
-  const Send& send = queue.sends.front();
-  // A message from the peer may be its answer, which proves that the data has left.
-  if (wc.status == IBV_WC_SUCCESS && send.digest != 0 && send.answers_before == queue.answers &&
-      digest_of(queue.pd, send.sges).value_or(send.digest) != send.digest)
-    report_change(send.wr_id, wc.qp_num, send.sges.front(), send.posted_from);
-  queue.sends.pop_front();
-  owe(queue.send_cq, -1);
+void Audit::after_receives(const void* queue_key, const ibv_recv_wr* refused) {
+  const std::lock_guard lock{mutex_};
+  for (bool is_posted = true; const auto& [wr, place] : prepared_) {
+    is_posted = is_posted && wr != refused;
+    if (!is_posted) receives_.discard(place);
+  }
+  for (const auto& [wr, place] : std::span{prepared_}.first(is_strict_ ? prepared_.size() : 0)) {
+    if (wr == refused) break;
+    const Queue& queue = queues_.at(queue_key);
+    const bool is_srq = queue.receives.is_shared;
+    Receives::confirm(place->second);
+    check_asked(place->second.buffers.size(), "num_sge", queue.asked.max_recv_sge,
+                is_srq ? "max_sge" : "cap.max_recv_sge");
+    check_asked(queue.receives.receives->outstanding(), "the number of outstanding receives", queue.asked.max_recv_wr,
+                is_srq ? "max_wr" : "cap.max_recv_wr");
+    cq_loads_.owe(queue.recv_cq, 1);
+  }
+  prepared_.clear();
 }
 
-void Audit::finish_receive(Queue& queue, const Queue& qp, const ibv_wc& wc) {
-  const auto found = queue.receives.lower_bound(wc.wr_id);
-  if (found == queue.receives.end() || found->first != wc.wr_id) return;
-  const Receive& receive = found->second;
-  for (const uint64_t address : receive.claimed) buffers_.erase(address);
-  if (wc.status == IBV_WC_SUCCESS && wc.opcode == IBV_WC_RECV && !receive.sges.empty()) {
-    const ibv_sge& first = receive.sges.front();
-    const std::span bytes = bytes_of(queue.pd, first);
-    const engine::QpContext& context = *qp.qp;
-    if (is_unmapped(queue.pd, first)) {
-      explain(Origin::posted_from(receive.posted_from),
-              reject(rule::kMemoryInUse, "its memory at {:#x} has been unmapped", first.addr),
-              "receive {} on QP {:#x} got a message that nobody can read", wc.wr_id, wc.qp_num);
-    } else if (context.type == IBV_QPT_UD) {
-      constexpr uint8_t kOverIpv4 = 2;
-      const bool ipv4 = !context.route.infiniband && wc.sl == kOverIpv4;
-      const size_t undefined = (wc.wc_flags & IBV_WC_GRH) == 0 ? proto::kNetworkHeaderBytes : (ipv4 ? 20 : 0);
-      std::array<std::byte, proto::kNetworkHeaderBytes> junk{};
-      junk.fill(std::byte{kJunk});
-      if (undefined != 0 && !bytes.empty())
-        mem::copy_pinned(bytes.data(), junk.data(), std::min(undefined, bytes.size()));
-    }
+void Audit::finish_receive(Queue& queue, const engine::QpContext& qp, const ibv_wc& wc) {
+  const auto found = queue.receives.outstanding.lower_bound(wc.wr_id);
+  if (found == queue.receives.outstanding.end() || found->first != wc.wr_id) return;
+  Receives::Receive& receive = found->second;
+  const bool has_succeeded = wc.status == IBV_WC_SUCCESS;
+  const uint32_t placed = has_succeeded && wc.opcode == IBV_WC_RECV ? wc.byte_len : 0;
+  if (placed != 0 && !receive.buffers.empty() && !receive.is_excused) {
+    const Buffer& first = receive.buffers.front();
+    const auto name = [&] { return fmt::format("receive {} on QP {:#x}", wc.wr_id, wc.qp_num); };
+    if (has_checker_) check_owned(first.within({first.begin, first.begin + placed}), true, receive.posted_from, name());
+    receive.is_aliased |= registrations_.check_use(first.key, first, receive.posted_from, name);
+    if (is_strict_ && qp.type == IBV_QPT_UD) fill_undefined_header(first, qp, wc);
   }
-  queue.receives.erase(found);
-  owe(queue.recv_cq, -1);
+  if (has_checker_) mark_defined(receive.buffers, placed);
+  receives_.complete(found, placed, has_succeeded);
+  cq_loads_.owe(queue.recv_cq, -1);
 }
 
 void Audit::on_completion(uint8_t device, ibv_wc& wc) {
@@ -236,38 +272,76 @@ void Audit::on_completion(uint8_t device, ibv_wc& wc) {
   if (const auto found = qps_.find(qp_id(device, QueueNumber{wc.qp_num})); found != qps_.end()) {
     Queue& qp = *found->second;
     if ((wc.opcode & IBV_WC_RECV) == 0) {
-      finish_send(qp, wc);
+      retire_sends(qp, true);
     } else if (const auto queue = queues_.find(qp.receives_at); queue != queues_.end()) {
-      ++qp.answers;
-      finish_receive(queue->second, qp, wc);
+      ++qp.sends->receives_polled;
+      finish_receive(queue->second, qp.sends->qp, wc);
     }
   }
-  if (wc.status != IBV_WC_SUCCESS) fill_undefined(wc);
+  if (is_strict_ && wc.status != IBV_WC_SUCCESS) fill_undefined(wc);
 }
 
-bool Audit::can_receive(const void* key, const Queue& queue) const {
-  const auto is_live = [&](const Queue& qp) { return engine::can_receive(qp.qp->state); };
-  if (queue.qp != nullptr) return is_live(queue);
-  return std::ranges::any_of(qps_,
-                             [&](const auto& qp) { return qp.second->receives_at == key && is_live(*qp.second); });
+void Audit::on_empty_poll() {
+  if (const std::unique_lock lock{mutex_, std::try_to_lock})
+    receives_.check_next([this](const Receives::Queue& queue) { return can_receive(queue); });
 }
 
-void Audit::on_deregistration(uint32_t lkey) {
+void Audit::on_access(const engine::RemoteAccess& access) {
+  const engine::OpcodeInfo& info = engine::kOpcodes[access.opcode];
   const std::lock_guard lock{mutex_};
-  const auto uses_it = [&](const std::vector<ibv_sge>& sges) {
-    return std::ranges::find(sges, lkey, &ibv_sge::lkey) != sges.end();
+  engine::KeyView key{};
+  if (info.operation == engine::Operation::kFlush || !key.read(self_, access.rkey) ||
+      (key.access & info.remote_right) == 0 || !engine::covers(key, access.iova, access.length))
+    return;
+  const uint32_t region = keys_.region_of(access.rkey);
+  const uint64_t address = engine::address_at(key, access.iova);
+  const mem::Range range{address, address + access.length};
+  const auto name = [&] {
+    return fmt::format("{} from QP {:#x} to QP {:#x}", info.name, access.source.raw(), qpn_of(access.qp).raw());
+  };
+  used_by_peers_.insert(region);
+  receives_.make_way(range);
+  registrations_.check_use(region, range, nullptr, name);
+  if (has_checker_) {
+    const bool writes = info.operation != engine::Operation::kRead;
+    check_owned(range, writes, nullptr, name());
+    if (writes) checkers::mark_defined(pointer_to(address), access.length);
+    return;
+  }
+  const mem::Range clear = receives_.free_of_junk(range, {key.address, key.address + key.length});
+  if (!clear.empty())
+    registrations_.clear_for_peers(region, {access.rkey, key.iova + (clear.begin - key.address), clear.size()});
+}
+
+bool Audit::can_receive(const Receives::Queue& receives) const {
+  return std::ranges::any_of(qps_, [&](const auto& entry) {
+    const engine::QpContext& qp = entry.second->sends->qp;
+    return qp.receives == receives.receives && engine::can_receive(qp.state);
+  });
+}
+
+void Audit::before_deregistration(uint32_t lkey) {
+  const std::lock_guard lock{mutex_};
+  if (!is_strict_) return;
+  const auto uses_it = [&](const auto& request) {
+    return std::ranges::find(request.buffers, lkey, &Buffer::key) != request.buffers.end();
   };
   const auto report = [&](const char* kind, uint64_t wr_id, const Queue& queue) {
     explain(reject(rule::kMemoryInUse, "{} {} on {} uses lkey {:#x}, and its completion has not been polled", kind,
-                   wr_id, queue.qp != nullptr ? fmt::format("QP {:#x}", queue.qp->qpn.raw()) : "an SRQ", lkey),
+                   wr_id, queue.sends ? fmt::format("QP {:#x}", queue.sends->qp.qpn.raw()) : "an SRQ", lkey),
             "a region was deregistered while in use");
   };
   for (const auto& [key, queue] : queues_) {
-    const auto send = std::ranges::find_if(queue.sends, uses_it, &Send::sges);
-    const auto receive =
-        std::ranges::find_if(queue.receives, [&](const auto& entry) { return uses_it(entry.second.sges); });
-    if ((send == queue.sends.end() && receive == queue.receives.end()) || !can_receive(key, queue)) continue;
-    return send != queue.sends.end() ? report("request", send->wr_id, queue) : report("receive", receive->first, queue);
+    if (queue.sends && engine::can_receive(queue.sends->qp.state)) {
+      for (const Sends::Send& send : queue.sends->outstanding) {
+        if (send.is_signalled && uses_it(send)) return report("request", send.wr_id, queue);
+      }
+    }
+    for (const auto& [wr_id, receive] : queue.receives.outstanding) {
+      if (receive.is_excused || !uses_it(receive)) continue;
+      if (can_receive(queue.receives)) return report("receive", wr_id, queue);
+      break;
+    }
   }
 }
 

@@ -1,86 +1,88 @@
-// --strict: follows each request from its post to its completion, and finds what hardware lets pass by luck.
-// Any thread may call it. Its lock comes after all others.
+// Follows each request from its post to its completion. Under --strict it finds what hardware lets pass by luck, and
+// under a memory checker it tells the checker what the device does. Any thread may call it. Its lock comes after all
+// others.
 #pragma once
 
-#include <deque>
-#include <map>
 #include <mutex>
 #include <unordered_map>
+#include <unordered_set>
 
-#include "engine/send_queue.h"
+#include "inspect/hooks/capacities.h"
+#include "inspect/hooks/receives.h"
+#include "inspect/hooks/registrations.h"
+#include "inspect/hooks/sends.h"
 
 namespace uroce::inspect {
 
 class Audit : Immovable {
  public:
-  explicit Audit(const engine::Process& self) : self_(self) {}
+  Audit(const engine::Process& self, engine::KeyTable& keys, bool is_strict)
+      : self_(self), keys_(keys), is_strict_(is_strict), sends_(self), registrations_(self, keys) {}
+
+  bool is_strict() const { return is_strict_; }
+  Registrations& registrations() { return registrations_; }
 
   // With the sizes that the program asked for.
   void add_cq(const ibv_cq* cq, uint32_t entries);
-  void add_srq(const ibv_srq* srq, PdId pd, const ibv_srq_attr& asked);
-  void add_qp(const ibv_qp* qp, const engine::QpContext& context, const ibv_qp_cap& asked);
+  void add_srq(const ibv_srq* srq, PdId pd, const engine::ReceiveQueue& receives, const ibv_srq_attr& asked);
+  void add_qp(const ibv_qp* qp, const engine::SendQueue& sends, const ibv_qp_cap& asked);
   // Its requests are gone, with no completions.
   void reset(const ibv_qp* qp);
   void remove(const void* object);
 
-  // Returns a digest of the data that it sends.
-  uint64_t on_send(const engine::QpContext& qp, engine::SendWqe& entry, uint32_t occupied);
+  void add_region(uint32_t key, mem::Range range, bool is_shared, const void* registered_from);
+  void before_deregistration(uint32_t lkey);
+  void remove_region(uint32_t key);
+  void on_fork();
+
+  // Inline data is read before the request gets here.
+  void before_posting(const ibv_send_wr* chain);
+  // These need the QP's shard lock. `remote` is only for --strict.
+  void on_send(const engine::QpContext& qp, engine::SendWqe& entry, uint32_t position,
+               std::optional<RemoteBytes> remote);
   // False if it cannot be carried out any more.
-  bool before_sending(const engine::QpContext& qp, engine::SendWqe& entry, uint64_t digest);
-  // `queue` is the ibv_qp or the ibv_srq.
-  void on_receive(const void* queue, const ibv_recv_wr& wr, const void* posted_from);
+  bool before_sending(const engine::QpContext& qp, uint32_t position, std::optional<uint32_t> remote_digest);
+  void on_fetched(const engine::QpContext& qp, uint32_t position);
+
+  // `queue` is the ibv_qp or the ibv_srq. One post at a time is between these two. `refused` may be null.
+  void before_receives(const void* queue, const ibv_recv_wr* chain, const void* posted_from);
+  void after_receives(const void* queue, const ibv_recv_wr* refused);
+
   void on_completion(uint8_t device, ibv_wc& wc);
-  void on_deregistration(uint32_t lkey);
+  void on_empty_poll();
+  void on_access(const engine::RemoteAccess& access);
 
  private:
-  struct Send {
-    uint64_t wr_id;
-    std::vector<ibv_sge> sges;
-    uint64_t digest;
-    uint64_t answers_before;
-    const void* posted_from;
-  };
-  struct Receive {
-    std::vector<ibv_sge> sges;
-    std::vector<uint64_t> claimed;  // Keys of buffers_.
-    const void* posted_from;
-  };
   struct Queue {
-    PdId pd;
-    const engine::QpContext* qp;  // Null for an SRQ.
     ibv_qp_cap asked;
-    const ibv_cq* send_cq;
-    const ibv_cq* recv_cq;
-    const void* receives_at;
-    std::deque<Send> sends;  // The signalled ones.
-    std::multimap<uint64_t, Receive> receives;
-    uint64_t answers = 0;
-  };
-  struct CqUse {
-    uint32_t asked;
-    int64_t owed = 0;
-  };
-  struct Buffer {
-    uint64_t end;
-    uint64_t wr_id;
+    Receives::Queue receives;
+    std::optional<Sends::Queue> sends;  // An SRQ has none.
+    const ibv_cq* send_cq = nullptr;
+    const ibv_cq* recv_cq = nullptr;
+    const void* receives_at = nullptr;
+    std::optional<uint32_t> last_message{};  // The position of its last SEND.
   };
 
-  std::optional<mem::Range> range_of(PdId pd, const ibv_sge& sge, bool only_if_pinned) const;
-  std::span<std::byte> bytes_of(PdId pd, const ibv_sge& sge) const;
-  bool is_unmapped(PdId pd, const ibv_sge& sge) const;
-  std::optional<uint64_t> digest_of(PdId pd, std::span<const ibv_sge> sges) const;
-  void owe(const ibv_cq* cq, int64_t completions);
-  void finish_send(Queue& queue, const ibv_wc& wc);
-  void finish_receive(Queue& queue, const Queue& qp, const ibv_wc& wc);
+  std::vector<Buffer> buffers_of(PdId pd, std::span<const ibv_sge> sges, bool is_write, const void* posted_from,
+                                 const std::function<std::string()>& request);
+  void retire_sends(Queue& queue, bool are_polled);
+  void finish_receive(Queue& queue, const engine::QpContext& qp, const ibv_wc& wc);
   void clear(Queue& queue);
-  bool can_receive(const void* key, const Queue& queue) const;
+  bool can_receive(const Receives::Queue& receives) const;
 
   const engine::Process& self_;
+  engine::KeyTable& keys_;
+  bool is_strict_;
+  bool has_checker_ = checkers::is_any_present();
   std::mutex mutex_;
   std::unordered_map<const void*, Queue> queues_;
   std::unordered_map<QpId, Queue*> qps_;
-  std::unordered_map<const ibv_cq*, CqUse> cqs_;
-  std::map<uint64_t, Buffer> buffers_;  // Of outstanding receives, by address. No two overlap.
+  CqLoads cq_loads_;
+  Sends sends_;
+  Receives receives_;
+  Registrations registrations_;
+  std::vector<std::pair<const ibv_recv_wr*, Receives::Place>> prepared_;
+  std::unordered_set<uint32_t> used_by_peers_;  // Regions whose bytes may be read at any time, and so get no more junk.
 };
 
 }  // namespace uroce::inspect

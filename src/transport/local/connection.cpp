@@ -64,6 +64,39 @@ Step Connection::place_fetched(SendWqe& wqe, const std::byte* fetched) noexcept 
   return data.is_gone() ? Step::failure(IBV_WC_LOC_PROT_ERR, engine::local_memory_gone()) : Step::success();
 }
 
+Step Connection::attempt_late(SendWqe& wqe, std::optional<engine::LateCopy>& late) noexcept {
+  engine::EpochGuard epoch;
+  late_copy_ = &late;
+  const Step step = attempt_any(wqe, epoch);
+  late_copy_ = nullptr;
+  return step;
+}
+
+// The epoch in which it was accepted has ended, so the target may have withdrawn the key.
+Step Connection::make_late_copy(SendWqe& wqe, const engine::LateCopy& late) noexcept {
+  engine::Pieces pieces;
+  if (const Status local = engine::gather(own_, qp_, wqe, pieces.data()); !local.ok())
+    return Step::failure(IBV_WC_LOC_PROT_ERR, local);
+  LocalBytes data = engine::bytes_of(wqe, pieces.data());
+  engine::Process& process = at_peer_->process();
+  const engine::KeyUse use{late.key.key, wqe.info().remote_right, late.key.pd,
+                           peer_id(),    wqe.remote.address,      wqe.length};
+  for (Backoff backoff;; backoff.pause()) {
+    engine::EpochGuard epoch;
+    if (!process.alive()) return lost(no_process(peer_qpn(), {}, true));
+    if (!epoch.enter(*at_peer_, peer_id(), use.key)) continue;  // It is moving its pages.
+    engine::KeyView* key = at_peer_->use_key(use);
+    if (key == nullptr) return Step::failure(IBV_WC_REM_ACCESS_ERR, engine::key_refusal(process, use));
+    const bool copied =
+        wqe.info().fetches()
+            ? process.memory().copy<mem::Direction::kFromOwner>(key->region, late.address, wqe.length, data)
+            : process.memory().copy<mem::Direction::kToOwner>(key->region, late.address, wqe.length, data);
+    if (copied) return Step::success();
+    return data.is_gone() ? Step::failure(IBV_WC_LOC_PROT_ERR, engine::local_memory_gone())
+                          : Step::failure(IBV_WC_REM_ACCESS_ERR, engine::memory_gone(use.key, use.iova));
+  }
+}
+
 // What depends only on the two QPs is checked once for each change of either.
 Step Connection::deliver(Work work, LocalBytes& data, engine::EpochGuard& epoch) {
   const engine::Process* process = peers_.find(peers_process_);
@@ -76,11 +109,13 @@ Step Connection::deliver(Work work, LocalBytes& data, engine::EpochGuard& epoch)
     return Step::delayed();
   if (!is_as_last_checked()) [[unlikely]] {
     if (const auto step = check_peer()) return *step;
+    if (peer_.audited && !is_heard(work.wqe)) return Step::delayed();
   }
   if (qp_.type == IBV_QPT_XRC_SEND) [[unlikely]]
     return deliver_to_srq(work, data);
-  return submit({at_peer_->process(), peer_, *at_peer_, peer_.own_inbox, peer_.pd, arriving_, true, &waiter_}, work,
-                data);
+  return submit(
+      {at_peer_->process(), peer_, *at_peer_, peer_.own_inbox, peer_.pd, arriving_, true, &waiter_, late_copy_}, work,
+      data);
 }
 
 // A UC responder takes its PSN from the first packet of each message.
@@ -100,6 +135,7 @@ std::optional<Step> Connection::find_peer() {
   found_at_revision_ = revision;
   checked_ = false;
   peer_ = {};
+  announcer_ = {};
   return std::nullopt;
 }
 
@@ -117,8 +153,14 @@ std::optional<Step> Connection::check_peer() {
                        next_psn.raw(), peer_qpn().raw(), expected.raw()));
   }
   engine::note_first_packet(process, peer_);
-  checked_ = true;
+  checked_ = !peer_.audited;  // Then each request comes this way, at no cost to other connections.
   return std::nullopt;
+}
+
+bool Connection::is_heard(const SendWqe& wqe) {
+  return wqe.info().remote_right == 0 ||
+         announcer_.is_heard(
+             *at_peer_, {peer_.id, qp_.qpn, wqe.remote.rkey, wqe.remote.address, wqe.length, wqe.opcode}, next_psn);
 }
 
 Status Connection::check_reverse_path() const {

@@ -1,6 +1,7 @@
 // Carries an RC, UC or XRC request to its target, and fails it wherever the wire would.
 #pragma once
 
+#include "engine/announcer.h"
 #include "engine/atomics.h"
 #include "engine/engine.h"
 #include "engine/gather.h"
@@ -19,6 +20,13 @@ class Connection {
   Step attempt(engine::SendWqe& wqe, engine::EpochGuard& epoch) noexcept;
   // For a READ that was served from the ring.
   Step place_fetched(engine::SendWqe& wqe, const std::byte* fetched) noexcept;
+  // The same as attempt. If it fills in `late`, the request has been accepted and make_late_copy must follow.
+  [[gnu::cold]] Step attempt_late(engine::SendWqe& wqe, std::optional<engine::LateCopy>& late) noexcept;
+  [[gnu::cold]] Step make_late_copy(engine::SendWqe& wqe, const engine::LateCopy& late) noexcept;
+  // After an attempt that succeeded.
+  bool has_relaxed_ordering(const engine::SendWqe& wqe) const {
+    return engine::has_relaxed_ordering(at_peer_->process(), wqe.remote.rkey);
+  }
   // Of the last attempt that reached a process.
   engine::RingWriter& ring() const { return at_peer_->ring(); }
 
@@ -29,7 +37,10 @@ class Connection {
     if (!proxied_) reads_in_flight_ = 0;
   }
   // Gives up the request that is under way.
-  void abandon() noexcept { proxied_.abandon(); }
+  void abandon() noexcept {
+    proxied_.abandon();
+    announcer_ = {};
+  }
 
   // As if it had refused a request with this status.
   [[gnu::cold, gnu::noinline]] void fail_peer(ibv_wc_status status) noexcept;
@@ -60,6 +71,7 @@ class Connection {
   bool is_as_last_checked() const;
   [[gnu::noinline]] std::optional<Step> find_peer();
   [[gnu::noinline]] std::optional<Step> check_peer();
+  [[gnu::cold, gnu::noinline]] bool is_heard(const engine::SendWqe& wqe);
   Status check_reverse_path() const;
   [[gnu::noinline]] Step deliver_to_srq(Work work, mem::LocalBytes& data);
   Step submit(const engine::Target& target, Work work, mem::LocalBytes& data);
@@ -84,6 +96,8 @@ class Connection {
   engine::QpView peer_{};
   engine::ClaimedReceive arriving_;  // Always empty, since messages arrive whole.
   engine::PendingAtomic proxied_;
+  engine::Announcer announcer_;
+  std::optional<engine::LateCopy>* late_copy_ = nullptr;
 };
 
 }  // namespace uroce::local

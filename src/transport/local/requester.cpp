@@ -1,5 +1,7 @@
 #include "transport/local/requester.h"
 
+#include "inspect/fault/chaos.h"
+
 namespace uroce::local {
 
 using engine::kStandInDelay;
@@ -96,7 +98,39 @@ Step Requester::attempt(engine::SendWqe& wqe, engine::EpochGuard& epoch) {
   }
   if (wqe.info().is_local()) [[unlikely]]
     return run_locally(wqe);
+  if ((wqe.flags & engine::kOvertakable) != 0) [[unlikely]]
+    return let_others_overtake(wqe);
   return datagrams_ ? datagrams_->attempt(wqe, connection_.next_psn, epoch) : connection_.attempt(wqe, epoch);
+}
+
+bool Requester::may_overtake(const engine::SendWqe& later, const engine::SendWqe& earlier) const {
+  if (later.has(IBV_SEND_FENCE) || qp_.state != IBV_QPS_RTS) return false;
+  if (!earlier.info().fetches()) return later.opcode == IBV_WR_RDMA_WRITE && connection_.has_relaxed_ordering(later);
+  return later.info().carries_data() || (later.info().is_atomic() && qp_.attr.max_rd_atomic > 1);
+}
+
+// The request at the front is accepted in its turn, and its bytes move after those of the requests behind it. They all
+// complete in order. Gives the step of the one that is then at the front.
+Step Requester::let_others_overtake(engine::SendWqe& wqe) {
+  std::optional<engine::LateCopy> late;
+  Step last = connection_.attempt_late(wqe, late);
+  if (!late) return last;
+  uint32_t overtakers = 0;
+  while (last.status == IBV_WC_SUCCESS && overtakers + 1 < queue_.unfinished()) {
+    engine::SendWqe& next = queue_.behind_front(overtakers + 1);
+    engine::EpochGuard epoch;
+    const Step step = may_overtake(next, wqe) ? connection_.attempt(next, epoch) : Step::delayed();
+    if (step.kind != Step::Kind::kFinished) break;
+    engine::note_overtaking(qp_, wqe, next);
+    last = step;
+    ++overtakers;
+  }
+  if (overtakers == 0) return connection_.make_late_copy(wqe, *late);
+  chaos::pause();
+  if (const Step first = connection_.make_late_copy(wqe, *late); first.status != IBV_WC_SUCCESS) return first;
+  const diag::ReasonKept of_the_last;
+  for (; overtakers > 0; --overtakers) queue_.finish_front(IBV_WC_SUCCESS);
+  return last;
 }
 
 // The wire resends an unanswered request only when a timer runs out, and so do we.

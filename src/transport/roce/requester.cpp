@@ -366,6 +366,12 @@ void Requester::on_data(proto::Packet packet) {
   if (!acknowledge_before(packet.psn)) return recover_from_gap();
   SendWqe& entry = queue_.front();
   const engine::OpcodeInfo& info = entry.info();
+  if ((entry.flags & engine::kOvertakable) != 0 && info.fetches() && begun_ > 1) [[unlikely]] {
+    // As if the response were lost. The READ is then carried out again, after what has been sent behind it.
+    entry.flags &= ~engine::kOvertakable;
+    engine::note_overtaking(qp_, entry, queue_.behind_front(1));
+    return go_back();
+  }
   const uint32_t offset = packet.psn.ahead_of(front_psn_) * mtu();
   const uint32_t expected = info.operation == Operation::kRead ? std::min(mtu(), entry.length - offset) : 0;
   if (!info.needs_read_depth() || (packet.info().kind == Kind::kAtomicAck) != info.is_atomic()) {

@@ -1,6 +1,8 @@
 #include "transport/roce/responder.h"
 
+#include "engine/announcer.h"
 #include "engine/xrc.h"
+#include "inspect/fault/chaos.h"
 #include "proto/timers.h"
 #include "transport/roce/requester.h"
 
@@ -141,6 +143,7 @@ void Responder::on_unreliable(const Packet& packet) {
 
 // One NAK for each round of packets. A PSN that does not rise begins a new round, whose first was lost again.
 void Responder::on_gap(const Packet& packet) {
+  late_writes_.place();
   if (!last_dropped_ || packet.psn.ahead_of(*last_dropped_) <= 0) {
     owes_ack_ = false;
     sink_.send_headers(qp_, response_packet(AethSyndrome::kSequenceError, expected_psn()));
@@ -190,11 +193,17 @@ Status Responder::check_form(const Packet& packet) const {
 
 Reply Responder::execute(const Packet& packet, Turn turn) {
   engine::Process& self = engine_.self();
+  if (view_.audited && packet.info().kind != Kind::kSend && packet.info().is_first()) [[unlikely]] {
+    const uint8_t opcode = work_opcode(packet.info());
+    const uint32_t length = engine::kOpcodes[opcode].is_atomic() ? sizeof(uint64_t) : packet.length;
+    engine::hear_of(self, {qp_.id, QueueNumber{qp_.attr.dest_qp_num}, packet.rkey, packet.address, length, opcode});
+  }
   const auto at = [&](engine::Initiator& initiator, const engine::InboxView& inbox, PdId pd) {
     if (arriving_at_ != initiator.process().id()) arriving_ = {};  // Its process has died.
     const engine::Target target{self, view_, initiator, inbox, pd, arriving_};
     const Kind kind = packet.info().kind;
     if (carries_data(kind)) return place(target, packet);
+    late_writes_.place();
     return kind == Kind::kRead ? stream_read(target, packet, turn) : run_atomic(target, packet);
   };
   if (qp_.type != IBV_QPT_XRC_RECV) return at(own_, view_.own_inbox, view_.pd);
@@ -217,7 +226,8 @@ Reply Responder::place(const engine::Target& target, const Packet& packet) {
   for (uint32_t index = 0; index < packet.count; ++index)
     pieces[index] = {const_cast<std::byte*>(packet.payload_of(index).data()), packet.payload.size()};
   LocalBytes data{pieces.data()};
-  const Reply reply = engine::respond(target, request, data);
+  const Reply reply =
+      chaos::is_on() ? late_writes_.respond(target, request, data) : engine::respond(target, request, data);
   if (reply.syndrome != Syndrome::kAck) return reply;
   arriving_at_ = target.initiator.process().id();
   arriving_srq_ = packet.srq;
@@ -318,6 +328,7 @@ void Responder::answer_atomic(Kind kind, Psn psn, uint64_t original) {
 }
 
 void Responder::refuse(const Reply& reply, Psn psn, std::string_view what) {
+  late_writes_.place();
   last_dropped_ = psn;
   long_read_.reset();
   AethSyndrome syndrome = AethSyndrome::kOperationError;
@@ -369,6 +380,7 @@ Packet Responder::response_packet(AethSyndrome syndrome, Psn psn, Kind kind, uin
 }
 
 void Responder::send_ack() {
+  late_writes_.place();
   if (!long_read_ && std::exchange(owes_ack_, false)) sink_.send_headers(qp_, latest_ack());
 }
 

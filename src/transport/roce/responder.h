@@ -9,6 +9,7 @@
 #include "engine/engine.h"
 #include "engine/responder.h"
 #include "link/sink.h"
+#include "transport/roce/late_writes.h"
 
 namespace uroce::roce {
 
@@ -32,7 +33,10 @@ class Responder : Immovable {
   Instant deadline() const { return long_read_ ? long_read_->resume_at : kNever; }
 
   // The requests that were read from the sockets together were in flight together.
-  void end_batch() { reads_in_batch_ = 0; }
+  void end_batch() {
+    reads_in_batch_ = 0;
+    late_writes_.place();
+  }
 
   // ACKs wait for this, so that one covers many packets.
   bool owes_ack() const { return owes_ack_ && !long_read_; }
@@ -114,6 +118,7 @@ class Responder : Immovable {
   std::vector<SavedResult> results_;
   engine::PendingAtomic proxied_;
   proto::Packet proxied_request_;
+  LateWrites late_writes_{engine_.self(), qp_};
 };
 
 }  // namespace uroce::roce

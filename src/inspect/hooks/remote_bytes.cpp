@@ -1,0 +1,57 @@
+#include "inspect/hooks/remote_bytes.h"
+
+#include "engine/initiator.h"
+#include "proto/icrc.h"
+
+namespace uroce::inspect {
+namespace {
+
+// Null if packets lead there. Only our own memory is known to us then.
+engine::Process* owner_of(engine::Engine& engine, const engine::QpContext& qp, uint32_t rkey) {
+  if (!qp.route.is_local()) return nullptr;
+  if (engine::KeyView own{}; own.read(engine.self(), rkey)) return &engine.self();
+  if (qp.route.on_wire || qp.type == IBV_QPT_XRC_SEND) return nullptr;
+  return engine.peers().reach(QueueNumber{qp.attr.dest_qp_num}.peer_id()).process;
+}
+
+// Junk comes and goes by the target's own --strict, so bytes that hold some prove nothing.
+std::optional<uint32_t> digest_of_start(engine::Process& owner, engine::Shard shard, mem::Range range) {
+  constexpr size_t kJunkRun = 8;
+  std::array<std::byte, 1024> room;
+  const std::span start = std::span{room}.first(std::min(range.size(), room.size()));
+  if (engine::Initiator* initiator = owner.initiator_if_any(shard)) initiator->ring().settle();
+  const mem::Copied copied = owner.memory().kernel().copy(mem::Direction::kFromOwner, range.begin,
+                                                          {start.data(), start.size()}, mem::Paging::kPinned);
+  checkers::mark_defined(start.data(), start.size());
+  if (copied != mem::Copied::kAll || !std::ranges::search_n(start, std::min(kJunkRun, start.size()), kJunk).empty())
+    return std::nullopt;
+  return proto::extend_crc(0, start);
+}
+
+}  // namespace
+
+std::optional<RemoteBytes> remote_bytes_of(engine::Engine& engine, engine::Shard shard, const engine::QpContext& qp,
+                                           const engine::SendWqe& entry) {
+  constexpr uint64_t kOnWire = uint64_t{1} << 63;
+  const engine::OpcodeInfo& info = entry.info();
+  const auto& [iova, operand, swap, rkey, srq] = entry.remote;
+  if (info.remote_right == 0 || info.operation == engine::Operation::kFlush || entry.length == 0 ||
+      iova > UINT64_MAX - entry.length)
+    return std::nullopt;
+  engine::Process* owner = owner_of(engine, qp, rkey);
+  if (owner == nullptr)
+    return RemoteBytes{Checksum{rkey}.add_all(qp.route.header.destination.bytes).wide() | kOnWire,
+                       {iova, iova + entry.length}};
+  engine::KeyView key{};
+  if (!key.read(*owner, rkey) || (key.access & info.remote_right) == 0 || !engine::covers(key, iova, entry.length))
+    return std::nullopt;
+  const uint64_t address = engine::address_at(key, iova);
+  const mem::Range range{address, address + entry.length};
+  // A word that is read, or changed by an atomic, is meant to be shared.
+  const bool should_stay = info.carries_data() || entry.length > sizeof(uint64_t);
+  return RemoteBytes{
+      static_cast<uint64_t>(owner->id()), range, (key.access & IBV_ACCESS_RELAXED_ORDERING) != 0,
+      should_stay && engine::is_pinned_region(key) ? digest_of_start(*owner, shard, range) : std::nullopt};
+}
+
+}  // namespace uroce::inspect
