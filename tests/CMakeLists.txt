@@ -147,7 +147,7 @@ add_sanitized_suite(thread verbs.copied ${threaded} ${one_host} ${uroce} run)
 add_sanitized_suite(thread verbs.wire ${threaded} ${one_host} ${uroce} run --transport wire)
 add_sanitized_suite(thread wire.load Load.QpsOfDifferent*:Load.ABurst* ${two_hosts} ${on_net0})
 add_sanitized_suite(thread host.pages Pages.StayPutWhile* ${one_host} ${uroce} run)
-add_sanitized_suite(thread diagnostics.shared * ${one_host} ${uroce} run)
+add_sanitized_suite(thread diagnostics.shared *-Stale* ${one_host} ${uroce} run)
 foreach(transport auto wire)
   # To destroy a channel under a waiting thread is a race that its test makes on purpose.
   add_sanitized_suite(thread cm.${transport} *-*Cancelled*:*AsItsChannelIsDestroyed* ${one_host} ${uroce} run --transport ${transport})

@@ -7,6 +7,8 @@
 #include <cstdio>
 #include <cstdlib>
 
+inline constexpr int kRights = IBV_ACCESS_LOCAL_WRITE | IBV_ACCESS_REMOTE_WRITE | IBV_ACCESS_REMOTE_READ;
+
 template <class T>
 T* checked(T* pointer, const char* what) {
   if (pointer != nullptr) return pointer;
@@ -18,7 +20,8 @@ T* checked(T* pointer, const char* what) {
 inline bool connect_to_itself(ibv_qp* qp) {
   ibv_qp_attr attr{};
   attr.port_num = attr.ah_attr.port_num = 1;
-  attr.qp_access_flags = IBV_ACCESS_REMOTE_WRITE;
+  attr.qp_access_flags = kRights;
+  attr.max_rd_atomic = attr.max_dest_rd_atomic = 1;
   attr.path_mtu = IBV_MTU_1024;
   attr.dest_qp_num = qp->qp_num;
   attr.ah_attr.is_global = attr.ah_attr.grh.sgid_index = 1;
@@ -43,8 +46,7 @@ struct Loopback {
     context = checked(ibv_open_device(checked(devices[device], "the device")), "ibv_open_device");
     ibv_free_device_list(devices);
     pd = checked(ibv_alloc_pd(context), "ibv_alloc_pd");
-    mr = checked(ibv_reg_mr(pd, buffer.data(), buffer.size(), IBV_ACCESS_LOCAL_WRITE | IBV_ACCESS_REMOTE_WRITE),
-                 "ibv_reg_mr");
+    mr = checked(ibv_reg_mr(pd, buffer.data(), buffer.size(), kRights), "ibv_reg_mr");
     cq = checked(ibv_create_cq(context, 32, nullptr, nullptr, 0), "ibv_create_cq");
     ibv_qp_init_attr attr{nullptr, cq, cq, nullptr, {16, 16, 1, 1, 0}, IBV_QPT_RC, 0};
     qp = checked(ibv_create_qp(pd, &attr), "ibv_create_qp");
@@ -64,6 +66,13 @@ struct Loopback {
     sge = {reinterpret_cast<uintptr_t>(buffer.data()), length, mr->lkey};
     wr = {0, nullptr, &sge, 1, IBV_WR_RDMA_WRITE, flags};
     wr.wr.rdma = {sge.addr + offset, mr->rkey};
+    return &wr;
+  }
+
+  // From `offset` in the buffer to `to` in it.
+  ibv_send_wr* read(uint32_t length, size_t offset, size_t to) {
+    write(length, offset)->opcode = IBV_WR_RDMA_READ;
+    sge.addr += to;
     return &wr;
   }
 

@@ -60,7 +60,7 @@ uroce_preloaded(cm_alias_library librdmacm.so liburoce-cm-alias.so abi/interpose
 target_link_options(cm_alias_library PRIVATE LINKER:--no-as-needed)
 target_link_libraries(cm_alias_library PRIVATE cm_library)
 
-set(parts close directories exit files loading madvise private_copies stand_in status virtual_path walks)
+set(parts close directories exit files loading madvise memory_sanitizer private_copies stand_in status virtual_path walks)
 list(TRANSFORM parts PREPEND abi/interposer/)
 list(TRANSFORM parts APPEND .cpp)
 uroce_preloaded(interposer_library liburoce-interposer.so.1 liburoce-interposer.so ${parts})

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 
+#include "base/msan.h"
 #include "base/system.h"
 
 #ifdef UROCE_VALGRIND
@@ -15,13 +16,9 @@
 #define VALGRIND_ENABLE_ERROR_REPORTING
 #endif
 
-// Null unless the program brings that sanitizer's runtime.
-#define UROCE_IF_PRESENT extern "C" [[gnu::weak, gnu::visibility("default")]]
 // NOLINTBEGIN(bugprone-reserved-identifier)
 UROCE_IF_PRESENT void* __asan_region_is_poisoned(void* begin, size_t size);
 UROCE_IF_PRESENT void __asan_report_error(void* pc, void* bp, void* sp, void* address, int is_write, size_t size);
-UROCE_IF_PRESENT void __msan_unpoison(const volatile void* bytes, size_t size);
-UROCE_IF_PRESENT intptr_t __msan_test_shadow(const volatile void* bytes, size_t size);
 // NOLINTEND(bugprone-reserved-identifier)
 
 namespace uroce::checkers {

@@ -10,7 +10,7 @@ namespace uroce::checkers {
 bool is_any_present() noexcept;
 
 // Those of the bytes that are valid count as initialised from now on.
-void mark_defined(const void* bytes, size_t size) noexcept;
+[[gnu::noinline]] void mark_defined(const void* bytes, size_t size) noexcept;
 bool is_all_undefined(const void* bytes, size_t size) noexcept;
 
 // The address of the first byte that the program does not own.

@@ -8,6 +8,7 @@
 #include <memory>
 
 #include "base/checksum.h"
+#include "base/memory_checkers.h"
 #include "base/system.h"
 #include "base/threads.h"
 
@@ -33,7 +34,7 @@ bool is_wrapper(const Frame& frame) {
   return function.starts_with("ibv_") || function.starts_with("rdma_post_") || function.starts_with("rdma_reg_");
 }
 
-// `pick` gives what to store of each frame, or 0.
+// `pick` gives what to store of each frame, or 0. Its last argument is the frame's stack pointer.
 template <class Pick>
 void unwind_into(std::span<uintptr_t> room, Pick pick) {
   std::pair state{room, pick};
@@ -41,11 +42,37 @@ void unwind_into(std::span<uintptr_t> room, Pick pick) {
     auto& [left, choose] = *static_cast<decltype(state)*>(data);
     int was_interrupted = 0;
     const uintptr_t address = _Unwind_GetIPInfo(context, &was_interrupted);
-    left.front() = choose(address, was_interrupted != 0);
+    left.front() = choose(address, was_interrupted != 0, _Unwind_GetCFA(context));
     if (left.front() != 0) left = left.subspan(1);
     return left.empty() ? _URC_END_OF_STACK : _URC_NO_REASON;
   };
   _Unwind_Backtrace(on_frame, &state);
+}
+
+// Unwinding costs more than all else that --strict does for a request. A loop calls from the same few stacks, which are
+// known again by their depth, and by the return addresses that are still where they were.
+struct RecentSite {
+  std::pair<uintptr_t, uintptr_t> position;  // Our own frame, and our caller.
+  std::array<uintptr_t, CallSite::kShallow> stack_pointers{};
+  std::array<uintptr_t, CallSite::kShallow> return_addresses{};
+  const void* kept = nullptr;
+
+  bool is_on_stack() const {
+    for (size_t index = 0; index < stack_pointers.size() && return_addresses[index] != 0; ++index) {
+      if (reinterpret_cast<const uintptr_t*>(pointer_to(stack_pointers[index]))[-1] != return_addresses[index])
+        return false;
+    }
+    return true;
+  }
+};
+
+// Only x86 has them at a fixed place, and a memory checker may object to the look.
+bool can_read_return_addresses() {
+#if defined(__x86_64__) && !defined(UROCE_SANITIZE_address)
+  return !checkers::is_any_present();
+#else
+  return false;
+#endif
 }
 
 }  // namespace
@@ -58,28 +85,46 @@ void mark_own_thread() noexcept { own_thread = true; }
 void keep_whole_stacks() noexcept { depth_kept = CallSite::kDeep; }
 void keep_threads() noexcept { threads_kept = true; }
 
-CallSite CallSite::here(size_t depth) noexcept {
+CallSite CallSite::here(size_t depth, std::span<uintptr_t> stack_pointers) noexcept {
   CallSite site;
   if (own_thread) return site;
-  unwind_into(std::span{site.frames_}.first(depth),
-              [](uintptr_t address, bool) { return is_own_code(address) ? 0 : address; });
+  unwind_into(std::span{site.frames_}.first(depth), [&](uintptr_t address, bool, uintptr_t stack_pointer) -> uintptr_t {
+    if (is_own_code(address)) return 0;
+    if (!stack_pointers.empty()) std::exchange(stack_pointers, stack_pointers.subspan(1)).front() = stack_pointer;
+    return address;
+  });
   site.thread_ = threads_kept ? this_thread_id() : 0;
   return site;
 }
 
 CallSite CallSite::interrupted() noexcept {
   CallSite site;
-  unwind_into(site.frames_, [in_handler = true](uintptr_t address, bool was_interrupted) mutable {
+  unwind_into(site.frames_, [in_handler = true](uintptr_t address, bool was_interrupted, uintptr_t) mutable {
     in_handler = in_handler && !was_interrupted;
     return in_handler ? 0 : address + (was_interrupted ? 1 : 0);  // As if it were to return past that instruction.
   });
   return site;
 }
 
-const void* CallSite::keep(const void* otherwise) noexcept {
+[[gnu::noinline]] const void* CallSite::keep_current(const void* otherwise) noexcept {
+  static constinit thread_local std::array<RecentSite, 8> recent{};
+  static constinit thread_local size_t next = 0;
+  if (!can_read_return_addresses() || depth_kept != kShallow || threads_kept)
+    return intern(here(depth_kept), otherwise);
+  const std::pair position{address_of(__builtin_frame_address(0)), address_of(__builtin_return_address(0))};
+  for (const RecentSite& site : recent) {
+    if (site.position == position && site.is_on_stack()) return site.kept;
+  }
+  RecentSite fresh{position};
+  const CallSite site = here(kShallow, fresh.stack_pointers);
+  std::ranges::copy(site.addresses(), fresh.return_addresses.begin());
+  fresh.kept = intern(site, nullptr);
+  if (fresh.kept == nullptr) return otherwise;
+  return (recent[next++ % recent.size()] = fresh).kept;
+}
+
+const void* CallSite::intern(const CallSite& site, const void* otherwise) noexcept {
   constexpr size_t kMostProbes = 32;
-  if (!keeps_sites) return otherwise;
-  const CallSite site = here(depth_kept);
   const size_t first = Checksum{site.whole_digest()}.add(site.thread_).narrow();
   for (size_t probe = 0; probe < kMostProbes; ++probe) {
     std::atomic<const CallSite*>& place = kept_sites[(first + probe) % kept_sites.size()];

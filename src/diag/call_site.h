@@ -11,6 +11,9 @@
 
 namespace uroce::diag {
 
+// Whether each request and object keeps its site. Set once, with the settings.
+inline constinit bool keeps_sites = false;
+
 class CallSite {
  public:
   // More than one frame, since without optimisation the header's inline functions have frames of their own.
@@ -19,13 +22,13 @@ class CallSite {
 
   CallSite() = default;
   // Empty on our own thread.
-  static CallSite here(size_t depth = kDeep) noexcept;
+  static CallSite here(size_t depth = kDeep, std::span<uintptr_t> stack_pointers = {}) noexcept;
   // In a signal handler: what the signal interrupted, with our own frames.
   static CallSite interrupted() noexcept;
 
   // What a request or an object keeps of the call that is under way. Equal stacks share one copy, which lasts.
   // `otherwise` is given if sites are not kept, or there is no room for another.
-  static const void* keep(const void* otherwise) noexcept;
+  static const void* keep(const void* otherwise) noexcept { return keeps_sites ? keep_current(otherwise) : otherwise; }
   // `kept` is from keep(), or a bare return address. If that call is still under way, its stack says more.
   static CallSite of(const void* kept) noexcept;
 
@@ -51,12 +54,13 @@ class CallSite {
   std::string backtrace(std::string_view indent) const;
 
  private:
+  static const void* keep_current(const void* otherwise) noexcept;
+  static const void* intern(const CallSite& site, const void* otherwise) noexcept;
+
   std::array<uintptr_t, kDeep> frames_{};
   pid_t thread_ = 0;
 };
 
-// Whether each request and object keeps its site. Set once, with the settings.
-inline constinit bool keeps_sites = false;
 // What keep() keeps: the whole stack, and which thread it was.
 void keep_whole_stacks() noexcept;
 void keep_threads() noexcept;

@@ -10,7 +10,7 @@ namespace uroce::engine {
 bool is_cleared(const Process& target, const RemoteAccess& access) noexcept;
 shm::Sealed<shm::Clearance>& clearance_of(const Process& process, uint32_t key) noexcept;
 // For an access that this process is itself about to make.
-void hear_of(const Process& self, const RemoteAccess& access) noexcept;
+[[gnu::cold, gnu::noinline]] void hear_of(const Process& self, const RemoteAccess& access) noexcept;
 // On the target's engine thread. Gives the answer.
 shm::Note hear_of(const Process& self, ProcessId sender, const shm::Note& note) noexcept;
 

@@ -67,7 +67,8 @@ class LocalOperation {
 [[gnu::cold]] std::string describe_timeout(const QpContext& qp, Duration least = {});
 
 // Under --chaos.
-[[gnu::cold]] void note_overtaking(const QpContext& qp, const SendWqe& earlier, const SendWqe& later) noexcept;
+[[gnu::cold, gnu::noinline]] void note_overtaking(const QpContext& qp, const SendWqe& earlier,
+                                                  const SendWqe& later) noexcept;
 
 // Call when nothing is under way any more.
 void report_if_drained(const Process& self, QpContext& qp) noexcept;

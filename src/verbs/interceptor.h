@@ -34,7 +34,7 @@ class Interceptor final : public engine::Task, engine::SendObserver {
   };
 
   void run() noexcept override;
-  bool on_finished(engine::SendWqe& entry, uint32_t position, bool has_completion) noexcept override;
+  [[gnu::noinline]] bool on_finished(engine::SendWqe& entry, uint32_t position, bool has_completion) noexcept override;
 
   void audit_post(engine::SendWqe& entry, uint32_t position);
   Duration chaotic_delay(engine::SendWqe& entry);

@@ -19,7 +19,7 @@ class WakeupWatch {
   void look(int descriptor);
 
  private:
-  void watch(bool solicited_only, const void* armed_from) noexcept;
+  [[gnu::noinline]] void watch(bool solicited_only, const void* armed_from) noexcept;
 
   engine::Engine& engine_;
   engine::CompletionQueue& queue_;

@@ -1,9 +1,16 @@
-# The tests of explanations, --strict and faults, and the examples that they run.
-add_executable(diagnostics_tests diagnostics/explanations.cpp diagnostics/rules.cpp diagnostics/strict.cpp diagnostics/faults.cpp)
+# The tests of explanations, --strict, --chaos and faults, and the examples that they run.
+file(GLOB sources CONFIGURE_DEPENDS diagnostics/*.cpp)
+add_executable(diagnostics_tests ${sources})
 target_link_libraries(diagnostics_tests PRIVATE cm_support)
 target_precompile_headers(diagnostics_tests REUSE_FROM test_support)
-add_suite(diagnostics.shared * ${one_host} ${uroce} run)
-add_suite(diagnostics.wire Faults*:Strict*:Explanations.AnEndless* ${one_host} ${uroce} run --transport wire)
+add_suite(diagnostics.shared *-Stale* ${one_host} ${uroce} run)
+add_suite(diagnostics.wire Faults*:Strict*:Races*:Chaos*:Programs*:Explanations.AnEndless* ${one_host} ${uroce} run --transport wire)
+# With the environment of --strict and no launcher, which would fail the command for its findings.
+foreach(transport auto wire)
+  add_suite(diagnostics.stale-${transport} Stale* ${one_host}
+            sh -c "eval \"$(\"$0\" env --strict --transport ${transport})\" && shift && exec \"$@\"" ${uroce})
+  add_plain_suite(verbs.chaos-${transport} ${all_but_counts} ${one_host} ${uroce} run --chaos --seed 1 --transport ${transport})
+endforeach()
 
 set(weather --seed 1 --fault drop:rate=5% --fault duplicate:rate=5% --fault reorder:rate=5% --fault corrupt:rate=5%)
 add_suite(verbs.faults Transfer.*/Rc:TransferRc*:Atomics* ${one_host} ${uroce} run ${weather})
@@ -17,10 +24,11 @@ endfunction()
 add_example(overrun mistakes/overrun)
 add_example(unsignalled mistakes/unsignalled -O0)
 add_example(reuse mistakes/reuse)
+add_example(fence mistakes/fence)
 add_example(failover faults/failover)
 add_example(cleanup faults/cleanup)
 add_example(cleanup-planted faults/cleanup -DPLANTED)
 
-foreach(name report tools faults)
+foreach(name report races tools faults)
   add_script(${name} memory)
 endforeach()

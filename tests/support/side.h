@@ -172,6 +172,9 @@ inline void alone(const SideBody& body) { run_sides({body}); }
 void run_configured(const std::vector<std::pair<const char*, const char*>>& settings,
                     const std::vector<SideBody>& bodies);
 
+// Before the sides of a test that polls the end of a message. ConnectX allows that, and --chaos only if it is told to.
+inline void count_on_last_word() { setenv("UROCE_SET", "last_word_placed_last=true", 1); }
+
 // A side with a connected QP and a buffer. The requester's holds pattern(1) and the responder's pattern(2).
 struct Link : Side {
   ibv_qp* qp;

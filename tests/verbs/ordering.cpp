@@ -206,6 +206,7 @@ TEST_P(Ordering, AWriteOverwritesTheMessageBeforeIt) {
 
 // Programs watch the last byte in place of a completion. The initiator does not poll, so nothing of it helps.
 TEST_P(Ordering, TheLastByteOfAWriteLandsLast) {
+  count_on_last_word();
   run(
       [](Link& link) {
         for (uint64_t round = 1; round <= kRounds; ++round) {

@@ -199,6 +199,7 @@ TEST(TransferRc, OneSidedRequestsCompleteWhileTheTargetIsBlockedInRead) {
 }
 
 TEST(TransferRc, AProgramMayPollAWritesLastByte) {
+  count_on_last_word();
   constexpr int kRounds = 200;
   const auto player = [](bool serves) {
     return [serves](Side& side) {

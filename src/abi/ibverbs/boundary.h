@@ -4,6 +4,7 @@
 #include <infiniband/verbs.h>
 
 #include "base/export.h"
+#include "base/msan.h"
 #include "inspect/fault/injector.h"
 #include "verbs/context.h"
 #include "verbs/process.h"
@@ -27,6 +28,7 @@ int result_of_post(const char* call, const Queue* queue, Status status, Request*
                    Request** bad_wr) noexcept {
   if (status.ok()) [[likely]]
     return 0;
+  note_result(bad_wr);
   if (bad_wr != nullptr) *bad_wr = refused;
   note_subject(queue);
   return failed(call, status);
@@ -100,6 +102,7 @@ bool await_event(const char* call, int descriptor);
 // The program's header may be older or newer than ours.
 template <class T>
 void copy_out(void* to, size_t size, const T& value) {
+  note_result(static_cast<std::byte*>(to), size);
   std::memset(to, 0, size);
   std::memcpy(to, &value, std::min(size, sizeof value));
 }

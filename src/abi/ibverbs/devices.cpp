@@ -35,6 +35,7 @@ int query_device_ex(ibv_context* context, const ibv_query_device_ex_input* input
 }
 
 int query_rt_values(ibv_context* context, ibv_values_ex* values) {
+  note_result(values);
   return zero_or_errno("ibv_query_rt_values_ex", [&] {
     const Device& device = device_of(context);
     if (device.profile().hca_core_clock == 0)
@@ -63,6 +64,7 @@ void uroce::abi::add_device_operations(verbs_context& table) {
 }
 
 UROCE_EXPORT ibv_device** ibv_get_device_list(int* num_devices) {
+  note_result(num_devices);
   return pointer_or_null(__func__, [&] {
     if (num_devices != nullptr) *num_devices = 0;
     auto& devices = verbs::devices();
@@ -98,6 +100,7 @@ UROCE_EXPORT int ibv_close_device(ibv_context* context) {
 }
 
 UROCE_EXPORT int ibv_query_device(ibv_context* context, ibv_device_attr* device_attr) {
+  note_result(device_attr);
   return zero_or_errno(__func__, [&] { *device_attr = verbs::describe_device(device_of(context)).orig_attr; });
 }
 
@@ -108,6 +111,7 @@ UROCE_EXPORT int ibv_query_port(ibv_context* context, uint8_t port_num, _compat_
 }
 
 UROCE_EXPORT int ibv_query_port_speed(ibv_context* context, uint32_t port_num, uint64_t* port_speed) {
+  note_result(port_speed);
   return zero_or_errno(__func__, [&] {
     device_of(context).check_port(port_num);
     *port_speed = verbs::link_rate(device_of(context).profile()).hundred_megabits;
@@ -115,6 +119,7 @@ UROCE_EXPORT int ibv_query_port_speed(ibv_context* context, uint32_t port_num, u
 }
 
 UROCE_EXPORT int ibv_query_gid(ibv_context* context, uint8_t port_num, int index, ibv_gid* gid) {
+  note_result(gid);
   return zero_or_minus_one(__func__, [&] {
     *gid = std::bit_cast<ibv_gid>(device_of(context).gid(port_num, index).value_or(verbs::GidEntry{}).gid);
   });
@@ -153,6 +158,7 @@ UROCE_EXPORT ssize_t _ibv_query_gid_table(ibv_context* context, ibv_gid_entry* e
 
 // Private to rdma-core, with an enum of its own in which RoCE v2 is 1.
 UROCE_EXPORT int ibv_query_gid_type(ibv_context* context, uint8_t port_num, unsigned index, int* type) {
+  note_result(type);
   return zero_or_minus_one(__func__, [&] {
     const auto entry = device_of(context).gid(port_num, index);
     *type = entry && !entry->roce_v1 && device_of(context).is_roce() ? 1 : 0;
@@ -160,6 +166,7 @@ UROCE_EXPORT int ibv_query_gid_type(ibv_context* context, uint8_t port_num, unsi
 }
 
 UROCE_EXPORT int ibv_query_pkey(ibv_context* context, uint8_t port_num, int index, __be16* pkey) {
+  note_result(pkey);
   return zero_or_minus_one(__func__, [&] { *pkey = htobe16(device_of(context).pkey(port_num, index).raw()); });
 }
 

@@ -42,6 +42,7 @@ UROCE_EXPORT int ibv_destroy_ah(ibv_ah* ah) { return destroy<Ah>(__func__, ah); 
 
 UROCE_EXPORT int ibv_init_ah_from_wc(ibv_context* context, uint8_t port_num, ibv_wc* wc, ibv_grh* grh,
                                      ibv_ah_attr* ah_attr) {
+  note_result(ah_attr);
   return zero_or_minus_one(__func__,
                            [&] { *ah_attr = Context::find(context).device().reply_address(port_num, *wc, grh); });
 }

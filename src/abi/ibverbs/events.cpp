@@ -34,6 +34,8 @@ bool abi::await_event(const char* call, int descriptor) {
 }
 
 UROCE_EXPORT int ibv_get_cq_event(ibv_comp_channel* channel, ibv_cq** cq, void** cq_context) {
+  note_result(cq);
+  note_result(cq_context);
   auto& events = *static_cast<verbs::CompChannel*>(channel);
   if (events.inherited() ? abi::failed(__func__, abi::inherited()) != 0 : next_event(__func__, events, *cq) != 0)
     return -1;
@@ -44,6 +46,7 @@ UROCE_EXPORT int ibv_get_cq_event(ibv_comp_channel* channel, ibv_cq** cq, void**
 UROCE_EXPORT void ibv_ack_cq_events(ibv_cq* cq, unsigned nevents) { acknowledge(cq->comp_events_completed, nevents); }
 
 UROCE_EXPORT int ibv_get_async_event(ibv_context* context, ibv_async_event* event) {
+  note_result(event);
   return next_event(__func__, verbs::Context::of(context).events(), *event);
 }
 

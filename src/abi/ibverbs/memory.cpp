@@ -43,6 +43,7 @@ int copy_to_device(ibv_dm* dm, uint64_t offset, const void* from, size_t length)
 }
 
 int copy_from_device(void* to, ibv_dm* dm, uint64_t offset, size_t length) {
+  note_result(static_cast<std::byte*>(to), length);
   return zero_or_errno("ibv_memcpy_from_dm", [&] {
     std::ranges::copy(find<DeviceMemory>(dm).bytes_to_copy(offset, length), static_cast<std::byte*>(to));
   });
@@ -154,6 +155,7 @@ UROCE_EXPORT void ibv_unimport_mr(ibv_mr* mr) { unimport(__func__, mr); }
 UROCE_EXPORT void ibv_unimport_dm(ibv_dm* dm) { unimport(__func__, dm); }
 
 UROCE_EXPORT void* ibv_alloc_buf(ibv_pd* pd, size_t size, ibv_buf** buf) {
+  note_result(buf);
   return pointer_or_null(__func__, [&]() -> void* {
     context_of(pd);
     *buf = new ibv_buf{mem::ShareableBuffer{size}};

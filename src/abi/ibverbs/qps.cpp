@@ -98,6 +98,8 @@ UROCE_EXPORT int ibv_modify_qp(ibv_qp* qp, ibv_qp_attr* attr, int attr_mask) {
 }
 
 UROCE_EXPORT int ibv_query_qp(ibv_qp* qp, ibv_qp_attr* attr, int /*attr_mask*/, ibv_qp_init_attr* init_attr) {
+  note_result(attr);
+  note_result(init_attr);
   return zero_or_errno(__func__, [&] {
     auto& handle = find<QpHandle>(qp);
     verbs::check_offered(handle.owner().profile(), OptionalVerb::kQueryQp);

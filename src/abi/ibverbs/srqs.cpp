@@ -27,6 +27,7 @@ void uroce::abi::add_srq_operations(verbs_context& table) {
     return create<Srq>("ibv_create_srq_ex", context, *attr);
   };
   table.get_srq_num = [](ibv_srq* srq, uint32_t* number) {
+    note_result(number);
     return zero_or_errno("ibv_get_srq_num", [&] { *number = find<Srq>(srq).number().raw(); });
   };
 }
@@ -53,6 +54,7 @@ UROCE_EXPORT int ibv_modify_srq(ibv_srq* srq, ibv_srq_attr* srq_attr, int srq_at
 }
 
 UROCE_EXPORT int ibv_query_srq(ibv_srq* srq, ibv_srq_attr* srq_attr) {
+  note_result(srq_attr);
   return zero_or_errno(__func__, [&] { *srq_attr = find<Srq>(srq).query(); });
 }
 

@@ -113,7 +113,7 @@ ibv_context* context_of_the_destroyed() {
 void note_completions(verbs::Cq& cq, std::span<ibv_wc> completions) noexcept {
   inspect::Audit* audit = running_audit();
   if (audit != nullptr && completions.empty()) audit->on_empty_poll();
-  checkers::mark_defined(completions.data(), completions.size_bytes());
+  note_result(completions.data(), completions.size_bytes());
   for (ibv_wc& wc : completions) {
     apply_receive_faults(cq, wc);
     if (audit == nullptr && !diag::is_tracing()) continue;

@@ -19,6 +19,7 @@ inline inspect::Audit* running_audit() {
 
 template <class Request>
 int refused_whole(int error, Request* first, Request** bad_wr) {
+  note_result(bad_wr);
   if (bad_wr != nullptr) *bad_wr = first;
   return error;
 }

@@ -2,18 +2,16 @@
 
 #include <dlfcn.h>
 #include <link.h>
-#include <sys/mman.h>
 #include <unistd.h>
 
 #include <algorithm>
 #include <array>
 #include <atomic>
-#include <mutex>
-#include <span>
 #include <string>
 #include <vector>
 
 #include "abi/ibverbs/hooks.h"
+#include "abi/interposer/imports.h"
 #include "abi/interposer/interpose.h"
 #include "abi/interposer/stand_in.h"
 #include "base/system.h"
@@ -46,11 +44,6 @@ bool is_of_rdma(std::string_view symbol) {
   return symbol.starts_with("ibv_") || symbol.starts_with("_ibv_") || symbol.starts_with("rdma_");
 }
 
-const void* object_holding(const void* address) {
-  Dl_info object{};
-  return address != nullptr && dladdr(address, &object) != 0 ? object.dli_fbase : nullptr;
-}
-
 // What an object that looked in the usual order would get for this name, if we stand in for it. Else null.
 void* usual_binding(const char* symbol, bool has_our_libc, LookUp look_up) {
   // No guard: a thread that waited at one could hold the loader's lock.
@@ -60,86 +53,6 @@ void* usual_binding(const char* symbol, bool has_our_libc, LookUp look_up) {
                                            object_holding(look_up(interposer, symbol)) == object_holding(&kLibraries));
   return ours ? look_up(RTLD_DEFAULT, symbol) : nullptr;
 }
-
-// A loaded object's references to other objects.
-class Imports {
- public:
-  explicit Imports(const link_map& object) : object_(object) {}
-
-  std::vector<const char*> dependencies() const {
-    std::vector<const char*> names;
-    for (const ElfW(Dyn)* entry = object_.l_ld; entry->d_tag != DT_NULL; ++entry) {
-      if (entry->d_tag == DT_NEEDED) names.push_back(table<char>(DT_STRTAB) + entry->d_un.d_val);
-    }
-    return names;
-  }
-
-  void rebind(bool has_our_libc, LookUp look_up) const {
-    for (const auto& [start, size] : {std::pair{DT_RELA, DT_RELASZ}, {DT_JMPREL, DT_PLTRELSZ}}) {
-      for (const ElfW(Rela) & relocation : std::span{table<ElfW(Rela)>(start), value(size) / sizeof(ElfW(Rela))}) {
-        const ElfW(Sym)& symbol = table<ElfW(Sym)>(DT_SYMTAB)[ELF64_R_SYM(relocation.r_info)];
-        const char* name = table<char>(DT_STRTAB) + symbol.st_name;
-        // An object that has libibverbs.a in it defines the functions itself.
-        if (!holds_address(relocation) || (symbol.st_shndx != SHN_UNDEF && !is_of_rdma(name))) continue;
-        if (void* ours = usual_binding(name, has_our_libc, look_up)) store(object_.l_addr + relocation.r_offset, ours);
-      }
-    }
-  }
-
- private:
-  static bool holds_address(const ElfW(Rela) & relocation) {
-#ifdef __x86_64__
-    constexpr std::array<uint64_t, 3> kTypes{R_X86_64_JUMP_SLOT, R_X86_64_GLOB_DAT, R_X86_64_64};
-#else
-    constexpr std::array<uint64_t, 3> kTypes{R_AARCH64_JUMP_SLOT, R_AARCH64_GLOB_DAT, R_AARCH64_ABS64};
-#endif
-    return relocation.r_addend == 0 && std::ranges::count(kTypes, ELF64_R_TYPE(relocation.r_info)) != 0;
-  }
-
-  uint64_t value(int64_t tag) const {
-    const ElfW(Dyn)* entry = object_.l_ld;
-    while (entry->d_tag != tag && entry->d_tag != DT_NULL) ++entry;
-    return entry->d_tag == tag ? entry->d_un.d_val : 0;
-  }
-
-  // The loader adds the object's address to these, unless its dynamic section is read-only.
-  template <class T>
-  const T* table(int64_t tag) const {
-    const uint64_t address = value(tag);
-    return reinterpret_cast<const T*>(pointer_to(address < object_.l_addr ? address + object_.l_addr : address));
-  }
-
-  // What the loader left of the page's protection.
-  int protection_at(uint64_t address) const {
-    const auto* header = static_cast<const ElfW(Ehdr)*>(object_holding(object_.l_ld));
-    const auto* segments = reinterpret_cast<const ElfW(Phdr)*>(pointer_to(address_of(header) + header->e_phoff));
-    int protection = PROT_READ;
-    for (const ElfW(Phdr) & segment : std::span{segments, header->e_phnum}) {
-      const uint64_t begin = object_.l_addr + segment.p_vaddr;
-      const uint64_t end = begin + segment.p_memsz;
-      if (address < begin || address >= end) continue;
-      if (segment.p_type == PT_GNU_RELRO && address < end - end % page_size()) return PROT_READ;
-      if (segment.p_type == PT_LOAD)
-        protection |=
-            ((segment.p_flags & PF_W) != 0 ? PROT_WRITE : 0) | ((segment.p_flags & PF_X) != 0 ? PROT_EXEC : 0);
-    }
-    return protection;
-  }
-
-  void store(uint64_t address, void* function) const {
-    auto* slot = reinterpret_cast<void**>(pointer_to(address));
-    if (*slot == function) return;
-    const int protection = protection_at(address);
-    void* page = pointer_to(address - address % page_size());
-    static constinit std::mutex one_writer;  // Or another thread could make the page read-only again too soon.
-    const std::lock_guard lock{one_writer};
-    if (mprotect(page, page_size(), protection | PROT_WRITE) != 0) return;
-    *slot = function;
-    mprotect(page, page_size(), protection);
-  }
-
-  const link_map& object_;
-};
 
 constinit std::atomic<bool> has_private_bindings = false;
 constinit std::atomic<bool> rebinding_is_due = false;
@@ -154,7 +67,10 @@ void rebind_with_dependencies(void* handle, LookUp look_up) {
     link_map* object = nullptr;
     if (dlinfo(handles[index], RTLD_DI_LINKMAP, &object) != 0) continue;
     const Imports imports{*object};
-    imports.rebind(name_space == LM_ID_BASE, look_up);
+    imports.rebind([&](const char* name, bool is_its_own, const void* /*target*/) {
+      // An object that has libibverbs.a in it defines the functions itself.
+      return is_its_own && !is_of_rdma(name) ? nullptr : usual_binding(name, name_space == LM_ID_BASE, look_up);
+    });
     for (const char* name : imports.dependencies()) {
       void* needed = UROCE_NEXT(dlmopen)(name_space, name, RTLD_LAZY | RTLD_NOLOAD);
       if (needed == nullptr) continue;

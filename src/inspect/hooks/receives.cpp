@@ -6,7 +6,10 @@
 namespace uroce::inspect {
 namespace {
 
-constexpr uint64_t kMostJunk = 4096;
+// Never the end of a long buffer: UCX posts more than its datagrams can fill, and keeps other data there.
+mem::Range start_of(const Buffer& buffer) {
+  return buffer.within({buffer.begin, buffer.begin + std::clamp<uint64_t>(buffer.size() / 2, 256, 1024)});
+}
 
 void report_write(const Receives::Receive& receive) {
   explain(diag::Origin::posted_from(receive.posted_from),
@@ -73,7 +76,7 @@ void Receives::confirm(const Receive& receive) {
 }
 
 void Receives::put_junk(Receive& receive, const Buffer& buffer, uint32_t offset) {
-  const mem::Range start = buffer.within({buffer.begin, buffer.begin + kMostJunk});
+  const mem::Range start = start_of(buffer);
   if (free_of_junk(start, start) != start) return;                            // That of a receive that was excused.
   receive.saved = std::make_unique_for_overwrite<std::byte[]>(start.size());  // NOLINT(modernize-avoid-c-arrays)
   if (!mem::try_copy(receive.saved.get(), buffer.data(), start.size()) || !fill_with_junk(start)) return;

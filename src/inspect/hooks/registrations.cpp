@@ -53,6 +53,14 @@ std::string_view what_became_of_it(How kind) {
   }
 }
 
+// The C library's own frames lie between a fork handler and the program.
+std::string line_about_fork() {
+  for (const diag::Frame& frame : diag::CallSite::here().frames()) {
+    if (!frame.object.ends_with("/libc.so.6")) return "\n  forked at " + frame.description(frame.symbol);
+  }
+  return {};
+}
+
 }  // namespace
 
 void Registrations::OldPages::keep(mem::Range range) noexcept {
@@ -207,8 +215,9 @@ void Registrations::check_fork() {
     for (const mem::Range rest :
          {mem::Range{pages.begin, region.range.begin}, mem::Range{region.range.end, pages.end}}) {
       if (!is_unregistered(rest)) continue;
-      const std::string line = line_about("registered at", region.registered_from);
+      const std::string line = line_about("registered at", region.registered_from) + line_about_fork();
       return explain(
+          diag::Origin::nowhere(),
           reject(rule::kForkSharedPage,
                  "the region with lkey {:#x} shares its page with {} other bytes at {:#x}. Before Linux 5.12, "
                  "ibv_fork_init keeps that whole page from the child, which crashes if it touches them{}",

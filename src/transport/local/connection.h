@@ -21,8 +21,8 @@ class Connection {
   // For a READ that was served from the ring.
   Step place_fetched(engine::SendWqe& wqe, const std::byte* fetched) noexcept;
   // The same as attempt. If it fills in `late`, the request has been accepted and make_late_copy must follow.
-  [[gnu::cold]] Step attempt_late(engine::SendWqe& wqe, std::optional<engine::LateCopy>& late) noexcept;
-  [[gnu::cold]] Step make_late_copy(engine::SendWqe& wqe, const engine::LateCopy& late) noexcept;
+  [[gnu::cold, gnu::noinline]] Step attempt_late(engine::SendWqe& wqe, std::optional<engine::LateCopy>& late) noexcept;
+  [[gnu::cold, gnu::noinline]] Step make_late_copy(engine::SendWqe& wqe, const engine::LateCopy& late) noexcept;
   // After an attempt that succeeded.
   bool has_relaxed_ordering(const engine::SendWqe& wqe) const {
     return engine::has_relaxed_ordering(at_peer_->process(), wqe.remote.rkey);

@@ -103,10 +103,17 @@ Step Requester::attempt(engine::SendWqe& wqe, engine::EpochGuard& epoch) {
   return datagrams_ ? datagrams_->attempt(wqe, connection_.next_psn, epoch) : connection_.attempt(wqe, epoch);
 }
 
-bool Requester::may_overtake(const engine::SendWqe& later, const engine::SendWqe& earlier) const {
+bool Requester::may_overtake(engine::SendWqe& later, engine::SendWqe& earlier) const {
   if (later.has(IBV_SEND_FENCE) || qp_.state != IBV_QPS_RTS) return false;
   if (!earlier.info().fetches()) return later.opcode == IBV_WR_RDMA_WRITE && connection_.has_relaxed_ordering(later);
-  return later.info().carries_data() || (later.info().is_atomic() && qp_.attr.max_rd_atomic > 1);
+  if (!later.info().is_atomic()) return later.info().carries_data();
+  // Results arrive in order, so an atomic's must not go where the READ's will.
+  const auto shares_bytes = [&](const ibv_sge& result) {
+    return std::ranges::any_of(std::span{earlier.sges(), earlier.sge_count}, [&](const ibv_sge& sge) {
+      return sge.addr < result.addr + result.length && result.addr < sge.addr + sge.length;
+    });
+  };
+  return qp_.attr.max_rd_atomic > 1 && std::ranges::none_of(std::span{later.sges(), later.sge_count}, shares_bytes);
 }
 
 // The request at the front is accepted in its turn, and its bytes move after those of the requests behind it. They all

@@ -35,7 +35,7 @@ class Requester final : public engine::Transport, public engine::Task, engine::R
   bool may_go_on();
   Step attempt(engine::SendWqe& wqe, engine::EpochGuard& epoch);
   [[gnu::cold, gnu::noinline]] Step let_others_overtake(engine::SendWqe& wqe);
-  bool may_overtake(const engine::SendWqe& later, const engine::SendWqe& earlier) const;
+  bool may_overtake(engine::SendWqe& later, engine::SendWqe& earlier) const;
   std::optional<Step> check_timers();
   Step run_locally(const engine::SendWqe& wqe);
   Step wait(Step step);

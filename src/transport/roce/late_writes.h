@@ -13,7 +13,8 @@ class LateWrites {
   LateWrites(engine::Process& self, const engine::QpContext& qp) : self_(self), qp_(qp) {}
 
   // Responds to a packet of a SEND or a WRITE, which is `data`.
-  [[gnu::cold]] engine::Reply respond(engine::Target target, const engine::Request& request, mem::LocalBytes& data);
+  [[gnu::cold, gnu::noinline]] engine::Reply respond(engine::Target target, const engine::Request& request,
+                                                     mem::LocalBytes& data);
   // Before any other request, and before any acknowledgement.
   void place() {
     if (!held_.empty()) [[unlikely]]
@@ -26,7 +27,7 @@ class LateWrites {
     std::vector<std::byte> bytes;
   };
 
-  [[gnu::cold]] void place_held();
+  [[gnu::cold, gnu::noinline]] void place_held();
 
   engine::Process& self_;
   const engine::QpContext& qp_;

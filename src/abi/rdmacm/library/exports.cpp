@@ -6,6 +6,7 @@
 
 #include "abi/rdmacm/calls.h"
 #include "base/export.h"
+#include "base/msan.h"
 
 namespace {
 
@@ -15,11 +16,25 @@ Result failure() {
   return Result();
 }
 
+// An argument of one of these types is the place for a result.
+template <class... Args>
+void note_results(Args... args) {
+  const auto note = []<class Arg>(Arg arg) {
+    using Pointee = std::remove_pointer_t<Arg>;
+    if constexpr (std::is_pointer_v<Pointee> || std::is_same_v<Arg, int*> || std::is_same_v<Arg, ibv_qp_attr*> ||
+                  std::is_same_v<Arg, ibv_ece*>)
+      uroce::note_result(arg);
+  };
+  (note(args), ...);
+  static_cast<void>(note);
+}
+
 }  // namespace
 
 // NOLINTBEGIN(bugprone-macro-parentheses)
 #define UROCE_CALL(result, name, parameters, arguments)                          \
   UROCE_EXPORT_UNDECLARED(result, name, parameters) {                            \
+    note_results arguments;                                                      \
     return uroce_fails_call(#name) ? failure<result>() : uroce_##name arguments; \
   }
 // NOLINTEND(bugprone-macro-parentheses)
