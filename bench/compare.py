@@ -78,8 +78,17 @@ def mpi(exchange: str, ranks: int, load: Load) -> Comparison:
                       "UCX shared memory", partial(measure, "sm"), partial(figure_text, load=load))
 
 
-def byte_rate(subject: Subject, name: str, *words: object) -> float:
-    return tools.named_figures(tools.own_program(subject, name, *words))["bytes_a_second"] / 2**20
+def byte_rate(subject: Subject, name: str, *words: object, options: tuple[str, ...] = ()) -> float:
+    return tools.named_figures(tools.own_program(subject, name, *words, options=options))["bytes_a_second"] / 2**20
+
+
+def cost_of(*options: str) -> Comparison:
+    """The program leaves its objects to the end of the process."""
+    def microseconds(chosen: tuple[str, ...], subject: Subject) -> float:
+        return 4096 / 2**20 / byte_rate(subject, "crowd", "sends", 300_000, options=chosen) * 1e6
+
+    return Comparison(f"`{options[0]}`, SEND, 4 KiB, 64 in flight", partial(microseconds, (*options, "--allow", "leak")),
+                      "A plain run", partial(microseconds, ()), partial(figure_text, load=ping(4096, 0)))
 
 
 def crowd(what: str, count: int, many: str, one: str) -> Comparison:
@@ -139,6 +148,7 @@ OTHERS = [
     reader(stream(65536, 30_000)),
     connections(),
 ]
+CHECKS = [cost_of("--strict")]
 STREAMS = ["ib_write_bw", "ib_read_bw", "ib_send_bw"]
 WIRE_STREAMS = [perftest(program, stream(65536, 21_000), "iperf3") for program in STREAMS]
 WIRE_1500 = [*WIRE_STREAMS, bare_packets(1024)]

@@ -130,13 +130,34 @@ void to_a_reader(size_t messages) {
   });
 }
 
+// A correct program, so that --strict has nothing to say: each SEND in flight and each receive has a page of its own.
+void with_full_queue(size_t messages) {
+  run_ranks(2, [&](size_t rank, Board& board) {
+    pin_to_nth_cpu(rank);
+    const Device device;
+    const ibv_mr* region = device.region(kDepth * kPage);
+    ibv_cq* cq = device.cq();
+    ibv_qp* qp = connect_to(2, rank, board, device, cq, region).begin()->second;
+    const auto began = Clock::now();
+    for (size_t count = 0; count < messages + kDepth; ++count) {
+      if (count >= kDepth) await(cq);
+      const ibv_sge page = part_of(region, count % kDepth * kPage, kPage);
+      if (count < messages) rank == 0 ? post_receive(qp, page, count) : post(qp, IBV_WR_SEND, page, {});
+    }
+    if (rank == 0) report("bytes_a_second", static_cast<double>(messages * kPage) / seconds_since(began));
+  });
+}
+
 }  // namespace
 
 int main(int argc, char** argv) try {
-  const std::map<std::string, void (*)(size_t)> measurements{
-      {"mesh", all_to_all}, {"incast", into_one}, {"qps", on_many_qps}, {"reader", to_a_reader}};
+  const std::map<std::string, void (*)(size_t)> measurements{{"mesh", all_to_all},
+                                                             {"incast", into_one},
+                                                             {"qps", on_many_qps},
+                                                             {"reader", to_a_reader},
+                                                             {"sends", with_full_queue}};
   if (argc != 3 || !measurements.contains(argv[1]))
-    throw std::runtime_error("usage: crowd mesh|incast|qps|reader AMOUNT");
+    throw std::runtime_error("usage: crowd mesh|incast|qps|reader|sends AMOUNT");
   alarm(100);
   measurements.at(argv[1])(std::stoul(argv[2]));
 } catch (const std::exception& error) {

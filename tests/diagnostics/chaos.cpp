@@ -1,4 +1,5 @@
 // Each freedom of --chaos makes its race strike, and spares the correct program.
+#include "cm/peer.h"
 #include "diagnostics/races.h"
 
 namespace uroce::test {
@@ -166,6 +167,35 @@ TEST(Chaos, CompletesASendAfterItsAnswerIfTheProfileAllows) {
                    }
                    EXPECT_TRUE(has_struck);
                  }});
+}
+
+TEST(Chaos, BringsAFirstMessageBeforeEstablished) {
+  const auto chaotic = [](const PeerBody& body) {
+    return [=](const Lines& lines) {
+      for (const auto& [name, value] : kChaos) setenv(name, value, 1);
+      Peer peer{lines};
+      body(peer);
+      lines.part();
+    };
+  };
+  run_processes({chaotic([](Peer& peer) {
+                   peer.listener();
+                   bool has_struck = false;
+                   for (int round = 0; peer.tell(!has_struck && round < 100), !has_struck && round < 100; ++round) {
+                     rdma_cm_id* id = peer.expect(RDMA_CM_EVENT_CONNECT_REQUEST).id;
+                     add_qp(id);
+                     receive(id->qp, {});
+                     MUST(rdma_accept(id, nullptr));
+                     next_completion(id->recv_cq);
+                     has_struck = !is_readable(peer.channel->fd, 0ms);
+                     peer.expect(RDMA_CM_EVENT_ESTABLISHED);
+                   }
+                   EXPECT_TRUE(has_struck);
+                 }),
+                 chaotic([](Peer& peer) {
+                   for (const auto port = peer.hear<uint16_t>(); peer.hear<bool>();)
+                     Request{IBV_WR_SEND}.post(peer.connect_to(port)->qp);
+                 })});
 }
 
 }  // namespace

@@ -49,6 +49,7 @@ class Generator {
     program.push_back({.kind = Step::Kind::kWait, .qp = qp, .guards_against = guards_against});
     outstanding_.at(qp).clear();
     unfenced_.at(qp).clear();
+    may_have_polled_.at(1 - qp) = !unfenced_.at(1 - qp).empty();
   }
 
   void fill() {
@@ -89,7 +90,7 @@ class Generator {
                  (earlier.opcode == IBV_WR_RDMA_READ && step.shares_remote(earlier));
         })) {
       step.flags |= IBV_SEND_FENCE;
-      step.guards_against = "missing-fence";
+      step.guards_against = std::exchange(may_have_polled_.at(step.qp), false) ? nullptr : "missing-fence";
       unfenced.clear();
     }
     if (step.fetches()) unfenced.push_back(step);
@@ -100,6 +101,7 @@ class Generator {
   std::mt19937_64 random_;
   std::array<std::vector<Step>, 2> outstanding_;
   std::array<std::vector<Step>, 2> unfenced_;  // The READs and atomics since the last fence.
+  std::array<bool, 2> may_have_polled_{};      // Their completions, while waiting for the other QP.
 };
 
 // The slots of both sides, had each step been carried out at once.

@@ -3,7 +3,7 @@ load common
 # The examples, where an unprivileged user can reach them. Each test is alone in its network namespace.
 setup() {
   cd "$WORK" || return
-  [ -e overrun ] || cp "$TEST_PROGRAMS"/examples/{overrun,unsignalled,reuse,failover,cleanup,cleanup-planted} "$BATS_TEST_DIRNAME/run-pair" .
+  [ -e overrun ] || cp "$TEST_PROGRAMS"/examples/{overrun,unsignalled,reuse,fence,failover,cleanup,cleanup-planted} "$BATS_TEST_DIRNAME/run-pair" .
   export TMPDIR=$WORK
 }
 

@@ -20,7 +20,7 @@ endforeach()
 add_stack(hpcc debian openmpi)
 set_tests_properties(stacks.hpcc.openmpi.debian PROPERTIES RUN_SERIAL ON)  # Its eight ranks spin.
 add_stack(rdma-core latest)
-foreach(name applications tools recipes files verdicts findings trace private-copies unloadable packages tour)
+foreach(name applications tools checkers recipes files verdicts findings trace private-copies unloadable packages tour)
   add_stack(${name} debian)
 endforeach()
 

@@ -41,6 +41,12 @@ expect_bytes() {
   expect_counted ".bytes_sent + .bytes_fetched" "$1"
 }
 
+# For the rest of the test. Its commands then have to allow the older rules of --strict, which stock programs break.
+look_for_races() {
+  export UROCE_CHAOS=1 UROCE_STRICT=1 UROCE_SEED=1
+  export UROCE_ALLOW=leak,receives-overlap,cq-at-risk,memory-in-use,peer-absent,no-answer
+}
+
 # Explanations in FILE... fail the test, but for warnings and the rules that EXCUSED names.
 expect_no_errors() {
   ! grep -h "^uroce: error" "$@" | grep -Ev "\[(${EXCUSED:-})\]"

@@ -24,3 +24,9 @@ pingpong() {
   pingpong "$MIB" -p "'verbs;ofi_rxm'" -e rdm
   pingpong "$MIB" -p "'verbs;ofi_rxm'" -e rdm -m tagged
 }
+
+@test "under --chaos, with no race that --strict can find" {
+  look_for_races
+  pingpong "$MIB" -p verbs -e msg
+  pingpong "$MIB" -p "'verbs;ofi_rxm'" -e rdm -m tagged
+}

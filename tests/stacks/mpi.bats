@@ -29,6 +29,13 @@ LEAST_BY_A_RANK=$((5 * 16 * MIB))
   [[ $output == *"2 ranks agree"* && $output != *uroce:* ]]
 }
 
+@test "under --chaos, with no race that --strict can find" {
+  look_for_races
+  on_one_host "$BATS_FILE_TMPDIR/mpi_check" "$MIB"
+  grep -qx "4 ranks agree up to $MIB bytes" job.log
+  expect_counted .messages_sent 100
+}
+
 @test "--require-traffic catches a job that passes over another transport" {
   launcher 1 2
   # Not TCP: over that, MPICH now and then hangs on a busy machine.

@@ -46,3 +46,13 @@ perftest() {
     expect_bytes $((100 * 100000))
   done
 }
+
+@test "under --chaos, with no race that --strict can find" {
+  look_for_races
+  export UCX_TLS=rc_v,ud_v
+  perftest 20 "$MIB" -t tag_bw
+  perftest 20 65536 -t ucp_get
+  UCX_TLS=ud_v perftest 20 100000 -t stream_bw
+  # It marks its buffer for the last put while the earlier ones are outstanding: see send_last_iter in its ucp_tests.cc.
+  UROCE_ALLOW=$UROCE_ALLOW,send-buffer-changed perftest 20 65536 -t ucp_put_bw
+}

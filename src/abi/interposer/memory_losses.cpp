@@ -6,6 +6,7 @@
 #include <cstdarg>
 
 #include "abi/ibverbs/hooks.h"
+#include "abi/interposer/imports.h"
 #include "abi/interposer/interpose.h"
 #include "base/linux_abi.h"
 
@@ -46,11 +47,18 @@ mem::Range pages_at(const void* address, size_t size) {
   return {address_of(address), address_of(address) + round_up(size, page_size())};
 }
 
+auto next_malloc_usable_size() { return UROCE_NEXT(malloc_usable_size); }
+auto next_realloc() { return UROCE_NEXT(realloc); }
+auto next_munmap() { return UROCE_NEXT(munmap); }
+auto next_mmap() { return UROCE_NEXT(mmap); }
+auto next_mremap() { return UROCE_NEXT(mremap); }
+auto next_madvise() { return UROCE_NEXT(madvise); }
+
 // dlsym may itself free something, which then leaks.
 void free_in_next(void* block) {
-  [[gnu::tls_model("initial-exec")]] static constinit thread_local bool is_looking = false;
+  [[gnu::tls_model("initial-exec")]] static constinit thread_local std::atomic<bool> is_looking = false;
   static constinit std::atomic<decltype(&free)> next = nullptr;
-  if (next.load() == nullptr && !std::exchange(is_looking, true)) {
+  if (next.load() == nullptr && !is_looking.exchange(true)) {
     next = UROCE_NEXT(free);
     is_looking = false;
   }
@@ -58,27 +66,22 @@ void free_in_next(void* block) {
 }
 
 // An allocator that cannot tell the size of its blocks is still seen when it calls munmap or madvise.
-bool can_tell_sizes() {
-  static constinit std::atomic<int> known = -1;
-  if (known < 0) {
-    Dl_info of_free{};
-    Dl_info of_size{};
-    dladdr(reinterpret_cast<void*>(UROCE_NEXT(free)), &of_free);
-    dladdr(reinterpret_cast<void*>(UROCE_NEXT(malloc_usable_size)), &of_size);
-    known = of_free.dli_fbase == of_size.dli_fbase ? 1 : 0;
-  }
-  return known != 0;
+constinit std::atomic<bool> can_tell_sizes = false;
+
+// Later, the caller could be an allocator that holds its lock, or dlsym itself.
+[[gnu::constructor]] void find_next_functions() {
+  free_in_next(nullptr);
+  next_realloc(), next_munmap(), next_mmap(), next_mremap(), next_madvise();
+  can_tell_sizes = interposer::object_holding(reinterpret_cast<void*>(UROCE_NEXT(free))) ==
+                   interposer::object_holding(reinterpret_cast<void*>(next_malloc_usable_size()));
 }
 
-[[gnu::constructor]] void find_allocator() { can_tell_sizes(); }
-
 bool is_watched(const void* block, const void* called_from) {
-  return block != nullptr && uroce_watches_memory(called_from) && can_tell_sizes();
+  return block != nullptr && uroce_watches_memory(called_from) && can_tell_sizes;
 }
 
 MemoryLoss freeing_of(void* block, const char* call, const void* called_from) {
-  return {
-      Kind::kFreed, {address_of(block), address_of(block) + UROCE_NEXT(malloc_usable_size)(block)}, call, called_from};
+  return {Kind::kFreed, {address_of(block), address_of(block) + next_malloc_usable_size()(block)}, call, called_from};
 }
 
 }  // namespace
@@ -90,9 +93,9 @@ UROCE_INTERPOSE void free(void* ptr) noexcept {
 }
 
 UROCE_INTERPOSE void* realloc(void* ptr, size_t size) noexcept {
-  if (!is_watched(ptr, __builtin_return_address(0))) return UROCE_NEXT(realloc)(ptr, size);
+  if (!is_watched(ptr, __builtin_return_address(0))) return next_realloc()(ptr, size);
   const Watch watch{freeing_of(ptr, "realloc", __builtin_return_address(0))};
-  return UROCE_NEXT(realloc)(ptr, size);
+  return next_realloc()(ptr, size);
 }
 
 UROCE_INTERPOSE int malloc_trim(size_t pad) noexcept {
@@ -102,15 +105,15 @@ UROCE_INTERPOSE int malloc_trim(size_t pad) noexcept {
 
 UROCE_INTERPOSE int munmap(void* addr, size_t len) noexcept {
   Watch watch{{Kind::kUnmapped, pages_at(addr, len), "munmap", __builtin_return_address(0)}};
-  const int result = UROCE_NEXT(munmap)(addr, len);
+  const int result = next_munmap()(addr, len);
   if (result != 0) watch.lost_only({});
   return result;
 }
 
 UROCE_INTERPOSE void* mmap(void* addr, size_t len, int prot, int flags, int fd, off_t offset) noexcept {
-  if ((flags & MAP_FIXED) == 0) return UROCE_NEXT(mmap)(addr, len, prot, flags, fd, offset);
+  if ((flags & MAP_FIXED) == 0) return next_mmap()(addr, len, prot, flags, fd, offset);
   Watch watch{{Kind::kReplaced, pages_at(addr, len), "mmap", __builtin_return_address(0)}};
-  void* result = UROCE_NEXT(mmap)(addr, len, prot, flags, fd, offset);
+  void* result = next_mmap()(addr, len, prot, flags, fd, offset);
   if (result == MAP_FAILED) watch.lost_only({});
   return result;
 }
@@ -125,7 +128,7 @@ UROCE_INTERPOSE void* mremap(void* addr, size_t old_len, size_t new_len, int fla
   Watch source{{Kind::kUnmapped, before, "mremap", __builtin_return_address(0)}};
   Watch destination{
       {Kind::kReplaced, pages_at(target, target != nullptr ? new_len : 0), "mremap", __builtin_return_address(0)}};
-  void* result = UROCE_NEXT(mremap)(addr, old_len, new_len, flags, target);
+  void* result = next_mremap()(addr, old_len, new_len, flags, target);
   if (result == addr) source.lost_only({pages_at(addr, new_len).end, before.end});
   if (result == MAP_FAILED) source.lost_only({}), destination.lost_only({});
   return result;
@@ -134,10 +137,10 @@ UROCE_INTERPOSE void* mremap(void* addr, size_t old_len, size_t new_len, int fla
 // MADV_FREE is not among these, since pinned pages are never reclaimed.
 UROCE_INTERPOSE int madvise(void* addr, size_t len, int advice) noexcept {
   if (advice != MADV_DONTNEED && advice != MADV_DONTNEED_LOCKED && advice != MADV_REMOVE)
-    return UROCE_NEXT(madvise)(addr, len, advice);
+    return next_madvise()(addr, len, advice);
   Watch watch{{advice == MADV_REMOVE ? Kind::kRemoved : Kind::kDiscarded, pages_at(addr, len), "madvise",
                __builtin_return_address(0)}};
-  const int result = UROCE_NEXT(madvise)(addr, len, advice);
+  const int result = next_madvise()(addr, len, advice);
   if (result != 0) watch.lost_only({});
   return result;
 }

@@ -77,6 +77,9 @@ void Sends::check_order(const Access& earlier, const Access& later) {
 void Sends::compare(const Access& earlier, const Access& later) {
   if (earlier.send != later.send)
     earlier.send->queue == later.send->queue ? check_fence(earlier, later) : check_order(earlier, later);
+  // This is the last time that a change is sure to be the program's.
+  if (!earlier.is_remote() && later.writes())
+    earlier.send->is_held ? check_buffers(*earlier.send) : on_polled(*earlier.send);
   for (const auto& [changed, other] : {std::pair{&earlier, &later}, std::pair{&later, &earlier}}) {
     if (!other->writes()) continue;
     changed->is_remote() ? changed->send->remote->digest.reset() : void(changed->send->is_watched = false);
