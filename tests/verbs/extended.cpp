@@ -146,29 +146,47 @@ TEST(Extended, AtomicWriteStoresEightAlignedBytes) {
       });
 }
 
-TEST(Extended, FlushNeedsItsRight) {
-  // From rdma-core 45, which is newer than Debian 12's header.
-  constexpr uint64_t kWithFlush = 1 << 11;
-  constexpr unsigned kFlushGlobal = 1 << 8;
-  constexpr int kWcFlush = 8;
+// From rdma-core 45, which is newer than Debian 12's header.
+constexpr uint64_t kWithFlush = 1 << 11;
+constexpr unsigned kFlushRight = 1 << 8;
+constexpr int kWcFlush = 8;
+constexpr uint8_t kToGlobal = 1;
+constexpr uint8_t kToPersistent = 2;
+
+void post_flush(const Link& link, Remote remote, uint8_t type, uint8_t level) {
   using Flush = void (*)(ibv_qp_ex*, uint32_t rkey, uint64_t address, size_t length, uint8_t type, uint8_t level);
+  ibv_qp_ex* qp = begin(link.qp);
+  (*reinterpret_cast<Flush*>(&qp->wr_atomic_write + 1))(qp, remote.rkey, remote.address, 64, type, level);
+  MUST(ibv_wr_complete(qp));
+}
+
+void offer_flushable(Link& link) { link.tell(link.buffer(64, kAllRights | kFlushRight).remote()); }
+
+TEST(Extended, FlushNeedsItsRight) {
   run_link(
-      {.send_ops = kWithFlush, .rights = kAllRights | kFlushGlobal},
-      [&](Link& link) {
-        const auto flush = [&](Remote remote, uint8_t level) {
-          ibv_qp_ex* qp = begin(link.qp);
-          (*reinterpret_cast<Flush*>(&qp->wr_atomic_write + 1))(qp, remote.rkey, remote.address, 64, 1, level);
-          MUST(ibv_wr_complete(qp));
-        };
+      {.send_ops = kWithFlush, .rights = kAllRights | kFlushRight},
+      [](Link& link) {
         const auto flushable = link.hear<Remote>();
         for (const uint8_t level : {0, 1}) {
-          flush(flushable, level);
+          post_flush(link, flushable, kToGlobal, level);
           EXPECT_EQ(link.expect_completion().opcode, kWcFlush);
         }
-        flush(link.remote, 0);
+        post_flush(link, link.remote, kToGlobal, 0);
         link.expect_completion(IBV_WC_REM_ACCESS_ERR);
       },
-      [&](Link& link) { link.tell(link.buffer(64, kAllRights | kFlushGlobal).remote()); });
+      offer_flushable);
+}
+
+TEST(Extended, FlushToPersistenceIsRefusedByTheTarget) {
+  for (const uint8_t level : {0, 1}) {
+    run_link(
+        {.send_ops = kWithFlush, .rights = kAllRights | kFlushRight},
+        [&](Link& link) {
+          post_flush(link, link.hear<Remote>(), kToPersistent, level);
+          link.expect_completion(IBV_WC_REM_ACCESS_ERR);
+        },
+        offer_flushable);
+  }
 }
 
 TEST(Extended, ACqReportsFieldsAndTimestamps) {

@@ -10,6 +10,7 @@ namespace {
 using verbs::Qp;
 
 constexpr uint8_t kFlushGlobal = 1;
+constexpr uint8_t kFlushPersistent = 2;
 constexpr uint8_t kFlushWholeRegion = 1;
 
 verbs::Batch& batch(ibv_qp_ex* qp) { return *static_cast<Qp*>(qp)->batch(); }
@@ -33,9 +34,19 @@ int complete(ibv_qp_ex* pointer) {
 
 // The length travels where an atomic has its operand; 0 means the whole region.
 void flush(ibv_qp_ex* qp, uint32_t rkey, uint64_t address, size_t length, uint8_t type, uint8_t level) {
+  if (type == 0 || type > (kFlushGlobal | kFlushPersistent)) {
+    batch(qp).spoil(reject(rule::kUnsupported, "the placement type is {}", type));
+  } else if ((type & kFlushPersistent) != 0) {
+    // It is the target that refuses this, with an access error. No region here has the right, and a WQE holds no
+    // placement type, so the request gets a key that the target must refuse in the same way.
+    warn(reject(rule::kKeyRight,
+                "rkey {:#x} lacks IBV_ACCESS_FLUSH_PERSISTENT, as there is no persistent memory\n"
+                "  fix: flush with IBV_FLUSH_GLOBAL",
+                rkey),
+         "a persistent FLUSH is sent with rkey 0, and will fail");
+    rkey = 0;
+  }
   add(qp, kWrFlush).wr.atomic = {address, level == kFlushWholeRegion ? 0 : length, 0, rkey};
-  if (type != kFlushGlobal)
-    batch(qp).spoil(reject(rule::kUnsupported, "the placement type is {}; there is no persistent memory", type));
   if (level > kFlushWholeRegion || length > UINT32_MAX)
     batch(qp).spoil(reject(rule::kBadArgument, "the level is {} and the length {}", level, length));
 }
