@@ -91,6 +91,26 @@ print(mlx5.mlx5dv_is_supported(device) & 0xff, mlx5.mlx5dv_open_device(device, a
   [ "$output" = "0 None 95 95" ]
 }
 
+@test "a program that is linked with libmlx5 can query a ConnectX, which offers nothing of the vendor's" {
+  cc -x c - -o mlx5_query -lmlx5 -libverbs <<'END'
+#include <infiniband/mlx5dv.h>
+#include <stdio.h>
+int main(void) {
+  struct mlx5dv_context answer = {.version = 1, .flags = 2, .comp_mask = 3};
+  int result = mlx5dv_query_device(ibv_open_device(*ibv_get_device_list(NULL)), &answer);
+  printf("%d: %d %d %d", result, answer.version, (int)answer.flags, (int)answer.comp_mask);
+}
+END
+  for profile in mlx5 mlx5-ib; do
+    run -0 uroce run --profile $profile -- ./mlx5_query
+    [ "$output" = "0: 0 0 0" ]
+  done
+  for profile in generic irdma; do
+    run -0 uroce run --profile $profile -- ./mlx5_query
+    [ "$output" = "95: 1 2 3" ]
+  done
+}
+
 @test "iWARP connects only through librdmacm" {
   UROCE_PROFILE=cxgb4 fails iwarp-needs-cm pingpong rc
 }
