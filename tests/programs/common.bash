@@ -53,6 +53,12 @@ has_figures() {
   grep -Eq '^ *[0-9]+ +[0-9]+( +([0-9.]+|inf|-?nan)){2}' client.log
 }
 
+# complaints [PATTERN]: what uroce said in the two logs, if it begins so.
+complaints() {
+  # perftest 25.01 tries ibv_create_cq_ex on every NIC, and falls back where the profile lacks it, as on the card.
+  grep -h "^uroce: ${1:-}" server.log client.log | grep -v 'ibv_create_cq_ex returned EOPNOTSUPP: .* optional_verbs$'
+}
+
 # pair PROGRAM ARG...: a server and a client, as two separate commands. Both must succeed with no word from uroce.
 # NETWORK says what is between them: shared memory (the default), wire, ipv4 or ipv6. The last two mean two hosts,
 # and TWO_HOSTS holds options for those.
@@ -66,7 +72,7 @@ pair() {
   else
     unprivileged ./run-pair "$(free_port)" "$@" || failed=1
   fi
-  if [ "$failed" = 1 ] || grep "^uroce: ${COMPLAINT:-}" server.log client.log; then
+  if [ "$failed" = 1 ] || complaints "${COMPLAINT:-}"; then
     echo "failed: $*"
     tail -n 20 server.log client.log
     return 1

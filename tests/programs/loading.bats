@@ -72,6 +72,9 @@ print(open("/sys/class/infiniband/nic8/ports/3/gids/1").read(), end="")'
 @test "UCX finds the device and runs over it" {
   run -0 uroce run -- ucx_info -d
   [[ $output == *rc_verbs* && $output == *ud_verbs* ]]
+  # One that is built with MPI expects mpirun whenever its input is no terminal. The others lack the option.
+  local sockets=()
+  if ldd "$(command -v ucx_perftest)" | grep -q libmpi; then sockets=(-P 0); fi
   # UCX finds the inline limit by trying, and its UD may drop what it then sends again.
-  UCX_TLS=rc_v,ud_v COMPLAINT=error pair ucx_perftest -t tag_lat -n 200 -w 10
+  UCX_TLS=rc_v,ud_v COMPLAINT=error pair ucx_perftest "${sockets[@]}" -t tag_lat -n 200 -w 10
 }

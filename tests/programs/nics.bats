@@ -36,8 +36,8 @@ fails() {
     COMPLAINT='error.[^u]' pingpong rc -c
     for name in send_bw write_bw read_bw; do perftest "$name"; done
     for name in send_lat write_lat; do
-      # As on the card, perftest asks an E810 for more inline data than it has.
-      if [ "$UROCE_PROFILE" = irdma ]; then fails queue-capacity perftest "$name"; else perftest "$name"; fi
+      # An E810 has less inline data than the 220 bytes or more that perftest 4.5 asks for. 25.01 knows its limit.
+      if [ "$UROCE_PROFILE" = irdma ]; then fails queue-capacity perftest "$name" -I 220; else perftest "$name"; fi
     done
   done
 }

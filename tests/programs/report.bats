@@ -24,7 +24,8 @@ load examples
 }
 
 @test "libraries that feel for limits neither flood nor fail --strict" {
-  run -0 alone "$UROCE" run --strict --report report.json -- fi_info -p verbs
+  # libfabric 2 searches for the inline limit only if 256 bytes are refused.
+  run -0 alone "$UROCE" run --strict --set max_inline_data=200 --report report.json -- fi_info -p verbs
   [ "$(json report.json 'it["findings"][0]["allowed_by"]')" = "known probing by libfabric" ]
   [[ $output == *"domain: uroce0"* && $output != *"uroce: "* ]]
 }

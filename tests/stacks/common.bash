@@ -10,10 +10,10 @@ export PATH=$BUILD_DIR/bin:$ROOT/scripts:$BATS_TEST_DIRNAME:$PATH:/usr/sbin:/sbi
 
 # The folder that has this generation's UCX, libfabric and rdma-core.
 PREFIX=/usr
-if [ "$GENERATION" = latest ]; then
-  PREFIX=$BUILD_DIR/latest/openmpi
-  export UCX_FENCE_MODE=weak # docs/compatibility.md says why.
-fi
+if [ "$GENERATION" = latest ]; then PREFIX=$BUILD_DIR/latest/openmpi; fi
+
+# docs/compatibility.md says why. A UCX that lacks the setting would warn of it.
+if [[ $("$PREFIX/bin/ucx_info" -c) == *UCX_FENCE_MODE* ]]; then export UCX_FENCE_MODE=weak; fi
 
 setup() {
   cd "$BATS_TEST_TMPDIR" || return
