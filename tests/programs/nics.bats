@@ -36,8 +36,8 @@ fails() {
     COMPLAINT='error.[^u]' pingpong rc -c
     for name in send_bw write_bw read_bw; do perftest "$name"; done
     for name in send_lat write_lat; do
-      # As on the card, perftest asks an E810 for more inline data than it has.
-      if [ "$UROCE_PROFILE" = irdma ]; then fails queue-capacity perftest "$name"; else perftest "$name"; fi
+      # An E810 has less inline data than the 220 bytes or more that perftest 4.5 asks for. 25.01 knows its limit.
+      if [ "$UROCE_PROFILE" = irdma ]; then fails queue-capacity perftest "$name" -I 220; else perftest "$name"; fi
     done
   done
 }
@@ -89,6 +89,26 @@ context, answer = ctypes.c_void_p(verbs.ibv_open_device(device)), ctypes.create_
 print(mlx5.mlx5dv_is_supported(device) & 0xff, mlx5.mlx5dv_open_device(device, answer),
       mlx5.mlx5dv_query_device(context, answer), efa.efadv_query_device(context, answer, 64))'
   [ "$output" = "0 None 95 95" ]
+}
+
+@test "a program that is linked with libmlx5 can query a ConnectX, which offers nothing of the vendor's" {
+  cc -x c - -o mlx5_query -lmlx5 -libverbs <<'END'
+#include <infiniband/mlx5dv.h>
+#include <stdio.h>
+int main(void) {
+  struct mlx5dv_context answer = {.version = 1, .flags = 2, .comp_mask = 3};
+  int result = mlx5dv_query_device(ibv_open_device(*ibv_get_device_list(NULL)), &answer);
+  printf("%d: %d %d %d", result, answer.version, (int)answer.flags, (int)answer.comp_mask);
+}
+END
+  for profile in mlx5 mlx5-ib; do
+    run -0 uroce run --profile $profile -- ./mlx5_query
+    [ "$output" = "0: 0 0 0" ]
+  done
+  for profile in generic irdma; do
+    run -0 uroce run --profile $profile -- ./mlx5_query
+    [ "$output" = "95: 1 2 3" ]
+  done
 }
 
 @test "iWARP connects only through librdmacm" {
