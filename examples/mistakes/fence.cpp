@@ -6,8 +6,8 @@ int main() {
   Loopback link;
   link.buffer[0] = 'N';
   link.buffer[64] = 'O';
-  ibv_post_send(link.qp, link.read(1, 64, 128), &link.bad);
-  ibv_post_send(link.qp, link.write(1, 64), &link.bad);
+  ibv_post_send(link.qp, link.read(8, 64, 128), &link.bad);
+  ibv_post_send(link.qp, link.write(8, 64), &link.bad);
   link.completion();
   link.completion();
   std::printf("the READ fetched the %s value\n", link.buffer[128] == 'O' ? "old" : "new");

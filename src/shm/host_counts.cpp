@@ -42,7 +42,7 @@ void HostCounts::change(uint64_t count, PeerId self, uint64_t from, uint64_t to)
       .l_whence = SEEK_SET,
       .l_start = start_of_count(count) + (static_cast<off_t>(index_of(self)) << kShareBits) + static_cast<off_t>(low),
       .l_len = static_cast<off_t>(high - low)};
-  fcntl(file(), F_OFD_SETLK, &range);
+  if (const int locks = file(); locks >= 0) fcntl(locks, F_OFD_SETLK, &range);
 }
 
 // The kernel names any one lock in a range, so both sides of that are still to search.

@@ -5,12 +5,19 @@ target_link_libraries(diagnostics_tests PRIVATE cm_support)
 target_precompile_headers(diagnostics_tests REUSE_FROM test_support)
 add_suite(diagnostics.shared *-Stale* ${one_host} ${uroce} run)
 add_suite(diagnostics.wire Faults*:Strict*:Races*:Chaos*:Programs*:Explanations.AnEndless* ${one_host} ${uroce} run --transport wire)
+
 # With the environment of --strict and no launcher, which would fail the command for its findings.
-foreach(transport auto wire)
-  add_suite(diagnostics.stale-${transport} Stale* ${one_host}
-            sh -c "eval \"$(\"$0\" env --strict --transport ${transport})\" && shift && exec \"$@\"" ${uroce})
-  add_plain_suite(verbs.chaos-${transport} ${all_but_counts} ${one_host} ${uroce} run --chaos --seed 1 --transport ${transport})
-endforeach()
+set(strictly ${one_host} sh -c "eval \"$(\"$0\" env --strict)\" && shift && exec \"$@\"" ${uroce})
+add_suite(diagnostics.stale Stale* ${strictly})
+add_suite(diagnostics.stale-wire Stale* env UROCE_TRANSPORT=wire ${strictly})
+
+add_plain_suite(verbs.chaos ${all_but_counts} ${one_host} ${uroce} run --chaos --seed 1)
+add_plain_suite(verbs.chaos-wire ${all_but_counts} ${one_host} ${uroce} run --chaos --seed 1 --transport wire)
+# A race ends its test by SIGTRAP. Two tests use a READ's buffer on purpose when the specification leaves it undefined.
+string(JOIN , races send-buffer-changed fetch-buffer-changed receive-buffer-changed remote-buffer-changed missing-fence
+       unordered-access stale-registration lost-wakeup)
+add_plain_suite(verbs.strict ${all_but_counts}:Errors.FailThenFlush*:ReadDepth.*OverButUnpolled
+                env UROCE_BREAK_ON=${races} ${strictly})
 
 set(weather --seed 1 --fault drop:rate=5% --fault duplicate:rate=5% --fault reorder:rate=5% --fault corrupt:rate=5%)
 add_suite(verbs.faults Transfer.*/Rc:TransferRc*:Atomics* ${one_host} ${uroce} run ${weather})

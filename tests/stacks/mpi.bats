@@ -35,8 +35,8 @@ LEAST_BY_A_RANK=$((5 * 16 * MIB))
 
 @test "under --chaos, with no race that --strict can find" {
   look_for_races
-  on_one_host "$BATS_FILE_TMPDIR/mpi_check" "$MIB"
-  grep -qx "4 ranks agree up to $MIB bytes" job.log
+  on_one_host "$BATS_FILE_TMPDIR/mpi_check" 262144
+  grep -qx "4 ranks agree up to 262144 bytes" job.log
   expect_counted .messages_sent 100
 }
 

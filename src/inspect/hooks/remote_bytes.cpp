@@ -14,6 +14,13 @@ engine::Process* owner_of(engine::Engine& engine, const engine::QpContext& qp, u
   return engine.peers().reach(QueueNumber{qp.attr.dest_qp_num}.peer_id()).process;
 }
 
+// A target that has stopped its QP may do as it likes with its memory.
+bool would_arrive(const engine::Process& owner, const engine::QpContext& qp) {
+  const auto id = static_cast<uint32_t>(qp_id(qp.route.to.device, QueueNumber{qp.attr.dest_qp_num}));
+  const engine::SharedQp* peer = owner.header().qps.find(owner.shared(), id);
+  return peer != nullptr && engine::can_receive(peer->state);
+}
+
 // Junk comes and goes by the target's own --strict, so bytes that hold some prove nothing.
 std::optional<uint32_t> digest_of_start(engine::Process& owner, engine::Shard shard, mem::Range range) {
   constexpr size_t kJunkRun = 8;
@@ -49,9 +56,10 @@ std::optional<RemoteBytes> remote_bytes_of(engine::Engine& engine, engine::Shard
   const mem::Range range{address, address + entry.length};
   // A word that is read, or changed by an atomic, is meant to be shared.
   const bool should_stay = info.carries_data() || entry.length > sizeof(uint64_t);
-  return RemoteBytes{
-      static_cast<uint64_t>(owner->id()), range, (key.access & IBV_ACCESS_RELAXED_ORDERING) != 0,
-      should_stay && engine::is_pinned_region(key) ? digest_of_start(*owner, shard, range) : std::nullopt};
+  RemoteBytes bytes{static_cast<uint64_t>(owner->id()), range, (key.access & IBV_ACCESS_RELAXED_ORDERING) != 0};
+  if (should_stay && engine::is_pinned_region(key)) bytes.digest = digest_of_start(*owner, shard, range);
+  if (!would_arrive(*owner, qp) || !key.entry->has(key.seal)) bytes.digest.reset();
+  return bytes;
 }
 
 }  // namespace uroce::inspect

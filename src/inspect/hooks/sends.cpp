@@ -46,7 +46,8 @@ std::string Send::name() const { return fmt::format("{} {} on QP {:#x}", info->n
 
 // A responder carries out SENDs, WRITEs and atomics in order. Only a READ may read late, and any result may come late.
 void Sends::check_fence(const Access& earlier, const Access& later) {
-  if (earlier.send->queue->last_fenced > earlier.send->ordinal) return;
+  const bool result_is_unwanted = earlier.send->buffers.empty();  // It goes to a null region.
+  if (earlier.send->queue->last_fenced > earlier.send->ordinal || result_is_unwanted) return;
   const bool sends_result = earlier.use == Use::kSink && later.use == Use::kSource;
   if (!sends_result && !(earlier.use == Use::kRemoteRead && later.is_remote())) return;
   const mem::Range both = earlier.range.within(later.range);
