@@ -82,12 +82,12 @@ def byte_rate(subject: Subject, name: str, *words: object, options: tuple[str, .
     return tools.named_figures(tools.own_program(subject, name, *words, options=options))["bytes_a_second"] / 2**20
 
 
-def cost_of(*options: str) -> Comparison:
+def cost_of(option: str) -> Comparison:
     """The program leaves its objects to the end of the process."""
     def microseconds(chosen: tuple[str, ...], subject: Subject) -> float:
         return 4096 / 2**20 / byte_rate(subject, "crowd", "sends", 300_000, options=chosen) * 1e6
 
-    return Comparison(f"`{options[0]}`, SEND, 4 KiB, 64 in flight", partial(microseconds, (*options, "--allow", "leak")),
+    return Comparison(f"`{option}`, SEND, 4 KiB, 64 in flight", partial(microseconds, (option, "--allow", "leak")),
                       "A plain run", partial(microseconds, ()), partial(figure_text, load=ping(4096, 0)))
 
 

@@ -30,7 +30,8 @@ std::optional<uint32_t> digest_of_start(engine::Process& owner, engine::Shard sh
   const mem::Copied copied = owner.memory().kernel().copy(mem::Direction::kFromOwner, range.begin,
                                                           {start.data(), start.size()}, mem::Paging::kPinned);
   checkers::mark_defined(start.data(), start.size());
-  if (copied != mem::Copied::kAll || !std::ranges::search_n(start, std::min(kJunkRun, start.size()), kJunk).empty())
+  if (copied != mem::Copied::kAll ||
+      std::search_n(start.begin(), start.end(), std::min(kJunkRun, start.size()), kJunk) != start.end())
     return std::nullopt;
   return proto::extend_crc(0, start);
 }
