@@ -29,9 +29,8 @@ static struct rdma_cm_id* endpoint(int flags) {
   struct ibv_qp_init_attr queues = {.cap = {4, 4, 1, 1}, .sq_sig_all = 1};
   struct rdma_addrinfo* address;
   struct rdma_cm_id* id;
-  require(
-      rdma_getaddrinfo("127.0.0.1", "7471", &hints, &address) == 0 && rdma_create_ep(&id, address, NULL, &queues) == 0,
-      "rdma_create_ep");
+  require(rdma_getaddrinfo("127.0.0.1", "7471", &hints, &address) == 0, "rdma_getaddrinfo");
+  require(rdma_create_ep(&id, address, NULL, &queues) == 0, "rdma_create_ep");
   rdma_freeaddrinfo(address);
   return id;
 }
@@ -55,7 +54,8 @@ static void await_send(struct rdma_cm_id* id, int posted, const char* what) {
 static void serve(int listening) {
   struct rdma_cm_id* listener = endpoint(RAI_PASSIVE);
   struct rdma_cm_id* id;
-  require(rdma_listen(listener, 1) == 0 && close(listening) == 0 && rdma_get_request(listener, &id) == 0, "listening");
+  require(rdma_listen(listener, 1) == 0 && close(listening) == 0, "listening");
+  require(rdma_get_request(listener, &id) == 0, "rdma_get_request");
   struct ibv_device_attr device;
   struct ibv_port_attr port;
   require(ibv_query_device(id->verbs, &device) == 0 && device.max_qp > 0, "ibv_query_device");
