@@ -70,6 +70,7 @@ target_compile_definitions(uroce_proto PRIVATE $<$<BOOL:${UROCE_LIBDEFLATE}>:URO
 target_link_libraries(uroce_diag PRIVATE ${BACKTRACE_LIBRARY} ${CMAKE_DL_LIBS})
 target_link_options(uroce_diag INTERFACE LINKER:--wrap=dl_iterate_phdr LINKER:--undefined=__wrap_dl_iterate_phdr)
 target_link_libraries(uroce_cli PRIVATE CLI11::CLI11 ${NCURSES_LIBRARY} ${TINFO_LIBRARY})
+target_compile_options(uroce_cli PRIVATE -O1)  # It is the slowest to build, and no data passes through it.
 set_source_files_properties(cli/top.cpp PROPERTIES SKIP_UNITY_BUILD_INCLUSION ON)  # curses.h is full of macros.
 file(MAKE_DIRECTORY ${generated})
 if(BACKTRACE_LIBRARY)

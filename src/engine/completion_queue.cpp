@@ -28,8 +28,15 @@ void describe(const Receive& receive, ibv_wc& wc) {
   wc.qp_num = qpn_of(cqe.qp).raw();
   wc.src_qp = cqe.source_qpn;
   wc.slid = cqe.source_lid;
-  wc.wc_flags = cqe.wc_flags;
+  wc.wc_flags = cqe.wc_flags & ~shm::ReceiveCqe::kSolicited;
   wc.sl = cqe.service_level;
+}
+
+// An error counts as solicited.
+bool is_solicited(const Cqe& cqe) {
+  if (cqe.is_send) return static_cast<const SendWqe&>(cqe).status != IBV_WC_SUCCESS;
+  const shm::ReceiveCqe& received = static_cast<const Receive&>(cqe).cqe;
+  return received.status != IBV_WC_SUCCESS || (received.wc_flags & shm::ReceiveCqe::kSolicited) != 0;
 }
 
 uint64_t mark_of(const Cqe& cqe) { return Checksum{address_of(&cqe)}.add(cqe.position).wide() | 1; }
@@ -195,13 +202,13 @@ void CompletionQueue::serve_watched(uint64_t watched, size_t wanted) noexcept {
   return static_cast<int>(count);
 }
 
-// Whether a message was solicited is not kept, but a send that succeeded never is.
 uint64_t CompletionQueue::mark_newest(bool solicited_only) noexcept {
   const ScopedLock lock{lock_};
   take_in_published();
-  if (size_ == 0 || (solicited_only && last_->is_send && static_cast<SendWqe*>(last_)->status == IBV_WC_SUCCESS))
-    return 0;
-  return mark_of(*last_);
+  const Cqe* newest = solicited_only || size_ == 0 ? nullptr : last_;
+  for (const Cqe* cqe = solicited_only ? first_.load() : nullptr; cqe != nullptr; cqe = cqe->next)
+    newest = is_solicited(*cqe) ? cqe : newest;
+  return newest != nullptr ? mark_of(*newest) : 0;
 }
 
 bool CompletionQueue::holds(uint64_t mark) noexcept {

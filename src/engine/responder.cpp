@@ -61,8 +61,9 @@ void complete(const Target& target, const ClaimedReceive& receive, const shm::Re
 
 shm::ReceiveCqe cqe_for(const Target& target, const Request& request) {
   const OpcodeInfo& info = request.info();
-  const unsigned flags =
-      request.wc_flags | (info.immediate ? IBV_WC_WITH_IMM : 0) | (info.invalidates ? IBV_WC_WITH_INV : 0);
+  const unsigned flags = request.wc_flags | (info.immediate ? IBV_WC_WITH_IMM : 0) |
+                         (info.invalidates ? IBV_WC_WITH_INV : 0) |
+                         (request.solicited ? shm::ReceiveCqe::kSolicited : 0);
   return {.qp = target.qp.id,
           .byte_len = request.offset + request.length,
           .immediate = info.immediate || info.invalidates ? request.immediate : 0,

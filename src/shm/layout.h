@@ -96,6 +96,7 @@ struct alignas(uint64_t) Claim {
 };
 
 struct ReceiveCqe {
+  static constexpr uint8_t kSolicited = 0x40;  // Among wc_flags, and not shown to the program.
   uint64_t timestamp;
   QpId qp;
   uint32_t byte_len;

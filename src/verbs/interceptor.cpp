@@ -16,6 +16,7 @@ Duration time_in_flight(const engine::SendWqe& entry) { return 50us + std::min<D
 
 // Under --strict the engine thread leaves a request to the pollers for this long, so that it seldom takes their core.
 constexpr Duration kLeftToPollers = 200us;
+constexpr Duration kLongestWaitForPoll = 20ms;
 
 }  // namespace
 
@@ -45,18 +46,20 @@ void Interceptor::audit_post(engine::SendWqe& entry, uint32_t position) {
                   is_strict_ ? inspect::remote_bytes_of(context_.engine(), shard_, qp_, entry) : std::nullopt);
 }
 
-Duration Interceptor::chaotic_delay(engine::SendWqe& entry) {
+void Interceptor::hold_chaotically(engine::SendWqe& entry, Held& held) {
   if (delays_completions_) entry.flags |= engine::kObserved;
   const bool is_read = entry.opcode == IBV_WR_RDMA_READ;
   if (qp_.type == IBV_QPT_RC && (is_read || entry.opcode == IBV_WR_RDMA_WRITE) &&
       !chaos::Choice{is_read ? Freedom::kReadOvertaken : Freedom::kWriteOvertaken, qp_.order, requests_}.one_in(4))
     entry.flags |= engine::kOvertakable;
   chaos::Choice choice{Freedom::kLateRequest, qp_.order, requests_};
-  if (choice.one_in(4)) return {};
+  if (choice.one_in(4)) return;
   const auto delay = choice.delay(std::chrono::ceil<std::chrono::microseconds>(2 * time_in_flight(entry)));
-  choice.take(qp_.id, "{} {} on QP {:#x} began {} us after its post", entry.info().name, entry.wr_id, qp_.qpn.raw(),
-              delay.count());
-  return delay;
+  choice.take(qp_.id, "{} {} on QP {:#x} was held back for at least {} us", entry.info().name, entry.wr_id,
+              qp_.qpn.raw(), delay.count());
+  held.latest = held.due += delay;
+  // For a program that sleeps a while in place of waiting for the completion.
+  if (entry.has(IBV_SEND_SIGNALED) && choice.one_in(12)) held.latest += kLongestWaitForPoll;
 }
 
 // So that another thread can take the completion before the post has returned.
@@ -79,10 +82,11 @@ void Interceptor::admit(uint32_t count) {
     inspect::trace_send(qp_, entry);
     if (audit_ != nullptr) audit_post(entry, position);
     const Duration by_fault = is_flushing() ? Duration{} : faults_.apply(entry);
-    const Duration delay =
-        (is_strict_ ? time_in_flight(entry) : Duration{}) + (chaos::is_on() ? chaotic_delay(entry) : Duration{});
     now = Clock::now();
-    held_.push_back({now + delay, by_fault != Duration{} ? now + by_fault : Instant{}});
+    Held held{now, now, by_fault != Duration{} ? now + by_fault : Instant{}};
+    if (is_strict_) held.latest = (held.due += time_in_flight(entry)) + kLeftToPollers;
+    if (chaos::is_on()) hold_chaotically(entry, held);
+    held_.push_back(held);
   }
   release_due(now, Instant{}, false);
   transport_->run();
@@ -108,7 +112,7 @@ void Interceptor::release_due(Instant now, Instant faults_until, bool catches_up
     queue_.report(*late_completions_.front().entry);
   // What is to overtake a request has to leave with it.
   for (bool follows = false; !held_.empty(); release_first()) {
-    const auto [due, fault_ends] = held_.front();
+    const auto [due, latest, fault_ends] = held_.front();
     if (!is_flushing() && (fault_ends > faults_until || (due > now && !is_all_due && !follows))) break;
     follows = follows || (queue_.past_end(-held_.size()).flags & engine::kOvertakable) != 0;
   }
@@ -116,7 +120,7 @@ void Interceptor::release_due(Instant now, Instant faults_until, bool catches_up
   if (!held_.empty() && held_.front().fault_ends != Instant{}) {
     context_.engine().handle_events_by(std::max(held_.front().due, held_.front().fault_ends), qp_.id);
   } else if (!held_.empty()) {
-    next = std::min(next, held_.front().due + (chaos::is_on() ? Duration{} : kLeftToPollers));
+    next = std::min(next, queue_.is_awaited() ? held_.front().due : held_.front().latest);
   }
   next == kNever ? unschedule() : context_.engine().shards().retry_soon(shard_, *this, next);
 }

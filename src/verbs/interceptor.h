@@ -25,8 +25,10 @@ class Interceptor final : public engine::Task, engine::SendObserver {
 
  private:
   struct Held {
-    Instant due;         // By --strict or --chaos. Whoever polls sees to it.
-    Instant fault_ends;  // Only the engine thread does, since it first brings about the incidents that are due.
+    Instant due;     // By --strict or --chaos. From then on, any poll releases it.
+    Instant latest;  // The engine thread does, if no poll has come.
+    Instant
+        fault_ends;  // Only the engine thread may see to this, since it first brings about the incidents that are due.
   };
   struct LateCompletion {
     engine::SendWqe* entry;
@@ -37,7 +39,7 @@ class Interceptor final : public engine::Task, engine::SendObserver {
   [[gnu::noinline]] bool on_finished(engine::SendWqe& entry, uint32_t position, bool has_completion) noexcept override;
 
   void audit_post(engine::SendWqe& entry, uint32_t position);
-  Duration chaotic_delay(engine::SendWqe& entry);
+  void hold_chaotically(engine::SendWqe& entry, Held& held);
   void release_first();
   void release_due(Instant now, Instant faults_until, bool catches_up);
   void return_late();

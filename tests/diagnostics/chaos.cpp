@@ -39,6 +39,7 @@ TEST(Chaos, ReadsASendBufferLate) {
         expect_to_strike(pair, [&] {
           pair.local.word(0) = 1;
           pair.write(0, 8, 0).post(pair.qp);
+          std::this_thread::sleep_for(8ms);
           pair.local.word(0) = 2;
           pair.complete();
           return fetch(pair, 0) == 2;

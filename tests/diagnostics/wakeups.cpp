@@ -45,7 +45,7 @@ struct Armed {
   ibv_qp* qp;
 
   // Once the CQ holds the completion of a receive.
-  explicit Armed(const Side& side)
+  explicit Armed(const Side& side, unsigned flags = 0, int solicited_only = 0)
       : channel(MUST(ibv_create_comp_channel(side.context))),
         cq(side.new_cq(16, channel)),
         qp(side.new_qp({.cq = cq})) {
@@ -53,11 +53,14 @@ struct Armed {
     side.connect(qp, side.address_of(sender));
     side.connect(sender, side.address_of(qp));
     receive(qp, {});
-    Request{IBV_WR_SEND}.post(sender);
+    Request{IBV_WR_SEND}.flags(IBV_SEND_SIGNALED | flags).post(sender);
     side.expect_completion();
-    MUST(ibv_req_notify_cq(cq, 0));
+    MUST(ibv_req_notify_cq(cq, solicited_only));
   }
-  void raise_event() const { Request{IBV_WR_RDMA_WRITE}.post(qp); }
+  void raise_event() const {
+    receive(qp, {});
+    MUST(move_to(qp, IBV_QPS_ERR));
+  }
 };
 
 class Wakeups : public testing::TestWithParam<Sleep> {};
@@ -68,7 +71,7 @@ INSTANTIATE_TEST_SUITE_P(, Wakeups,
 
 TEST_P(Wakeups, OneThatIsLostIsExplained) {
   alone([](Side& side) {
-    const Armed armed{side};
+    const Armed armed{side, IBV_SEND_SOLICITED, GetParam().until_event == in_get_event ? 1 : 0};
     const std::jthread sleeper{GetParam().until_event, armed.channel};
     EXPECT_TRUE(eventually([] { return was_said("lost-wakeup"); }));
     expect_said("lost-wakeup", {"held a completion when it was armed", "armed at"});
@@ -76,15 +79,18 @@ TEST_P(Wakeups, OneThatIsLostIsExplained) {
   });
 }
 
-TEST(WakeupsKept, ByPollingAfterArmingOrByNotSleepingOnThatCq) {
+TEST(WakeupsKept, ByPollingAfterArmingOrByNotWantingThatCompletion) {
   alone([](Side& side) {
     const Armed polled{side};
     const Armed left_for_later{side};
+    const Armed unsolicited{side, 0, 1};
     side.completion(polled.cq);
+    const std::jthread other_sleeper{in_poll, unsolicited.channel};
     const std::jthread sleeper{in_get_event, polled.channel};
     std::this_thread::sleep_for(1s);
     expect_nothing_said();
     polled.raise_event();
+    unsolicited.raise_event();
   });
 }
 

@@ -16,7 +16,7 @@ load examples
   run -0 uroce run --chaos -- ./failover
   [[ $output =~ ^uroce:\ to\ repeat\ these\ choices,\ add\ --seed\ [0-9]+ && $output != *freedoms* ]]
   run -7 uroce run --chaos --seed 5 --report report.json -- sh -c './failover; exit 7'
-  [[ $output == *"failed under --chaos --seed 5"*" ms  late-request: "*"us after its post (process "* ]]
+  [[ $output == *"failed under --chaos --seed 5"*" ms  late-request: "*"was held back for at least "*" us (process "* ]]
   [ "$(json report.json 'it["freedoms"]["late-request"] > 50')" = True ]
   # shellcheck disable=SC2016 # The inner shell expands it.
   run -0 unprivileged bash -c 'eval "$("$UROCE" env)"; UROCE_CHAOS=1 ./failover'
@@ -25,7 +25,7 @@ load examples
 
 choices_of() {
   uroce run --chaos --seed "$1" --trace trace.json -- ./failover >/dev/null
-  grep -oE 'began [0-9]+ us' trace.json | xargs
+  grep -oE 'at least [0-9]+ us' trace.json | xargs
 }
 
 @test "one seed makes the same choices, and another makes others" {

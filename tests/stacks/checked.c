@@ -1,39 +1,14 @@
 // Two processes, of which the child sends, writes and reads its parent's heap. argv[1] chooses the parent's mistake.
 // Nothing is initialised that a card would fill in.
-#include <rdma/rdma_verbs.h>
-#include <stdio.h>
-#include <stdlib.h>
 #include <string.h>
-#include <sys/wait.h>
-#include <unistd.h>
+
+#include "endpoints.h"
 
 enum { kBytes = 20000 };
-
-struct region {
-  uint64_t address;
-  uint64_t key;
-};
 
 static const char* mistake;
 
 static int makes(const char* name) { return strcmp(mistake, name) == 0; }
-
-static void require(int holds, const char* what) {
-  if (holds) return;
-  perror(what);
-  exit(1);
-}
-
-static struct rdma_cm_id* endpoint(int flags) {
-  const struct rdma_addrinfo hints = {.ai_flags = flags, .ai_port_space = RDMA_PS_TCP};
-  struct ibv_qp_init_attr queues = {.cap = {4, 4, 1, 1}, .sq_sig_all = 1};
-  struct rdma_addrinfo* address;
-  struct rdma_cm_id* id;
-  require(rdma_getaddrinfo("127.0.0.1", "7471", &hints, &address) == 0, "rdma_getaddrinfo");
-  require(rdma_create_ep(&id, address, NULL, &queues) == 0, "rdma_create_ep");
-  rdma_freeaddrinfo(address);
-  return id;
-}
 
 static struct ibv_mr* registered(struct rdma_cm_id* id, size_t allocated) {
   const int access = IBV_ACCESS_LOCAL_WRITE | IBV_ACCESS_REMOTE_READ | IBV_ACCESS_REMOTE_WRITE;
@@ -44,11 +19,6 @@ static struct ibv_mr* registered(struct rdma_cm_id* id, size_t allocated) {
 
 static void check(const struct ibv_mr* buffer, const char* what) {
   for (size_t i = 0; i < kBytes; ++i) require(((const uint8_t*)buffer->addr)[i] == i % 251, what);
-}
-
-static void await_send(struct rdma_cm_id* id, int posted, const char* what) {
-  struct ibv_wc wc;
-  require(posted == 0 && rdma_get_send_comp(id, &wc) == 1 && wc.status == IBV_WC_SUCCESS, what);
 }
 
 static void serve(int listening) {
@@ -92,19 +62,9 @@ static void visit(void) {
 }
 
 int main(int argc, char** argv) {
-  int listening[2];
-  require(argc == 2 && pipe(listening) == 0, "pipe");
+  require(argc == 2, "the name of a mistake");
   mistake = argv[1];
-  const pid_t child = fork();
-  if (child == 0) {
-    char none = 0;
-    require(close(listening[1]) == 0 && read(listening[0], &none, 1) == 0, "waiting for the parent");
-    visit();
-    return 0;
-  }
-  serve(listening[1]);
-  int status = 0;
-  require(waitpid(child, &status, 0) == child && status == 0, "the child");
+  run_both(serve, visit);
   puts("done");
   return 0;
 }

@@ -1,33 +1,7 @@
 // Two processes that connect through librdmacm. The child reads the parent's memory and writes it back inverted.
-#include <rdma/rdma_verbs.h>
-#include <stdio.h>
-#include <stdlib.h>
-#include <sys/wait.h>
-#include <unistd.h>
+#include "endpoints.h"
 
 enum { kBytes = 1 << 20 };
-
-struct region {
-  uint64_t address;
-  uint64_t key;
-};
-
-static void require(int holds, const char* what) {
-  if (holds) return;
-  perror(what);
-  exit(1);
-}
-
-static struct rdma_cm_id* endpoint(int flags) {
-  const struct rdma_addrinfo hints = {.ai_flags = flags, .ai_port_space = RDMA_PS_TCP};
-  struct ibv_qp_init_attr queues = {.cap = {4, 4, 1, 1}, .sq_sig_all = 1};
-  struct rdma_addrinfo* address = NULL;
-  struct rdma_cm_id* id = NULL;
-  require(rdma_getaddrinfo("127.0.0.1", "7471", &hints, &address) == 0, "rdma_getaddrinfo");
-  require(rdma_create_ep(&id, address, NULL, &queues) == 0, "rdma_create_ep");
-  rdma_freeaddrinfo(address);
-  return id;
-}
 
 static struct ibv_mr* new_buffer(struct rdma_cm_id* id) {
   const int access = IBV_ACCESS_LOCAL_WRITE | IBV_ACCESS_REMOTE_READ | IBV_ACCESS_REMOTE_WRITE;
@@ -42,11 +16,6 @@ static void finish(struct rdma_cm_id* id, struct ibv_mr* buffer) {
   require(ibv_dereg_mr(buffer) == 0, "ibv_dereg_mr");
   free(memory);
   rdma_destroy_ep(id);
-}
-
-static void await_send(struct rdma_cm_id* id, int posted, const char* what) {
-  struct ibv_wc wc;
-  require(posted == 0 && rdma_get_send_comp(id, &wc) == 1 && wc.status == IBV_WC_SUCCESS, what);
 }
 
 static void serve(int listening) {
@@ -81,18 +50,7 @@ static void invert(void) {
 }
 
 int main(void) {
-  int listening[2];
-  require(pipe(listening) == 0, "pipe");
-  const pid_t child = fork();
-  if (child == 0) {
-    char none = 0;
-    require(close(listening[1]) == 0 && read(listening[0], &none, 1) == 0, "waiting for the parent");
-    invert();
-    return 0;
-  }
-  serve(listening[1]);
-  int status = 0;
-  require(waitpid(child, &status, 0) == child && status == 0, "the child");
+  run_both(serve, invert);
   puts("the data came back inverted");
   return 0;
 }

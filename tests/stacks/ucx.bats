@@ -53,8 +53,8 @@ perftest() {
 }
 
 @test "under --chaos, with no race that --strict can find" {
-  look_for_races
   export UCX_TLS=rc_v,ud_v
+  look_for_races
   perftest 20 "$MIB" -t tag_bw
   perftest 20 65536 -t ucp_get
   UCX_TLS=ud_v perftest 20 100000 -t stream_bw

@@ -366,7 +366,8 @@ void Requester::on_data(proto::Packet packet) {
   if (!acknowledge_before(packet.psn)) return recover_from_gap();
   SendWqe& entry = queue_.front();
   const engine::OpcodeInfo& info = entry.info();
-  if ((entry.flags & engine::kOvertakable) != 0 && info.fetches() && begun_ > 1) [[unlikely]] {
+  if ((entry.flags & engine::kOvertakable) != 0 && info.fetches() && begun_ > 1 &&
+      queue_.behind_front(1).opcode != IBV_WR_RDMA_READ) [[unlikely]] {
     // As if the response were lost. The READ is then carried out again, after what has been sent behind it.
     entry.flags &= ~engine::kOvertakable;
     engine::note_overtaking(qp_, entry, queue_.behind_front(1));
