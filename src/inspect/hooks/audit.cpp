@@ -27,14 +27,6 @@ void fill_undefined_header(const Buffer& first, const engine::QpContext& qp, con
   fill_with_junk(first.within({first.begin, first.begin + undefined}));
 }
 
-void mark_defined(std::span<const Buffer> buffers, uint64_t bytes) {
-  for (const Buffer& buffer : buffers) {
-    const uint64_t part = std::min(bytes, buffer.size());
-    checkers::mark_defined(buffer.data(), part);
-    bytes -= part;
-  }
-}
-
 void check_initialised(const Sends::Send& send) {
   const auto is_undefined = [](const Buffer& buffer) {
     return checkers::is_all_undefined(buffer.data(), buffer.size());
@@ -192,7 +184,7 @@ void Audit::on_fetched(const engine::QpContext& qp, uint32_t position) {
   const std::lock_guard lock{mutex_};
   Sends::Send* send = qps_.at(qp.id)->sends->at(position);
   if (send == nullptr) return;
-  if (has_checker_) mark_defined(send->buffers, UINT64_MAX);
+  for (const Buffer& buffer : send->buffers) checkers::mark_defined(buffer.data(), buffer.size());
   if (is_strict_) Sends::on_fetched(*send);
 }
 
@@ -255,14 +247,20 @@ void Audit::finish_receive(Queue& queue, const engine::QpContext& qp, const ibv_
   Receives::Receive& receive = found->second;
   const bool has_succeeded = wc.status == IBV_WC_SUCCESS;
   const uint32_t placed = has_succeeded && wc.opcode == IBV_WC_RECV ? wc.byte_len : 0;
-  if (placed != 0 && !receive.buffers.empty() && !receive.is_excused) {
-    const Buffer& first = receive.buffers.front();
-    const auto name = [&] { return fmt::format("receive {} on QP {:#x}", wc.wr_id, wc.qp_num); };
-    if (has_checker_) check_owned(first.within({first.begin, first.begin + placed}), true, receive.posted_from, name());
-    receive.is_aliased |= registrations_.check_use(first.key, first, receive.posted_from, name);
-    if (is_strict_ && qp.type == IBV_QPT_UD) fill_undefined_header(first, qp, wc);
+  const auto name = [&] { return fmt::format("receive {} on QP {:#x}", wc.wr_id, wc.qp_num); };
+  uint64_t left = placed;
+  for (const Buffer& buffer : receive.buffers) {
+    const mem::Range filled = buffer.within({buffer.begin, buffer.begin + left});
+    left -= filled.size();
+    if (has_checker_) {
+      check_owned(filled, true, receive.posted_from, name());
+      checkers::mark_defined(buffer.data(), filled.size());
+    }
+    const bool is_stale = registrations_.check_use(buffer.key, filled, receive.posted_from, name);
+    receive.is_aliased = receive.is_aliased || is_stale;
   }
-  if (has_checker_) mark_defined(receive.buffers, placed);
+  if (is_strict_ && placed != 0 && qp.type == IBV_QPT_UD && !receive.buffers.empty())
+    fill_undefined_header(receive.buffers.front(), qp, wc);
   receives_.complete(found, placed, has_succeeded);
   cq_loads_.owe(queue.recv_cq, -1);
 }
