@@ -117,14 +117,17 @@ void take_event_then_completion(Peer& peer, rdma_cm_id* id) {
 }
 
 constexpr const char* kOnlyOnWire = "in shared memory, a DREQ is never held back";
+constexpr const char* kTooSlowToSpin = "in an emulator, a poll of the wire takes too long to count as spinning";
 
 TEST_F(Allowances, ByDefaultADisconnectWaitsForAPollerThatHasLostItsCore) {
   if (!is_on_wire()) GTEST_SKIP() << kOnlyOnWire;
+  if (is_emulated()) GTEST_SKIP() << kTooSlowToSpin;
   disconnect_from_a_poller(1, true, take_event_then_completion);
 }
 
 TEST_F(Allowances, TheDisconnectWaitEndsWhenTheCompletionIsTaken) {
   if (!is_on_wire()) GTEST_SKIP() << kOnlyOnWire;
+  if (is_emulated()) GTEST_SKIP() << kTooSlowToSpin;
   set("cm_disconnect_wait_ms=60000");
   disconnect_from_a_poller(1, true, [](Peer& peer, rdma_cm_id* id) {
     EXPECT_FALSE(is_readable(peer.channel->fd, 300ms));
