@@ -384,6 +384,14 @@ Reply place_write_with_immediate(const Target& target, const Request& request, L
 
 // Once earlier writes are in place, that leaves the key to check. A length of 0 means the whole region.
 [[gnu::noinline]] Reply respond_to_flush(Target target, Request request) {
+  constexpr uint64_t kToPersistence = 2;
+  if ((request.swap & kToPersistence) != 0) {
+    return refuse_at(target, Syndrome::kAccessError,
+                     reject(rule::kKeyRight,
+                            "rkey {:#x} lacks IBV_ACCESS_FLUSH_PERSISTENT, as there is no persistent memory\n  fix: "
+                            "flush with IBV_FLUSH_GLOBAL",
+                            request.rkey));
+  }
   target.initiator.ring().settle();
   KeyUse use = remote_use(target, request);
   if (KeyView region{}; use.length == 0 && region.read(memory_owner(target), use.key)) use.iova = region.iova;

@@ -47,7 +47,7 @@ constexpr uint8_t position_of(uint32_t index, uint32_t count) {
 }
 
 // FLUSH's header: global visibility, of a range or of the whole region.
-inline constexpr uint32_t kFlushGlobal = 0x01;
+inline constexpr uint32_t kFlushPlacementTypes = 0x03;
 inline constexpr uint32_t kFlushWholeRegion = 0x10;
 
 }  // namespace uroce::link

@@ -184,6 +184,7 @@ TEST(Extended, FlushToPersistenceIsRefusedByTheTarget) {
         [&](Link& link) {
           post_flush(link, link.hear<Remote>(), kToPersistent, level);
           link.expect_completion(IBV_WC_REM_ACCESS_ERR);
+          link.expect_refusal_explained("key-right");
         },
         offer_flushable);
   }

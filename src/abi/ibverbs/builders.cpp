@@ -32,21 +32,11 @@ int complete(ibv_qp_ex* pointer) {
   return error;
 }
 
-// The length travels where an atomic has its operand; 0 means the whole region.
+// The length and the type travel where an atomic has its operands. A length of 0 means the whole region.
 void flush(ibv_qp_ex* qp, uint32_t rkey, uint64_t address, size_t length, uint8_t type, uint8_t level) {
-  if (type == 0 || type > (kFlushGlobal | kFlushPersistent)) {
+  add(qp, kWrFlush).wr.atomic = {address, level == kFlushWholeRegion ? 0 : length, type, rkey};
+  if (type == 0 || type > (kFlushGlobal | kFlushPersistent))
     batch(qp).spoil(reject(rule::kUnsupported, "the placement type is {}", type));
-  } else if ((type & kFlushPersistent) != 0) {
-    // It is the target that refuses this, with an access error. No region here has the right, and a WQE holds no
-    // placement type, so the request gets a key that the target must refuse in the same way.
-    warn(reject(rule::kKeyRight,
-                "rkey {:#x} lacks IBV_ACCESS_FLUSH_PERSISTENT, as there is no persistent memory\n"
-                "  fix: flush with IBV_FLUSH_GLOBAL",
-                rkey),
-         "a persistent FLUSH is sent with rkey 0, and will fail");
-    rkey = 0;
-  }
-  add(qp, kWrFlush).wr.atomic = {address, level == kFlushWholeRegion ? 0 : length, 0, rkey};
   if (level > kFlushWholeRegion || length > UINT32_MAX)
     batch(qp).spoil(reject(rule::kBadArgument, "the level is {} and the length {}", level, length));
 }

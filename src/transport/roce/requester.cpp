@@ -299,7 +299,8 @@ void Requester::send_request(const SendWqe& entry) {
   }
   packet.swap_or_add = operation == Operation::kFetchAdd ? entry.remote.operand : entry.remote.swap;
   packet.compare = operation == Operation::kFetchAdd ? 0 : entry.remote.operand;
-  packet.flush_control = link::kFlushGlobal | (entry.length == 0 ? link::kFlushWholeRegion : 0);
+  packet.flush_control =
+      (entry.remote.swap & link::kFlushPlacementTypes) | (entry.length == 0 ? link::kFlushWholeRegion : 0);
   const size_t payload_bytes = operation == Operation::kAtomicWrite ? sizeof(uint64_t) : 0;
   std::memcpy(sink_.begin(qp_.route, packet, payload_bytes), &entry.remote.operand, payload_bytes);
   sink_.send(&qp_);

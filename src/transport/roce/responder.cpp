@@ -176,8 +176,9 @@ Status Responder::check_form(const Packet& packet) const {
     const size_t due = info.kind == Kind::kAtomicWrite ? sizeof(uint64_t) : 0;
     if (size != due || packet.length > 1U << 31)
       return reject(rule::kBadPacket, "it has {} bytes of payload and a length of {}", size, packet.length);
-    if (info.kind == Kind::kFlush && (packet.flush_control & ~link::kFlushWholeRegion) != link::kFlushGlobal)
-      return reject(rule::kBadPacket, "there is no persistent memory to flush");
+    const uint32_t placement = packet.flush_control & ~link::kFlushWholeRegion;
+    if (info.kind == Kind::kFlush && (placement == 0 || placement > link::kFlushPlacementTypes))
+      return reject(rule::kBadPacket, "its placement type is {:#x}", placement);
     return {};
   }
   const uint32_t mtu = proto::mtu_bytes(qp_.attr.path_mtu);
@@ -284,7 +285,10 @@ Reply Responder::run_atomic(const engine::Target& target, const Packet& packet) 
   request.operand = kind == Kind::kCompareSwap ? packet.compare : packet.swap_or_add;
   request.swap = packet.swap_or_add;
   if (kind == Kind::kAtomicWrite) std::memcpy(&request.operand, packet.payload.data(), sizeof request.operand);
-  if (kind == Kind::kFlush) request.length = (packet.flush_control & link::kFlushWholeRegion) != 0 ? 0 : packet.length;
+  if (kind == Kind::kFlush) {
+    request.length = (packet.flush_control & link::kFlushWholeRegion) != 0 ? 0 : packet.length;
+    request.swap = packet.flush_control & link::kFlushPlacementTypes;
+  }
   uint64_t original = 0;
   const mem::Piece piece{reinterpret_cast<std::byte*>(&original), sizeof original};
   LocalBytes data{&piece};
