@@ -56,8 +56,9 @@ perftest() {
   export UCX_TLS=rc_v,ud_v
   look_for_races
   perftest 20 "$MIB" -t tag_bw
-  perftest 20 65536 -t ucp_get
   UCX_TLS=ud_v perftest 20 100000 -t stream_bw
+  # 1.22 ends its gets with a fence and a put, and rc_verbs_ep.c sets IBV_SEND_FENCE only on READs.
+  UROCE_ALLOW=$UROCE_ALLOW,missing-fence perftest 20 65536 -t ucp_get
   # It marks its buffer for the last put while the earlier ones are outstanding: see send_last_iter in its ucp_tests.cc.
   UROCE_ALLOW=$UROCE_ALLOW,send-buffer-changed perftest 20 65536 -t ucp_put_bw
 }
