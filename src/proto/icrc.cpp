@@ -8,6 +8,7 @@
 #include <isa-l/crc.h>
 #endif
 
+#include <algorithm>
 #include <cstring>
 
 #include "proto/packet.h"
@@ -90,6 +91,20 @@ uint32_t extend_crc(uint32_t crc, std::span<const std::byte> bytes) {
   return libdeflate_crc32(crc, bytes.data(), bytes.size());
 #else
   return crc32_gzip_refl(crc, reinterpret_cast<const unsigned char*>(bytes.data()), bytes.size());
+#endif
+}
+
+uint32_t extend_checksum(uint32_t sum, std::span<const std::byte> bytes) {
+#ifdef UROCE_LIBDEFLATE
+  return extend_crc(sum, bytes);
+#else
+  // ISA-L takes an int for the length, and a pointer that it does not write through.
+  for (size_t size = 0; !bytes.empty(); bytes = bytes.subspan(size)) {
+    size = std::min(bytes.size(), size_t{1} << 30);
+    sum = crc32_iscsi(reinterpret_cast<unsigned char*>(const_cast<std::byte*>(bytes.data())), static_cast<int>(size),
+                      sum);
+  }
+  return sum;
 #endif
 }
 

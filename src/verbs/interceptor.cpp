@@ -15,7 +15,9 @@ using chaos::Freedom;
 Duration time_in_flight(const engine::SendWqe& entry) { return 50us + std::min<Duration>(1ns * entry.length, 2ms); }
 
 // Under --strict the engine thread leaves a request to the pollers for this long, so that it seldom takes their core.
-constexpr Duration kLeftToPollers = 200us;
+// One that follows others can wait longer: unless the program is still busy posting, it leaves with the first of them.
+Duration left_to_pollers(size_t held_before) { return 200us * std::min<int64_t>(1 + held_before, 10); }
+
 constexpr Duration kLongestWaitForPoll = 20ms;
 
 }  // namespace
@@ -84,7 +86,7 @@ void Interceptor::admit(uint32_t count) {
     const Duration by_fault = is_flushing() ? Duration{} : faults_.apply(entry);
     now = Clock::now();
     Held held{now, now, by_fault != Duration{} ? now + by_fault : Instant{}};
-    if (is_strict_) held.latest = (held.due += time_in_flight(entry)) + kLeftToPollers;
+    if (is_strict_) held.latest = (held.due += time_in_flight(entry)) + left_to_pollers(held_.size());
     if (chaos::is_on()) hold_chaotically(entry, held);
     held_.push_back(held);
   }

@@ -19,7 +19,7 @@ std::optional<Buffer> buffer_of(const engine::Process& self, PdId pd, const ibv_
 std::optional<uint32_t> digest_of(std::span<const Buffer> buffers) {
   uint32_t crc = 0;
   for (const Buffer& buffer : buffers) {
-    if (!mem::guarded(buffer, buffer, [&] { crc = proto::extend_crc(crc, {buffer.data(), buffer.size()}); }))
+    if (!mem::guarded(buffer, buffer, [&] { crc = proto::extend_checksum(crc, {buffer.data(), buffer.size()}); }))
       return std::nullopt;
   }
   checkers::mark_defined(&crc, sizeof crc);  // Messages often have padding.

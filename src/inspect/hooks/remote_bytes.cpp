@@ -33,7 +33,7 @@ std::optional<uint32_t> digest_of_start(engine::Process& owner, engine::Shard sh
   if (copied != mem::Copied::kAll ||
       std::search_n(start.begin(), start.end(), std::min(kJunkRun, start.size()), kJunk) != start.end())
     return std::nullopt;
-  return proto::extend_crc(0, start);
+  return proto::extend_checksum(0, start);
 }
 
 }  // namespace
