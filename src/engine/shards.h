@@ -46,6 +46,7 @@ class Shards : Immovable {
   explicit Shards(progress::EngineThread& progress) : progress_(progress) {}
 
   Spinlock& lock_of(Shard shard) { return shards_[index_of(shard)].lock; }
+  bool is_engine_thread() const { return progress_.is_current(); }
   // Returns once each thread that holds a shard's lock now has let go of it.
   void pass_all() const;
 

@@ -131,7 +131,13 @@ void Interceptor::release(Instant now, bool catches_up) { release_due(now, now, 
 
 void Interceptor::run() noexcept {
   const size_t held = held_.size();
-  release_due(Clock::now(), Instant{}, false);
+  Instant now = Clock::now();
+  // The engine thread also comes by when it wakes for other work, such as the wire's timers. That is no poll.
+  if (held != 0 && late_completions_.empty() && !queue_.is_awaited() && context_.engine().shards().is_engine_thread()) {
+    const Held& first = held_.front();
+    if (first.latest - first.due >= kLongestWaitForPoll && now < first.latest) now = std::min(now, first.due - 1ns);
+  }
+  release_due(now, Instant{}, false);
   if (held_.size() != held) transport_->run();
 }
 
