@@ -143,19 +143,20 @@ bool RingWriter::reap() noexcept {
   return true;
 }
 
+// Entry by entry, since the target may name a position inside one, where we have no record.
 void RingWriter::advance_to(uint32_t position) noexcept {
-  while (waiters_ != 0 && is_before(reaped_, position)) {
-    const Entry& record = record_at(reaped_);
-    RingEntry& entry = entry_at(*ring_, reaped_);
-    const bool copied = static_cast<uint32_t>(entry.stamp.load(std::memory_order_relaxed)) == reaped_;
+  while (is_before(reaped_, position)) {
+    const uint32_t start = reaped_;
+    const Entry& record = record_at(start);
     reaped_ += ring_lines_for(record.length);
     if (record.waiter == nullptr) continue;
+    RingEntry& entry = entry_at(*ring_, start);
+    const bool copied = static_cast<uint32_t>(entry.stamp.load(std::memory_order_relaxed)) == start;
     --waiters_;
     record.waiter->on_copy_ended(copied ? Outcome::kCopied : Outcome::kRefused,
                                  copied ? Status{} : memory_gone(entry.fields.key, entry.fields.address),
                                  data_of(entry, record.length));
   }
-  if (is_before(reaped_, position)) reaped_ = position;
 }
 
 // False if the target stops making progress first.
