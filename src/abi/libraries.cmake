@@ -60,6 +60,13 @@ uroce_preloaded(cm_alias_library librdmacm.so liburoce-cm-alias.so abi/interpose
 target_link_options(cm_alias_library PRIVATE LINKER:--no-as-needed)
 target_link_libraries(cm_alias_library PRIVATE cm_library)
 
+target_link_libraries(verbs_library PRIVATE uroce_efa)
+uroce_preloaded(efa_library libefa.so.1 liburoce-efa.so abi/efa/library/exports.cpp)
+target_link_libraries(efa_library PRIVATE verbs_library)
+target_include_directories(efa_library PRIVATE $<TARGET_PROPERTY:uroce_efa,INTERFACE_INCLUDE_DIRECTORIES>)
+target_link_options(efa_library PRIVATE LINKER:--version-script=${CMAKE_CURRENT_SOURCE_DIR}/abi/efa/library/libefa.map)
+set_property(TARGET efa_library PROPERTY LINK_DEPENDS ${CMAKE_CURRENT_SOURCE_DIR}/abi/efa/library/libefa.map)
+
 set(parts close directories exit files loading madvise memory_sanitizer private_copies stand_in status virtual_path walks)
 list(TRANSFORM parts PREPEND abi/interposer/)
 list(TRANSFORM parts APPEND .cpp)

@@ -1,9 +1,6 @@
-// A descriptor from which one read succeeds for each event. The program may poll it, or make it non-blocking.
+// A descriptor from which one read of 8 bytes succeeds for each event. The program may poll it, or make it
+// non-blocking.
 #pragma once
-
-#include <fcntl.h>
-#include <sys/eventfd.h>
-#include <sys/uio.h>
 
 #include "base/system.h"
 
@@ -11,31 +8,24 @@ namespace uroce {
 
 class EventCounter {
  public:
-  EventCounter() { OwnDescriptors::let_children_inherit(descriptor()); }
+  // With kRecords it is a pipe, and each read gives the value that was added. Else that must be kOne.
+  enum class Kind : uint8_t { kCount, kRecords };
+  static constexpr uint64_t kOne = 1;
+
+  explicit EventCounter(Kind kind = Kind::kCount);
   int descriptor() const { return fd_.get(); }
-  void close() { fd_ = {}; }
-  void add() const { add_to(fd_); }
-  // To a copy of the descriptor.
-  static void add_to(const Fd& fd) {
-    const uint64_t one = 1;
-    write_uncancelled(fd.get(), &one, sizeof one);
-  }
+  int descriptor_to_add_to() const { return inlet_ ? inlet_.get() : fd_.get(); }
+  void close() { fd_ = {}, inlet_ = {}; }
+  void add(uint64_t record = kOne) const { write_uncancelled(descriptor_to_add_to(), &record, sizeof record); }
+  // To a copy of descriptor_to_add_to().
+  static void add_to(const Fd& fd) { write_uncancelled(fd.get(), &kOne, sizeof kOne); }
+  bool has_unread() const;
   // Never waits, since a reader may have been first.
-  bool take_back() const {
-    uint64_t one = 0;
-    const iovec into{&one, sizeof one};
-    if (preadv2(descriptor(), &into, 1, -1, RWF_NOWAIT) > 0) return true;
-    if (errno != EOPNOTSUPP && errno != ENOSYS) return false;
-    // Before Linux 5.8 there is only the descriptor's own flag. A read that begins in this instant may see it too.
-    const int flags = fcntl(descriptor(), F_GETFL);
-    fcntl(descriptor(), F_SETFL, flags | O_NONBLOCK);
-    const bool taken = syscall(SYS_read, descriptor(), &one, sizeof one) > 0;
-    fcntl(descriptor(), F_SETFL, flags);
-    return taken;
-  }
+  bool take_back(uint64_t record = kOne) const;
 
  private:
-  Fd fd_{checked(eventfd(0, EFD_SEMAPHORE | EFD_CLOEXEC), "eventfd")};
+  Fd fd_;
+  Fd inlet_;  // Open for reading too, so that a peer that writes after our end gets no SIGPIPE.
 };
 
 }  // namespace uroce

@@ -26,20 +26,25 @@ constexpr uint32_t uid_of(OtherUser user) { return static_cast<uint32_t>(user) -
 enum class QpBlock : uint16_t { kOfQp1 = 0 };
 inline constexpr size_t kWireShards = 4;
 inline constexpr int kQpBlockShift = 14;
+inline constexpr int kShortQpBlockShift = 6;
 constexpr QpBlock qp_block(PeerId peer_id, size_t wire_shard) {
   return static_cast<QpBlock>(index_of(peer_id) * kWireShards + wire_shard);
 }
 constexpr PeerId peer_id_of(QpBlock block) { return static_cast<PeerId>(static_cast<size_t>(block) / kWireShards); }
 constexpr size_t wire_shard_of(QpBlock block) { return static_cast<size_t>(block) % kWireShards; }
 
-// A QP or XRC SRQ number. It leads to its process with no lookup.
+// A QP or XRC SRQ number. It leads to its process with no lookup. EFA's have only 16 bits, so there the peer id is
+// followed by 8 bits and not 16: a *short* number.
 class QueueNumber {
  public:
   QueueNumber() = default;
   constexpr explicit QueueNumber(uint32_t raw) : bits_(raw & 0xff'ffff) {}
   constexpr QueueNumber(PeerId peer_id, uint16_t index) : bits_(static_cast<uint32_t>(peer_id) << 16 | index) {}
-  constexpr PeerId peer_id() const { return static_cast<PeerId>(bits_ >> 16); }
-  constexpr QpBlock block() const { return static_cast<QpBlock>(bits_ >> kQpBlockShift); }
+  constexpr bool is_short() const { return bits_ <= UINT16_MAX; }
+  constexpr PeerId peer_id() const { return peer_id_of(block()); }
+  constexpr QpBlock block() const {
+    return static_cast<QpBlock>(bits_ >> (is_short() ? kShortQpBlockShift : kQpBlockShift));
+  }
   constexpr size_t wire_shard() const { return wire_shard_of(block()); }
   constexpr uint16_t index() const { return static_cast<uint16_t>(bits_); }
   constexpr uint32_t raw() const { return bits_; }
@@ -49,6 +54,7 @@ class QueueNumber {
   uint32_t bits_;
 };
 inline constexpr QueueNumber kMulticastQpn{0xff'ffff};
+static_assert(QueueNumber{0x12c1}.block() == QueueNumber{0x12c001}.block());
 static_assert(kMulticastQpn.block() == qp_block(PeerId{0xff}, kWireShards - 1));
 
 class Psn {  // No operator<: order on a circle is not transitive.
@@ -106,6 +112,9 @@ constexpr QpId qp_id(uint8_t device, QueueNumber qpn) {
 }
 constexpr QueueNumber qpn_of(QpId qp) { return QueueNumber{static_cast<uint32_t>(qp)}; }
 constexpr uint8_t device_of(QpId qp) { return static_cast<uint32_t>(qp) >> 24 & 0xf; }
+
+// EFA's name for a peer's GID within one process. Those below kMaxDevices stand for this host's devices.
+enum class AhNumber : uint16_t { kUnknown = 0xffff };
 
 // These are unique within a process.
 enum class CqId : uint32_t { kNone = 0 };

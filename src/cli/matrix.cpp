@@ -91,7 +91,10 @@ bool run_matrix(const std::vector<std::string>& program, MatrixOptions options) 
   if (program.empty()) throw SettingError("matrix needs a program, as in: uroce matrix -- make test");
   if (options.device.variables.contains(variable::kProfile))
     throw SettingError("matrix takes several profiles; use --profiles A,B");
-  if (options.profiles.empty()) options.profiles = builtin_names();
+  if (options.profiles.empty()) {
+    options.profiles = builtin_names();
+    std::erase(options.profiles, "efa");  // It has no RC, which nearly every program needs.
+  }
   // Every mistake in the options shows before the first run.
   std::vector<std::map<std::string, std::string>> environments;
   size_t width = std::string_view{"PROFILE"}.size();
@@ -130,7 +133,7 @@ void add_matrix(CLI::App& app, const std::vector<std::string>& program) {
   auto options = std::make_shared<MatrixOptions>();
   CLI::App* matrix =
       app.add_subcommand("matrix", "Run a program once under each NIC's profile; exit 1 if any run fails");
-  matrix->add_option("--profiles", options->profiles, "Names or files (default: all the built-in ones)")
+  matrix->add_option("--profiles", options->profiles, "Names or files (default: all the built-in ones but efa)")
       ->type_name("A,B")
       ->delimiter(',')
       ->allow_extra_args(false);

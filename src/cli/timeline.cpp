@@ -78,11 +78,14 @@ class Timeline {
       return send->begin->wr_id == completion.wr_id && (send->begin->signalled || completion.failed);
     });
     if (own == sends.end()) return;
-    for (auto send = sends.begin(); send <= own; ++send) {
+    // On SRD, signalled ones before it may be outstanding still.
+    const auto ended =
+        std::stable_partition(sends.begin(), own, [](const Slice* send) { return send->begin->signalled; });
+    for (auto send = ended; send <= own; ++send) {
       (*send)->end = &completion;
       (*send)->outcome = send == own ? completion.name.view() : "unsignalled";
     }
-    sends.erase(sends.begin(), own + 1);
+    sends.erase(ended, own + 1);
   }
 
   void finish_receive(const TraceEvent& completion) {

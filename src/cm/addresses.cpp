@@ -13,6 +13,13 @@
 namespace uroce::cm {
 namespace {
 
+void refuse_on_efa(const Rule& rule) {
+  if (!verbs::devices().front().is_efa()) return;
+  refuse(rule,
+         "an EFA has no IP address, so librdmacm cannot use it\n  fix: exchange GIDs and QP numbers some other way, or "
+         "choose another profile");
+}
+
 std::optional<Endpoint> local_port_with(const proto::Gid& address) {
   const Endpoint port = verbs::devices().front().port_with(address);
   if (port.port != 0) return port;
@@ -23,7 +30,7 @@ std::optional<Endpoint> local_port_with(const proto::Gid& address) {
 std::optional<Place> place_at(Endpoint port, const proto::Gid& address, Framing framing) {
   if (port.device >= verbs::devices().size()) return std::nullopt;
   verbs::Device& device = verbs::devices()[port.device];
-  if (port.port > device.profile().phys_port_cnt) return std::nullopt;
+  if (port.port > device.profile().phys_port_cnt || device.is_efa()) return std::nullopt;
   const auto merit = [&](const verbs::GidEntry& entry) {
     return std::tuple{entry.roce_v1 == framing.roce_v1 && entry.vlan == framing.vlan, entry.gid == address,
                       entry.gid.is_ipv4() == address.is_ipv4(), entry.gid.is_link_local() == address.is_link_local()};
@@ -40,6 +47,7 @@ std::optional<Place> place_at(Endpoint port, const proto::Gid& address, Framing 
 Place source_place(const proto::Gid& source, Framing framing) {
   auto place = place_of(source, framing);
   if (!place) place = place_at(engine::kNetdevPort, source, framing);  // Of a device that only other processes have.
+  if (!place) refuse_on_efa(rule::kCmNoRoute);
   if (!place) refuse(rule::kCmNoRoute, "the port has no GID");
   return *place;
 }
@@ -112,6 +120,11 @@ std::string IpAddress::text() const {
 std::optional<Place> place_of(const proto::Gid& address, Framing framing) {
   const auto port = local_port_with(address);
   return port ? place_at(*port, address, framing) : std::nullopt;
+}
+
+void refuse_as_foreign(const IpAddress& address) {
+  refuse_on_efa(rule::kCmAddress);
+  refuse(rule::kCmAddress, "{} is not an address of this host", address.text());
 }
 
 Way find_way(std::optional<proto::Gid> source, const proto::Gid& destination, const WireSettings& settings) {

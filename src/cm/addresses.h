@@ -49,6 +49,8 @@ bool is_loopback(const proto::Gid& address);
 
 // Every address of this host leads to a port, even one that is in no GID table. Empty for any other address.
 std::optional<Place> place_of(const proto::Gid& address, Framing framing = {});
+// For one that has no place.
+[[noreturn]] void refuse_as_foreign(const IpAddress& address);
 
 struct Way {
   Place place;

@@ -62,7 +62,7 @@ CmBinding Id::binding_of(const IpAddress& address) const {
 void Id::bind(const IpAddress& address) {
   require(State::kIdle, "an id is bound once");
   const auto place = address.is_wildcard() ? std::nullopt : place_of(address.ip(), manager_.framing());
-  if (!address.is_wildcard() && !place) refuse(rule::kCmAddress, "{} is not an address of this host", address.text());
+  if (!address.is_wildcard() && !place) refuse_as_foreign(address);
   if (address.port() != 0 && address.port() < IPPORT_RESERVED && !has_capability(CAP_NET_BIND_SERVICE))
     refuse(rule::kCmPortReserved, "port {} needs CAP_NET_BIND_SERVICE", address.port());
   if (address.family() == AF_INET6 && !only_its_family_) only_its_family_ = ipv6_binds_only_itself();
@@ -126,8 +126,7 @@ void Id::resolve_address(const sockaddr* source, const IpAddress& destination) {
     refuse(rule::kBadArgument, "the source {} and the destination {} differ in family", from.text(),
            destination.text());
   const bool chosen = from.is_set() && !from.is_wildcard();
-  if (state_ == State::kIdle && chosen && !place_of(from.ip()))
-    refuse(rule::kCmAddress, "{} is not an address of this host", from.text());
+  if (state_ == State::kIdle && chosen && !place_of(from.ip())) refuse_as_foreign(from);
   if (state_ == State::kIdle && from.port() != 0) bind(from);
 
   // The wildcard as a destination means this host.

@@ -29,6 +29,8 @@ class CallSite {
   // What a request or an object keeps of the call that is under way. Equal stacks share one copy, which lasts.
   // `otherwise` is given if sites are not kept, or there is no room for another.
   static const void* keep(const void* otherwise) noexcept { return keeps_sites ? keep_current(otherwise) : otherwise; }
+  // The same in every run, for a call that is rare.
+  static const void* keep_always() noexcept { return keep_current(nullptr); }
   // `kept` is from keep(), or a bare return address. If that call is still under way, its stack says more.
   static CallSite of(const void* kept) noexcept;
 
@@ -41,7 +43,7 @@ class CallSite {
   auto operator<=>(const CallSite& other) const = default;  // NOLINT(modernize-use-nullptr): clang 14 mistakes the 0.
 
   std::span<const uintptr_t> addresses() const;
-  // From the program's innermost frame outwards: librdmacm and the headers' inline functions are left out.
+  // From the program's innermost frame outwards: librdmacm, libefa and the headers' inline functions are left out.
   std::vector<Frame> frames(Detail detail = Detail::kLines, size_t enough = SIZE_MAX) const;
 
   struct Name {

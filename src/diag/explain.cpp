@@ -269,6 +269,11 @@ void note_reason(fmt::string_view text, fmt::format_args args) noexcept {
 
 std::string_view noted_reason() noexcept { return last_reason.view(); }
 
+std::string for_peer(const Rule& rule, std::string_view reason) {
+  const bool has_fix = reason.find("\n  fix: ") != std::string_view::npos;
+  return fmt::format("[{}] {}{}{}", rule.id, reason, has_fix ? "" : "\n  fix: ", has_fix ? "" : rule.fix);
+}
+
 bool would_show(const Rule& rule) noexcept {
   const History& history = history_of(rule, Severity::kError);
   return history.times == 0 || (output >= 0 && has_room(history, Severity::kError));

@@ -54,6 +54,9 @@ std::string_view name_of_device(uint8_t device) noexcept;
 
 [[gnu::noinline]] void note_reason(fmt::string_view text, fmt::format_args args) noexcept;
 [[gnu::noinline]] std::string_view noted_reason() noexcept;
+// For another host to quote: with the rule's id, and a fix.
+std::string for_peer(const Rule& rule, std::string_view reason);
+
 // Counts it, and prints it unless it is a repeat. Leaves errno alone.
 void print(const Rule& rule, Severity severity, Origin origin, std::string_view outcome,
            std::string_view reason) noexcept;

@@ -15,10 +15,11 @@ enum class Freedom : uint8_t {
   kLateArming,
   kLateCmMessage,
   kEarlyCmEvent,
+  kSrdOvertaken,
 };
 inline constexpr auto kFreedomNames = std::to_array<std::string_view>(
     {"late-request", "early-completion", "late-completion", "read-overtaken", "write-overtaken", "bytes-out-of-order",
-     "late-arming", "late-cm-message", "early-cm-event"});
+     "late-arming", "late-cm-message", "early-cm-event", "srd-overtaken"});
 
 struct FreedomTaken {
   Instant time;

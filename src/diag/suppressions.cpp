@@ -136,6 +136,8 @@ const std::vector<Suppression>& known_probing() {
            {&rule::kUnsupported, &rule::kQueueCapacity, &rule::kInlineNotGranted, &rule::kUnaskedCapacity})
         made->push_back({fmt::format("known probing by {}", name), rule, {object}});
     }
+    // Its RDM endpoints use RNR as their flow control, and post the request again.
+    made->push_back({"libfabric's flow control", &rule::kSrdNotReady, {"obj:libfabric*.so*"}});
     return made.release();
   }();
   return *entries;

@@ -5,7 +5,10 @@
 namespace uroce::engine {
 
 CompletionChannel::CompletionChannel(Engine& engine)
-    : engine_(engine), events_(engine.heap().allocate(sizeof(shm::ChannelEvents))), id_(engine.add_channel(counter_)) {}
+    : engine_(engine),
+      counter_(engine.options().is_efa ? EventCounter::Kind::kRecords : EventCounter::Kind::kCount),
+      events_(engine.heap().allocate(sizeof(shm::ChannelEvents))),
+      id_(engine.add_channel(counter_)) {}
 
 CompletionChannel::~CompletionChannel() { engine_.remove_channel(id_); }
 

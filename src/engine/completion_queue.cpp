@@ -12,6 +12,7 @@ void describe(const SendWqe& wqe, ibv_wc& wc) {
   wc.wr_id = wqe.wr_id;
   wc.status = static_cast<ibv_wc_status>(wqe.status);
   wc.opcode = wqe.info().completes_as;
+  wc.vendor_err = wqe.vendor_error;
   wc.byte_len = wqe.length;
   wc.qp_num = wqe.queue->qp().qpn.raw();
   wc.wc_flags = wqe.info().immediate ? IBV_WC_WITH_IMM : 0;

@@ -10,6 +10,7 @@ struct Cqe {
   uint64_t wr_id;
   uint32_t position;  // In its queue.
   bool is_send;
+  uint8_t vendor_error;  // Of a send.
 };
 
 }  // namespace uroce::engine

@@ -55,12 +55,12 @@ Engine::Engine(ControlMutex& control, const Options& options, Handlers handlers)
         self_.memory().files().drop(serial);
         peers_.tell_all({shm::Note::Kind::kFileWithdrawn, serial});
       }),
-      keys_(header(), heap_),
+      keys_(header(), heap_, options.is_efa),
       shared_qps_(header().qps, heap_),
       failures_(header().failures, heap_),
       xrc_srqs_(header().xrc_srqs, heap_),
       multicast_(header().multicast, heap_),
-      qp_numbers_(listener_.peer_id, [this] { return take_peer_id(); }),
+      qp_numbers_(listener_.peer_id, options.is_efa, [this] { return take_peer_id(); }),
       xrc_indexes_(1, kLastQueueIndex, random_bits()),
       rings_(self_, heap_, qps_),
       peers_(self_, files_for_peers(),

@@ -27,6 +27,7 @@ class Engine : Immovable {
     Duration min_ack_timeout{};
     bool send_completes_first = true;
     bool datagram_read_ahead = true;
+    bool is_efa = false;  // Its queue entries have less room for QP numbers and keys.
   };
   // These run on the engine thread, but for the last two.
   struct Handlers {
@@ -64,7 +65,8 @@ class Engine : Immovable {
   ReceiveQueue* receive_queue_for(const shm::ReceiveCqe& cqe, const CompletionQueue& cq) const noexcept {
     if (cqe.xrc_srq != 0) return xrc_queues_.find(cqe.xrc_srq);
     const QpContext* qp = qps_.find(cqe.qp);
-    return qp != nullptr && qp->recv_cq == &cq ? qp->receives : nullptr;
+    if (qp == nullptr || qp->recv_cq != &cq) return nullptr;
+    return (cqe.wc_flags & shm::ReceiveCqe::kTookNoReceive) != 0 ? qp->unsolicited_writes : qp->receives;
   }
 
   // Has the engine thread call an object's handler by then, or sooner.

@@ -29,7 +29,7 @@ void Engine::on_note(Peers::Delivery& delivery) {
       const ScopedLock lock{channels_lock_};
       const auto open = channels_lent_.find(ChannelId{note.subject});
       if (open == channels_lent_.end()) return;
-      const int descriptor = own_.channels.find(index_of(open->first))->descriptor();
+      const int descriptor = own_.channels.find(index_of(open->first))->descriptor_to_add_to();
       open->second |= shm::send_note(delivery.socket, {kChannel, note.subject}, std::array{descriptor});
       return;
     }

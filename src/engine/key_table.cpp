@@ -12,8 +12,11 @@ constexpr uint32_t kWindowRights = IBV_ACCESS_REMOTE_READ | IBV_ACCESS_REMOTE_WR
 }  // namespace
 
 // Every bit of a process's first key is random, so a stranger on the wire cannot guess it.
-KeyTable::KeyTable(shm::Header& header, shm::Heap& heap)
-    : table_(header.keys, heap), indexes_(1, kKeyTableSize - 1, random_bits()), salt_(random_bits() | 1) {}
+KeyTable::KeyTable(shm::Header& header, shm::Heap& heap, bool repeats_top_byte)
+    : table_(header.keys, heap),
+      indexes_(1, kKeyTableSize - 1, random_bits()),
+      salt_(random_bits() | 1),
+      repeats_top_byte_(repeats_top_byte) {}
 
 KeyTable::Record* KeyTable::find(uint32_t key) {
   const auto found = records_.find(key_index(key));
@@ -37,8 +40,10 @@ uint32_t KeyTable::reserve(KeyKind kind, PdId pd) {
   const uint32_t last = record.key.key;
   // Processes differ in their keys, so using one's own rkey for the peer's memory fails as it would on hardware.
   const auto variant = last == 0 ? static_cast<uint32_t>(*index * salt_ >> 32) : last + kGenerationStep;
-  const uint32_t low_byte = (variant + (variant < kGenerationStep ? 1 : 0)) & 0xff;
-  record = {{.key = (variant & ~(kGenerationStep - 1)) | *index << 8 | low_byte, .pd = pd, .kind = kind}, &entry};
+  const uint32_t high_bytes = (variant & ~(kGenerationStep - 1)) | *index << 8;
+  const uint32_t low_byte =
+      repeats_top_byte_ ? high_bytes >> 24 : (variant + (variant < kGenerationStep ? 1 : 0)) & 0xff;
+  record = {{.key = high_bytes | low_byte, .pd = pd, .kind = kind}, &entry};
   if (is_window(record.key)) {
     windows_.insert(&record);
     write(record, false);

@@ -23,7 +23,7 @@ struct Binding {
 // After withdrawing a key, the caller waits for its users before the entry or its memory is used again.
 class KeyTable : Immovable {
  public:
-  KeyTable(shm::Header& header, shm::Heap& heap);
+  KeyTable(shm::Header& header, shm::Heap& heap, bool repeats_top_byte);
 
   // These need the control lock.
   uint32_t reserve(KeyKind kind, PdId pd);
@@ -62,6 +62,7 @@ class KeyTable : Immovable {
   shm::TableOwner<shm::Sealed<Mkey>> table_;
   IndexPool indexes_;
   uint64_t salt_;
+  bool repeats_top_byte_;  // See whole_key.
   Spinlock lock_;
   std::unordered_map<uint32_t, Record> records_ UROCE_GUARDED_BY(lock_);  // By index. They outlast their keys.
   std::unordered_set<Record*> windows_ UROCE_GUARDED_BY(lock_);

@@ -12,6 +12,8 @@ inline constexpr uint32_t kAccessLocalRead = 1U << 30;
 // Key layout: 3 bits of generation, 21 of index, and 8 that the program may choose for a window.
 inline constexpr uint32_t kKeyTableSize = 1 << 21;
 constexpr uint32_t key_index(uint32_t key) { return key >> 8 & (kKeyTableSize - 1); }
+// EFA's rings hold 24 bits of an lkey. So there a key's low byte repeats its top one.
+constexpr uint32_t whole_key(uint32_t low_bits) { return (low_bits & 0xff'ffff) | low_bits << 24; }
 
 struct KeyUse {
   uint32_t key;

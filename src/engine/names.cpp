@@ -5,6 +5,7 @@
 #include <span>
 
 #include "diag/statuses.h"
+#include "engine/opcodes.h"
 
 namespace uroce::engine {
 namespace {
@@ -20,6 +21,7 @@ std::string_view name_of(ibv_qp_state state) {
 }
 
 std::string_view name_of(ibv_qp_type type) {
+  if (type == kSrd) return "SRD";
   return pick(
       {"SMI", "GSI", "RC", "UC", "UD", "RAW_IPV6", "RAW_ETHERTYPE", "unknown", "RAW_PACKET", "XRC_SEND", "XRC_RECV"},
       type);

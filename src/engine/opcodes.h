@@ -28,10 +28,16 @@ enum class Operation : uint8_t {
   kDecided
 };
 
-constexpr uint32_t type_bit(ibv_qp_type type) { return type < 32 ? 1U << type : 0; }
+// The only driver's QP type that we have.
+inline constexpr ibv_qp_type kSrd = IBV_QPT_DRIVER;
+// Each of its requests has an address.
+constexpr bool is_datagram_type(ibv_qp_type type) { return type == IBV_QPT_UD || type == kSrd; }
+
+constexpr uint32_t type_bit(ibv_qp_type type) { return type < 31 ? 1U << type : (type == kSrd ? 1U << 31 : 0); }
 inline constexpr uint32_t kReliableTypes = type_bit(IBV_QPT_RC) | type_bit(IBV_QPT_XRC_SEND);
 inline constexpr uint32_t kConnectedTypes = kReliableTypes | type_bit(IBV_QPT_UC);
-inline constexpr uint32_t kSendingTypes = kConnectedTypes | type_bit(IBV_QPT_UD);
+inline constexpr uint32_t kWritingTypes = kConnectedTypes | type_bit(kSrd);
+inline constexpr uint32_t kSendingTypes = kWritingTypes | type_bit(IBV_QPT_UD);
 
 struct alignas(64) OpcodeInfo {
   std::string_view name;  // Empty for an opcode that we do not offer.
@@ -63,9 +69,9 @@ inline constexpr auto kOpcodes = [] {
   table[IBV_WR_SEND] =                 {"SEND", kSend, IBV_WC_SEND, kSendingTypes, IBV_QP_EX_WITH_SEND};
   table[IBV_WR_SEND_WITH_IMM] =        {"SEND_WITH_IMM", kSend, IBV_WC_SEND, kSendingTypes, IBV_QP_EX_WITH_SEND_WITH_IMM, 0, true};
   table[IBV_WR_SEND_WITH_INV] =        {"SEND_WITH_INV", kSend, IBV_WC_SEND, kReliableTypes, IBV_QP_EX_WITH_SEND_WITH_INV, 0, false, true};
-  table[IBV_WR_RDMA_WRITE] =           {"RDMA_WRITE", kWrite, IBV_WC_RDMA_WRITE, kConnectedTypes, IBV_QP_EX_WITH_RDMA_WRITE, kWriting};
-  table[IBV_WR_RDMA_WRITE_WITH_IMM] =  {"RDMA_WRITE_WITH_IMM", kWrite, IBV_WC_RDMA_WRITE, kConnectedTypes, IBV_QP_EX_WITH_RDMA_WRITE_WITH_IMM, kWriting, true};
-  table[IBV_WR_RDMA_READ] =            {"RDMA_READ", kRead, IBV_WC_RDMA_READ, kReliableTypes, IBV_QP_EX_WITH_RDMA_READ, IBV_ACCESS_REMOTE_READ};
+  table[IBV_WR_RDMA_WRITE] =           {"RDMA_WRITE", kWrite, IBV_WC_RDMA_WRITE, kWritingTypes, IBV_QP_EX_WITH_RDMA_WRITE, kWriting};
+  table[IBV_WR_RDMA_WRITE_WITH_IMM] =  {"RDMA_WRITE_WITH_IMM", kWrite, IBV_WC_RDMA_WRITE, kWritingTypes, IBV_QP_EX_WITH_RDMA_WRITE_WITH_IMM, kWriting, true};
+  table[IBV_WR_RDMA_READ] =            {"RDMA_READ", kRead, IBV_WC_RDMA_READ, kReliableTypes | type_bit(kSrd), IBV_QP_EX_WITH_RDMA_READ, IBV_ACCESS_REMOTE_READ};
   table[IBV_WR_ATOMIC_CMP_AND_SWP] =   {"ATOMIC_CMP_AND_SWP", kCompareSwap, IBV_WC_COMP_SWAP, kReliableTypes, IBV_QP_EX_WITH_ATOMIC_CMP_AND_SWP, kAtomic};
   table[IBV_WR_ATOMIC_FETCH_AND_ADD] = {"ATOMIC_FETCH_AND_ADD", kFetchAdd, IBV_WC_FETCH_ADD, kReliableTypes, IBV_QP_EX_WITH_ATOMIC_FETCH_AND_ADD, kAtomic};
   table[kWrAtomicWrite] =         {"ATOMIC_WRITE", kAtomicWrite, kWcAtomicWrite, kReliableTypes, kQpExWithAtomicWrite, kWriting};

@@ -14,7 +14,7 @@ void QpContext::publish() {
                        .access = attr.qp_access_flags,
                        .mtu = attr.path_mtu,
                        .failure = failure,
-                       .attributes = shared_attributes,
+                       .extension = extension,
                        .pkey = pkey,
                        .port = route.from,
                        .dest_port = route.to,

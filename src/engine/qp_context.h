@@ -1,6 +1,7 @@
 // A QP as its own process keeps it, and as a responder in any process sees it.
 #pragma once
 
+#include "diag/explain.h"
 #include "engine/process.h"
 #include "engine/route.h"
 
@@ -52,7 +53,7 @@ struct QpContext : QpAttributes {
   Inbox inbox{};
   XrcdId xrcd{};
   Offset failure{};
-  Offset shared_attributes{};
+  Offset extension{};
   std::atomic<bool> unplugged = false;  // Its port is down by a fault.
   std::atomic<uint32_t> revision = 0;   // Rises with each publish().
   uint32_t order = 0;                   // Of its creation in its process, from 1.
@@ -61,12 +62,22 @@ struct QpContext : QpAttributes {
   uint32_t right_to_fetch = IBV_ACCESS_LOCAL_WRITE;
   uint8_t odp_caps = UINT8_MAX;
   bool is_iwarp = false;
+  bool is_efa = false;
   bool is_audited = false;
   // The accepting side of an iWARP connection stays in RTR until then, where the program is shown RTS.
   std::atomic<bool> awaits_first_message = false;
 
+  // No call posts a ring's requests, so they are put down to the one that asked for the ring.
+  const void* ring_asked_from = nullptr;
+  diag::Origin origin_of(const void* posted_from) const {
+    return posted_from == nullptr && ring_asked_from != nullptr
+               ? diag::Origin{"in the ring that was asked for at", ring_asked_from}
+               : diag::Origin::posted_from(posted_from);
+  }
+
   EventHandler* handler = nullptr;
-  ReceiveQueue* receives = nullptr;  // Its own, or its SRQ.
+  ReceiveQueue* receives = nullptr;            // Its own, or its SRQ.
+  ReceiveQueue* unsolicited_writes = nullptr;  // Of EFA: what they take in place of a receive.
   CompletionQueue* recv_cq = nullptr;
 
   // For faults of receives, by the poller.
@@ -84,6 +95,7 @@ struct InboxView : Inbox {
 
   shm::ReceiveList* receives = nullptr;
   SharedCq* shared_cq = nullptr;
+  uint8_t wc_flags = 0;  // Without which its poller would not find the queue.
 };
 
 // A private copy of a QP's configuration. Its pointers hold during an epoch in which is_current() was true.

@@ -87,9 +87,14 @@ void ReceiveQueue::reset() {
   first_held_ = last_held_ = nullptr;
   orphans_.clear();
   skipped_.clear();
-  list_.limit = 0;
+  list_.limit = list_.doorbell = list_.doorbell_followed = 0;
   list_.posted = position_.load();
   list_.head = list_head(position_, first_free_->offset);
+  if (order_ == Order::kSelfPosting) post_own();
+}
+
+[[gnu::noinline]] void ReceiveQueue::post_own() noexcept {
+  while (outstanding() < max_wr_) static_cast<void>(post({}));
 }
 
 Status ReceiveQueue::post(const ibv_recv_wr& wr) noexcept {
@@ -142,8 +147,10 @@ void ReceiveQueue::take_back(Receive& receive) {
 // Posting uses only the other end of the chain, so the lock is needed only against the pollers of an SRQ's other CQs.
 void ReceiveQueue::retire(Receive& receive) noexcept {
   std::unique_lock lock{lock_, std::defer_lock};
-  if (order_ == Order::kAsFinished) lock.lock();
+  if (order_ != Order::kAsPosted) lock.lock();
   take_back(receive);
+  if (order_ == Order::kSelfPosting) [[unlikely]]
+    post_own();
 }
 
 [[gnu::noinline]] void ReceiveQueue::hold_back(Receive& receive) noexcept {

@@ -25,7 +25,8 @@ struct Receive : Cqe {
 // in whatever order that happens.
 class ReceiveQueue : Immovable {
  public:
-  enum class Order : uint8_t { kAsPosted, kAsFinished };
+  // The last is as finished too. Such a queue holds empty receives, and posts each again when it has been polled.
+  enum class Order : uint8_t { kAsPosted, kAsFinished, kSelfPosting };
 
   ReceiveQueue(Process& self, shm::Heap& heap, Order order, uint32_t max_wr, uint32_t max_sge);
 
@@ -53,7 +54,7 @@ class ReceiveQueue : Immovable {
   template <class Report>
   void complete(Receive& receive, Report report) noexcept {
     receive.phase.store(Receive::Phase::kCompleted, std::memory_order_relaxed);
-    if (order_ == Order::kAsFinished) return report(receive);
+    if (order_ != Order::kAsPosted) return report(receive);
     if (receive.position == next_due_) [[likely]] {
       ++next_due_;
       report(receive);
@@ -108,6 +109,7 @@ class ReceiveQueue : Immovable {
   template <class Callback>
   void for_each_receive(Callback visit);
   void take_back(Receive& receive);
+  void post_own() noexcept;
   void hold_back(Receive& receive) noexcept;
   [[gnu::noinline]] void report_due(const std::function<void(Receive&)>& report) noexcept;
   std::vector<Receive*> take_orphans(QpId qp);

@@ -49,12 +49,13 @@ void complete(const Target& target, const ClaimedReceive& receive, const shm::Re
                                                 Reply reply) {
   const diag::ReasonKept while_the_ring_settles;
   record_failure(target.qp_process, target.qp, reply.cause, is_told_by_transport(target.qp_process, target.qp));
-  fail_qp(target.qp_process, target.qp);
+  if (target.qp.type != kSrd) fail_qp(target.qp_process, target.qp);
   complete(target, receive,
            {.qp = target.qp.id,
             .xrc_srq = target.inbox.xrc_srq,
             .status = static_cast<uint8_t>(status),
-            .opcode = IBV_WC_RECV},
+            .opcode = IBV_WC_RECV,
+            .wc_flags = target.inbox.wc_flags},
            true);
   return reply;
 }
@@ -244,7 +245,8 @@ Scattered scatter(const Target& target, const ClaimedReceive& receive, std::span
                                                     Request request, LocalBytes& data) {
   // On the wire, the packets that fit would have been placed by now.
   const bool is_datagram = target.qp.type == IBV_QPT_UD;
-  const uint64_t fitting = is_datagram ? 0 : round_down(sges.room() - request.offset, proto::mtu_bytes(target.qp.mtu));
+  const uint64_t fitting =
+      is_datagram_type(target.qp.type) ? 0 : round_down(sges.room() - request.offset, proto::mtu_bytes(target.qp.mtu));
   if (const Status placed = scatter(target, receive, sges.get(), request, fitting, data, false).status; !placed.ok())
     return fail_placing(target, receive, data, placed);
   const Status cause = reject(rule::kRecvTooShort, "{} bytes arrived at QP {:#x}{}, whose receive {} holds {}",
@@ -425,12 +427,12 @@ Reply carry_out_request(const Target& target, const Request& request, LocalBytes
   }
 }
 
-// A connected QP has one requester, so this needs no atomic addition.
-void count_inflow(const QpView& qp, const Request& request) {
-  const auto add = [](std::atomic<uint64_t>& counter, uint64_t amount) {
-    counter.store(counter.load(std::memory_order_relaxed) + amount, std::memory_order_relaxed);
-  };
-  shm::Inflow& inflow = qp.shared->inflow;
+constexpr auto kAddAlone = [](std::atomic<uint64_t>& counter, uint64_t amount) {
+  counter.store(counter.load(std::memory_order_relaxed) + amount, std::memory_order_relaxed);
+};
+
+template <class Add>
+void count_inflow(shm::Inflow& inflow, const Request& request, Add add) {
   const OpcodeInfo& info = request.info();
   const uint32_t messages = !request.more_follows && request.still_to_come == 0 ? 1 : 0;
   add(inflow.messages, messages);
@@ -452,10 +454,25 @@ shm::PortCounters& counters_of(const Process& process, Endpoint port) {
 
 }  // namespace
 
+Reply respond_to_one_of_many(const Target& target, const Request& request, LocalBytes& data, QpBlock runner) noexcept {
+  const Reply reply = carry_out_request(target, request, data);
+  if (!is_accepted(reply.syndrome)) [[unlikely]]
+    return reply;
+  SharedQp& shared = *target.qp.shared;
+  QpBlock first = shared.first_sender.load(std::memory_order_relaxed);
+  if (first == runner || (first == QpBlock{} && shared.first_sender.compare_exchange_strong(first, runner))) {
+    count_inflow(shared.inflow, request, kAddAlone);
+  } else {
+    count_inflow(shared.inflow_of_others, request,
+                 [](std::atomic<uint64_t>& counter, uint64_t amount) { counter += amount; });
+  }
+  return reply;
+}
+
 Reply respond(const Target& target, const Request& request, LocalBytes& data) noexcept {
   const Reply reply = carry_out_request(target, request, data);
   if (is_accepted(reply.syndrome)) [[likely]] {
-    count_inflow(target.qp, request);
+    count_inflow(target.qp.shared->inflow, request, kAddAlone);  // A connected QP has one requester.
   } else if (reply.syndrome == Syndrome::kNotReady && target.qp.iwarp) {
     return refuse_for_want_of_receive(target);
   }

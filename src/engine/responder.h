@@ -78,6 +78,10 @@ struct Target {
 
 // `data` is the payload, or the place for what a READ or an atomic fetches.
 Reply respond(const Target& target, const Request& request, mem::LocalBytes& data) noexcept;
+// The same, at a QP that other requesters may be at too. `runner` names the process and the wire shard whose lock is
+// held.
+Reply respond_to_one_of_many(const Target& target, const Request& request, mem::LocalBytes& data,
+                             QpBlock runner) noexcept;
 
 // For what a transport finds wrong. Fails a reliable QP, as hardware would.
 [[gnu::cold, gnu::noinline]] Reply refuse_request(const Process& process, const QpView& qp, Syndrome syndrome,

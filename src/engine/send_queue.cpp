@@ -9,7 +9,7 @@ SendQueue::SendQueue(Process& self, const QpContext& qp, CompletionQueue& cq, co
                      diag::Counters& counters)
     : depth_(cap.max_send_wr),
       mask_(std::bit_ceil(depth_) - 1),
-      lead_(qp.type == IBV_QPT_UD ? sizeof(SendWqe::Datagram) : 0),
+      lead_(is_datagram_type(qp.type) ? sizeof(SendWqe::Datagram) : 0),
       stride_(
           round_up(lead_ + sizeof(SendWqe) + std::max<size_t>(cap.max_send_sge * sizeof(ibv_sge), cap.max_inline_data),
                    kCacheLine)),
@@ -19,6 +19,11 @@ SendQueue::SendQueue(Process& self, const QpContext& qp, CompletionQueue& cq, co
       qp_(qp),
       cq_(cq),
       counters_(counters) {}
+
+void SendQueue::move_to_front(const SendWqe& entry, uint32_t posted_at) noexcept {
+  if (&entry != &front()) copy_to(reinterpret_cast<std::byte*>(&front()) - lead_, entry);
+  if (observer_ != nullptr) observer_->on_moved(posted_at, finished_);
+}
 
 // Any other cause has been explained, or will be with its event.
 void SendQueue::explain_flush() const noexcept {

@@ -19,7 +19,7 @@ inline constexpr uint8_t kObserved = 0x20;       // The queue's observer hears w
 inline constexpr uint8_t kOvertakable = 0x40;    // By --chaos.
 inline constexpr uint8_t kRefusedByPeer = 0x80;  // Its status is decided, and the responder is to fail too.
 
-// Its SGEs, or its inline data, follow it. In a UD QP's queue, its Datagram precedes it.
+// Its SGEs, or its inline data, follow it. In a UD or SRD QP's queue, its Datagram precedes it.
 struct SendWqe : Cqe {
   struct Remote {
     uint64_t address;
@@ -32,6 +32,7 @@ struct SendWqe : Cqe {
     Route route;
     QueueNumber qpn;
     uint32_t qkey;
+    AhNumber ah;  // On EFA.
   };
 
   SendQueue* queue;
@@ -58,10 +59,21 @@ struct SendWqe : Cqe {
   ibv_sge* sges() { return reinterpret_cast<ibv_sge*>(this + 1); }
 };
 
+struct Addressee {
+  const Route& route;
+  QueueNumber qpn;
+};
+inline Addressee addressee_of(const QpContext& qp, const SendWqe& entry) {
+  if (is_datagram_type(qp.type)) return {entry.datagram().route, entry.datagram().qpn};
+  return {qp.route, QueueNumber{qp.attr.dest_qp_num}};
+}
+
 class SendObserver {
  public:
   // True if it keeps the completion, which it then gives to SendQueue::report in its turn.
   virtual bool on_finished(SendWqe& entry, uint32_t position, bool has_completion) noexcept = 0;
+  // The request that was posted at one position is about to finish at another.
+  virtual void on_moved(uint32_t posted_at, uint32_t position) noexcept = 0;
 
  protected:
   ~SendObserver() = default;
@@ -99,12 +111,22 @@ class SendQueue : Immovable {
 
   SendWqe& behind_front(uint32_t places) { return at(finished_ + places); }
   SendWqe& front() { return at(finished_); }
-  void finish_front(ibv_wc_status status) noexcept {
+  void finish_front(ibv_wc_status status, uint8_t vendor_error = 0) noexcept {
     SendWqe& entry = front();
+    entry.vendor_error = vendor_error;
     if (status == IBV_WC_SUCCESS) [[likely]]
       count(entry.info(), entry.length);
     finish(entry, status, entry.has(IBV_SEND_SIGNALED));
   }
+
+  // For a transport that finishes requests in any order. It keeps copies of those that it passes over, so that their
+  // slots are free, and puts each request at the front when that is finished.
+  uint32_t slot_bytes() const { return stride_; }
+  SendWqe& copy_to(std::byte* slot, const SendWqe& entry) const {
+    std::memcpy(slot, reinterpret_cast<const std::byte*>(&entry) - lead_, stride_);
+    return *reinterpret_cast<SendWqe*>(slot + lead_);
+  }
+  void move_to_front(const SendWqe& entry, uint32_t posted_at) noexcept;
 
   void set_observer(SendObserver* observer) { observer_ = observer; }
   void report(SendWqe& entry) noexcept { cq_.add_send(entry); }

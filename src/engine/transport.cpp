@@ -48,9 +48,10 @@ ibv_wc_status fail_send(const Process& self, QpContext& qp, const SendWqe& entry
   record_failure(self, qp, cause, true);
   if (!cause.ok()) {
     const diag::ReasonKept reason;
-    const bool names_peer = qp.type != IBV_QPT_UD && qp.route.is_local() && qp.route.to.device != qp.route.from.device;
+    const bool names_peer =
+        !is_datagram_type(qp.type) && qp.route.is_local() && qp.route.to.device != qp.route.from.device;
     diag::note_subject(qp.id);
-    explain(diag::Origin::posted_from(entry.posted_from),
+    explain(qp.origin_of(entry.posted_from),
             reject(*cause.broken,
                    "{}{}{}\n  this is the QP's first error; the WR_FLUSH_ERR completions after it are only its echo",
                    reason.text(), names_peer ? "\n  its peer is on device " : "",
@@ -70,9 +71,9 @@ ibv_wc_status fail_send(const Process& self, QpContext& qp, const SendWqe& entry
 
 void warn_of_endless_wait(const QpContext& qp, const SendWqe& entry) noexcept {
   diag::note_subject(qp.id);
-  warn(diag::Origin::posted_from(entry.posted_from),
-       reject(rule::kRnrForever, "QP {:#x} has had no receive posted for {} s, and rnr_retry is 7", qp.attr.dest_qp_num,
-              kLongWait.count()),
+  warn(qp.origin_of(entry.posted_from),
+       reject(rule::kRnrForever, "QP {:#x} has had no receive posted for {} s, and rnr_retry is 7",
+              addressee_of(qp, entry).qpn.raw(), kLongWait.count()),
        "{} {} on QP {:#x} is waiting", entry.info().name, entry.wr_id, qp.qpn.raw());
 }
 

@@ -10,6 +10,11 @@ namespace {
 
 constexpr uint8_t kEcnCapable = 2;
 
+// Such packets share one socket, or a stranger could have us open one for each block.
+constexpr bool answers_anybody(uint8_t opcode) {
+  return opcode == proto::kEchoOpcode || opcode >= proto::kSrdReadResponseOpcode;
+}
+
 }  // namespace
 
 proto::NetworkHeader as_sent(proto::NetworkHeader header) {
@@ -79,11 +84,8 @@ void Outbox::reserve(const engine::Route& route, QueueNumber destination, size_t
                                        : udp_.reserve(bytes);
 }
 
-// Echoes share one socket, or a stranger's probes could have us open one for each block.
 std::byte* Outbox::begin(const engine::Route& route, const proto::Packet& packet, size_t payload_bytes) noexcept {
-  const bool shares_socket = packet.opcode == proto::kEchoOpcode && !route.leads_to_other_user();
-  reserve(route, shares_socket ? QueueNumber{0} : packet.destination,
-          proto::packet_bytes(packet.info(), payload_bytes));
+  reserve(route, packet.destination, proto::packet_bytes(packet.info(), payload_bytes));
   return proto::encode(packet, payload_bytes, begun_.data());
 }
 
@@ -104,7 +106,7 @@ void Outbox::transmit(bool corrupted) noexcept {
   } else if (route.needs_raw_frames()) {
     transmit_with_envelope(corrupted);
   } else {
-    udp_.commit(last_as_sent_, begun_for_.block(), begun_);
+    udp_.commit(last_as_sent_, begun_for_.block(), begun_, answers_anybody(static_cast<uint8_t>(begun_[0])));
     if (corrupted || port_.capture != nullptr) transmit_with_envelope(corrupted);
   }
 }

@@ -18,6 +18,9 @@ struct Port {
   const Words& device_names;
   Counters& counters;
   const Capture* capture;
+  // Only on EFA. It is called under the shard's lock, with the header as the programs see it.
+  std::function<void(engine::Shard, const Arrival&, const proto::Packet&, const proto::NetworkHeader&, Instant)>
+      on_srd_packet{};
 };
 
 // Everything needs the shard's lock.
@@ -33,6 +36,10 @@ class Outbox final : public PacketSink, Immovable {
   // Returns the number of packets since the last call.
   size_t flush() noexcept;
 
+  bool finds_nobody_at(const engine::Route& route, QueueNumber destination) noexcept override {
+    return route.leads_to_other_user() && !shm::dial_other_user(destination.peer_id(), route.user) &&
+           errno == ECONNREFUSED;
+  }
   size_t staged_bytes() const { return udp_.staged_bytes() + users_.staged_bytes(); }
   // Of packets that a fault has delayed.
   void send_held(Instant due_by) noexcept;

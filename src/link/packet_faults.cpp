@@ -32,7 +32,10 @@ PacketFaults::Fate PacketFaults::decide(const engine::QpContext* qp, const engin
   const bool ends_message = info.has(proto::kAeth) && Psn{packet.msn}.ahead_of(Psn{streams.newest_msn}) > 0;
   if (ends_message) streams.newest_msn = packet.msn;
   const auto lost = stream.lost.find(packet.psn.raw());
-  if (acknowledges) {
+  const bool is_srd = proto::service_of(packet.opcode) == proto::Service::kSrd;
+  if (is_srd) {  // It never sends one PSN twice.
+    occasion.position = ++(acknowledges ? streams.acks : stream.count);
+  } else if (acknowledges) {
     occasion.repeated = !ends_message;
     occasion.position = streams.acks += ends_message ? 1 : 0;
   } else if (!stream.newest || packet.psn.ahead_of(*stream.newest) > 0) {
@@ -53,7 +56,7 @@ PacketFaults::Fate PacketFaults::decide(const engine::QpContext* qp, const engin
   fate.dropped = hit(fault::Kind::kDrop) != nullptr;
   fate.corrupted = !fate.dropped && hit(fault::Kind::kCorrupt) != nullptr;
   if (fate.dropped || fate.corrupted) {
-    const bool comes_again = !acknowledges && proto::service_of(packet.opcode) != proto::Service::kUd &&
+    const bool comes_again = !acknowledges && !is_srd && proto::service_of(packet.opcode) != proto::Service::kUd &&
                              proto::service_of(packet.opcode) != proto::Service::kUc;
     if (comes_again && !occasion.repeated) stream.lost[packet.psn.raw()] = {occasion.position, occasion.attempt + 1};
     return fate;

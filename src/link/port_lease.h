@@ -9,7 +9,7 @@
 namespace uroce::link {
 
 // A change to these needs a new name, since one holder serves all builds.
-inline constexpr const char* kHolderName = "port-4791-v3";
+inline constexpr const char* kHolderName = "port-4791-v4";
 struct LeaseRequest {
   proto::Gid address;
   uint32_t interface;

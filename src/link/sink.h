@@ -16,6 +16,9 @@ class PacketSink {
   // False while this host's own queue towards that QP is long.
   virtual bool has_room_towards(const engine::Route& /*route*/, QueueNumber /*destination*/) noexcept { return true; }
 
+  // True only if it is known that no process is there.
+  virtual bool finds_nobody_at(const engine::Route& /*route*/, QueueNumber /*destination*/) noexcept { return false; }
+
   void send_headers(const engine::QpContext& qp, const proto::Packet& packet) noexcept {
     begin(qp.route, packet, 0);
     send(&qp);

@@ -93,9 +93,10 @@ bool UdpSender::extends(const Datagram& datagram, QpBlock target, const proto::N
          datagram.data.iov_len + bytes <= kMostDatagramBytes;
 }
 
-void UdpSender::commit(const proto::NetworkHeader& header, QpBlock target, std::span<std::byte> packet) noexcept {
+void UdpSender::commit(const proto::NetworkHeader& header, QpBlock target, std::span<std::byte> packet,
+                       bool shares_socket) noexcept {
   if (count_ == 0 || !extends(datagrams_[count_ - 1], target, header, packet.size())) {
-    const Source& source = source_for(header.source, target);
+    const Source& source = source_for(header.source, shares_socket ? QpBlock::kOfQp1 : target);
     datagrams_[count_++] = {
         &source,       target, header, {header.destination, roce_udp_port(interface_), interface_}, {packet.data(), 0},
         packet.size(), 0,      {}};

@@ -17,7 +17,8 @@ class UdpSender : Immovable {
   // Room for one packet, good until the next call.
   std::span<std::byte> reserve(size_t bytes) noexcept;
   // Seals and queues the packet last reserved.
-  void commit(const proto::NetworkHeader& header, QpBlock target, std::span<std::byte> packet) noexcept;
+  void commit(const proto::NetworkHeader& header, QpBlock target, std::span<std::byte> packet,
+              bool shares_socket = false) noexcept;
   // That the packet last committed will travel in.
   proto::Envelope last_envelope() const;
   void flush() noexcept {

@@ -1,6 +1,7 @@
 #include "profile/derive.h"
 
 #include <fmt/format.h>
+#include <infiniband/verbs.h>
 
 #include <algorithm>
 #include <bit>
@@ -51,6 +52,9 @@ class Derivation {
   void check_kinds() const {
     if (p_.transport == Fabric::kIwarp && p_.link_layer == LinkLayer::kInfiniBand)
       at_odds("transport", "link_layer", "iWARP runs on Ethernet");
+    if (p_.is_efa() != (p_.link_layer == LinkLayer::kUnspecified))
+      at_odds("transport", "link_layer", "EFA's link layer is Unspecified, and no other's is");
+    if (p_.is_efa()) check_efa();
     if (p_.send_queue_rounding == Rounding::kBlocks && p_.max_send_wqe_size == 0)
       at_odds("send_queue_rounding", "max_send_wqe_size", "blocks need the size of a WQE");
   }
@@ -62,6 +66,19 @@ class Derivation {
     uint32_t header;
     std::string_view header_key;
   };
+
+  // These follow from the formats of its rings.
+  void check_efa() const {
+    const auto at_most = [&](uint32_t value, std::string_view key, uint32_t limit) {
+      if (value > limit) at_odds(key, "transport", fmt::format("EFA has room for {}", limit));
+    };
+    at_most(p_.phys_port_cnt, "phys_port_cnt", 1);
+    at_most(p_.max_msg_sz, "max_msg_sz", UINT16_MAX - 40);
+    at_most(p_.max_send_sge, "max_send_sge", 2);
+    at_most(p_.max_inline_data, "max_inline_data", 80);
+    at_most(p_.max_send_wr, "max_send_wr", 1 << 15);
+    at_most(p_.max_recv_wr, "max_recv_wr", 1 << 15);
+  }
 
   bool is_later(std::string_view key, std::string_view other) const {
     return description_.find(key)->layer > description_.find(other)->layer;
@@ -141,6 +158,9 @@ void derive(Profile& profile, const Description& description) {
   derivation.fit_to_hardware();
   derivation.order_limits();
   profile.atomics = profile.atomics && has_standard_atomics(profile);
+  if (!profile.rdma_read) profile.opcodes &= ~(1U << IBV_WR_RDMA_READ);
+  if (!profile.rdma_write) profile.opcodes &= ~(1U << IBV_WR_RDMA_WRITE | 1U << IBV_WR_RDMA_WRITE_WITH_IMM);
+  profile.unsolicited_write_recv = profile.unsolicited_write_recv && profile.rdma_write;
 }
 
 }  // namespace uroce

@@ -118,6 +118,7 @@ class PasteReader {
   void read_value(const std::string& key, const Words& rest) {
     if (rest.empty() || ports_ > 1) return;
     read_value_ = true;
+    if (key == "transport" && rest.front() == "unspecified") return state(key, std::string{"EFA"});
     const Key* known = find_key(key);
     if (known == nullptr || known->kind == Key::Kind::kText || known->kind == Key::Kind::kChoice)
       return state(key, rest.front());

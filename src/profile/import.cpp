@@ -62,6 +62,7 @@ class Importer {
     drop_bad_values();
     infer_link_layer();
     choose_base();
+    drop_what_only_efa_has();
     imply_absent_lines();
     follow_xrc_flag();
     lay_out_gids();
@@ -142,6 +143,16 @@ class Importer {
           result_.base));
     }
     result_.description = load_description(result_.base);
+  }
+
+  // Other vendors' devices may be unspecified too, and are nothing like it.
+  void drop_what_only_efa_has() {
+    if (result_.description.profile().is_efa()) return;
+    for (const auto& [key, word] : {std::pair{"transport", "EFA"}, {"link_layer", "Unspecified"}}) {
+      if (!has(key) || device_.values.at(key).value != Value{std::string{word}}) continue;
+      device_.values.erase(key);
+      result_.notes.push_back(fmt::format("the {} is unspecified, and the device is no EFA; left it out", key));
+    }
   }
 
   // ibv_devinfo leaves out what a device lacks.

@@ -84,7 +84,7 @@ using P = Profile;
 using enum Key::Kind;
 constexpr auto kKeys = std::to_array<Key>({
     of<&P::summary>(kText, "summary"),
-    of<&P::transport>(kChoice, "transport", "InfiniBand iWARP"),
+    of<&P::transport>(kChoice, "transport", "InfiniBand iWARP EFA"),
     of<&P::fw_ver>(kText, "fw_ver"),
     hex<&P::vendor_id>("vendor_id", 0, 0xff'ffff),
     hex<&P::pci_vendor_id>("pci_vendor_id", 0, 0xffff),
@@ -155,7 +155,8 @@ constexpr auto kKeys = std::to_array<Key>({
     count<&P::recv_wqe_header>("recv_wqe_header", 0, 1024),
 
     of<&P::send_queue_rounding>(kChoice, "send_queue_rounding", kQueueRoundings),
-    of<&P::recv_queue_rounding>(kChoice, "recv_queue_rounding", kQueueRoundings),
+    of<&P::recv_queue_rounding>(kChoice, "recv_queue_rounding",
+                                "none power-of-two power-of-two-less-one blocks descriptors"),
     count<&P::min_qp_wr>("min_qp_wr", 0, 1024),
     count<&P::min_srq_wr>("min_srq_wr", 0, 1024),
     of<&P::reports_rounded_depths>(kFlag, "reports_rounded_depths"),
@@ -172,6 +173,11 @@ constexpr auto kKeys = std::to_array<Key>({
     of<&P::opcodes>(kSet, "opcodes",
                     "RDMA_WRITE RDMA_WRITE_WITH_IMM SEND SEND_WITH_IMM RDMA_READ - - LOCAL_INV BIND_MW SEND_WITH_INV "
                     "- - - - FLUSH ATOMIC_WRITE"),
+    of<&P::rdma_read>(kFlag, "rdma_read"),
+    of<&P::rdma_write>(kFlag, "rdma_write"),
+    of<&P::unsolicited_write_recv>(kFlag, "unsolicited_write_recv"),
+    hex<&P::max_rdma_size>("max_rdma_size", 1, kMessageCeiling),
+    count<&P::reorder_one_in>("reorder_one_in"),
     of<&P::optional_verbs>(kSet, "optional_verbs",
                            "query_qp resize_cq create_cq_ex wr_calls rereg_mr reg_dmabuf_mr alloc_null_mr alloc_td "
                            "alloc_parent_domain import_device"),
@@ -189,7 +195,7 @@ constexpr auto kKeys = std::to_array<Key>({
     of<&P::atomic_buffer>(kChoice, "atomic_buffer", "exact at-least first-aligned"),
     of<&P::atomic_right_needs_atomics>(kFlag, "atomic_right_needs_atomics"),
 
-    of<&P::link_layer>(kChoice, "link_layer", "Ethernet InfiniBand"),
+    of<&P::link_layer>(kChoice, "link_layer", "Ethernet InfiniBand Unspecified"),
     count<&P::max_mtu>("max_mtu", 256, 4096),
     count<&P::active_mtu>("active_mtu", 256, 4096, "max_mtu"),
     hex<&P::max_msg_sz>("max_msg_sz", 1),

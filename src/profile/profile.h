@@ -22,11 +22,11 @@ inline constexpr uint32_t kMessageCeiling = 1U << 31;
 inline constexpr uint32_t kSgeBytes = 16;
 
 // The order of each enum is that of its words in keys.cpp.
-enum class Fabric : uint8_t { kInfiniBand, kIwarp };
-enum class LinkLayer : uint8_t { kEthernet, kInfiniBand };
+enum class Fabric : uint8_t { kInfiniBand, kIwarp, kEfa };
+enum class LinkLayer : uint8_t { kEthernet, kInfiniBand, kUnspecified };
 enum class AtomicCap : uint8_t { kNone, kHca, kGlobal };
 enum class AtomicBuffer : uint8_t { kExact, kAtLeast, kFirstAligned };
-enum class Rounding : uint8_t { kNone, kPowerOfTwo, kPowerOfTwoLessOne, kBlocks };
+enum class Rounding : uint8_t { kNone, kPowerOfTwo, kPowerOfTwoLessOne, kBlocks, kDescriptors };
 enum class InlineRounding : uint8_t { kNone, kZero, kSharedWithSges };
 enum class GidKind : uint8_t { kEmpty, kLinkLocal, kIpv4, kIpv6, kLinkLocalV1, kIpv4V1, kIpv6V1, kMac };
 enum class OptionalVerb : uint8_t {
@@ -86,6 +86,12 @@ struct Profile {
   uint32_t atomic_operations, atomic_sizes;
   AtomicBuffer atomic_buffer;
 
+  bool rdma_read, rdma_write;  // `opcodes` has already lost those that are off.
+
+  // Of EFA alone.
+  bool unsolicited_write_recv;
+  uint32_t max_rdma_size, reorder_one_in;
+
   Fabric transport;
   LinkLayer link_layer;
   uint32_t max_mtu, active_mtu, max_msg_sz, max_pkeys, pkey_tbl_len, gid_tbl_len;
@@ -102,6 +108,7 @@ struct Profile {
 
   std::vector<std::pair<const Rule*, Outcome>> outcomes;
 
+  bool is_efa() const { return transport == Fabric::kEfa; }
   bool is_on_pci() const { return !pci_driver.empty(); }
   bool offers(OptionalVerb verb) const { return (optional_verbs >> static_cast<unsigned>(verb) & 1) != 0; }
   AtomicCap atomic_cap() const {

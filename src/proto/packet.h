@@ -18,7 +18,15 @@ inline constexpr size_t kMostHeaderBytes = 44;  // An XRC atomic's.
 inline constexpr size_t kMostPacketBytes = kMostHeaderBytes + 4096 + kIcrcBytes;
 
 // An opcode's top three bits.
-enum class Service : uint8_t { kRc = 0x00, kUc = 0x20, kUd = 0x60, kCongestion = 0x80, kXrc = 0xa0, kOurs = 0xc0 };
+enum class Service : uint8_t {
+  kRc = 0x00,
+  kUc = 0x20,
+  kUd = 0x60,
+  kCongestion = 0x80,
+  kXrc = 0xa0,
+  kOurs = 0xc0,
+  kSrd = 0xe0
+};
 
 enum class Kind : uint8_t {
   kSend,
@@ -47,9 +55,10 @@ enum Header : uint16_t {
   kAeth = 32,
   kAtomicAckEth = 64,
   kImm = 128,
-  kIeth = 256
+  kIeth = 256,
+  kSrdh = 512  // Ours.
 };
-inline constexpr std::array<uint8_t, 9> kHeaderBytes{8, 4, 4, 16, 28, 4, 8, 4, 4};
+inline constexpr std::array<uint8_t, 10> kHeaderBytes{8, 4, 4, 16, 28, 4, 8, 4, 4, 16};
 
 enum Position : uint8_t { kMiddle = 0, kFirst = 1, kLast = 2, kOnly = 3 };
 
@@ -73,6 +82,14 @@ struct PacketInfo {
 inline constexpr uint8_t kProbeOpcode = 0xc0;
 inline constexpr uint8_t kEchoOpcode = 0xc1;
 inline constexpr uint8_t kReasonOpcode = 0xc2;  // Text: why the request with this PSN is about to get a NAK.
+// SRD's packets are not public, so these are ours too. docs/efa.md describes them.
+inline constexpr uint8_t kSrdSendOpcode = 0xe0;  // Each of these three is followed by its twin with immediate data.
+inline constexpr uint8_t kSrdWriteOpcode = 0xe2;
+inline constexpr uint8_t kSrdUdSendOpcode = 0xe4;
+inline constexpr uint8_t kSrdReadOpcode = 0xe6;
+inline constexpr uint8_t kSrdReadResponseOpcode = 0xe8;
+inline constexpr uint8_t kSrdAckOpcode = 0xe9;
+inline constexpr size_t kSrdExtraHeaderBytes = 12;  // Beyond kMostHeaderBytes.
 
 inline constexpr auto kPackets = [] {
   using enum Kind;
@@ -116,8 +133,19 @@ inline constexpr auto kPackets = [] {
   table[kProbeOpcode] = {"PACING_PROBE", kProbe, kOnly, kDeth};
   table[kEchoOpcode] = {"PACING_ECHO", kEcho, kOnly, kDeth};
   table[kReasonOpcode] = {"NAK_REASON", kReason, kOnly, kDeth};
+  constexpr uint16_t kOfSrdRequest = kDeth | kReth | kImm | kSrdh;
+  table[kSrdSendOpcode] = {"SRD_SEND", kSend, kOnly, kOfSrdRequest};
+  table[kSrdSendOpcode + 1] = {"SRD_SEND_IMM", kSend, kOnly, kOfSrdRequest};
+  table[kSrdWriteOpcode] = {"SRD_WRITE", kWrite, kOnly, kOfSrdRequest};
+  table[kSrdWriteOpcode + 1] = {"SRD_WRITE_IMM", kWrite, kOnly, kOfSrdRequest};
+  table[kSrdUdSendOpcode] = {"SRD_UD_SEND", kSend, kOnly, kOfSrdRequest};
+  table[kSrdUdSendOpcode + 1] = {"SRD_UD_SEND_IMM", kSend, kOnly, kOfSrdRequest};
+  table[kSrdReadOpcode] = {"SRD_READ", kRead, kOnly, kOfSrdRequest};
+  table[kSrdReadResponseOpcode] = {"SRD_READ_RESPONSE", kReadResponse, kOnly, kDeth | kSrdh};
+  table[kSrdAckOpcode] = {"SRD_ACKNOWLEDGE", kAck, kOnly, kDeth | kAeth | kSrdh};
   return table;
 }();
+static_assert(kPackets[kSrdSendOpcode].payload_offset() == kMostHeaderBytes + kSrdExtraHeaderBytes);
 static_assert(kPackets[0x0b].payload_offset() == 32 && kPackets[0xb3].payload_offset() == kMostHeaderBytes);
 
 constexpr Service service_of(uint8_t opcode) { return static_cast<Service>(opcode & 0xe0); }
@@ -135,6 +163,15 @@ enum class AethSyndrome : uint8_t {
 };
 constexpr bool is_ack(AethSyndrome syndrome) { return static_cast<uint8_t>(syndrome) >> 5 == 0; }
 constexpr bool is_not_ready(AethSyndrome syndrome) { return static_cast<uint8_t>(syndrome) >> 5 == 1; }
+
+// Says which part of which message an SRD packet is, or answers.
+struct SrdHeader {
+  uint32_t incarnation = 0;  // Tells the sender's QP from an earlier one with its number.
+  uint32_t sequence = 0;     // Rises with each message.
+  uint16_t slot = 0;         // It holds one message at a time, so the receiver need remember only that one.
+  uint16_t segment_bytes = 0;
+  uint32_t segment = 0;  // In an ACK, how many have been taken.
+};
 
 // Every header's fields, in host order. Those that the opcode lacks are ignored.
 struct Packet {
@@ -161,6 +198,7 @@ struct Packet {
   uint64_t original = 0;
   uint32_t immediate = 0;  // In network order, as verbs carry it.
   uint32_t invalidated_key = 0;
+  SrdHeader srd{};
 
   std::span<const std::byte> payload;  // Of a parsed packet.
 

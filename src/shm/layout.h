@@ -96,7 +96,10 @@ struct alignas(uint64_t) Claim {
 };
 
 struct ReceiveCqe {
-  static constexpr uint8_t kSolicited = 0x40;  // Among wc_flags, and not shown to the program.
+  // These are among wc_flags, and are not shown to the program.
+  static constexpr uint8_t kSolicited = 0x40;
+  static constexpr uint8_t kTookNoReceive = 0x20;  // EFA's unsolicited write.
+  static constexpr uint8_t kFromKnownPeer = 0x10;  // On EFA, the QP's PD has an AH for the number in source_lid.
   uint64_t timestamp;
   QpId qp;
   uint32_t byte_len;
@@ -134,6 +137,9 @@ struct ReceiveList {
   std::atomic<uint32_t> limit;                     // An SRQ's, while armed.
   std::atomic<uint8_t> limit_reached;
   alignas(kCacheLine) std::atomic<uint32_t> posted;
+  // Where the program posts through a ring: what it last stored, and how far its engine thread has followed.
+  std::atomic<uint32_t> doorbell;
+  std::atomic<uint32_t> doorbell_followed;
 };
 
 // Where a QP's incoming messages go.
@@ -191,7 +197,9 @@ struct QpConfig {
   uint32_t access;
   ibv_mtu mtu;
   Offset failure;
-  Offset attributes;  // Of an XRC receive QP, which other processes may modify.
+  // Of an XRC receive QP, its attributes, which other processes may modify. Of an SRD QP that takes unsolicited writes,
+  // the ReceiveList for those.
+  Offset extension;
   Pkey pkey;
   Endpoint port;
   Endpoint dest_port;
@@ -229,9 +237,15 @@ struct alignas(kCacheLine) SharedQp {
   std::atomic<uint8_t> wire_requested;  // Of a UD QP, by a sender on this host.
   std::atomic<uint8_t> on_wire;         // Its process takes packets for it.
   std::atomic<Failure::State> failure;
-  std::atomic<uint32_t> events;   // A bit for each ibv_event_type that the owner has yet to raise.
-  std::atomic<uint32_t> handles;  // Of an XRC receive QP, in all processes.
+  std::atomic<uint32_t> events;           // A bit for each ibv_event_type that the owner has yet to raise.
+  std::atomic<uint32_t> handles;          // Of an XRC receive QP, in all processes.
+  std::atomic<uint16_t> devices_with_ah;  // On EFA, a bit for each of this host's for which its PD has an AH.
+  // Many may send to an SRD QP. The first has `inflow` to itself, and so needs no atomic additions.
+  std::atomic<QpBlock> first_sender;
   Inflow inflow;
+  alignas(kCacheLine) Inflow inflow_of_others;
+
+  uint64_t total(std::atomic<uint64_t> Inflow::*counter) const { return inflow.*counter + inflow_of_others.*counter; }
 };
 
 struct MulticastMember {
@@ -375,7 +389,7 @@ struct Header {
 };
 
 static_assert(sizeof(Sealed<Mkey>) == kCacheLine && sizeof(RecvWqe) == kCacheLine &&
-              sizeof(SharedQp) == 3 * kCacheLine);
+              sizeof(SharedQp) == 4 * kCacheLine);
 static_assert(sizeof(RingEntry) == 40 && sizeof(ReceiveCqe) == 32 && sizeof(Header) < SharedMemory::kFirstChunkBytes);
 static_assert(sizeof(ReaderEpoch) == kCacheLine);
 static_assert(offsetof(RecvWqe::Posted, claimed_for) == offsetof(ReceiveCqe, qp));

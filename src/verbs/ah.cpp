@@ -1,8 +1,20 @@
 #include "verbs/ah.h"
 
 #include "proto/cm_message.h"
+#include "verbs/qp.h"
 
 namespace uroce::verbs {
+namespace {
+
+// The registry may hold a quarter of a million regions, so it is not the place to look.
+template <class Callback>
+void for_each_qp_on(Context& context, PdId pd, Callback visit) {
+  context.engine().qps().for_each([&](const engine::QpContext& qp) {
+    if (auto* queues = qp.pd == pd ? dynamic_cast<Qp*>(qp.handler) : nullptr) visit(*queues);
+  });
+}
+
+}  // namespace
 
 Ah::Ah(Context& context, ibv_pd* domain, const ibv_ah_attr& attr)
     : Object(context),
@@ -15,6 +27,17 @@ Ah::Ah(Context& context, ibv_pd* domain, const ibv_ah_attr& attr)
   if (route_.header.destination.is_multicast()) context.engine().take_part_in_multicast();
   // No QP is known yet, so the route is tried as QP1 would use it.
   if (!route_.is_local() && !route_.by_lid) context.runtime().wire().plan(route_, proto::kQp1, proto::kQp1);
+  if (!context.device().is_efa()) return;
+  number_ = context.runtime().srd().addresses().add(protection_, route_, this);
+  if (srd::is_of_this_host(number_)) for_each_qp_on(context, protection_, std::mem_fn(&Qp::publish_address_handles));
+}
+
+void Ah::retire() {
+  if (number_ == AhNumber::kUnknown) return;
+  Runtime& runtime = owner().runtime();
+  runtime.doorbells().look_now();
+  if (runtime.srd().addresses().remove(protection_, number_, this))
+    for_each_qp_on(owner(), protection_, [this](Qp& qp) { qp.lose_address_handle(number_); });
 }
 
 }  // namespace uroce::verbs

@@ -13,6 +13,8 @@ class Ah final : public Object, public ibv_ah {
 
   PdId protection() const { return protection_; }
   const engine::Route& route() const { return route_; }
+  AhNumber number() const { return number_; }  // Only on EFA.
+  void retire() override;
   bool uses(const Object& other) const override { return other.is_among(pd_); }
 
  private:
@@ -20,6 +22,7 @@ class Ah final : public Object, public ibv_ah {
   PdId protection_;
   engine::Route route_;
   Quota quota_;
+  AhNumber number_ = AhNumber::kUnknown;
 };
 
 }  // namespace uroce::verbs

@@ -104,6 +104,10 @@ ibv_port_attr describe_port(const Device& device, uint8_t port, const shm::PortC
   attr.flags = profile.grh_required || device.is_roce() ? IBV_QPF_GRH_REQUIRED : 0;
   attr.phys_state = device.is_up(port) ? kLinkUp : kDisabled;
   attr.link_layer = device.is_infiniband() ? IBV_LINK_LAYER_INFINIBAND : IBV_LINK_LAYER_ETHERNET;
+  if (device.is_efa()) {
+    attr.link_layer = IBV_LINK_LAYER_UNSPECIFIED;
+    attr.lmc = 1;
+  }
   return attr;
 }
 
@@ -134,7 +138,8 @@ uint32_t odp_caps(const Profile& profile, ibv_qp_type type) {
 }
 
 uint32_t offered_qp_types(const Profile& profile) {
-  return profile.qp_types & ~(profile.max_srq == 0 ? engine::type_bit(IBV_QPT_XRC_SEND) : 0);
+  return (profile.qp_types | (profile.is_efa() ? engine::type_bit(engine::kSrd) : 0)) &
+         ~(profile.max_srq == 0 ? engine::type_bit(IBV_QPT_XRC_SEND) : 0);
 }
 
 uint32_t offered_opcodes(const Profile& profile, ibv_qp_type type) {

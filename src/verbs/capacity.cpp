@@ -80,6 +80,18 @@ void lay_out_send_blocks(const Profile& profile, const ibv_qp_init_attr_ex& attr
                                            profile.max_inline_data);
 }
 
+// The queue is a power of two of descriptors, one for each SGE, and the depth limit counts those.
+uint32_t lay_out_descriptors(const Profile& profile, const ibv_qp_cap& cap) {
+  if (cap.max_recv_wr == 0) return 0;
+  if (cap.max_recv_wr > profile.max_recv_wr / cap.max_recv_sge) {
+    refuse(rule::kQueueCapacity,
+           "cap.max_recv_wr is {}, but the limit of {} counts SGEs and each receive has {}\n  fix: ask for no more "
+           "than {}, or for fewer SGEs",
+           cap.max_recv_wr, profile.max_recv_wr, cap.max_recv_sge, profile.max_recv_wr / cap.max_recv_sge);
+  }
+  return std::bit_ceil(cap.max_recv_wr * cap.max_recv_sge) / cap.max_recv_sge;
+}
+
 void round_inline(const Profile& profile, ibv_qp_cap& cap) {
   cap.max_inline_data = std::max(cap.max_inline_data, profile.min_inline_data);
   if (profile.inline_rounding == InlineRounding::kZero) cap.max_inline_data = 0;
@@ -115,7 +127,9 @@ QpCapacity qp_capacity(const Profile& profile, const ibv_qp_init_attr_ex& attr) 
   } else {
     cap.max_send_wr = rounded(cap.max_send_wr, profile.send_queue_rounding);
   }
-  cap.max_recv_wr = rounded(cap.max_recv_wr, profile.recv_queue_rounding);
+  cap.max_recv_wr = profile.recv_queue_rounding == Rounding::kDescriptors
+                        ? lay_out_descriptors(profile, cap)
+                        : rounded(cap.max_recv_wr, profile.recv_queue_rounding);
   if (profile.recv_queue_rounding == Rounding::kBlocks && cap.max_recv_wr != 0) {
     const uint32_t sges = std::bit_ceil(cap.max_recv_sge);
     cap.max_recv_wr = std::max(cap.max_recv_wr, kBlockBytes / (sges * kSgeBytes));

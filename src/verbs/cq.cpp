@@ -16,7 +16,14 @@ uint64_t offered_wc_flags(const Profile& profile) {
 
 }  // namespace
 
-std::optional<ibv_cq*> CompChannel::pop() noexcept {
+std::optional<ibv_cq*> CompChannel::pop(uint64_t record) noexcept {
+  if (record != EventCounter::kOne) {
+    const std::lock_guard lock{mutex_};
+    if (!addresses_.contains(record)) return std::nullopt;
+    auto* named = reinterpret_cast<ibv_cq*>(pointer_to(record));
+    Cq::of(named).count_event();
+    return named;
+  }
   std::optional<ibv_cq*> found;
   events_.take_event([&](engine::CompletionQueue& queue) {
     Cq& cq = *static_cast<Cq*>(queue.handler());
@@ -26,9 +33,22 @@ std::optional<ibv_cq*> CompChannel::pop() noexcept {
   return found;
 }
 
+void CompChannel::signal_by_address(Cq& cq) {
+  const std::lock_guard lock{mutex_};
+  events_.counter().add(*addresses_.insert(address_of(cq.as_public())).first);
+}
+
+void CompChannel::withdraw_by_address(Cq& cq) {
+  const std::lock_guard lock{mutex_};
+  if (addresses_.erase(address_of(cq.as_public())) == 0) return;
+  while (events_.counter().take_back(address_of(cq.as_public()))) {
+  }
+}
+
 Cq::Cq(Context& context, const ibv_cq_init_attr_ex& attr, const ibv_cq_ex& operations)
     : Object(context),
       ibv_cq_ex(operations),
+      efadv::CqCalls{},
       runtime_(context.runtime()),
       channel_(attr.channel == nullptr ? nullptr : &context.objects().find<CompChannel>(attr.channel, context)),
       parent_domain_((attr.comp_mask & IBV_CQ_INIT_ATTR_MASK_PD) == 0
@@ -88,6 +108,7 @@ void Cq::arm_late() noexcept {
 }
 
 void Cq::retire() {
+  ring_.reset();
   queue_.retire();
   owner().events().withdraw(async_debt_);
 }

@@ -1,13 +1,17 @@
 // Completion queues and their channels.
 #pragma once
 
+#include "base/efadv_abi.h"
 #include "engine/completion_queue.h"
 #include "inspect/fault/chaos.h"
 #include "verbs/domains.h"
 #include "verbs/idling.h"
+#include "verbs/vendor_rings.h"
 #include "verbs/wakeup_watch.h"
 
 namespace uroce::verbs {
+
+class Cq;
 
 class CompChannel final : public Object, public ibv_comp_channel {
  public:
@@ -24,15 +28,23 @@ class CompChannel final : public Object, public ibv_comp_channel {
   bool inherited() const { return runtime_.inherited(); }
 
   int descriptor() const { return events_.counter().descriptor(); }
-  // After a successful read of the descriptor. Empty if the event was withdrawn in between.
-  [[gnu::noinline]] std::optional<ibv_cq*> pop() noexcept;
+  // After reading that record from the descriptor. Empty if the event was withdrawn in between.
+  [[gnu::noinline]] std::optional<ibv_cq*> pop(uint64_t record) noexcept;
+
+  // For a CQ that has a ring. Its program may read the descriptor itself, and expects the CQ's address, as Linux gives
+  // it.
+  void signal_by_address(Cq& cq);
+  void withdraw_by_address(Cq& cq);
+  bool has_unread_events() const { return events_.counter().has_unread(); }
 
  private:
   Runtime& runtime_;
   engine::CompletionChannel events_;
+  std::mutex mutex_;
+  std::set<uint64_t> addresses_;  // That the descriptor may hold.
 };
 
-class Cq final : public Object, public ibv_cq_ex, public engine::EventHandler {
+class Cq final : public Object, public ibv_cq_ex, public efadv::CqCalls, public engine::EventHandler {
  public:
   using Public = ibv_cq;
   static constexpr std::string_view kName = "CQ";
@@ -59,6 +71,15 @@ class Cq final : public Object, public ibv_cq_ex, public engine::EventHandler {
     return count;
   }
 
+  // For the engine thread, on behalf of a program that reads a ring.
+  int collect(std::span<ibv_wc> completions) noexcept {
+    runtime_.engine().shards().drive();
+    queue_.serve_rings(completions.size());
+    return queue_.looks_empty() ? 0 : queue_.take(completions, nullptr);
+  }
+  std::unique_ptr<CqRing>& ring() { return ring_; }
+  CompChannel* comp_channel() const { return channel_.get(); }
+
   Status check_arming(bool solicited_only) const noexcept {
     return is_choosy_about_arming_ ? objection_to_arming(solicited_only) : Status{};
   }
@@ -84,6 +105,7 @@ class Cq final : public Object, public ibv_cq_ex, public engine::EventHandler {
     Spinlock lock;
     ibv_wc wc{};
     uint64_t timestamp = 0;
+    ibv_wc of_engine{};  // On EFA, which tells more than wc holds.
   };
   Cursor& cursor() { return cursor_; }
 
@@ -132,6 +154,7 @@ class Cq final : public Object, public ibv_cq_ex, public engine::EventHandler {
   Instant event_due_ = kNever;
   bool has_failed_ = false;
   bool is_choosy_about_arming_ = false;
+  std::unique_ptr<CqRing> ring_;
 };
 
 }  // namespace uroce::verbs

@@ -50,8 +50,8 @@ Device::Device(uint8_t index, const Settings& settings)
       guid_(guid_of(index, settings.wire)) {
   const std::string& device_name = settings.device_names.at(index);
   if (index == engine::kNetdevPort.device && !settings.wire.netdev.empty()) netdev_.emplace(settings.wire, profile_);
-  node_type = is_iwarp() ? IBV_NODE_RNIC : IBV_NODE_CA;
-  transport_type = is_iwarp() ? IBV_TRANSPORT_IWARP : IBV_TRANSPORT_IB;
+  node_type = is_efa() ? IBV_NODE_UNSPECIFIED : (is_iwarp() ? IBV_NODE_RNIC : IBV_NODE_CA);
+  transport_type = is_efa() ? IBV_TRANSPORT_UNSPECIFIED : (is_iwarp() ? IBV_TRANSPORT_IWARP : IBV_TRANSPORT_IB);
   set_text(name, "{}", device_name);
   set_text(dev_name, "uverbs{}", index);
   set_text(dev_path, "{}/uverbs{}", kVerbsClassPath, index);
@@ -87,6 +87,10 @@ void Device::explain_fallback() const {
 ibv_mtu Device::max_mtu() const { return mtu_within(profile_.max_mtu); }
 
 ibv_mtu Device::active_mtu(uint32_t port) const {
+  return is_efa() ? mtu_within(profile_.active_mtu) : packet_mtu(port);
+}
+
+ibv_mtu Device::packet_mtu(uint32_t port) const {
   return netdev_at(port) == nullptr ? mtu_within(profile_.active_mtu)
                                     : std::min(max_mtu(), mtu_within(netdev_at(port)->largest_payload()));
 }

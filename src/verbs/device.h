@@ -32,13 +32,16 @@ class Device : public ibv_device, Immovable {
   uint64_t guid() const { return guid_; }
   bool is_iwarp() const { return profile_.transport == Fabric::kIwarp; }
   bool is_infiniband() const { return profile_.link_layer == LinkLayer::kInfiniBand; }
-  bool is_roce() const { return !is_iwarp() && !is_infiniband(); }
+  bool is_efa() const { return profile_.is_efa(); }
+  bool is_roce() const { return !is_iwarp() && !is_infiniband() && !is_efa(); }
   // What the device's clock shows at that time.
   uint64_t ticks_at(uint64_t nanoseconds) const;
   // Says so if the device's capabilities could not be read.
   void explain_fallback() const;
   ibv_mtu max_mtu() const;
   ibv_mtu active_mtu(uint32_t port) const;
+  // The same, but on EFA, which cuts its messages to fit the interface whatever it reports.
+  ibv_mtu packet_mtu(uint32_t port) const;
   bool is_up(uint32_t port) const {
     return !failed_ && !is_unplugged(port) && (netdev_at(port) == nullptr || netdev_at(port)->up());
   }

@@ -109,6 +109,7 @@ Endpoint Device::port_with(const proto::Gid& address) const {
 }
 
 engine::Route Device::route_by_lid(const ibv_ah_attr& address) const {
+  if (is_efa()) refuse(rule::kGrhRequired, "ah_attr.is_global is 0, and EFA knows a peer only by its GID");
   if (!is_infiniband()) {
     refuse(rule::kGrhRequired, "ah_attr.is_global is 0 on an Ethernet port, where LIDs mean nothing; {}",
            filled_gids(address.port_num));
@@ -164,11 +165,14 @@ engine::Route Device::resolve(const ibv_ah_attr& address) const {
 // Linux asks for the peer's MAC address during the call, and gives up when nobody answers.
 void Device::check_reachable(const ibv_ah_attr& address, const engine::Route& route) const {
   const auto& [source, destination] = std::pair{route.header.source, route.header.destination};
-  if (!is_roce() || destination.is_multicast() || profile_.ignores(rule::kGidUnreachable)) return;
+  if (is_efa() && (destination.is_multicast() || destination == proto::Gid{}))
+    refuse(rule::kGidUnreachable, "{} is no EFA's address\n  fix: give the GID that ibv_query_gid gives the peer",
+           destination.text());
+  if ((!is_roce() && !is_efa()) || destination.is_multicast() || profile_.ignores(rule::kGidUnreachable)) return;
   if (route.header.is_grh && destination.is_link_local()) return;  // The MAC address is read out of the GID.
   const bool leaves_its_link = source.is_link_local() && !destination.is_link_local();
   if (!leaves_its_link && (route.is_local() || netdev_at(address.port_num) != nullptr)) return;
-  const bool source_is_at_fault = source.is_link_local() || route.header.is_grh;
+  const bool source_is_at_fault = !is_efa() && (source.is_link_local() || route.header.is_grh);
   refuse(rule::kGidUnreachable, "nothing answers for {} from GID {} ({}); {}", destination.text(),
          address.grh.sgid_index, source.text(),
          source_is_at_fault ? advice_on_gids(address.port_num, address.grh.sgid_index, destination)

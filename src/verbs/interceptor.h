@@ -37,6 +37,9 @@ class Interceptor final : public engine::Task, engine::SendObserver {
 
   void run() noexcept override;
   [[gnu::noinline]] bool on_finished(engine::SendWqe& entry, uint32_t position, bool has_completion) noexcept override;
+  void on_moved(uint32_t posted_at, uint32_t position) noexcept override {
+    if (audit_ != nullptr) audit_->on_moved(qp_, posted_at, position);
+  }
 
   void audit_post(engine::SendWqe& entry, uint32_t position);
   void hold_chaotically(engine::SendWqe& entry, Held& held);

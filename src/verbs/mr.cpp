@@ -54,7 +54,19 @@ std::string flags_that_write(uint32_t access) {
   return names;
 }
 
-void check_access(uint32_t access) {
+// Linux leaves out those flags that a driver may ignore.
+void check_efa_access(const Profile& profile, uint32_t access) {
+  const uint32_t offered = IBV_ACCESS_LOCAL_WRITE | (profile.rdma_read ? IBV_ACCESS_REMOTE_READ : 0) |
+                           (profile.rdma_write ? IBV_ACCESS_REMOTE_WRITE : 0) | IBV_ACCESS_OPTIONAL_RANGE;
+  if ((access & ~offered) == 0) return;
+  refuse(
+      rule::kUnsupported,
+      "access has IBV_ACCESS_{}, which this EFA lacks\n  fix: leave it out; efadv_query_device tells whether there are "
+      "READs and WRITEs",
+      engine::name_of_right(access & ~offered));
+}
+
+void check_access(const Profile& profile, uint32_t access) {
   if ((access & kAccessFlushPersistent) != 0)
     refuse(rule::kUnsupported, "IBV_ACCESS_FLUSH_PERSISTENT needs persistent memory");
   check_flags(access, kKnownAccess, "access");
@@ -62,6 +74,7 @@ void check_access(uint32_t access) {
     refuse(rule::kAccessFlags, "access is {:#x}: it has {}, and lacks IBV_ACCESS_LOCAL_WRITE", access,
            flags_that_write(access));
   }
+  if (profile.is_efa()) check_efa_access(profile, access);
 }
 
 void check_extent(const Profile& profile, uint64_t address, uint64_t length, uint64_t iova) {
@@ -121,7 +134,7 @@ mem::Areas checked_areas(const Context& context, mem::Range range, uint32_t acce
 // Gives the areas that a card would pin.
 mem::Areas check(const Context& context, const Mr::HostMemory& memory) {
   const Profile& profile = context.profile();
-  check_access(memory.access);
+  check_access(profile, memory.access);
   const bool whole_address_space =
       is_on_demand(memory) && memory.address == 0 && memory.iova == 0 && memory.length == SIZE_MAX;
   const uint32_t needed = IBV_ODP_SUPPORT | (whole_address_space ? IBV_ODP_SUPPORT_IMPLICIT : 0);
@@ -170,7 +183,7 @@ Mr::Mr(Context& context, ibv_pd* domain, const HostMemory& memory) : Mr(context,
 
 Mr::Mr(Context& context, ibv_pd* domain, const OnDevice& memory) : Mr(context, domain, engine::KeyKind::kRegion) {
   device_memory_ = Use{&context.objects().find<DeviceMemory>(memory.memory, context)};
-  check_access(memory.access);
+  check_access(context.profile(), memory.access);
   if ((memory.access & (IBV_ACCESS_ZERO_BASED | IBV_ACCESS_ON_DEMAND)) != IBV_ACCESS_ZERO_BASED) {
     refuse(rule::kBadArgument, "a region of device memory needs IBV_ACCESS_ZERO_BASED, and is never on demand");
   }
@@ -181,7 +194,7 @@ Mr::Mr(Context& context, ibv_pd* domain, const OnDevice& memory) : Mr(context, d
 
 Mr::Mr(Context& context, ibv_pd* domain, const DmaBuf& memory) : Mr(context, domain, engine::KeyKind::kRegion) {
   check_offered(context.profile(), OptionalVerb::kRegDmabufMr);
-  check_access(memory.access);
+  check_access(context.profile(), memory.access);
   check_flags(memory.access & (IBV_ACCESS_ON_DEMAND | IBV_ACCESS_HUGETLB | IBV_ACCESS_ZERO_BASED), 0,
               "a dma-buf's access");
   const uint64_t start = round_down(memory.offset, page_size());

@@ -164,6 +164,7 @@ void join_launcher(const Settings& settings) {
   if (!settings.seed && fault::depends_on_seed(settings.faults))
     diag::note(reject(rule::kFaultInjected, "to repeat them, set UROCE_SEED={}", seed), "faults are chosen at random");
   fault::injector().add(settings.faults, seed, true);
+  chaos::options.seed = settings.seed.value_or(0);  // SRD reorders without --chaos too, and then alike in every run.
   if (!settings.chaos) return;
   chaos::options = {true, seed, settings.profile.last_word_placed_last};
   if (!settings.seed) diag::note(reject(rule::kChaos, "to repeat its choices, set UROCE_SEED={}", seed), "chaos is on");

@@ -18,7 +18,7 @@ void check_type(const Profile& profile, ibv_qp_type type) {
   const uint32_t offered = offered_qp_types(profile);
   if ((offered & engine::type_bit(type == IBV_QPT_XRC_RECV ? IBV_QPT_XRC_SEND : type)) != 0) return;
   std::vector<std::string_view> names;
-  for (const ibv_qp_type other : {IBV_QPT_RC, IBV_QPT_UC, IBV_QPT_UD, IBV_QPT_XRC_SEND}) {
+  for (const ibv_qp_type other : {IBV_QPT_RC, IBV_QPT_UC, IBV_QPT_UD, IBV_QPT_XRC_SEND, engine::kSrd}) {
     if ((offered & engine::type_bit(other)) != 0)
       names.push_back(other == IBV_QPT_XRC_SEND ? "XRC" : engine::name_of(other));
   }
@@ -44,7 +44,8 @@ ibv_qp_init_attr_ex with_capacity(ibv_qp_init_attr_ex attr, const ibv_qp_cap& ca
 
 }  // namespace
 
-ibv_qp* create_qp(Context& context, ibv_qp_init_attr_ex& attr, const ExtendedQp& operations) {
+ibv_qp* create_qp(Context& context, ibv_qp_init_attr_ex& attr, const ExtendedQp& operations,
+                  std::optional<SrdOptions> srd) {
   check_supported(
       attr.comp_mask,
       IBV_QP_INIT_ATTR_PD | IBV_QP_INIT_ATTR_XRCD | IBV_QP_INIT_ATTR_CREATE_FLAGS | IBV_QP_INIT_ATTR_SEND_OPS_FLAGS,
@@ -53,11 +54,13 @@ ibv_qp* create_qp(Context& context, ibv_qp_init_attr_ex& attr, const ExtendedQp&
   if ((attr.comp_mask & IBV_QP_INIT_ATTR_SEND_OPS_FLAGS) != 0 && !context.profile().offers(OptionalVerb::kBuilders))
     refuse(rule::kUnsupported, "send_ops_flags is set, and this device has no ibv_wr_ calls");
   check_type(context.profile(), attr.qp_type);
+  if (attr.qp_type == engine::kSrd && !srd)
+    refuse(rule::kUnsupported, "only libefa makes an SRD QP\n  fix: call efadv_create_qp_ex");
   if (attr.qp_type == IBV_QPT_XRC_RECV) return context.objects().create<XrcReceiveQp>(context, attr);
-  return context.objects().create<Qp>(context, attr, operations);
+  return context.objects().create<Qp>(context, attr, operations, srd.value_or(SrdOptions{}));
 }
 
-Qp::Qp(Context& context, ibv_qp_init_attr_ex& attr, const ExtendedQp& operations)
+Qp::Qp(Context& context, ibv_qp_init_attr_ex& attr, const ExtendedQp& operations, SrdOptions srd)
     : QpHandle(context, operations, attr.qp_type, attr.qp_context),
       runtime_(context.runtime()),
       pd_(&context.objects().find<Pd>((attr.comp_mask & IBV_QP_INIT_ATTR_PD) != 0 ? attr.pd : nullptr, context)),
@@ -73,7 +76,7 @@ Qp::Qp(Context& context, ibv_qp_init_attr_ex& attr, const ExtendedQp& operations
              runtime_.wire().wire_shard_for(context.device().index(), shard_for(*pd_.get(), *send_cq_.get()))),
       qp_(entry_.context()),
       sender_(context, entry_, *send_cq_.get(), shard_for(*pd_.get(), *send_cq_.get()),
-              with_capacity(attr, cap_.usable)) {
+              with_capacity(attr, cap_.usable), srd) {
   if (srq_ && srq_->is_xrc()) refuse(rule::kBadArgument, "an XRC SRQ cannot be attached to a QP");
   if ((attr.comp_mask & IBV_QP_INIT_ATTR_SEND_OPS_FLAGS) != 0) {
     check_supported(attr.send_ops_flags, offered_send_ops(context.profile(), attr.qp_type),
@@ -98,6 +101,7 @@ Qp::Qp(Context& context, ibv_qp_init_attr_ex& attr, const ExtendedQp& operations
   }
   inbox_.resolve(engine.self(), qp_.inbox);
   if (context.device().is_iwarp()) begin_as_iwarp();
+  if (qp_.is_efa) begin_as_efa(srd);
   entry_.publish(*this);
 
   if (cap_.reported.max_inline_data < attr.cap.max_inline_data) {
@@ -114,12 +118,12 @@ Qp::Qp(Context& context, ibv_qp_init_attr_ex& attr, const ExtendedQp& operations
   if (inspect::Audit* audit = runtime_.audit()) audit->add_qp(&qp_base, sender_.queue(), asked);
 }
 
-[[gnu::flatten]] Status Qp::post_receives(ibv_recv_wr*& wr) noexcept {
+[[gnu::flatten]] Status Qp::post_receives(ibv_recv_wr*& wr, bool is_from_ring) noexcept {
   if (!receives_) [[unlikely]]
     return reject(rule::kRecvQueueAbsent, "QP {:#x} has no receive queue of its own", qp_base.qp_num);
   std::unique_lock lock{receives_->lock()};
   const ibv_qp_state state = qp_.state;
-  if ((states_refusing_receives_ >> state & 1) != 0) [[unlikely]] {
+  if ((states_refusing_receives_ >> state & 1) != 0 && !is_from_ring) [[unlikely]] {
     if (state == IBV_QPS_RESET) return reject(rule::kRecvState, "QP {:#x} is in RESET", qp_base.qp_num);
     return reject(rule::kRecvInError, "QP {:#x} is in ERR, where this NIC flushes nothing new", qp_base.qp_num);
   }
@@ -166,13 +170,14 @@ void Qp::apply(const ibv_qp_attr& attr, int mask) {
   if (change.to() == IBV_QPS_RESET) discard_work();
   if (change.to() != IBV_QPS_RTR) return;
   if (qp_.route.on_wire) sender_.use_wire(runtime_.wire());
-  qp_.shared.on_wire = qp_.type == IBV_QPT_UD && runtime_.wire().enabled() ? 1 : 0;
+  qp_.shared.on_wire = engine::is_datagram_type(qp_.type) && runtime_.wire().enabled() ? 1 : 0;
 }
 
 void Qp::query(ibv_qp_attr& attr, ibv_qp_init_attr& init_attr) {
   const ScopedLock lock{sender_.lock()};
   attr = current_attributes(qp_);
   if (qp_.is_iwarp) attr.qp_state = attr.cur_qp_state = iwarp_state();
+  if (qp_.is_efa) hide_efa_attributes(attr);
   attr.cap = cap_.reported;
   // A NIC that does not write its rounding back still shows it here.
   attr.cap.max_send_wr = cap_.usable.max_send_wr;
@@ -196,6 +201,7 @@ void Qp::retire() {
     refuse(rule::kObjectInUse, "QP {:#x} is attached to a multicast group\n  fix: call ibv_detach_mcast first",
            qp_base.qp_num);
   catch_up();
+  rings_.reset();
   tell_of_end();
   if (qp_.state == IBV_QPS_ERR && !is_failure_traced_) inspect::trace_state(qp_, IBV_QPS_ERR);
   qp_.state.store(IBV_QPS_RESET);
@@ -218,6 +224,8 @@ void Qp::discard_work() {
   inspect::trace_emptied_queues(qp_);
   if (inspect::Audit* audit = runtime_.audit()) audit->reset(&qp_base);
   if (receives_) receives_->reset();
+  if (unsolicited_writes_) unsolicited_writes_->reset();
+  if (rings_) rings_->rewind();
   if (srq_) srq_->queue().drop_orphans(qp_.id);
   if (sender_.has_bound_windows()) owner().engine().keys().unbind_windows_of(qp_.id);
   clear_attributes(qp_);
@@ -235,7 +243,7 @@ void Qp::discard_work() {
 }
 
 void Qp::follow_addresses() {
-  if (qp_.type != IBV_QPT_UD || !engine::can_receive(qp_.state) ||
+  if (!engine::is_datagram_type(qp_.type) || !engine::can_receive(qp_.state) ||
       (qp_.shared.on_wire == 0 && qp_.shared.wire_requested == 0))
     return;
   try {
@@ -247,7 +255,8 @@ void Qp::follow_addresses() {
 }
 
 void Qp::catch_up() {
-  if (!runtime_.settings().strict && !runtime_.settings().chaos) return;
+  if (rings_) runtime_.doorbells().look_now();
+  if (!runtime_.settings().strict && !runtime_.settings().chaos && !qp_.is_efa) return;
   const ScopedLock lock{sender_.lock()};
   sender_.catch_up();
 }
@@ -271,7 +280,7 @@ void Qp::look_after_sends() {
 
 // Receives complete in the order of their posting, but one sender that is stopped must not hold up the others.
 void Qp::look_after_receives() {
-  if (qp_.type != IBV_QPT_UD || !receives_) return;
+  if (!engine::is_datagram_type(qp_.type) || !receives_) return;
   engine::Engine& engine = owner().engine();
   const auto is_stopped = [&](ProcessId claimer) {
     const engine::Process* process = engine.peers().find(claimer);
@@ -300,6 +309,7 @@ void Qp::report_last_receive() {
 }
 
 void Qp::handle_events() {
+  if (rings_) runtime_.doorbells().look_now();  // A sender may be waiting for a receive that is still in its ring.
   if (qp_.shared.on_wire == 0) follow_addresses();
   look_after_sends();
   look_after_receives();

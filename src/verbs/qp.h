@@ -1,4 +1,4 @@
-// An RC, UC, UD or XRC send QP: its queues, and what each change of state does to them.
+// An RC, UC, UD, SRD or XRC send QP: its queues, and what each change of state does to them.
 #pragma once
 
 #include "verbs/batch.h"
@@ -6,13 +6,14 @@
 #include "verbs/qp_handle.h"
 #include "verbs/sender.h"
 #include "verbs/srq.h"
+#include "verbs/vendor_rings.h"
 
 namespace uroce::verbs {
 
 class Qp final : public QpHandle, public engine::EventHandler {
  public:
   // Writes the granted capacities back.
-  Qp(Context& context, ibv_qp_init_attr_ex& attr, const ExtendedQp& operations);
+  Qp(Context& context, ibv_qp_init_attr_ex& attr, const ExtendedQp& operations, SrdOptions srd);
 
   // For any ibv_qp but an XRC receive QP.
   static Qp& of(ibv_qp* pointer) { return *static_cast<Qp*>(reinterpret_cast<ibv_qp_ex*>(pointer)); }
@@ -24,7 +25,9 @@ class Qp final : public QpHandle, public engine::EventHandler {
   engine::ReceiveQueue* receives() { return receives_ ? &*receives_ : nullptr; }
   Sender& sender() { return sender_; }
   Batch* batch() { return batch_.get(); }  // Null unless the QP was made with send_ops_flags.
-  Status post_receives(ibv_recv_wr*& wr) noexcept;
+  const ibv_qp_cap& capacity() const { return cap_.usable; }
+  // What a ring holds has got past the library's checks, so in ERR it is flushed.
+  Status post_receives(ibv_recv_wr*& wr, bool is_from_ring = false) noexcept;
 
   void modify(const ibv_qp_attr& attr, int mask) override;
   void query(ibv_qp_attr& attr, ibv_qp_init_attr& init_attr) override;
@@ -36,8 +39,14 @@ class Qp final : public QpHandle, public engine::EventHandler {
   void follow_addresses();
   void fail_if_using(const Cq& cq, Status cause);
   void fail_if_using(const Srq& srq, Status cause);
-  // Carries out what only --strict or --chaos has held back, since a card would have by now.
+  // Carries out what only uroce has held back or not yet seen, since a card would have by now.
   void catch_up();
+  void fail(Status cause);
+  WorkRings* rings() const { return rings_.get(); }
+  void add_rings(std::unique_ptr<WorkRings> rings) {
+    rings_ = std::move(rings);
+    qp_.ring_asked_from = diag::CallSite::keep_always();
+  }
   bool uses(const Object& other) const override { return other.is_among(pd_, send_cq_, recv_cq_, srq_); }
 
   // iwarp.cpp, for the connection manager.
@@ -47,8 +56,15 @@ class Qp final : public QpHandle, public engine::EventHandler {
   void leave_connection(bool is_orderly);
   bool is_idle() const { return qp_.state == IBV_QPS_INIT && !on_end_; }
 
+  // efa.cpp
+  void publish_address_handles();
+  void lose_address_handle(AhNumber number);
+
  private:
   void apply(const ibv_qp_attr& attr, int mask);
+
+  // efa.cpp
+  void begin_as_efa(SrdOptions options);
 
   // iwarp.cpp
   void begin_as_iwarp();
@@ -59,7 +75,6 @@ class Qp final : public QpHandle, public engine::EventHandler {
 
   void handle_events() override;
   void flush();
-  void fail(Status cause);
   void look_after_sends();
   void look_after_receives();
   void report_last_receive();
@@ -87,10 +102,13 @@ class Qp final : public QpHandle, public engine::EventHandler {
   engine::InboxView inbox_{};
   Sender sender_;
   std::optional<engine::ReceiveQueue> receives_;
+  std::unique_ptr<engine::ReceiveQueue> unsolicited_writes_;
   std::unique_ptr<Batch> batch_;
+  std::unique_ptr<WorkRings> rings_;
 };
 
-// Of any type.
-ibv_qp* create_qp(Context& context, ibv_qp_init_attr_ex& attr, const ExtendedQp& operations);
+// Of any type. Only libefa gives `srd`.
+ibv_qp* create_qp(Context& context, ibv_qp_init_attr_ex& attr, const ExtendedQp& operations,
+                  std::optional<SrdOptions> srd = {});
 
 }  // namespace uroce::verbs

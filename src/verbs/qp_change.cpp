@@ -9,6 +9,7 @@
 #include "diag/explain.h"
 #include "engine/names.h"
 #include "proto/timers.h"
+#include "verbs/efa.h"
 
 namespace uroce::verbs {
 namespace {
@@ -16,7 +17,7 @@ namespace {
 using engine::name_of;
 using engine::type_bit;
 
-constexpr uint32_t kUd = type_bit(IBV_QPT_UD);
+constexpr uint32_t kUd = type_bit(IBV_QPT_UD) | type_bit(engine::kSrd);
 constexpr uint32_t kRc = type_bit(IBV_QPT_RC);
 constexpr uint32_t kXrcSend = type_bit(IBV_QPT_XRC_SEND);
 constexpr uint32_t kXrcReceive = type_bit(IBV_QPT_XRC_RECV);
@@ -50,6 +51,7 @@ constexpr auto kTransitions = std::to_array<Row>({
     {IBV_QPS_INIT,  IBV_QPS_RTR,  kConnected,  IBV_QP_AV | IBV_QP_PATH_MTU | IBV_QP_DEST_QPN | IBV_QP_RQ_PSN, kPath | IBV_QP_PKEY_INDEX},
     {IBV_QPS_INIT,  IBV_QPS_RTR,  kResponders, kResponderLimits, 0},
     {IBV_QPS_RTR,   IBV_QPS_RTS,  kUd,         IBV_QP_SQ_PSN, IBV_QP_CUR_STATE | IBV_QP_QKEY},
+    {IBV_QPS_RTR,   IBV_QPS_RTS,  type_bit(engine::kSrd), 0, IBV_QP_RNR_RETRY},
     {IBV_QPS_RTR,   IBV_QPS_RTS,  kConnected,  IBV_QP_SQ_PSN, IBV_QP_CUR_STATE | kRunningPath},
     {IBV_QPS_RTR,   IBV_QPS_RTS,  kReliable,   IBV_QP_TIMEOUT, IBV_QP_MIN_RNR_TIMER},
     {IBV_QPS_RTR,   IBV_QPS_RTS,  kRequesters, kRequesterLimits, 0},
@@ -75,16 +77,6 @@ constexpr auto kAttributeNames = std::to_array<std::string_view>({
     "PATH_MIG_STATE", "CAP", "DEST_QPN"});
 // clang-format on
 
-std::string attribute_list(unsigned mask) {
-  std::vector<std::string> names;
-  for (; mask != 0; mask &= mask - 1) {
-    const auto bit = static_cast<size_t>(std::countr_zero(mask));
-    names.push_back(bit < kAttributeNames.size() ? fmt::format("IBV_QP_{}", kAttributeNames.at(bit))
-                                                 : fmt::format("bit {}", bit));
-  }
-  return fmt::format("{}", fmt::join(names, ", "));
-}
-
 // Linux lets programs use their RC code on the two halves of XRC.
 int without_ignored(int mask, ibv_qp_type type) {
   if (type == IBV_QPT_XRC_SEND) return mask & ~kResponderLimits;
@@ -105,6 +97,16 @@ Pkey pkey_for_qp(const Device& device, uint8_t port, uint32_t index) {
 
 }  // namespace
 
+std::string attribute_list(unsigned mask) {
+  std::vector<std::string> names;
+  for (; mask != 0; mask &= mask - 1) {
+    const auto bit = static_cast<size_t>(std::countr_zero(mask));
+    names.push_back(bit < kAttributeNames.size() ? fmt::format("IBV_QP_{}", kAttributeNames.at(bit))
+                                                 : fmt::format("bit {}", bit));
+  }
+  return fmt::format("{}", fmt::join(names, ", "));
+}
+
 QpChange::QpChange(Context& context, const engine::QpContext& qp, const ibv_qp_attr& attr, int mask)
     : attr_(attr),
       mask_(without_ignored(mask, qp.type)),
@@ -112,13 +114,16 @@ QpChange::QpChange(Context& context, const engine::QpContext& qp, const ibv_qp_a
       to_(has(IBV_QP_STATE) ? attr.qp_state : from_),
       route_(qp.route),
       pkey_(qp.pkey) {
+  if (qp.is_efa) check_efa_mask(mask, false);
   check_mask(qp);
+  if (qp.is_efa && has(IBV_QP_PORT) && attr.port_num != 1)
+    refuse(rule::kUnsupported, "port_num is {}, and an EFA has only port 1\n  fix: set port_num to 1", attr.port_num);
   const Device& device = context.device();
   if (const Status status = to_ == IBV_QPS_RESET || to_ == IBV_QPS_ERR ? Status{} : device.check_working();
       !status.ok())
     throw Refusal{*status.broken};
   const uint8_t port = has(IBV_QP_PORT) ? attr.port_num : qp.attr.port_num;
-  port_mtu_ = device.active_mtu(port);
+  port_mtu_ = device.packet_mtu(port);
   check_values(device.profile());
   if (has(IBV_QP_PORT) || has(IBV_QP_PKEY_INDEX))
     pkey_ = pkey_for_qp(device, port, has(IBV_QP_PKEY_INDEX) ? attr.pkey_index : qp.attr.pkey_index);
@@ -138,7 +143,7 @@ QpChange::QpChange(Context& context, const engine::QpContext& qp, const ibv_qp_a
              "a QP cannot move between shared memory and the wire without a reset\n  fix: take the QP through RESET to "
              "give it that peer");
   }
-  if (qp.type == IBV_QPT_UD && to_ == IBV_QPS_RTR && context.runtime().wire().enabled())
+  if (engine::is_datagram_type(qp.type) && to_ == IBV_QPS_RTR && context.runtime().wire().enabled())
     context.runtime().wire().listen_for_datagrams(qp.qpn, device.ip_addresses(port));
   route_.from = {device.index(), port};
   route_.infiniband = device.is_infiniband();
@@ -202,13 +207,14 @@ void QpChange::check_values(const Profile& profile) const {
 // Timers, counts and PSNs are cut to the width of their fields, as ConnectX does.
 void QpChange::copy_attributes(engine::QpContext& qp) const {
   ibv_qp_attr& now = qp.attr;
+  if (qp.is_efa && from_ == IBV_QPS_RESET) fix_efa_attributes(now);
   if (has(IBV_QP_ACCESS_FLAGS)) now.qp_access_flags = attr_.qp_access_flags;
   if (has(IBV_QP_PKEY_INDEX)) now.pkey_index = attr_.pkey_index;
   if (has(IBV_QP_PORT)) now.port_num = attr_.port_num;
   if (has(IBV_QP_QKEY)) now.qkey = attr_.qkey;
   if (has(IBV_QP_AV)) now.ah_attr = attr_.ah_attr;
   if (has(IBV_QP_PATH_MTU)) now.path_mtu = std::min(attr_.path_mtu, port_mtu_);
-  if (has(IBV_QP_PORT) && qp.type == IBV_QPT_UD) now.path_mtu = port_mtu_;
+  if (has(IBV_QP_PORT) && engine::is_datagram_type(qp.type)) now.path_mtu = port_mtu_;
   if (has(IBV_QP_TIMEOUT)) now.timeout = attr_.timeout & 0x1f;
   if (has(IBV_QP_RETRY_CNT)) now.retry_cnt = attr_.retry_cnt & 7;
   if (has(IBV_QP_RNR_RETRY)) now.rnr_retry = attr_.rnr_retry & 7;

@@ -33,6 +33,9 @@ class QpChange {
   bool unplugged_ = false;
 };
 
+// Names the bits of an attr_mask.
+std::string attribute_list(unsigned mask);
+
 // What ibv_query_qp reports of the shared state.
 ibv_qp_attr current_attributes(const engine::QpContext& qp);
 

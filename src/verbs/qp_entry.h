@@ -14,6 +14,7 @@ class QpEntry : Immovable {
         qp_counters_(context.runtime().qp_counters()),
         counters_(qp_counters_.open(entry_.context())) {
     entry_.context().odp_caps = static_cast<uint8_t>(odp_caps(context.profile(), type));
+    entry_.context().is_efa = context.device().is_efa();
     entry_.context().is_audited = context.runtime().audit() != nullptr;
   }
   ~QpEntry() { qp_counters_.close(entry_.context()); }

@@ -16,6 +16,7 @@ constexpr Duration kForEver = std::chrono::years{10};
 void replace_with(ibv_wc_status status, engine::SendWqe& entry) {
   entry.opcode = engine::kWrDecided;
   entry.status = status;
+  entry.vendor_error = 0;
   entry.length = 0;
   entry.flags &= IBV_SEND_SIGNALED | engine::kObserved;
 }
@@ -57,9 +58,10 @@ Duration RequestFaults::force_not_ready(engine::SendWqe& entry, const fault::Occ
 
 // For a QP that was connected before the fault came, or whose GID never takes the wire. A message is one packet.
 Duration RequestFaults::lose_in_shared_memory(engine::SendWqe& entry, fault::Occasion occasion) {
-  const engine::Route& route = qp_.type == IBV_QPT_UD ? entry.datagram().route : qp_.route;
-  const bool takes_wire = route.on_wire || (qp_.type == IBV_QPT_UD && context_.runtime().wire().is_always_taken() &&
-                                            route.is_local() && !route.needs_raw_frames());
+  const engine::Route& route = engine::addressee_of(qp_, entry).route;
+  const bool takes_wire =
+      route.on_wire || (engine::is_datagram_type(qp_.type) && context_.runtime().wire().is_always_taken() &&
+                        route.is_local() && !route.needs_raw_frames());
   if (takes_wire || entry.info().is_local()) return {};
   fault::Injector& faults = fault::injector();
   engine::RetryPolicy retries{qp_.attr, context_.engine().options().early_resend};

@@ -20,7 +20,9 @@ class RequestFaults {
  private:
   Duration force_not_ready(engine::SendWqe& entry, const fault::Occasion& occasion);
   Duration lose_in_shared_memory(engine::SendWqe& entry, fault::Occasion occasion);
-  bool is_reliable() const { return (engine::type_bit(qp_.type) & engine::kReliableTypes) != 0; }
+  bool is_reliable() const {
+    return (engine::type_bit(qp_.type) & engine::kReliableTypes) != 0 || qp_.type == engine::kSrd;
+  }
   void decide(engine::SendWqe& entry, ibv_wc_status status, const fault::Spec& cause);
 
   Context& context_;

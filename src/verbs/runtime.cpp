@@ -14,9 +14,12 @@ namespace uroce::verbs {
 namespace {
 
 engine::Engine::Options engine_options(const Settings& settings) {
-  return {settings.memory, std::chrono::microseconds{settings.profile.early_resend_us},
-          std::chrono::milliseconds{settings.profile.min_ack_timeout_ms}, settings.profile.send_completes_first,
-          settings.profile.datagram_read_ahead};
+  return {settings.memory,
+          std::chrono::microseconds{settings.profile.early_resend_us},
+          std::chrono::milliseconds{settings.profile.min_ack_timeout_ms},
+          settings.profile.send_completes_first,
+          settings.profile.datagram_read_ahead,
+          settings.profile.is_efa()};
 }
 
 // The first opening of a device also counts the process in the report.
@@ -40,6 +43,7 @@ Runtime::Runtime(ControlMutex& control, const Settings& settings, Inventory& inv
       admin_socket_(engine_.self().peer_id(), engine_.progress(),
                     [this](std::string_view question) { return answer(*this, question); }),
       groups_(engine_, wire_) {
+  if (settings.profile.is_efa()) srd_.emplace(engine_, wire_);
   if (wire_.reaches_other_hosts()) {
     interface_changes_ = link::watch_interfaces();
     engine_.progress().watch(interface_changes_, [this] { on_interface_change(); });

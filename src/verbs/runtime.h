@@ -5,7 +5,9 @@
 #include "inspect/admin/admin_socket.h"
 #include "inspect/hooks/audit.h"
 #include "profile/settings.h"
+#include "progress/doorbell_watcher.h"
 #include "transport/roce/wire.h"
+#include "transport/srd/service.h"
 #include "verbs/inventory.h"
 #include "verbs/multicast.h"
 
@@ -22,6 +24,8 @@ class Runtime : Immovable {
 
   engine::Engine& engine() { return engine_; }
   roce::Wire& wire() { return wire_; }
+  srd::Service& srd() { return srd_.value(); }  // Only on EFA.
+  progress::DoorbellWatcher& doorbells() { return doorbells_; }
   Inventory& inventory() { return inventory_; }
   Registry& objects() { return inventory_.objects; }
   inspect::QpCounters& qp_counters() { return inventory_.qp_counters; }
@@ -59,7 +63,9 @@ class Runtime : Immovable {
   const Settings& settings_;
   Inventory& inventory_;
   engine::Engine engine_;
+  std::optional<srd::Service> srd_;  // The threads of the wire call it until they end.
   roce::Wire wire_;
+  progress::DoorbellWatcher doorbells_{engine_.progress()};
   Fd interface_changes_;
   std::unique_ptr<inspect::Audit> audit_;
   std::mutex posting_receives_;

@@ -10,6 +10,7 @@ using engine::Operation;
 
 // ibv_send_wr has no fields for these.
 constexpr uint32_t kBuilderOnly = 1U << kWrFlush | 1U << kWrAtomicWrite;
+constexpr uint32_t kSends = 1U << IBV_WR_SEND | 1U << IBV_WR_SEND_WITH_IMM;
 constexpr uint8_t kStatesBeforeRts = (1 << IBV_QPS_RTS) - 1;
 
 constexpr std::string_view kReadDepthOfCm =
@@ -28,25 +29,33 @@ engine::Initiator& own_initiator(engine::Engine& engine, engine::Shard shard) {
   return engine.self().initiator(shard);
 }
 
+bool goes_by_srd(const engine::QpContext& qp) { return qp.is_efa && engine::is_datagram_type(qp.type); }
+
 }  // namespace
 
-Sender::Sender(Context& context, QpEntry& entry, Cq& cq, engine::Shard shard, const ibv_qp_init_attr_ex& attr)
+Sender::Sender(Context& context, QpEntry& entry, Cq& cq, engine::Shard shard, const ibv_qp_init_attr_ex& attr,
+               SrdOptions srd)
     : context_(context),
       engine_(context.engine()),
-      shard_(shard),
-      lock_(&engine_.lock_of(shard)),
+      shard_(goes_by_srd(entry.context()) ? engine::wire_shard_of(entry.context().qpn) : shard),
+      lock_(&engine_.lock_of(shard_)),
       qp_(entry.context()),
       profile_(context.profile()),
       cap_(attr.cap),
       offered_opcodes_(offered_opcodes(profile_, attr.qp_type)),
-      largest_message_(std::min(profile_.max_msg_sz, kMessageCeiling)),
+      opcodes_of_post_send_(offered_opcodes_ & (goes_by_srd(qp_) ? kSends : ~kBuilderOnly)),
+      largest_message_(goes_by_srd(qp_) ? kMessageCeiling : std::min(profile_.max_msg_sz, kMessageCeiling)),
       most_read_sges_(profile_.max_sge_rd != 0 ? profile_.max_sge_rd : kSgeCeiling),
       unready_states_(kStatesBeforeRts | (profile_.ignores(rule::kSendInError) ? 0 : 1 << IBV_QPS_ERR)),
       heeded_flags_(heeded_flags(profile_, attr)),
       forced_flags_(attr.sq_sig_all != 0 ? IBV_SEND_SIGNALED : 0),
-      quirks_(profile_),
+      quirks_(profile_, srd),
       queue_(engine_.self(), qp_, cq.queue(), cap_, entry.counters()),
-      local_(engine_, context.runtime().wire(), qp_, queue_, own_initiator(engine_, shard)) {}
+      local_(engine_, context.runtime().wire(), qp_, queue_, own_initiator(engine_, shard_)),
+      srd_(goes_by_srd(qp_) ? std::make_unique<srd::Requester>(
+                                  context.runtime().srd(), qp_, queue_, own_initiator(engine_, shard_),
+                                  srd::Limits{profile_.max_msg_sz, profile_.max_rdma_size}, profile_.reorder_one_in)
+                            : nullptr) {}
 
 void Sender::move_to(engine::Shard shard) {
   if (interceptor_) {
@@ -64,7 +73,7 @@ void Sender::use_wire(roce::Wire& wire) {
 
 void Sender::use_shared_memory() {
   move_to(shard_);
-  transport_ = &local_;
+  transport_ = &home_transport();
   on_wire_.reset();
 }
 
@@ -86,10 +95,12 @@ void Sender::run() {
 }
 
 void Sender::catch_up() {
-  if (!interceptor_) return;
-  interceptor_->release(Clock::now(), true);
-  transport_->run();
-  interceptor_->release(Clock::now(), true);  // Their completions.
+  if (interceptor_) {
+    interceptor_->release(Clock::now(), true);
+    transport_->run();
+  }
+  if (srd_) srd_->catch_up();
+  if (interceptor_) interceptor_->release(Clock::now(), true);  // Their completions.
 }
 
 void Sender::forget_requests() {
@@ -100,7 +111,7 @@ void Sender::forget_requests() {
 [[gnu::flatten]] Status Sender::post(ibv_send_wr*& wr, Via via, const void* posted_from) noexcept {
   const ScopedLock lock{*lock_};
   posted_from_ = posted_from;
-  if (const ibv_qp_state state = qp_.state; (unready_states_ >> state & 1) != 0) [[unlikely]] {
+  if (const ibv_qp_state state = qp_.state; (unready_states_ >> state & 1) != 0 && via != Via::kRing) [[unlikely]] {
     if (const Status objection = objection_to_state(state, wr); !objection.ok()) return objection;
   }
   Status status;
@@ -128,7 +139,7 @@ Status Sender::accept(const ibv_send_wr& wr, Via via, uint32_t ahead) {
 
 Status Sender::take(const ibv_send_wr& wr, Via via, uint32_t ahead) {
   const auto opcode = static_cast<unsigned>(wr.opcode);
-  const uint32_t offered = via == Via::kBuilder ? offered_opcodes_ : offered_opcodes_ & ~kBuilderOnly;
+  const uint32_t offered = via >= Via::kBuilder ? offered_opcodes_ : opcodes_of_post_send_;
   if (opcode >= engine::kOpcodes.size() || (offered >> opcode & 1) == 0) [[unlikely]]
     return refuse_opcode(opcode);
   if (is_full(ahead)) [[unlikely]]
@@ -188,12 +199,16 @@ Status Sender::take_data(const ibv_send_wr& wr, const engine::OpcodeInfo& info, 
 }
 
 Status Sender::take_target(const ibv_send_wr& wr, const engine::OpcodeInfo& info, Via via, engine::SendWqe& entry) {
-  if (qp_.type == IBV_QPT_UD) {
+  if (engine::is_datagram_type(qp_.type)) {
     const auto* ah = static_cast<const Ah*>(wr.wr.ud.ah);
     if (ah == nullptr || ah->protection() != qp_.pd) [[unlikely]] {
       if (const Status objection = objection_to_ah(ah); !objection.ok()) return objection;
     }
-    entry.datagram() = {ah->route(), QueueNumber{wr.wr.ud.remote_qpn}, wr.wr.ud.remote_qkey};
+    const uint32_t qpn = qp_.is_efa ? static_cast<uint16_t>(wr.wr.ud.remote_qpn) : wr.wr.ud.remote_qpn;
+    entry.datagram() = {ah->route(), QueueNumber{qpn}, wr.wr.ud.remote_qkey, ah->number()};
+    if (qp_.is_efa)
+      entry.remote = info.remote_right != 0 ? engine::SendWqe::Remote{wr.bind_mw.bind_info.addr, 0, 0, wr.bind_mw.rkey}
+                                            : engine::SendWqe::Remote{};
     return {};
   }
   const QueueNumber srq{wr.qp_type.xrc.remote_srqn};

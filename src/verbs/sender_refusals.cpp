@@ -8,11 +8,13 @@
 
 namespace uroce::verbs {
 
-Sender::Quirks::Quirks(const Profile& profile)
+Sender::Quirks::Quirks(const Profile& profile, SrdOptions srd)
     : checks_keys(!profile.ignores(rule::kSendLocalKey) || !profile.ignores(rule::kSendLocalRange)),
       checks_alignment(profile.outcome(rule::kAtomicAlignment).when != Outcome::When::kInCompletion),
       checks_datagrams(profile.outcome(rule::kDatagramLength).when != Outcome::When::kInCompletion),
-      checks_solicited(!profile.ignores(rule::kSendSolicited)) {}
+      checks_solicited(!profile.ignores(rule::kSendSolicited)),
+      is_efa(profile.is_efa()),
+      inline_writes(srd.inline_writes) {}
 
 // What is accepted before RTS waits in the queue.
 Status Sender::objection_to_state(ibv_qp_state state, const ibv_send_wr* first) {
@@ -90,7 +92,28 @@ Status Sender::check_atomic_buffer(engine::SendWqe& entry) const {
   return reject(rule::kAtomicBuffer, "its SGEs hold {} bytes, and an atomic fetches 8", entry.length);
 }
 
+Status Sender::check_for_efa(const engine::SendWqe& entry) const {
+  if (!entry.has(IBV_SEND_SIGNALED)) [[unlikely]]
+    return reject(rule::kSendUnsignalled, "request {} lacks IBV_SEND_SIGNALED, and QP {:#x} lacks sq_sig_all",
+                  entry.wr_id, qp_.qpn.raw());
+  if ((entry.flags & ~(IBV_SEND_SIGNALED | IBV_SEND_INLINE)) != 0) [[unlikely]] {
+    return reject(rule::kSendFlags, "send_flags has IBV_SEND_{}",
+                  entry.has(IBV_SEND_FENCE) ? "FENCE" : (entry.has(IBV_SEND_SOLICITED) ? "SOLICITED" : "IP_CSUM"));
+  }
+  if (entry.info().operation != engine::Operation::kWrite) return {};
+  if (entry.has(IBV_SEND_INLINE) && !quirks_.inline_writes) [[unlikely]] {
+    return reject(rule::kSendInlineOpcode,
+                  "a WRITE is inline, and QP {:#x} lacks EFADV_QP_FLAGS_INLINE_WRITE\n  fix: create the QP with that "
+                  "flag, or give the WRITE an SGE",
+                  qp_.qpn.raw());
+  }
+  if (entry.has(IBV_SEND_INLINE) || entry.sge_count <= 1) return {};
+  return reject(rule::kSendSgeLimit, "the WRITE has {} SGEs, and EFA allows 1\n  fix: post a WRITE for each",
+                entry.sge_count);
+}
+
 Status Sender::check_early(engine::SendWqe& entry) const {
+  if (const Status status = quirks_.is_efa ? check_for_efa(entry) : Status{}; !status.ok()) return status;
   if (quirks_.checks_datagrams && qp_.type == IBV_QPT_UD && entry.length > proto::mtu_bytes(qp_.attr.path_mtu)) {
     return reject(rule::kDatagramLength, "the message is {} bytes, the port's active_mtu is {}", entry.length,
                   proto::mtu_bytes(qp_.attr.path_mtu));
@@ -109,18 +132,35 @@ Status Sender::check_early(engine::SendWqe& entry) const {
   return profile_.ignores(broken) ? Status{} : Status{&broken};  // With the reason that the key's check noted.
 }
 
+void Sender::decide(uint64_t wr_id, unsigned flags, uint32_t ahead, uint8_t status, uint8_t vendor_error) {
+  engine::SendWqe& entry = queue_.past_end(ahead);
+  entry.wr_id = wr_id;
+  entry.posted_from = posted_from_;
+  entry.opcode = engine::kWrDecided;
+  entry.flags = static_cast<uint8_t>((flags | forced_flags_) & IBV_SEND_SIGNALED);
+  entry.length = 0;
+  entry.status = status;
+  entry.vendor_error = vendor_error;
+}
+
+bool Sender::post_failure(uint64_t wr_id, proto::EfaStatus status, Status cause) noexcept {
+  const ScopedLock lock{*lock_};
+  if (is_full(0)) return false;
+  posted_from_ = nullptr;
+  decide(wr_id, IBV_SEND_SIGNALED, 0, proto::wc_status_of(status), static_cast<uint8_t>(status));
+  diag::note_subject(qp_.id);
+  explain(qp_.origin_of(nullptr), cause, "request {} in the send ring of QP {:#x} completes with {} (vendor_err {})",
+          wr_id, qp_.qpn.raw(), engine::name_of(proto::wc_status_of(status)), static_cast<unsigned>(status));
+  commit(1);
+  return true;
+}
+
 Status Sender::accept_to_fail(const ibv_send_wr& wr, uint32_t ahead, Status cause) {
   const auto [when, status] = profile_.outcome(*cause.broken);
   const bool dropped = when == Outcome::When::kNever && cause.broken == &rule::kDatagramLength;
   if (when != Outcome::When::kInCompletion && !dropped) return cause;
   if (is_full(ahead)) return refuse_full_queue(ahead);
-  engine::SendWqe& entry = queue_.past_end(ahead);
-  entry.wr_id = wr.wr_id;
-  entry.posted_from = posted_from_;
-  entry.opcode = engine::kWrDecided;
-  entry.flags = static_cast<uint8_t>((wr.send_flags | forced_flags_) & IBV_SEND_SIGNALED);
-  entry.length = 0;
-  entry.status = static_cast<uint8_t>(status);
+  decide(wr.wr_id, wr.send_flags, ahead, static_cast<uint8_t>(status), 0);
   if (dropped) {
     warn(cause, "a datagram from QP {:#x} was not delivered", qp_.qpn.raw());
   } else {

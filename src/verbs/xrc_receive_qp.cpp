@@ -18,7 +18,7 @@ class Home final : public engine::EventHandler {
         qp_(entry_.context()) {
     qp_.xrcd = domain;
     qp_.shared.handles = 1;
-    qp_.shared_attributes = attributes_.offset();
+    qp_.extension = attributes_.offset();
     attributes_.as<SharedAttributes>()->write(qp_);
     entry_.publish(*this);
   }
@@ -102,13 +102,13 @@ std::optional<XrcReceiveQp::Found> XrcReceiveQp::locate() const {
     engine::QpView view{};
     const shm::Reading reading = view.read(*home, qp_id());
     if (reading == shm::Reading::kChanging) continue;
-    auto* attributes = home->shared().at<SharedAttributes>(view.attributes);
+    auto* attributes = home->shared().at<SharedAttributes>(view.extension);
     if (reading != shm::Reading::kSound || view.xrcd != xrcd_->domain() || attributes == nullptr) break;
     auto qp = std::make_unique<engine::QpContext>(view.id, view.type, *view.shared);
     if (attributes->read(*qp) != shm::Reading::kSound) continue;
     qp->xrcd = view.xrcd;
     qp->failure = view.failure;
-    qp->shared_attributes = view.attributes;
+    qp->extension = view.extension;
     qp->unplugged = view.unplugged;
     qp->revision = view.generation;
     return Found{*home, *attributes, std::move(qp)};

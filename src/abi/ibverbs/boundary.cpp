@@ -44,15 +44,12 @@ verbs::Context& context_of(const ibv_pd* pd) {
   return verbs::Context::find(pd->context);
 }
 
-const verbs_context& operations() {
-  static const verbs_context table = [] {
-    verbs_context filled{};
-    for (auto* add : {add_device_operations, add_domain_operations, add_memory_operations, add_cq_operations,
-                      add_srq_operations, add_qp_operations, add_unsupported_operations}) {
-      add(filled);
-    }
-    return filled;
-  }();
+verbs_context operations() {
+  verbs_context table{};
+  for (auto* add : {add_device_operations, add_domain_operations, add_memory_operations, add_cq_operations,
+                    add_srq_operations, add_qp_operations, add_unsupported_operations}) {
+    add(table);
+  }
   return table;
 }
 

@@ -6,7 +6,7 @@
 #include "base/export.h"
 #include "base/msan.h"
 #include "inspect/fault/injector.h"
-#include "verbs/context.h"
+#include "verbs/cq.h"
 #include "verbs/process.h"
 
 namespace uroce::abi {
@@ -34,6 +34,9 @@ int result_of_post(const char* call, const Queue* queue, Status status, Request*
   return failed(call, status);
 }
 
+// librdmacm's calls have met their faults on their way in.
+constexpr bool is_failed_here(std::string_view call) { return call.starts_with("ibv_") || call.starts_with("efadv_"); }
+
 // Each of these runs `work` under the control lock.
 
 template <class Work>
@@ -42,10 +45,8 @@ int zero_or_errno(const char* call, Work work) noexcept {
   const auto forget_subject = [](const char*) { diag::note_subject(std::nullopt); };
   const std::unique_ptr<const char, decltype(forget_subject)> afterwards{call, forget_subject};
   try {
-    verbs::devices();  // The faults come with the settings. librdmacm's calls have met them on their way in.
-    if (const int error =
-            fault::hooks_enabled() && std::string_view{call}.starts_with("ibv_") ? injected_error(call) : 0)
-      return error;
+    verbs::devices();  // The faults come with the settings.
+    if (const int error = fault::hooks_enabled() && is_failed_here(call) ? injected_error(call) : 0) return error;
     work();
     return 0;
   } catch (const std::exception&) {
@@ -93,8 +94,8 @@ inline void unimport(const char* call, const void* pointer) noexcept {
   zero_or_errno(call, [&] { verbs::inventory().objects.forget_alias(pointer); });
 }
 
-// Takes one event's count from the descriptor, or sets errno. A thread may be cancelled in it.
-bool await_event(const char* call, int descriptor);
+// Takes one event's record from the descriptor. Gives 0 if it sets errno. A thread may be cancelled in it.
+uint64_t await_event(const char* call, int descriptor);
 
 [[gnu::cold]] Status inherited() noexcept;
 [[gnu::cold]] int unsupported(const char* call) noexcept;
@@ -107,7 +108,10 @@ void copy_out(void* to, size_t size, const T& value) {
   std::memcpy(to, &value, std::min(size, sizeof value));
 }
 
-const verbs_context& operations();
+ibv_qp_init_attr_ex extended_with(const ibv_qp_init_attr& attr, ibv_pd* pd);
+verbs::Cq& create_cq(verbs::Context& context, const ibv_cq_init_attr_ex& attr);
+
+verbs_context operations();
 // Each file fills in its part of the tables that verbs.h calls through.
 void add_device_operations(verbs_context& table);
 void add_domain_operations(verbs_context& table);

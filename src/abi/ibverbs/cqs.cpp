@@ -2,6 +2,7 @@
 #include "abi/ibverbs/boundary.h"
 #include "abi/ibverbs/watched.h"
 #include "verbs/cq.h"
+#include "verbs/efa.h"
 
 using namespace uroce;
 using namespace uroce::abi;
@@ -15,54 +16,72 @@ int objection_to_cq(const char* call, ibv_cq* cq) {
   return Cq::of(cq).inherited() ? failed(call, inherited()) : 0;
 }
 
-int poll_cq(ibv_cq* pointer, int count, ibv_wc* completions) noexcept {
-  Cq& cq = Cq::of(pointer);
-  const std::span room{completions, static_cast<size_t>(std::max(count, 0))};
-  if (!fault::hooks_enabled() && !cq.inherited()) [[likely]]
-    return cq.poll(room);
-  if (const int error = objection_to_cq("ibv_poll_cq", pointer); error != 0) return -std::abs(error);
-  const int found = cq.poll(room);
-  note_completions(cq, room.first(found));
+int poll_watched(Cq& cq, std::span<ibv_wc> room, uint64_t* timestamp = nullptr) {
+  const int found = cq.poll(room, timestamp);
+  if (fault::hooks_enabled()) [[unlikely]]
+    note_completions(cq, room.first(found));
   return found;
 }
 
-int request_notification(ibv_cq* cq, int solicited_only) noexcept {
-  int error = objection_to_cq("ibv_req_notify_cq", cq);
-  if (error == 0) error = error_number("ibv_req_notify_cq", Cq::of(cq).check_arming(solicited_only != 0));
-  if (error == 0) Cq::of(cq).arm(solicited_only != 0, __builtin_return_address(0));
+// They are still the engine's completions.
+int poll_efa(Cq& cq, std::span<ibv_wc> room) { return cq.ring() ? cq.ring()->poll(room) : poll_watched(cq, room); }
+
+template <bool kIsEfa>
+int poll_cq(ibv_cq* pointer, int count, ibv_wc* completions) noexcept {
+  Cq& cq = Cq::of(pointer);
+  const std::span room{completions, static_cast<size_t>(std::max(count, 0))};
+  if (!kIsEfa && !fault::hooks_enabled() && !cq.inherited()) [[likely]]
+    return cq.poll(room);
+  if (const int error = objection_to_cq("ibv_poll_cq", pointer); error != 0) return -std::abs(error);
+  if (!kIsEfa) return poll_watched(cq, room);
+  const int found = poll_efa(cq, room);
+  std::ranges::for_each(room.first(found), verbs::report_as_efa);
+  return found;
+}
+
+int request_notification(ibv_cq* pointer, int solicited_only) noexcept {
+  int error = objection_to_cq("ibv_req_notify_cq", pointer);
+  if (error != 0) return error;
+  Cq& cq = Cq::of(pointer);
+  error = error_number("ibv_req_notify_cq", cq.check_arming(solicited_only != 0));
+  if (error == 0) cq.ring() ? cq.ring()->arm() : cq.arm(solicited_only != 0, __builtin_return_address(0));
   return error;
 }
 
 Cq::Cursor& cursor(ibv_cq_ex* cq) { return static_cast<Cq*>(cq)->cursor(); }
 
-int next_poll(ibv_cq_ex* cq) noexcept {
-  Cq::Cursor& found = cursor(cq);
-  const size_t count = static_cast<Cq*>(cq)->poll({&found.wc, 1}, &found.timestamp);
-  if (fault::hooks_enabled()) [[unlikely]]
-    note_completions(*static_cast<Cq*>(cq), {&found.wc, count});
-  if (count == 0) return ENOENT;  // An answer.
-  cq->wr_id = found.wc.wr_id;
-  cq->status = found.wc.status;
+template <bool kIsEfa>
+int next_poll(ibv_cq_ex* pointer) noexcept {
+  Cq& cq = *static_cast<Cq*>(pointer);
+  Cq::Cursor& found = cq.cursor();
+  if ((kIsEfa ? poll_efa(cq, {&found.of_engine, 1}) : poll_watched(cq, {&found.wc, 1}, &found.timestamp)) == 0)
+    return ENOENT;  // An answer.
+  if (kIsEfa) verbs::report_as_efa(found.wc = found.of_engine);
+  cq.wr_id = found.wc.wr_id;
+  cq.status = found.wc.status;
   return 0;
 }
 
 // The program holds the cursor's lock until ibv_end_poll, which the analysis cannot follow.
 UROCE_LOCK_RULE(no_thread_safety_analysis) void end_poll(ibv_cq_ex* cq) noexcept { cursor(cq).lock.unlock(); }
 
-UROCE_LOCK_RULE(no_thread_safety_analysis) int start_poll(ibv_cq_ex* cq, ibv_poll_cq_attr* attr) noexcept {
+template <bool kIsEfa>
+UROCE_LOCK_RULE(no_thread_safety_analysis)
+int start_poll(ibv_cq_ex* cq, ibv_poll_cq_attr* attr) noexcept {
   if (const int error = objection_to_cq("ibv_start_poll", ibv_cq_ex_to_cq(cq)); error != 0) return error;
   if (attr != nullptr && attr->comp_mask != 0)
     return failed("ibv_start_poll", reject(rule::kUnknownFlag, "comp_mask is {:#x}", attr->comp_mask));
   cursor(cq).lock.lock();
-  const int result = next_poll(cq);
+  const int result = next_poll<kIsEfa>(cq);
   if (result != 0) cursor(cq).lock.unlock();
   return result;
 }
 
+template <bool kIsEfa>
 constexpr ibv_cq_ex kPolling = [] {
   ibv_cq_ex table{};
-  table.start_poll = start_poll;
-  table.next_poll = next_poll;
+  table.start_poll = start_poll<kIsEfa>;
+  table.next_poll = next_poll<kIsEfa>;
   table.end_poll = end_poll;
   table.read_opcode = [](ibv_cq_ex* cq) { return cursor(cq).wc.opcode; };
   table.read_vendor_err = [](ibv_cq_ex* cq) { return cursor(cq).wc.vendor_err; };
@@ -83,14 +102,19 @@ constexpr ibv_cq_ex kPolling = [] {
 
 }  // namespace
 
+Cq& uroce::abi::create_cq(verbs::Context& context, const ibv_cq_init_attr_ex& attr) {
+  return Cq::of(
+      context.objects().create<Cq>(context, attr, context.device().is_efa() ? kPolling<true> : kPolling<false>));
+}
+
 void uroce::abi::add_cq_operations(verbs_context& table) {
-  table.context.ops.poll_cq = poll_cq;
+  table.context.ops.poll_cq = verbs::devices().front().is_efa() ? poll_cq<true> : poll_cq<false>;
   table.context.ops.req_notify_cq = request_notification;
   table.create_cq_ex = [](ibv_context* context, ibv_cq_init_attr_ex* attr) {
     return reinterpret_cast<ibv_cq_ex*>(pointer_or_null("ibv_create_cq_ex", [&] {
       verbs::Context& open = verbs::Context::find(context);
       verbs::check_offered(open.profile(), OptionalVerb::kCreateCqEx);
-      return open.objects().create<Cq>(open, *attr, kPolling);
+      return create_cq(open, *attr).as_public();
     }));
   };
   table.modify_cq = [](ibv_cq* cq, ibv_modify_cq_attr* attr) {
@@ -109,7 +133,7 @@ UROCE_EXPORT ibv_cq* ibv_create_cq(ibv_context* context, int cqe, void* cq_conte
                                    int comp_vector) {
   const ibv_cq_init_attr_ex attr{
       static_cast<uint32_t>(cqe), cq_context, channel, static_cast<uint32_t>(comp_vector), 0, 0, 0, nullptr};
-  return create<Cq>(__func__, context, attr, kPolling);
+  return pointer_or_null(__func__, [&] { return create_cq(verbs::Context::find(context), attr).as_public(); });
 }
 
 UROCE_EXPORT int ibv_resize_cq(ibv_cq* cq, int cqe) {

@@ -8,11 +8,14 @@ using namespace uroce;
 
 namespace {
 
+auto pop(verbs::CompChannel& channel, uint64_t record) { return channel.pop(record); }
+auto pop(verbs::EventQueue<ibv_async_event>& events, uint64_t /*record*/) { return events.pop(); }
+
 template <class Queue, class Event>
 int next_event(const char* call, Queue& queue, Event& event) {
   if (fault::hooks_enabled() && abi::injected_error(call) != 0) return -1;
-  while (abi::await_event(call, queue.descriptor())) {
-    if (const auto next = queue.pop()) {
+  while (const uint64_t record = abi::await_event(call, queue.descriptor())) {
+    if (const auto next = pop(queue, record)) {
       event = *next;
       return 0;
     }
@@ -24,13 +27,13 @@ void acknowledge(uint32_t& completed, unsigned count) { std::atomic_ref{complete
 
 }  // namespace
 
-bool abi::await_event(const char* call, int descriptor) {
+uint64_t abi::await_event(const char* call, int descriptor) {
   const bool traced = fault::hooks_enabled() && diag::is_tracing() && (fcntl(descriptor, F_GETFL) & O_NONBLOCK) == 0;
   if (traced) diag::record({diag::TraceEvent::Kind::kWaitBegins}, call);
-  uint64_t count = 0;
-  const bool came = read(descriptor, &count, sizeof count) == sizeof count;
+  uint64_t record = 0;
+  const bool came = read(descriptor, &record, sizeof record) == sizeof record;
   if (traced) diag::record({diag::TraceEvent::Kind::kWaitEnds}, call);
-  return came;
+  return came ? record : 0;
 }
 
 UROCE_EXPORT int ibv_get_cq_event(ibv_comp_channel* channel, ibv_cq** cq, void** cq_context) {

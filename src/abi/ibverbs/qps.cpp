@@ -64,6 +64,14 @@ Qp& find_with_queues(const ibv_qp* pointer) {
 
 }  // namespace
 
+ibv_qp_init_attr_ex uroce::abi::extended_with(const ibv_qp_init_attr& attr, ibv_pd* pd) {
+  ibv_qp_init_attr_ex extended{};
+  std::memcpy(&extended, &attr, offsetof(ibv_qp_init_attr_ex, comp_mask));
+  extended.comp_mask = IBV_QP_INIT_ATTR_PD;
+  extended.pd = pd;
+  return extended;
+}
+
 void uroce::abi::add_qp_operations(verbs_context& table) {
   table.context.ops.post_send = post_send;
   table.context.ops.post_recv = post_recv;
@@ -79,10 +87,7 @@ void uroce::abi::add_qp_operations(verbs_context& table) {
 
 UROCE_EXPORT ibv_qp* ibv_create_qp(ibv_pd* pd, ibv_qp_init_attr* qp_init_attr) {
   return pointer_or_null(__func__, [&] {
-    ibv_qp_init_attr_ex attr{};
-    std::memcpy(&attr, qp_init_attr, offsetof(ibv_qp_init_attr_ex, comp_mask));
-    attr.comp_mask = IBV_QP_INIT_ATTR_PD;
-    attr.pd = pd;
+    ibv_qp_init_attr_ex attr = extended_with(*qp_init_attr, pd);
     ibv_qp* qp = verbs::create_qp(context_of(pd), attr, kBuilders);
     qp_init_attr->cap = attr.cap;
     return qp;
@@ -97,12 +102,13 @@ UROCE_EXPORT int ibv_modify_qp(ibv_qp* qp, ibv_qp_attr* attr, int attr_mask) {
   return zero_or_errno(__func__, [&] { find<QpHandle>(qp).modify(*attr, attr_mask); });
 }
 
-UROCE_EXPORT int ibv_query_qp(ibv_qp* qp, ibv_qp_attr* attr, int /*attr_mask*/, ibv_qp_init_attr* init_attr) {
+UROCE_EXPORT int ibv_query_qp(ibv_qp* qp, ibv_qp_attr* attr, int attr_mask, ibv_qp_init_attr* init_attr) {
   note_result(attr);
   note_result(init_attr);
   return zero_or_errno(__func__, [&] {
     auto& handle = find<QpHandle>(qp);
     verbs::check_offered(handle.owner().profile(), OptionalVerb::kQueryQp);
+    if (handle.owner().device().is_efa()) verbs::check_efa_mask(attr_mask, true);
     handle.query(*attr, *init_attr);
   });
 }

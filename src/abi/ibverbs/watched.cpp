@@ -68,7 +68,7 @@ int objection_to(const char* call, const void* object, ibv_context* working_on) 
 
 int objection_to_requests(const ibv_qp* qp, const ibv_send_wr* wr) noexcept {
   if (inspect::Audit* audit = running_audit()) audit->before_posting(wr);
-  for (; verbs::quarantine() != nullptr && qp->qp_type == IBV_QPT_UD && wr != nullptr; wr = wr->next) {
+  for (; verbs::quarantine() != nullptr && engine::is_datagram_type(qp->qp_type) && wr != nullptr; wr = wr->next) {
     if (const Status status = verbs::quarantine()->check_alive(wr->wr.ud.ah); !status.ok())
       return failed("ibv_post_send", status);
   }
@@ -80,8 +80,12 @@ int receive_watched(ibv_qp* qp, const void* posted_from, const std::function<int
   if (const int error = objection_to("ibv_post_recv", qp, qp->context); error != 0)
     return refused_whole(error, wr, bad_wr);
   if (qp->qp_type == IBV_QPT_XRC_RECV || verbs::Qp::of(qp).inherited()) return post();
-  const engine::QpContext& context = verbs::Qp::of(qp).qp_context();
-  return watch_receives({qp, context.receives, context.id, posted_from}, post, wr);
+  return note_receives(verbs::Qp::of(qp), posted_from, post, wr);
+}
+
+int note_receives(verbs::Qp& qp, const void* posted_from, const std::function<int()>& post, ibv_recv_wr*& wr) noexcept {
+  const engine::QpContext& context = qp.qp_context();
+  return watch_receives({qp.as_public(), context.receives, context.id, posted_from}, post, wr);
 }
 
 int receive_watched(ibv_srq* srq, const void* posted_from, const std::function<int()>& post, ibv_recv_wr*& wr,

@@ -25,7 +25,8 @@ struct Library {
   const char* hallmark;  // A function that the library has, and that no wrapper of it would define.
 };
 constexpr std::array kLibraries{Library{"libibverbs", "libibverbs.so.1", "ibv_cmd_poll_cq"},
-                                Library{"librdmacm", "librdmacm.so.1", "rsocket"}};
+                                Library{"librdmacm", "librdmacm.so.1", "rsocket"},
+                                Library{"libefa", "libefa.so.1", "efadv_create_driver_qp"}};
 
 // Packagers rename a library that they bundle: libibverbs-1a2b3c4d.so.1.14.
 const Library* library_named(std::string_view file) {
@@ -41,7 +42,8 @@ const Library* library_named(std::string_view file) {
 }
 
 bool is_of_rdma(std::string_view symbol) {
-  return symbol.starts_with("ibv_") || symbol.starts_with("_ibv_") || symbol.starts_with("rdma_");
+  return symbol.starts_with("ibv_") || symbol.starts_with("_ibv_") || symbol.starts_with("rdma_") ||
+         symbol.starts_with("efadv_");
 }
 
 // What an object that looked in the usual order would get for this name, if we stand in for it. Else null.

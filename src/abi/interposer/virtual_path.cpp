@@ -39,14 +39,16 @@ bool names_ours(std::string_view absolute) {
   const auto has = [&](std::string_view word) { return absolute.find(word) != std::string_view::npos; };
   std::string_view rest = below_root(absolute);
   while (rest.ends_with('/') || rest.ends_with("/.")) rest.remove_suffix(1);
-  return has(verbs::kHiddenPrefix) || has("/pci") || std::ranges::find(kMergedFolders, rest) != kMergedFolders.end();
+  return has(verbs::kHiddenPrefix) || has("/pci") || has(verbs::kInstanceIdFile) ||
+         std::ranges::find(kMergedFolders, rest) != kMergedFolders.end();
 }
 
 }  // namespace
 
 bool must_look_first(PathAt at) {
   if (is_null(at.path)) return false;
-  if (std::string_view{at.path}.find(verbs::kHiddenPrefix) != std::string_view::npos) return true;
+  const std::string_view path{at.path};
+  if (path.find(verbs::kHiddenPrefix) != std::string_view::npos || path.ends_with(verbs::kInstanceIdFile)) return true;
   // The folder that stands in for the working directory has a "." and a ".." of its own.
   return at.path[0] != '/' && at.directory == AT_FDCWD && may_be_in_stand_in();
 }

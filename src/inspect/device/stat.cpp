@@ -53,7 +53,7 @@ struct Registered {
 };
 
 Json describe(Runtime& runtime, const engine::QpContext& qp, const Registered& memory) {
-  const bool connected = qp.type != IBV_QPT_UD && qp.state >= IBV_QPS_RTR && qp.attr.dest_qp_num != 0;
+  const bool connected = !engine::is_datagram_type(qp.type) && qp.state >= IBV_QPS_RTR && qp.attr.dest_qp_num != 0;
   const std::string failure = engine::last_failure(runtime.engine().self(), qp);
   auto* queues = dynamic_cast<Qp*>(qp.handler);
   const engine::ReceiveQueue* receives = queues != nullptr ? queues->receives() : nullptr;

@@ -27,7 +27,7 @@ FileNode in_hex_groups(std::span<const uint8_t> bytes) {
 }
 
 // Of this process, over all of its ports.
-Files wire_counters() {
+Files hardware_counters(const Device& device) {
   diag::Counters counters;
   if (Runtime* runtime = current_runtime()) {
     counters.add(runtime->wire().counters());
@@ -36,6 +36,16 @@ Files wire_counters() {
   Files files;
   for (auto index = static_cast<size_t>(diag::Counter::kResent); index < diag::kCounterNames.size(); ++index)
     files[std::string{diag::kCounterNames[index]}] = FileNode::line(counters.of(static_cast<diag::Counter>(index)));
+  if (!device.is_efa()) return files;
+  using enum diag::Counter;
+  files.merge(Files{{"tx_bytes", FileNode::line(counters.of(kBytesSent) + counters.of(kBytesServed))},
+                    {"tx_pkts", FileNode::line(counters.of(kMessagesSent) + counters.of(kFurtherPacketsOfMessages))},
+                    {"rx_bytes", FileNode::line(counters.of(kBytesReceived) + counters.of(kBytesFetched))},
+                    {"rx_pkts", FileNode::line(counters.of(kPacketsOfMessagesReceived))},
+                    {"rx_drops", FileNode::line(counters.of(kMalformed) + counters.of(kBadIcrc) + counters.of(kNoQp))},
+                    {"rdma_read_bytes", FileNode::line(counters.of(kBytesFetched))},
+                    {"rdma_read_resp_bytes", FileNode::line(counters.of(kBytesServed))},
+                    {"retrans_pkts", FileNode::line(counters.of(kResent))}});
   return files;
 }
 
@@ -77,10 +87,11 @@ Files port_files(const Device& device, uint8_t port) {
       {"gid_attrs",
        FileNode::folder(Files{{"types", per_gid(device, port, type_of)}, {"ndevs", per_gid(device, port, netdev_of)}})},
       {"gids", numbered(0, device.profile().gid_tbl_len, gid_at)},
-      {"hw_counters", FileNode::folder(wire_counters)},
+      {"hw_counters", FileNode::folder([&device] { return hardware_counters(device); })},
       {"lid", FileNode::line(fmt::format("{:#x}", attr.lid))},
       {"lid_mask_count", FileNode::line(attr.lmc)},
-      {"link_layer", FileNode::line(device.is_infiniband() ? "InfiniBand" : "Ethernet")},
+      {"link_layer",
+       FileNode::line(device.is_efa() ? "Unspecified" : (device.is_infiniband() ? "InfiniBand" : "Ethernet"))},
       {"phys_state", FileNode::line(device.is_up(port) ? "5: LinkUp" : "3: Disabled")},
       {"pkeys", numbered(0, device.profile().pkey_tbl_len, pkey_at)},
       {"rate",
@@ -103,7 +114,7 @@ Files device_files(const Device& device) {
       {"fw_ver", FileNode::line(std::string_view{attr.fw_ver})},
       {"node_desc", FileNode::line("uroce")},
       {"node_guid", guid},
-      {"node_type", FileNode::line(device.is_iwarp() ? "4: RNIC" : "1: CA")},
+      {"node_type", FileNode::line(device.is_efa() ? "7: unspecified" : (device.is_iwarp() ? "4: RNIC" : "1: CA"))},
       {"ports", numbered(1, attr.phys_port_cnt, port_at)},
       {"subsystem", FileNode::link(kClassPath)},
       {"sys_image_guid", guid},
@@ -138,6 +149,7 @@ void add_device(FileTree& tree, const Device& device, const std::filesystem::pat
   } else {
     tree.add(hardware / "numa_node", FileNode::line(-1));
   }
+  if (device.is_efa()) return;  // It has no network interface.
   tree.add(hardware / "net" / device.netdev_name(1),
            FileNode::folder(Files{{"dev_id", FileNode::line("0x0")}, {"dev_port", FileNode::line(0)}}));
 }
@@ -153,6 +165,11 @@ SysfsEntry find_in_sysfs(std::string_view path, bool follow) {
                            : std::vector<std::filesystem::path>(devices().size(), "/sys/devices/virtual");
   for (const Device& device : devices()) add_device(tree, device, parents[device.index()]);
   tree.add(std::filesystem::path{kVerbsClassPath} / "abi_version", FileNode::line(kUverbsAbi));
+  // libfabric tells hosts apart by this EC2 instance id. The machine's own is none of a test's business.
+  if (profile.is_efa()) {
+    tree.add(std::filesystem::path{"/sys/devices/virtual/dmi/id"} / kInstanceIdFile,
+             FileNode::line(fmt::format("i-0{:016x}", devices().front().guid())));
+  }
   tree.add("/dev/infiniband/rdma_cm", FileNode::character_device());
   return tree.find(path, follow);
 }

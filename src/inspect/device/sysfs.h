@@ -14,6 +14,9 @@ inline constexpr std::string_view kVerbsClassPath = "/sys/class/infiniband_verbs
 // The machine's own files of such a name are hidden, so that a program sees our devices and no others.
 inline constexpr std::string_view kHiddenPrefix = "infiniband";
 
+// On EFA, ours hides the machine's.
+inline constexpr std::string_view kInstanceIdFile = "board_asset_tag";
+
 // Where a path leads.
 struct SysfsEntry {
   enum class Kind : uint8_t {

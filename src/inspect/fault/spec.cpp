@@ -68,7 +68,9 @@ constexpr std::string_view kFunctions =
     "rdma_accept rdma_establish rdma_reject rdma_reject_ece rdma_notify rdma_disconnect rdma_set_local_ece "
     "rdma_get_remote_ece rdma_join_multicast rdma_join_multicast_ex rdma_leave_multicast rdma_init_qp_attr "
     "rdma_create_qp rdma_create_qp_ex rdma_create_srq rdma_create_srq_ex rdma_create_ep rdma_get_request "
-    "rdma_getaddrinfo rdma_resolve_addrinfo rdma_query_addrinfo";
+    "rdma_getaddrinfo rdma_resolve_addrinfo rdma_query_addrinfo "
+    "efadv_query_device efadv_query_ah efadv_query_mr efadv_create_driver_qp efadv_create_qp_ex efadv_query_qp_wqs "
+    "efadv_get_max_sq_depth efadv_get_max_rq_depth efadv_create_cq efadv_query_cq";
 
 constexpr size_t kLongestFaults = 4000;
 

@@ -180,6 +180,11 @@ bool Audit::before_sending(const engine::QpContext& qp, uint32_t position, std::
   return true;
 }
 
+void Audit::on_moved(const engine::QpContext& qp, uint32_t posted_at, uint32_t position) {
+  const std::lock_guard lock{mutex_};
+  qps_.at(qp.id)->sends->move(posted_at, position);
+}
+
 void Audit::on_fetched(const engine::QpContext& qp, uint32_t position) {
   const std::lock_guard lock{mutex_};
   Sends::Send* send = qps_.at(qp.id)->sends->at(position);
@@ -267,16 +272,19 @@ void Audit::finish_receive(Queue& queue, const engine::QpContext& qp, const ibv_
 
 void Audit::on_completion(uint8_t device, ibv_wc& wc) {
   const std::lock_guard lock{mutex_};
-  if (const auto found = qps_.find(qp_id(device, QueueNumber{wc.qp_num})); found != qps_.end()) {
+  const auto found = qps_.find(qp_id(device, QueueNumber{wc.qp_num}));
+  if (found != qps_.end()) {
     Queue& qp = *found->second;
     if ((wc.opcode & IBV_WC_RECV) == 0) {
       retire_sends(qp, true);
     } else if (const auto queue = queues_.find(qp.receives_at); queue != queues_.end()) {
       ++qp.sends->receives_polled;
-      finish_receive(queue->second, qp.sends->qp, wc);
+      if ((wc.wc_flags & shm::ReceiveCqe::kTookNoReceive) == 0) finish_receive(queue->second, qp.sends->qp, wc);
     }
   }
-  if (is_strict_ && wc.status != IBV_WC_SUCCESS) fill_undefined(wc);
+  // EFA defines the other fields too, and its programs read the opcode.
+  const bool is_defined = found != qps_.end() && found->second->sends->qp.is_efa;
+  if (is_strict_ && wc.status != IBV_WC_SUCCESS && !is_defined) fill_undefined(wc);
 }
 
 void Audit::on_empty_poll() {

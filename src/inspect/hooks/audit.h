@@ -42,6 +42,7 @@ class Audit : Immovable {
                std::optional<RemoteBytes> remote);
   // False if it cannot be carried out any more.
   bool before_sending(const engine::QpContext& qp, uint32_t position, std::optional<uint32_t> remote_digest);
+  void on_moved(const engine::QpContext& qp, uint32_t posted_at, uint32_t position);
   void on_fetched(const engine::QpContext& qp, uint32_t position);
 
   // `queue` is the ibv_qp or the ibv_srq. One post at a time is between these two. `refused` may be null.

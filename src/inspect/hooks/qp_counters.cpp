@@ -21,10 +21,10 @@ void QpCounters::read(OpenQp& open_qp) {
   const engine::QpContext& qp = *open_qp.qp;
   using enum diag::Counter;
   if (qp.route.from.port != 0) open_qp.port = {qp.route.from.device, qp.route.from.port};  // A reset forgets it.
-  open_qp.counters->set(kMessagesReceived, qp.shared.inflow.messages);
-  open_qp.counters->set(kBytesReceived, qp.shared.inflow.bytes);
-  open_qp.counters->set(kBytesServed, qp.shared.inflow.bytes_served);
-  open_qp.counters->set(kPacketsOfMessagesReceived, qp.shared.inflow.packets);
+  open_qp.counters->set(kMessagesReceived, qp.shared.total(&shm::Inflow::messages));
+  open_qp.counters->set(kBytesReceived, qp.shared.total(&shm::Inflow::bytes));
+  open_qp.counters->set(kBytesServed, qp.shared.total(&shm::Inflow::bytes_served));
+  open_qp.counters->set(kPacketsOfMessagesReceived, qp.shared.total(&shm::Inflow::packets));
 }
 
 void QpCounters::read_all() {

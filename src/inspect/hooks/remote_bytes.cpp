@@ -7,16 +7,16 @@ namespace uroce::inspect {
 namespace {
 
 // Null if packets lead there. Only our own memory is known to us then.
-engine::Process* owner_of(engine::Engine& engine, const engine::QpContext& qp, uint32_t rkey) {
-  if (!qp.route.is_local()) return nullptr;
+engine::Process* owner_of(engine::Engine& engine, const engine::QpContext& qp, engine::Addressee to, uint32_t rkey) {
+  if (!to.route.is_local()) return nullptr;
   if (engine::KeyView own{}; own.read(engine.self(), rkey)) return &engine.self();
-  if (qp.route.on_wire || qp.type == IBV_QPT_XRC_SEND) return nullptr;
-  return engine.peers().reach(QueueNumber{qp.attr.dest_qp_num}.peer_id()).process;
+  if (to.route.on_wire || qp.shared.on_wire != 0 || qp.type == IBV_QPT_XRC_SEND) return nullptr;
+  return engine.peers().reach(to.qpn.peer_id()).process;
 }
 
 // A target that has stopped its QP may do as it likes with its memory.
-bool would_arrive(const engine::Process& owner, const engine::QpContext& qp) {
-  const auto id = static_cast<uint32_t>(qp_id(qp.route.to.device, QueueNumber{qp.attr.dest_qp_num}));
+bool would_arrive(const engine::Process& owner, engine::Addressee to) {
+  const auto id = static_cast<uint32_t>(qp_id(to.route.to.device, to.qpn));
   const engine::SharedQp* peer = owner.header().qps.find(owner.shared(), id);
   return peer != nullptr && engine::can_receive(peer->state);
 }
@@ -46,9 +46,10 @@ std::optional<RemoteBytes> remote_bytes_of(engine::Engine& engine, engine::Shard
   if (info.remote_right == 0 || info.operation == engine::Operation::kFlush || entry.length == 0 ||
       iova > UINT64_MAX - entry.length)
     return std::nullopt;
-  engine::Process* owner = owner_of(engine, qp, rkey);
+  const engine::Addressee to = engine::addressee_of(qp, entry);
+  engine::Process* owner = owner_of(engine, qp, to, rkey);
   if (owner == nullptr)
-    return RemoteBytes{Checksum{rkey}.add_all(qp.route.header.destination.bytes).wide() | kOnWire,
+    return RemoteBytes{Checksum{rkey}.add_all(to.route.header.destination.bytes).wide() | kOnWire,
                        {iova, iova + entry.length}};
   engine::KeyView key{};
   if (!key.read(*owner, rkey) || (key.access & info.remote_right) == 0 || !engine::covers(key, iova, entry.length))
@@ -59,7 +60,7 @@ std::optional<RemoteBytes> remote_bytes_of(engine::Engine& engine, engine::Shard
   const bool should_stay = info.carries_data() || entry.length > sizeof(uint64_t);
   RemoteBytes bytes{static_cast<uint64_t>(owner->id()), range, (key.access & IBV_ACCESS_RELAXED_ORDERING) != 0};
   if (should_stay && engine::is_pinned_region(key)) bytes.digest = digest_of_start(*owner, shard, range);
-  if (!would_arrive(*owner, qp) || !key.entry->has(key.seal)) bytes.digest.reset();
+  if (!would_arrive(*owner, to) || !key.entry->has(key.seal)) bytes.digest.reset();
   return bytes;
 }
 

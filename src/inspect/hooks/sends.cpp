@@ -13,7 +13,7 @@ constexpr uint64_t kWordBytes = 8;
 // Whatever comes from the peer may be its answer, which tells the program that its request has been carried out.
 uint64_t news_of(const Sends::Queue& queue) {
   const bool is_own_peer = queue.qp.attr.dest_qp_num == queue.qp.qpn.raw();
-  return queue.receives_polled + (is_own_peer ? 0 : queue.qp.shared.inflow.messages.load());
+  return queue.receives_polled + (is_own_peer ? 0 : queue.qp.shared.total(&shm::Inflow::messages));
 }
 
 void check_buffers(Send& send) {
@@ -44,6 +44,18 @@ void report_pair(const Rule& rule, const Send& earlier, const Send& later, std::
 
 std::string Send::name() const { return fmt::format("{} {} on QP {:#x}", info->name, wr_id, queue->qp.qpn.raw()); }
 
+void Sends::Queue::move(uint32_t posted_at, uint32_t position) {
+  Send* const displaced = at(position);
+  Send* moved = displaced;
+  for (uint32_t next = position + 1; moved != nullptr && moved->posted_at != posted_at; ++next) moved = at(next);
+  if (moved == nullptr || moved == displaced) return;
+  std::swap(*moved, *displaced);
+  std::swap(moved->position, displaced->position);
+  for (Send* send : {moved, displaced}) {
+    for (const auto& place : send->places) place->second.value.send = send;
+  }
+}
+
 // A responder carries out SENDs, WRITEs and atomics in order. Only a READ may read late, and any result may come late.
 void Sends::check_fence(const Access& earlier, const Access& later) {
   const bool result_is_unwanted = earlier.send->buffers.empty();  // It goes to a null region.
@@ -69,15 +81,17 @@ void Sends::check_order(const Access& earlier, const Access& later) {
     return;
   const mem::Range both = earlier.range.within(later.range);
   report_pair(rule::kUnorderedAccess, *earlier.send, *later.send, "races with",
-              "it {} {} {} bytes at {:#x} that the earlier request {}, and QPs keep no order among themselves",
-              later.writes() ? "writes" : "reads", both.size(), later.is_remote() ? "remote" : "local", both.begin,
-              earlier.writes() ? "writes" : "reads");
+              "it {} {} {} bytes at {:#x} that the earlier request {}, and {}", later.writes() ? "writes" : "reads",
+              both.size(), later.is_remote() ? "remote" : "local", both.begin, earlier.writes() ? "writes" : "reads",
+              earlier.send->queue == later.send->queue
+                  ? "SRD keeps no order, even within one QP\n  fix: wait for the earlier request's completion"
+                  : "QPs keep no order among themselves");
 }
 
 // One of them writes.
 void Sends::compare(const Access& earlier, const Access& later) {
-  if (earlier.send != later.send)
-    earlier.send->queue == later.send->queue ? check_fence(earlier, later) : check_order(earlier, later);
+  const bool are_in_order = earlier.send->queue == later.send->queue && later.send->queue->qp.type != engine::kSrd;
+  if (earlier.send != later.send) are_in_order ? check_fence(earlier, later) : check_order(earlier, later);
   // This is the last time that a change is sure to be the program's.
   if (!earlier.is_remote() && later.writes())
     earlier.send->is_held ? check_buffers(*earlier.send) : on_polled(*earlier.send);

@@ -48,6 +48,7 @@ class Sends {
     std::vector<Buffer> buffers;
     std::optional<RemoteBytes> remote;
 
+    uint32_t posted_at = position;  // It may finish at another.
     uint64_t ordinal = 0;
     uint64_t news_before = 0;
     bool is_held = true;               // The transport has not seen it, so nothing can depend on its effects.
@@ -69,6 +70,8 @@ class Sends {
       const uint32_t index = outstanding.empty() ? 0 : position - outstanding.front().position;
       return index < outstanding.size() ? &outstanding[index] : nullptr;
     }
+    // That request trades places with the one at `position`.
+    void move(uint32_t posted_at, uint32_t position);
   };
 
   explicit Sends(const engine::Process& self) : own_space_(static_cast<uint64_t>(self.id())) {}

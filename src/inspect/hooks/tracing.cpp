@@ -12,7 +12,7 @@ using Kind = diag::TraceEvent::Kind;
 // Two devices, or two hosts, may have the same QP numbers. A datagram's receiver need not know its sender's GID.
 uint64_t link_between(const engine::QpContext& qp, uint32_t from, uint32_t to, const proto::Gid& source) {
   Checksum link{uint64_t{from} << 32 | to};
-  if (qp.type != IBV_QPT_UD && !qp.route.by_lid) link.add_all(source.bytes);
+  if (!engine::is_datagram_type(qp.type) && !qp.route.by_lid) link.add_all(source.bytes);
   return link.wide();
 }
 
@@ -21,7 +21,7 @@ uint64_t link_between(const engine::QpContext& qp, uint32_t from, uint32_t to, c
 void trace_send(engine::QpContext& qp, const engine::SendWqe& entry) noexcept {
   if (!diag::is_tracing()) return;
   const bool meets_receive = entry.info().operation == engine::Operation::kSend || entry.info().immediate;
-  const uint32_t to = qp.type == IBV_QPT_UD ? entry.datagram().qpn.raw() : qp.attr.dest_qp_num;
+  const uint32_t to = engine::addressee_of(qp, entry).qpn.raw();
   diag::record({.kind = Kind::kSendPosted,
                 .signalled = entry.has(IBV_SEND_SIGNALED),
                 .meets_receive = meets_receive,
@@ -45,10 +45,10 @@ void trace_completion(engine::Engine& engine, uint8_t device, const ibv_wc& wc) 
                          .wr_id = wc.wr_id};
   engine::QpContext* qp = engine.qps().find(event.qp);
   if (event.kind == Kind::kReceivePolled && qp != nullptr) {
-    const bool is_datagram = qp->type == IBV_QPT_UD;
-    event.receive_queue = address_of(qp->receives);
+    const bool is_datagram = engine::is_datagram_type(qp->type);
+    event.receive_queue = address_of((wc.wc_flags & shm::ReceiveCqe::kTookNoReceive) != 0 ? nullptr : qp->receives);
     event.meets_receive = !event.failed;
-    event.length = event.failed ? 0 : wc.byte_len - (is_datagram ? proto::kNetworkHeaderBytes : 0);
+    event.length = event.failed ? 0 : wc.byte_len - (qp->type == IBV_QPT_UD ? proto::kNetworkHeaderBytes : 0);
     event.ordinal = qp->type == IBV_QPT_RC ? ++qp->receives_traced : 0;
     event.link =
         link_between(*qp, is_datagram ? wc.src_qp : qp->attr.dest_qp_num, wc.qp_num, qp->route.header.destination);
@@ -59,7 +59,7 @@ void trace_completion(engine::Engine& engine, uint8_t device, const ibv_wc& wc) 
 void trace_state(const engine::QpContext& qp, ibv_qp_state state) noexcept {
   if (!diag::is_tracing()) return;
   std::string detail{engine::name_of(qp.type)};
-  if (state == IBV_QPS_RTR && qp.type != IBV_QPT_UD)
+  if (state == IBV_QPS_RTR && !engine::is_datagram_type(qp.type))
     detail += fmt::format(", to QP {:#x} at {}", qp.attr.dest_qp_num, qp.route.header.destination.text());
   diag::mark(qp.id, fmt::format("state {}", engine::name_of(state)), detail);
 }

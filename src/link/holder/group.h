@@ -104,8 +104,12 @@ class Group {
   }
 
   bool steer() const {
+    // A block is in the first two bytes of a QP number, or in the last two of a short one.
+    static_assert(kShortQpBlockShift == kQpBlockShift - 8);
     std::vector<sock_filter> code{BPF_STMT(BPF_LD | BPF_H | BPF_ABS, proto::kDestinationAt),
-                                  BPF_STMT(BPF_ALU | BPF_RSH | BPF_K, kQpBlockShift - 8)};
+                                  BPF_JUMP(BPF_JMP | BPF_JGT, UINT8_MAX, 1, 0),
+                                  BPF_STMT(BPF_LD | BPF_H | BPF_ABS, proto::kDestinationAt + 1),
+                                  BPF_STMT(BPF_ALU | BPF_RSH | BPF_K, kShortQpBlockShift)};
     for (uint32_t index = 0; index < members_.size(); ++index) {
       if (members_[index].client == kNobody) continue;
       code.push_back(BPF_JUMP(BPF_JMP | BPF_JEQ, static_cast<uint32_t>(members_[index].block), 0, 1));

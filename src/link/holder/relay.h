@@ -1,4 +1,5 @@
 // The holder's part in QP1. No packet filter can tell which process a message is for, so they all come here.
+// So do SRD's packets for a process that is not there.
 #pragma once
 
 #include <span>
@@ -6,6 +7,7 @@
 #include "cm/qp1/qp1.h"
 #include "link/arrival.h"
 #include "link/udp_sender.h"
+#include "proto/efa_status.h"
 #include "proto/icrc.h"
 
 namespace uroce::link {
@@ -25,6 +27,8 @@ class Relay {
   void pass_on(Arrival& arrival, unsigned interface, std::span<const PeerId> neighbours) {
     if (arrival.packet.size() < proto::kBthBytes + proto::kIcrcBytes) return;
     const auto packet = proto::parse(arrival.packet.first(arrival.packet.size() - proto::kIcrcBytes));
+    if (packet && proto::service_of(packet->opcode) == proto::Service::kSrd)
+      return refuse_srd(arrival, interface, *packet);
     if (!packet || packet->destination != proto::kQp1) return;
     const std::span bytes = arrival.packet.first(std::min(arrival.packet.size(), proto::kMadPacketBytes));
     cm::LocalMad local_mad{
@@ -48,6 +52,17 @@ class Relay {
   static bool is_from_this_host(const Arrival& arrival) {
     const proto::NetworkHeader& header = arrival.envelope.header;
     return header.source == header.destination || (header.source.is_ipv4() && header.source.ipv4()[0] == 127);
+  }
+
+  // As an EFA answers for a QP that is not there.
+  void refuse_srd(Arrival& arrival, unsigned interface, const proto::Packet& packet) {
+    if (!packet.info().is_request() || !packet.ack_request ||
+        !proto::is_sealed_with_some_id(arrival.envelope, arrival.packet))
+      return;
+    std::array<std::byte, proto::packet_bytes(proto::kPackets[proto::kSrdAckOpcode], 0)> ack{};
+    proto::encode(proto::srd_ack_for(packet, proto::EfaStatus::kRemoteBadQp, 0), 0, ack.data());
+    const proto::NetworkHeader& header = arrival.envelope.header;
+    send(as_sent({header.destination, header.source}), interface, ack);
   }
 
   void send(const proto::NetworkHeader& header, unsigned interface, std::span<const std::byte> packet) {

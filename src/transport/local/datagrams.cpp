@@ -24,7 +24,7 @@ namespace uroce::local {
     return lost(own_port_is_down());
   }
 
-  const auto& [route, qpn, qkey] = wqe.datagram();
+  const auto& [route, qpn, qkey, ah_number] = wqe.datagram();
   auto header_bytes =
       proto::encode(route.header, proto::packet_bytes(proto::kPackets[engine::datagram_opcode(wqe)], wqe.length));
   pieces[0] = {header_bytes.data(), header_bytes.size()};
@@ -68,7 +68,7 @@ namespace uroce::local {
 
 Step Datagrams::send_to_one(const engine::SendWqe& wqe, engine::Contact contact, const engine::Pieces& pieces,
                             engine::EpochGuard& epoch) {
-  const auto& [route, qpn, qkey] = wqe.datagram();
+  const auto& [route, qpn, qkey, ah_number] = wqe.datagram();
   if (contact.process == nullptr) return lost(route.is_local() ? no_process(qpn, contact) : leads_nowhere(route));
   engine::Initiator& initiator = contact.process->initiator(own_.shard());
   const QpId target = qp_id(route.to.device, qpn);

@@ -22,6 +22,7 @@ class CongestionWindow {
   explicit CongestionWindow(uint32_t limit) : limit_(limit), size_(std::min(kFirst, limit)) {}
 
   uint32_t size() const { return size_; }
+  uint32_t limit() const { return limit_; }
 
   void on_acknowledged(uint32_t weight) {
     constexpr uint32_t kStep = 4;

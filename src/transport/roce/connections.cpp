@@ -30,11 +30,13 @@ bool suits(const engine::QpContext& qp, const Packet& packet) {
 Connections::Connections(engine::Engine& engine, engine::Shard shard, Duration linger, const link::Port& port,
                          link::Inboxes& inboxes, link::Outbox& outbox)
     : engine_(engine),
+      shard_(shard),
       linger_(linger),
       inboxes_(inboxes),
       outbox_(outbox),
       counters_(port.counters),
       capture_(port.capture),
+      on_srd_packet_(port.on_srd_packet),
       paths_(CongestionWindow::limit_for(link::socket_capacity()), engine.options().min_ack_timeout),
       datagrams_(engine, shard, port.counters) {}
 
@@ -94,6 +96,7 @@ void Connections::dispatch(link::Arrival& arrival) {
                 "a packet from {} was dropped", header.source.text());
   }
   if (proto::service_of(packet->opcode) == proto::Service::kUd) return datagrams_.on_packet(arrival, *packet, header);
+  if (proto::service_of(packet->opcode) == proto::Service::kSrd) return on_srd(arrival, *packet, header);
   const auto found = connections_.find(addressee);
   if (packet->opcode == proto::kReasonOpcode) {
     if (found != connections_.end() && found->second.requester && comes_along(found->second.qp.route, arrival, header))
@@ -128,16 +131,19 @@ bool Connections::is_from_its_peer(const engine::QpContext& qp, const link::Arri
   return false;
 }
 
+void Connections::on_srd(const link::Arrival& arrival, const Packet& packet, const proto::NetworkHeader& header) {
+  if (!on_srd_packet_ || header.destination.is_multicast() || header.is_grh)
+    return counters_.add_shared(diag::Counter::kNoQp);
+  if (datagrams_.is_from_impostor(arrival, packet)) return;
+  if (packet.info().is_request()) last_request_at_ = now_;
+  on_srd_packet_(shard_, arrival, packet, header, now_);
+}
+
 // A probe is echoed also if its QP has gone, since all that it asks is whether this socket has been read.
 void Connections::on_pacing(const link::Arrival& arrival, const Packet& packet, const proto::NetworkHeader& header) {
   if (packet.opcode == proto::kProbeOpcode) {
     if (header.destination.is_multicast()) return;
-    const engine::Route back{
-        .header = {.source = header.destination, .destination = header.source, .is_grh = header.is_grh},
-        .from = port_at(header.destination),
-        .vlan_tag = arrival.vlan_tag,
-        .next_hop = arrival.source_mac,
-        .user = arrival.user};
+    const engine::Route back = route_back(arrival, header);
     outbox_.begin(back,
                   {.opcode = proto::kEchoOpcode,
                    .congestion_bits = arrival.is_congested ? kBackwardCongestion : uint8_t{0},

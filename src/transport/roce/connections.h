@@ -79,6 +79,7 @@ class Connections : Immovable {
   bool has_recorded(PeerId sender);
   bool is_from_its_peer(const engine::QpContext& qp, const link::Arrival& arrival, const proto::NetworkHeader& header);
   void deliver(Connection& connection, const proto::Packet& packet, bool is_congested);
+  void on_srd(const link::Arrival& arrival, const proto::Packet& packet, const proto::NetworkHeader& header);
   void on_pacing(const link::Arrival& arrival, const proto::Packet& packet, const proto::NetworkHeader& header);
   void answer_for_the_dead(QpId qp, const link::Arrival& arrival, const proto::Packet& packet,
                            const proto::NetworkHeader& header);
@@ -86,11 +87,13 @@ class Connections : Immovable {
   void give_turns(const Path& path, Instant now);
 
   engine::Engine& engine_;
+  engine::Shard shard_;
   Duration linger_;
   link::Inboxes& inboxes_;
   link::Outbox& outbox_;
   link::Counters& counters_;
   const link::Capture* capture_;
+  decltype(link::Port::on_srd_packet) on_srd_packet_;
   Paths paths_;
   DatagramResponder datagrams_;
   std::unordered_map<QpId, Connection> connections_;

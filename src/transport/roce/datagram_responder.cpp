@@ -8,13 +8,7 @@ namespace uroce::roce {
 
 void DatagramResponder::on_packet(const link::Arrival& arrival, const proto::Packet& packet,
                                   const proto::NetworkHeader& header) {
-  if (arrival.user != OtherUser::kNone && poses_as_another(arrival, packet)) {
-    counters_.add_shared(diag::Counter::kWrongSource);
-    return warn(
-        diag::Origin::nowhere(),
-        reject(rule::kPeerAddress, "it claims to be from QP {:#x}, which is another user's", packet.source.raw()),
-        "a datagram from user {} was dropped", uid_of(arrival.user));
-  }
+  if (is_from_impostor(arrival, packet)) return;
   if (!header.destination.is_multicast())
     return deliver(qp_id(port_at(header.destination).device, packet.destination), arrival, packet, header);
   if (packet.destination != kMulticastQpn || arrival.user != OtherUser::kNone) return;
@@ -24,9 +18,16 @@ void DatagramResponder::on_packet(const link::Arrival& arrival, const proto::Pac
   });
 }
 
-bool DatagramResponder::poses_as_another(const link::Arrival& arrival, const proto::Packet& packet) {
+bool DatagramResponder::is_from_impostor(const link::Arrival& arrival, const proto::Packet& packet) {
   const PeerId claimed = packet.source.peer_id();
-  return users_.look_up(claimed) != arrival.user && shm::is_someone_elses(claimed, arrival.user);
+  if (arrival.user == OtherUser::kNone || users_.look_up(claimed) == arrival.user ||
+      !shm::is_someone_elses(claimed, arrival.user))
+    return false;
+  counters_.add_shared(diag::Counter::kWrongSource);
+  warn(diag::Origin::nowhere(),
+       reject(rule::kPeerAddress, "it claims to be from QP {:#x}, which is another user's", packet.source.raw()),
+       "a datagram from user {} was dropped", uid_of(arrival.user));
+  return true;
 }
 
 void DatagramResponder::deliver(QpId qp, const link::Arrival& arrival, const proto::Packet& packet,

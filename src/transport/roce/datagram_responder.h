@@ -12,6 +12,15 @@ inline Endpoint port_at(const proto::Gid& address) {
   return engine::loopback_port_with(address).value_or(engine::kNetdevPort);
 }
 
+// `header` is as the programs see it.
+inline engine::Route route_back(const link::Arrival& arrival, const proto::NetworkHeader& header) {
+  return {.header = {.source = header.destination, .destination = header.source, .is_grh = header.is_grh},
+          .from = port_at(header.destination),
+          .vlan_tag = arrival.vlan_tag,
+          .next_hop = arrival.source_mac,
+          .user = arrival.user};
+}
+
 class DatagramResponder : Immovable {
  public:
   DatagramResponder(engine::Engine& engine, engine::Shard shard, link::Counters& counters)
@@ -19,10 +28,11 @@ class DatagramResponder : Immovable {
 
   // `header` is as the programs see it.
   void on_packet(const link::Arrival& arrival, const proto::Packet& packet, const proto::NetworkHeader& header);
+  // Whether another user has given a third one's QP as its source. That is counted and explained.
+  bool is_from_impostor(const link::Arrival& arrival, const proto::Packet& packet);
 
  private:
   void deliver(QpId qp, const link::Arrival& arrival, const proto::Packet& packet, const proto::NetworkHeader& header);
-  bool poses_as_another(const link::Arrival& arrival, const proto::Packet& packet);
 
   engine::Engine& engine_;
   engine::Shard shard_;

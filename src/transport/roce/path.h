@@ -13,6 +13,8 @@ class Path : Immovable {
  public:
   Path(uint32_t limit, Duration longest_echo) : window_(limit), pacer_(limit, longest_echo) {}
 
+  uint32_t limit() const { return window_.limit(); }
+
   // For reliable QPs, in weight.
   uint32_t window() const { return is_stalled_ ? CongestionWindow::kLeast : window_.size(); }
   uint32_t room() const { return is_full_ ? 0 : window() - std::min(window(), in_flight_); }

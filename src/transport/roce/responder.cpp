@@ -359,8 +359,7 @@ void Responder::refuse(const Reply& reply, Psn psn, std::string_view what) {
 
 // A NAK has no room for it.
 void Responder::send_reason(const Rule& rule, std::string_view reason, Psn psn) {
-  std::string text = fmt::format("[{}] {}", rule.id, reason);
-  if (text.find("\n  fix: ") == std::string::npos) text += fmt::format("\n  fix: {}", rule.fix);
+  std::string text = diag::for_peer(rule, reason);
   text.resize(std::min<size_t>(text.size(), proto::mtu_bytes(qp_.attr.path_mtu)));
   const Packet packet{.opcode = proto::kReasonOpcode,
                       .pkey = qp_.pkey,

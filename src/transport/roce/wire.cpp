@@ -141,6 +141,12 @@ void Wire::leave(const proto::Gid& group) {
 
 Wire::Choice Wire::choose(const engine::QpContext& qp, engine::SendWqe::Datagram& datagram,
                           const engine::Process* local_target) noexcept {
+  const Choice choice = choose_unpaced(qp, datagram, local_target);
+  return choice == Choice::kWire && !shard_of(qp.qpn).has_room_for(qp, datagram) ? Choice::kNotYet : choice;
+}
+
+Wire::Choice Wire::choose_unpaced(const engine::QpContext& qp, engine::SendWqe::Datagram& datagram,
+                                  const engine::Process* local_target) noexcept {
   const engine::Route& route = datagram.route;
   if (route.header.destination.is_multicast()) [[unlikely]]
     note_not_taken(route);
@@ -148,8 +154,7 @@ Wire::Choice Wire::choose(const engine::QpContext& qp, engine::SendWqe::Datagram
                                          : (route.on_wire ? Choice::kWire : Choice::kSharedMemory);
   if (choice != Choice::kWire) return choice;
   const ShardSet own = shard_set_of(qp.qpn);
-  if ((running_shards() & own) != 0)
-    return shards_[qp.qpn.wire_shard()]->has_room_for(qp, datagram) ? Choice::kWire : Choice::kNotYet;
+  if ((running_shards() & own) != 0) return Choice::kWire;
   if ((requested_.fetch_or(own) & own) == 0) engine_.progress().wake_by(Clock::now());
   return Choice::kNotYet;
 }
@@ -168,7 +173,7 @@ Wire::Choice Wire::choose_on_this_host(const engine::QpContext& qp, engine::Send
   }
   engine::QpView view{};
   const QpId id = qp_id(datagram.route.to.device, datagram.qpn);
-  if (view.read(*target, id) != shm::Reading::kSound || view.type != IBV_QPT_UD ||
+  if (view.read(*target, id) != shm::Reading::kSound || !engine::is_datagram_type(view.type) ||
       !engine::can_receive(view.shared->state))
     return Choice::kSharedMemory;  // Which explains the loss.
   const auto listens = [](const engine::Process& process, engine::SharedQp& shared, QpId its_id) {

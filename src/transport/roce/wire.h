@@ -39,8 +39,14 @@ class Wire final : public engine::DatagramWire, Immovable {
                 const engine::Process* local_target) noexcept override;
   void send(const engine::QpContext& qp, const engine::SendWqe& entry, Psn psn,
             mem::LocalBytes& data) noexcept override {
-    shards_[qp.qpn.wire_shard()]->send_datagram(qp, entry, psn, data);
+    shard_of(qp.qpn).send_datagram(qp, entry, psn, data);
   }
+  // For a transport that has flow control of its own. It takes no wire shard's lock.
+  Choice choose_unpaced(const engine::QpContext& qp, engine::SendWqe::Datagram& datagram,
+                        const engine::Process* local_target) noexcept;
+  // These must be running.
+  WireShard& shard_of(QueueNumber own) { return *shards_[own.wire_shard()]; }
+  WireShard& shard_at(engine::Shard shard) { return *shards_[engine::index_of(shard)]; }
 
   // For a poller on a crowded core. If these shards have requests under way, sleeps until then or the next packet.
   void await_answers(ShardSet shards, Instant until) noexcept;
@@ -56,6 +62,9 @@ class Wire final : public engine::DatagramWire, Immovable {
   bool reaches_other_hosts() const { return !settings().netdev.empty(); }
   const WireSettings& settings() const { return port_.settings; }
   const link::Counters& counters() const { return port_.counters; }
+
+  // Before any shard runs.
+  void hand_srd_packets_to(decltype(link::Port::on_srd_packet) handler) { port_.on_srd_packet = std::move(handler); }
 
   // For a new QP. Those that share a lock on this host share a wire shard, and the others are dealt out in turn.
   size_t wire_shard_for(uint8_t device, engine::Shard shard);
