@@ -134,11 +134,12 @@ endforeach()
 
 include(cm/suites.cmake)
 include(diagnostics/suites.cmake)
+include(efa/suites.cmake)
 include(reliability/suites.cmake)
 
 # One unit per program, as in src/: clang-tidy spends ten seconds on the headers of each unit.
 set_target_properties(test_support unit_tests verbs_tests host_tests wire_tests profiles_tests cm_tests diagnostics_tests
-                      reliability_tests PROPERTIES UNITY_BUILD ON UNITY_BUILD_BATCH_SIZE 0)
+                      efa_tests reliability_tests PROPERTIES UNITY_BUILD ON UNITY_BUILD_BATCH_SIZE 0)
 
 # TSan gives every frame a cleanup, which a cancelled thread cannot run with our static unwinder.
 set(threaded Concurrency*:Events*:Srq*:Atomics*:TransferRc*:Retries*-*Cancelled*)

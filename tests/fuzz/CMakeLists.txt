@@ -1,10 +1,11 @@
 # scripts/fuzz runs these from the address build. In any other they are only described, for clang-tidy.
 add_custom_target(fuzzers)
-foreach(name packets connections neighbours pastes faults)
+foreach(name packets srd connections neighbours pastes faults)
   add_executable(fuzz_${name} ${name}.cpp)
   target_include_directories(fuzz_${name} PRIVATE ..)
   target_link_libraries(fuzz_${name} PRIVATE uroce_cm)
   target_link_options(fuzz_${name} PRIVATE -fsanitize=fuzzer -static-libsan)
   add_dependencies(fuzzers fuzz_${name})
 endforeach()
+target_link_libraries(fuzz_srd PRIVATE uroce_ibverbs uroce_efa)
 target_link_libraries(fuzz_neighbours PRIVATE uroce_ibverbs uroce_rdmacm)

@@ -58,6 +58,15 @@ check_resavings() {
   done
 }
 
+@test "an unspecified transport is EFA's only if the vendor is Amazon" {
+  uroce run --profile efa -- ibv_devinfo -v >efa.txt
+  uroce profile import efa.txt | grep -x 'extends = "efa"'
+  sed 's/0x1d0f/0x1137/' efa.txt >other.txt
+  uroce profile import other.txt >imported.toml 2>notes
+  grep -q "the transport is unspecified, and the device is no EFA" notes
+  uroce run --profile imported.toml -- ibv_devinfo | grep -E 'link_layer:\s+Ethernet'
+}
+
 @test "each built-in NIC's own output leads back to it" {
   for name in $(uroce profile list | cut -d ' ' -f 1); do
     uroce run --profile "$name" -- ibv_devinfo -v >own.txt

@@ -1,8 +1,10 @@
 load common
 
-@test "matrix runs every NIC, and fails if one does" {
+@test "matrix runs every NIC that has RC, and fails if one does" {
   run -0 uroce matrix -- ibv_devinfo
   [ "$(grep -c ' pass ' <<<"$output")" = 12 ]
+  [[ $output != *efa* ]]
+  run -0 uroce matrix --profiles efa -- ibv_devinfo
   run -1 uroce matrix --profiles mana ibv_srq_pingpong -p "$(free_port)"
   [[ ${lines[1]} == "mana "*"exit 1"*"error[unsupported]: ibv_create_srq returned EOPNOTSUPP: max_srq is 0"* ]]
   # The server alone gets as far as its QP, and then waits for a client.

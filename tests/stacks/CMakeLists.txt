@@ -16,7 +16,10 @@ foreach(generation debian latest)
   add_stack(fabric ${generation})
   add_stack(mpi ${generation} openmpi)
   add_stack(mpi ${generation} mpich)
+  add_stack(efa ${generation})
+  add_stack(efa-mpi ${generation} openmpi)
 endforeach()
+add_stack(efa-mpi latest mpich)  # Debian's has only UCX.
 add_stack(hpcc debian openmpi)
 set_tests_properties(stacks.hpcc.openmpi.debian PROPERTIES RUN_SERIAL ON)  # Its eight ranks spin.
 add_stack(rdma-core latest)

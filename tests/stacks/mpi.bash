@@ -4,8 +4,16 @@ load common
 export UCX_TLS=rc_v,ud_v,self MPIR_CVAR_NOLOCAL=1
 export OMPI_ALLOW_RUN_AS_ROOT=1 OMPI_ALLOW_RUN_AS_ROOT_CONFIRM=1 # We are root of a user namespace.
 
+OPENMPI_TRANSPORT=(--mca pml ucx --mca osc ucx --mca pml_ucx_tls any --mca pml_ucx_devices any)
+
 mpi_tool() {
   if [ "$GENERATION" = debian ]; then echo "/usr/bin/$1.$MPI"; else echo "$BUILD_DIR/latest/$MPI/bin/$1"; fi
+}
+
+build_mpi_check() {
+  # conda-forge's wrappers expect its own compiler, which sets the run path.
+  OMPI_CC=gcc MPICH_CC=gcc "$(mpi_tool mpicc)" -O3 "$BATS_TEST_DIRNAME/mpi_check.c" -o "$BATS_FILE_TMPDIR/mpi_check" \
+    -Wl,-rpath,"$(dirname "$(mpi_tool mpicc)")/../lib"
 }
 
 # launcher HOSTS RANKS_ON_EACH: sets MPIRUN.
@@ -16,8 +24,7 @@ launcher() {
   if [ "$MPI" = mpich ]; then
     MPIRUN+=(-launcher rsh -launcher-exec /run/cluster/on-host)
   else
-    MPIRUN+=(--mca plm_rsh_agent on-host --bind-to none --mca pml ucx --mca osc ucx
-      --mca pml_ucx_tls any --mca pml_ucx_devices any)
+    MPIRUN+=(--mca plm_rsh_agent on-host --bind-to none "${OPENMPI_TRANSPORT[@]}")
   fi
 }
 

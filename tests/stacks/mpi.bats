@@ -1,9 +1,7 @@
 load mpi
 
 setup_file() {
-  # conda-forge's wrappers expect its own compiler, which sets the run path.
-  OMPI_CC=gcc MPICH_CC=gcc "$(mpi_tool mpicc)" -O3 "$BATS_TEST_DIRNAME/mpi_check.c" -o "$BATS_FILE_TMPDIR/mpi_check" \
-    -Wl,-rpath,"$(dirname "$(mpi_tool mpicc)")/../lib"
+  build_mpi_check
 }
 
 # At the largest size alone, each rank sends two messages, a put and a get, and takes part in three collectives.

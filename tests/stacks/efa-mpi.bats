@@ -1,0 +1,39 @@
+# The MPI checks over libfabric's efa provider. docs/efa.md explains each setting.
+# shellcheck disable=SC2030,SC2031 # Tests are no subshells.
+load mpi
+
+export UROCE_PROFILE=efa FI_PROVIDER=efa FI_EFA_ENABLE_SHM_TRANSFER=0 MPIR_CVAR_CH4_NETMOD=ofi
+OPENMPI_TRANSPORT=(--mca pml cm --mca mtl ofi --mca btl "self,ofi" --mca osc rdma)
+# Debian's is too old to do one-sided operations through libfabric.
+[ "$GENERATION" = latest ] || OPENMPI_TRANSPORT=(--mca pml cm --mca mtl ofi --mca btl self --mca osc pt2pt)
+# libfabric 2.6.0 does not count an injected RDMA write, and MPICH waits for that count.
+[ "$MPI" = openmpi ] || export UROCE_SET=rdma_write=false
+LARGEST=$((2 * MIB))
+
+setup_file() {
+  build_mpi_check
+}
+
+# checks HOSTS RANKS_ON_EACH OPTION...
+checks() {
+  launcher "$1" "$2"
+  # MPICH's ranks are told of the PCI devices by their launcher, so that must see ours too.
+  job "$1" reporting-uroce run --require-traffic "${@:3}" -- "${MPIRUN[@]}" "$BATS_FILE_TMPDIR/mpi_check" "$LARGEST"
+  grep -qx "$(($1 * $2)) ranks agree up to $LARGEST bytes" job.log
+  run -1 grep "^uroce: " job.log
+  expect_bytes $(($1 * $2 * 5 * LARGEST))
+}
+
+@test "4 ranks on one host" {
+  checks 1 4
+}
+
+@test "4 ranks on 2 hosts" {
+  checks 2 2 --netdev net0
+  expect_counted .packets_sent 1000
+}
+
+@test "2 hosts that lose 5% of the packets" {
+  checks 2 1 --netdev net0 --fault drop:rate=5% --seed 1
+  expect_counted .packets_retransmitted 100
+}
