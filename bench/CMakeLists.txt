@@ -2,11 +2,12 @@ add_executable(floor floor.cpp)
 find_library(ISAL_LIBRARY isal REQUIRED)
 add_executable(packets packets.cpp)
 target_link_libraries(packets PRIVATE ibverbs ${ISAL_LIBRARY})
-set(verbs_programs connections crowd events instructions scale)
+set(verbs_programs connections crowd events instructions rings scale)
 foreach(program ${verbs_programs})
   add_executable(${program} ${program}.cpp)
   target_link_libraries(${program} PRIVATE rdmacm ibverbs)
 endforeach()
+target_include_directories(rings PRIVATE ${PROJECT_SOURCE_DIR}/src)  # For the layouts of EFA's rings.
 add_library(idle_thread MODULE idle_thread.cpp)
 target_link_libraries(idle_thread PRIVATE Threads::Threads)
 

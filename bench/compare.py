@@ -4,7 +4,7 @@ import shlex
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import partial
-from operator import attrgetter
+from operator import attrgetter, itemgetter
 from pathlib import Path
 
 import tools
@@ -42,6 +42,10 @@ def perftest(program: str, load: Load, peer: str, manner: Manner = Manner.PLAIN)
     return Comparison(", ".join(filter(None, [f"`{program}`", size_text(load.size), manner.value])),
                       lambda subject: tools.perftest(subject, program, load, manner),
                       f"`{peer}`", partial(peer_figure, peer, load, manner), partial(figure_text, load=load))
+
+
+def srd(program: str, load: Load) -> Comparison:
+    return replace(perftest(program, load, "", Manner.SRD), against="RC", theirs=perftest(program, load, "").ours)
 
 
 def reader(load: Load) -> Comparison:
@@ -121,6 +125,15 @@ def slow_rounds(subjects: list[Subject], _rounds: int) -> Rows:
     return rows
 
 
+def rings(subjects: list[Subject], rounds: int) -> Rows:
+    rows = [["Profile", "Half a round trip, 8 B", "Of a core, while idle"]]
+    for profile in ("efa",):
+        command = tools.own_program(subjects[0], "rings", 10_000, options=("--profile", profile))
+        figures = median_by(itemgetter("microseconds"), [tools.named_figures(command) for _ in range(rounds)])
+        rows.append([f"`{profile}`", figure_text(figures["microseconds"], ping(8, 0)), f"{figures['idle_share']:.2%}"])
+    return rows
+
+
 # perftest spends a time that is quadratic in the count on its peak bandwidth, unless the count is above 20,000.
 SMALL = [
     perftest("ib_send_lat", ping(8, 300_000), "tag_lat"),
@@ -147,6 +160,12 @@ OTHERS = [
     perftest("ib_send_lat", ping(8, 20_000), "tag_lat", Manner.ONE_CORE),
     reader(stream(65536, 30_000)),
     connections(),
+]
+SRD = [
+    srd("ib_send_lat", ping(8, 200_000)),
+    srd("ib_send_bw", stream(8, 2_000_000)),
+    srd("ib_send_bw", stream(4096, 500_000)),
+    srd("ib_read_bw", stream(65536, 40_000)),
 ]
 CHECKS = [cost_of("--strict")]
 STREAMS = ["ib_write_bw", "ib_read_bw", "ib_send_bw"]

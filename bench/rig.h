@@ -62,12 +62,14 @@ class Device {
     ibv_free_device_list(list);
     pd_ = made(ibv_alloc_pd(context_), "ibv_alloc_pd");
     check(ibv_query_port(context_, 1, &port_) == 0, "ibv_query_port");
-    for (ibv_gid_entry entry{}; !is_ipv4(entry); gid_ = entry.gid) {
+    const bool is_efa = port_.link_layer == IBV_LINK_LAYER_UNSPECIFIED;  // It has only one.
+    for (ibv_gid_entry entry{}; is_efa ? gid_index_ < 0 : !is_ipv4(entry); gid_ = entry.gid) {
       check(++gid_index_ < port_.gid_tbl_len, "looking for an IPv4 GID");
       ibv_query_gid_ex(context_, 1, gid_index_, &entry, 0);
     }
   }
 
+  ibv_pd* pd() const { return pd_; }
   ibv_mr* region(std::byte* memory, size_t size) const {
     return made(ibv_reg_mr(pd_, memory, size, kAccess), "ibv_reg_mr");
   }

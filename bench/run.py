@@ -62,6 +62,8 @@ TABLES = [
     Table("Sleeping on events", compare.side_by_side, compare.EVENTS),
     Table("MPI", compare.side_by_side, compare.MPI),
     Table("Other cases", compare.side_by_side, compare.OTHERS),
+    Table("SRD", compare.side_by_side, compare.SRD, rounds=5, has_mapped=False),
+    Table("Through rings", compare.rings, has_mapped=False),
     Table("Looking for races", compare.side_by_side, compare.CHECKS, rounds=5, has_mapped=False),
     Table("Scale", scale.growth_table, scale.GROWTHS, rounds=1),
     Table("Threads, starting and idling", scale.threads_and_rest, has_mapped=False),

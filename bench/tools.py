@@ -33,6 +33,7 @@ class Manner(Enum):
     EVENTS = "events"
     ONE_CORE = "one core"
     TWO_USERS = "two users"
+    SRD = "SRD"
 
 
 @dataclass(frozen=True)
@@ -181,9 +182,11 @@ def perftest_words(program: str, load: Load) -> list[str]:
 
 
 def perftest(subject: Subject, program: str, load: Load, manner: Manner = Manner.PLAIN) -> float:
-    words = [*perftest_words(program, load), *(["-e"] if manner is Manner.EVENTS else [])]
+    srd = ["-c", "SRD", "-x", "0"]
+    words = [*perftest_words(program, load), *{Manner.EVENTS: ["-e"], Manner.SRD: srd}.get(manner, [])]
+    options = ["--profile", "efa"] if manner is Manner.SRD else []
     with readable_copy(subject) if manner is Manner.TWO_USERS else nullcontext(subject) as usable:
-        return figure(client_output([*usable.run_threaded(), *words], manner=manner), 0)
+        return figure(client_output([*usable.run_threaded(*options), *words], manner=manner), 0)
 
 
 def ucx(test: str, load: Load, manner: Manner = Manner.PLAIN) -> float:
