@@ -72,7 +72,7 @@ class Manager final : Protocol::Host, Immovable {
   void on_unexpected(const proto::CmMessage& message) override;
 
   verbs::Runtime& runtime_;
-  const verbs_context& operations_;
+  verbs_context operations_;
   CmPorts ports_;
   Protocol protocol_;
   Reassembly reassembly_;

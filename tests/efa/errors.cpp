@@ -55,6 +55,7 @@ TEST_P(Errors, ATargetWithNoAhRefusesReadsAndWrites) {
       [](Endpoint& end) {
         for (const auto opcode : {IBV_WR_RDMA_READ, IBV_WR_RDMA_WRITE})
           expect_failure(end, {opcode, {end.local.sge(0, 8)}, end.remote}, 14, IBV_WC_REM_OP_ERR, "unknown-peer");
+        expect_said("unknown-peer", {"vendor_err 14"});
         end.meet();
         end.meet();
         end.post({IBV_WR_RDMA_READ, {end.local.sge(0, 8)}, end.remote});
@@ -73,6 +74,7 @@ TEST_P(Errors, BothEndsMustAgreeOnUnsolicitedWrites) {
       [](Endpoint& end) {
         expect_failure(end, {IBV_WR_RDMA_WRITE_WITH_IMM, {end.local.sge(0, 8)}, end.remote}, 18, IBV_WC_REM_INV_REQ_ERR,
                        "feature-mismatch");
+        expect_said("feature-mismatch", {"vendor_err 18"});
         send_one_more(end);
       },
       receive_one_more);
@@ -83,6 +85,7 @@ TEST_P(Errors, RnrRetriesRunOut) {
       {.path = GetParam(), .rnr_retry = 3},
       [](Endpoint& end) {
         expect_failure(end, {}, 10, IBV_WC_RNR_RETRY_EXC_ERR, "srd-not-ready");
+        expect_said("srd-not-ready", {"vendor_err 10"});
         end.meet();
         end.meet();
         end.post({.opcode = IBV_WR_SEND_WITH_IMM, .immediate = 99});

@@ -59,6 +59,7 @@ TEST(Rings, ADoorbellOrReceiveThatMakesNoSenseFailsTheQp) {
           mistake.second(end);
           end.expect_event(IBV_EVENT_QP_FATAL);
           EXPECT_THAT(explanations(), testing::HasSubstr(mistake.first));
+          if (mistake.first != "has LAST") end.expect_explained("ring-entry");
         },
         idle);
   }

@@ -20,7 +20,7 @@ checks() {
   # MPICH's ranks are told of the PCI devices by their launcher, so that must see ours too.
   job "$1" reporting-uroce run --require-traffic "${@:3}" -- "${MPIRUN[@]}" "$BATS_FILE_TMPDIR/mpi_check" "$LARGEST"
   grep -qx "$(($1 * $2)) ranks agree up to $LARGEST bytes" job.log
-  run -1 grep "^uroce: " job.log
+  run -1 grep -P "^uroce: (?!note\[fault-injected])" job.log
   expect_bytes $(($1 * $2 * 5 * LARGEST))
 }
 

@@ -12,7 +12,8 @@ int zero_or_errno_on_efa(const char* call, ibv_context* context, Work work) noex
   bool is_efa = false;
   const int error = zero_or_errno("libefa", [&] { is_efa = verbs::Context::find(context).device().is_efa(); });
   if (error != 0) return error;
-  return is_efa ? zero_or_errno(call, [&] { work(verbs::Context::find(context)); }) : errno = EOPNOTSUPP;
+  if (!is_efa) return errno = EOPNOTSUPP;  // An answer.
+  return zero_or_errno(call, [&] { work(verbs::Context::find(context)); });
 }
 
 template <class Work>
