@@ -140,6 +140,7 @@ void Outbox::send_with_faults(const engine::QpContext* qp) noexcept {
   const auto packet = proto::parse(begun_.first(begun_.size() - proto::kIcrcBytes));
   if (!fault::injector().has_packet_faults() || !packet || (qp == nullptr && begun_for_ != proto::kQp1))
     return transmit(false);
+  if (packet->info().kind > proto::Kind::kCnp) return transmit(false);  // A card would not send it at all.
 
   const PacketFaults::Fate fate = faults_.decide(qp, route, *packet);
   if (fate.dropped) return;

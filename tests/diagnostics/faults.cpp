@@ -72,6 +72,14 @@ TEST(Faults, AReliableQpRepairsLossUntilItsRetriesRunOut) {
       });
 }
 
+TEST(Faults, ATargetWithPacketFaultsStillSaysWhyItRefuses) {
+  link_with_fault("drop:nth=1000", {}, passive, [](Link& link) {
+    Request{IBV_WR_RDMA_READ, {link.local.sge(0, 8)}, link.remote + kLinkBytes}.post(link.qp);
+    link.expect_completion(IBV_WC_REM_ACCESS_ERR);
+    expect_said("key-range", {"8 bytes"});
+  });
+}
+
 TEST(Faults, CallsFailInTheirOwnConventionAndDoNothing) {
   with_fault(
       "call:name=ibv_create_cq,nth=3;call:name=ibv_modify_qp,nth=2,errno=EPROTO;call:name=ibv_query_gid,nth=1,errno="
