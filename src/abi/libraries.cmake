@@ -67,6 +67,18 @@ target_include_directories(efa_library PRIVATE $<TARGET_PROPERTY:uroce_efa,INTER
 target_link_options(efa_library PRIVATE LINKER:--version-script=${CMAKE_CURRENT_SOURCE_DIR}/abi/efa/library/libefa.map)
 set_property(TARGET efa_library PROPERTY LINK_DEPENDS ${CMAKE_CURRENT_SOURCE_DIR}/abi/efa/library/libefa.map)
 
+target_link_libraries(verbs_library PRIVATE uroce_mlx5)
+uroce_preloaded(mlx5_library libmlx5.so.1 liburoce-mlx5.so abi/mlx5/library/exports.cpp)
+target_link_libraries(mlx5_library PRIVATE verbs_library)
+target_include_directories(mlx5_library PRIVATE $<TARGET_PROPERTY:uroce_mlx5,INTERFACE_INCLUDE_DIRECTORIES>)
+target_link_options(mlx5_library PRIVATE LINKER:--version-script=${CMAKE_CURRENT_SOURCE_DIR}/abi/mlx5/library/libmlx5.map)
+# Link-time optimisation would lose its .symver.
+set_target_properties(mlx5_library PROPERTIES LINK_DEPENDS ${CMAKE_CURRENT_SOURCE_DIR}/abi/mlx5/library/libmlx5.map
+                      INTERPROCEDURAL_OPTIMIZATION_RELEASE OFF INTERPROCEDURAL_OPTIMIZATION_RELWITHDEBINFO OFF)
+uroce_preloaded(mlx5_alias_library libmlx5.so liburoce-mlx5-alias.so abi/interposer/alias.cpp)
+target_link_options(mlx5_alias_library PRIVATE LINKER:--no-as-needed)
+target_link_libraries(mlx5_alias_library PRIVATE mlx5_library)
+
 set(parts close directories exit files loading madvise memory_sanitizer private_copies stand_in status virtual_path walks)
 list(TRANSFORM parts PREPEND abi/interposer/)
 list(TRANSFORM parts APPEND .cpp)

@@ -24,9 +24,12 @@ constinit std::atomic<bool> threads_kept = false;
 // No lock, so a fork cannot leave it locked. A place in it is told from a return address by its address.
 constinit std::array<std::atomic<const CallSite*>, 1 << 15> kept_sites{};
 
-// librdmacm, libefa, and the inline functions of the public headers: by their file, or else by their name.
+// librdmacm, the vendors' libraries, and the inline functions of the public headers: by their file, or else by their
+// name.
 bool is_wrapper(const Frame& frame) {
-  if (frame.object.ends_with("/librdmacm.so.1") || frame.object.ends_with("/libefa.so.1")) return true;
+  for (const char* library : {"/librdmacm.so.1", "/libefa.so.1", "/libmlx5.so.1"}) {
+    if (frame.object.ends_with(library)) return true;
+  }
   if (!frame.file.empty())
     return frame.file.ends_with("infiniband/verbs.h") || frame.file.ends_with("rdma/rdma_verbs.h");
   std::string_view function = frame.function;

@@ -43,7 +43,7 @@ class CallSite {
   auto operator<=>(const CallSite& other) const = default;  // NOLINT(modernize-use-nullptr): clang 14 mistakes the 0.
 
   std::span<const uintptr_t> addresses() const;
-  // From the program's innermost frame outwards: librdmacm, libefa and the headers' inline functions are left out.
+  // From the program's innermost frame outwards: our other libraries and the headers' inline functions are left out.
   std::vector<Frame> frames(Detail detail = Detail::kLines, size_t enough = SIZE_MAX) const;
 
   struct Name {

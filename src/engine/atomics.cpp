@@ -113,7 +113,7 @@ bool carry_out(Initiator& initiator, const ProxiedAtomic::Request& request, uint
         outcome = read_and_write(initiator, address, key->region.paging, atomic, found);
     } while (outcome == AtomicOutcome::kBusy);
   }
-  if (outcome != AtomicOutcome::kDone && is_here)
+  if (outcome != AtomicOutcome::kDone && is_here && !outlives_bad_requests(qp.type))
     fail_for_request(owner, qp, Syndrome::kAccessError, proxied_atomic_refusal(request.iova, request.rkey), false);
   return outcome == AtomicOutcome::kDone;
 }

@@ -11,7 +11,7 @@ void describe(const SendWqe& wqe, ibv_wc& wc) {
   wc = {};
   wc.wr_id = wqe.wr_id;
   wc.status = static_cast<ibv_wc_status>(wqe.status);
-  wc.opcode = wqe.info().completes_as;
+  wc.opcode = (wqe.flags & kRawWqe) != 0 ? kWcRawWqe : wqe.info().completes_as;
   wc.vendor_err = wqe.vendor_error;
   wc.byte_len = wqe.length;
   wc.qp_num = wqe.queue->qp().qpn.raw();
@@ -176,7 +176,7 @@ void CompletionQueue::serve_watched(uint64_t watched, size_t wanted) noexcept {
     shared_.watched_rings |= unfinished;
 }
 
-[[gnu::flatten, gnu::noinline]] int CompletionQueue::take(std::span<ibv_wc> completions, uint64_t* timestamp) noexcept {
+[[gnu::flatten, gnu::noinline]] int CompletionQueue::take(std::span<ibv_wc> completions, CqeDetail* detail) noexcept {
   const ScopedLock lock{lock_};
   take_in_published();
   size_t count = 0;
@@ -189,7 +189,10 @@ void CompletionQueue::serve_watched(uint64_t watched, size_t wanted) noexcept {
     if (cqe.is_send) {
       const auto& wqe = static_cast<SendWqe&>(cqe);
       describe(wqe, wc);
-      if (timestamp != nullptr) *timestamp = wqe.timestamp;
+      if (detail != nullptr) {
+        const auto index = (wqe.flags & kFromRing) != 0 ? static_cast<uint32_t>(wqe.wr_id) : wqe.position;
+        *detail = {wqe.timestamp, index, wqe.opcode, is_solicited(wqe)};
+      }
       wqe.queue->release_through(wqe.position);
       continue;
     }
@@ -197,7 +200,8 @@ void CompletionQueue::serve_watched(uint64_t watched, size_t wanted) noexcept {
     describe(receive, wc);
     if (wc.status != IBV_WC_SUCCESS && receive.cqe.xrc_srq == 0) [[unlikely]]
       explain_failure(engine_.self(), *engine_.qps().find(receive.cqe.qp), name_of(wc.status));
-    if (timestamp != nullptr) *timestamp = receive.cqe.timestamp;
+    if (detail != nullptr)
+      *detail = {receive.cqe.timestamp, receive.queue->index_of(receive), 0, is_solicited(receive)};
     receive.queue->retire(receive);
   }
   return static_cast<int>(count);

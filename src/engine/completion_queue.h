@@ -33,8 +33,8 @@ class CompletionQueue : Immovable {
     return first_.load(std::memory_order_relaxed) == nullptr &&
            next_cell_.load(std::memory_order_relaxed)->load() >> 32 != next_lap_.load(std::memory_order_relaxed);
   }
-  // `timestamp`, if given, is that of the last completion.
-  int take(std::span<ibv_wc> completions, uint64_t* timestamp) noexcept;
+  // `detail`, if given, is that of the last completion.
+  int take(std::span<ibv_wc> completions, CqeDetail* detail) noexcept;
 
   [[gnu::flatten, gnu::noinline]] void add_send(SendWqe& wqe) noexcept;
   // These two need lock(). The first keeps the order of a QP's receives, and must precede the second.

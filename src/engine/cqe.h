@@ -13,4 +13,12 @@ struct Cqe {
   uint8_t vendor_error;  // Of a send.
 };
 
+// What an ibv_wc has no room for.
+struct CqeDetail {
+  uint64_t timestamp;
+  uint32_t wqe_index;  // In a vendor's ring. For a request that a call posted, how many came before it.
+  uint8_t opcode;      // Of a send.
+  bool is_solicited;
+};
+
 }  // namespace uroce::engine

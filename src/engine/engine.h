@@ -131,6 +131,7 @@ class Engine : Immovable {
     QpId id_;
     std::optional<QpContext> context_;
   };
+  QpNumbers& qp_numbers() { return qp_numbers_; }
   const std::vector<PeerId>& peer_ids() const { return qp_numbers_.peer_ids(); }
   const shm::HostName& host_name(PeerId own) const { return host_names_.at(own); }
 

@@ -1,6 +1,7 @@
 #include "engine/failure.h"
 
 #include "diag/explain.h"
+#include "engine/opcodes.h"
 
 namespace uroce::engine {
 namespace {
@@ -53,9 +54,10 @@ void explain_failure(const Process& self, const QpContext& qp, std::string_view 
   auto unexplained = FailureState::kUnexplained;
   if (!qp.shared.failure.compare_exchange_strong(unexplained, FailureState::kExplained)) return;
   diag::note_subject(qp.id);
-  explain(diag::Origin::nowhere(), recorded_failure(self, qp),
-          "{}: QP {:#x} refused a request from its peer, and what is posted to it will be flushed", symptom,
-          qp.qpn.raw());
+  explain(
+      diag::Origin::nowhere(), recorded_failure(self, qp), "{}: QP {:#x} refused a request from its peer, and {}",
+      symptom, qp.qpn.raw(),
+      qp.state == IBV_QPS_ERR || !outlives_bad_requests(qp.type) ? "what is posted to it will be flushed" : "goes on");
 }
 
 std::string last_failure(const Process& self, const QpContext& qp) {

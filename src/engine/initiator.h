@@ -48,6 +48,13 @@ class Initiator : Immovable {
     }
     return look_up(use);
   }
+  // During an epoch, before following an indirect key. From then on look_up may be used in any process.
+  void use_any_key() noexcept {
+    epoch_.key = key_ = kAnyKey;
+    fence_if_weakly_ordered();
+  }
+  // Holds the pieces of the last request that was gathered the slow way.
+  std::vector<mem::Piece>& many_pieces() { return many_pieces_; }
   // In our own process, whoever withdraws a key waits for the shard's lock, so no epoch is needed.
   KeyView* look_up(const KeyUse& use) noexcept { return keys_.look_up(process_, use); }
 
@@ -75,6 +82,7 @@ class Initiator : Immovable {
   KeyCache keys_;
   CqAddress unsignalled_address_{};
   ProxiedAtomic proxied_atomic_;
+  std::vector<mem::Piece> many_pieces_;
   uint32_t tickets_ = epoch_.heard_ticket;  // Of announced accesses. Our peer id may have had an earlier holder.
 };
 

@@ -165,4 +165,50 @@ Status KeyTable::finish_bind(const Binding& binding, const QpContext& qp) noexce
   return {};
 }
 
+void KeyTable::give_room(uint32_t key, const shm::Heap::Block& room, uint32_t parts, uint32_t access) {
+  const ScopedLock lock{lock_};
+  Record& record = *find(key);
+  record.parts = {room.as<shm::Sealed<shm::KeyPart>>(), parts};
+  record.key.spans = room.offset();
+  record.key.access = access | kAccessLocalRead;
+  record.key.only_qp = kNoQp;
+  write(record, false);
+}
+
+Status KeyTable::check(const KeyChange& change, const QpContext& qp) {
+  const Record* record = find(change.key);
+  if (record == nullptr || record->key.kind != KeyKind::kIndirect || record->key.key != change.key)
+    return reject(rule::kIndirectKey, "key {:#x} is not from mlx5dv_create_mkey, or has been destroyed", change.key);
+  if (record->key.pd != qp.pd) return reject(rule::kIndirectKey, "key {:#x} is of another PD than the QP", change.key);
+  if (change.part_count > record->parts.size())
+    return reject(rule::kIndirectKey, "the layout has {} entries, and max_entries is {}", change.part_count,
+                  record->parts.size());
+  return {};
+}
+
+Status KeyTable::begin_change(const KeyChange& change, const QpContext& qp) noexcept {
+  const ScopedLock lock{lock_};
+  const Status status = check(change, qp);
+  if (status.ok()) write(*find(change.key), false);
+  return status;
+}
+
+Status KeyTable::finish_change(const KeyChange& change, const shm::KeyPart* parts, const QpContext& qp) noexcept {
+  const ScopedLock lock{lock_};
+  if (const Status status = check(change, qp); !status.ok()) return status;
+  Record& record = *find(change.key);
+  Mkey& key = record.key;
+  if (change.sets_access) key.access = (key.access & (kAccessLocalRead | kAccessRemoteInvalidate)) | change.access;
+  if (change.sets_layout) {
+    key.length = 0;
+    key.span_count = change.part_count;
+    for (uint32_t index = 0; index < change.part_count; ++index) {
+      record.parts[index].write(parts[index]);
+      key.length += uint64_t{parts[index].bytes} * change.repetitions;
+    }
+  }
+  write(record, true);
+  return {};
+}
+
 }  // namespace uroce::engine

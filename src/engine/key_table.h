@@ -20,6 +20,16 @@ struct Binding {
   KeyKind kind;  // What the call that was used can bind.
 };
 
+// What a request sets of an indirect key. The rest stays as it was.
+struct KeyChange {
+  uint32_t key;
+  uint32_t access;
+  uint32_t repetitions;
+  uint16_t part_count;
+  bool sets_access;
+  bool sets_layout;
+};
+
 // After withdrawing a key, the caller waits for its users before the entry or its memory is used again.
 class KeyTable : Immovable {
  public:
@@ -28,6 +38,8 @@ class KeyTable : Immovable {
   // These need the control lock.
   uint32_t reserve(KeyKind kind, PdId pd);
   void grant(const Mkey& key);
+  // For a key that was reserved as indirect. `room` is for so many sealed KeyParts.
+  void give_room(uint32_t key, const shm::Heap::Block& room, uint32_t parts, uint32_t access);
   // Withdraws nothing, and gives the number of windows, if any are bound to the region.
   uint32_t withdraw(uint32_t key);
   void release(uint32_t key);
@@ -41,6 +53,9 @@ class KeyTable : Immovable {
   // A bind is two steps, since peers may still be using what a type 1 window granted before.
   Status begin_bind(const Binding& binding, const QpContext& qp) noexcept;
   Status finish_bind(const Binding& binding, const QpContext& qp) noexcept;
+  // The same for an indirect key.
+  Status begin_change(const KeyChange& change, const QpContext& qp) noexcept;
+  Status finish_change(const KeyChange& change, const shm::KeyPart* parts, const QpContext& qp) noexcept;
 
  private:
   struct Record {
@@ -49,6 +64,7 @@ class KeyTable : Immovable {
     shm::Seal seal{};
     Record* region = nullptr;  // That a window was last bound to.
     bool had_windows = false;
+    std::span<shm::Sealed<shm::KeyPart>> parts{};
 
     // A peer may have invalidated a window.
     bool is_in_force() const { return seal != shm::Seal::kNone && entry->has(seal); }
@@ -58,6 +74,7 @@ class KeyTable : Immovable {
   void write(Record& record, bool in_force) UROCE_REQUIRES(lock_);
   void mark_free(Record& record) UROCE_REQUIRES(lock_);
   Status check(const Binding& binding, const QpContext& qp) UROCE_REQUIRES(lock_);
+  Status check(const KeyChange& change, const QpContext& qp) UROCE_REQUIRES(lock_);
 
   shm::TableOwner<shm::Sealed<Mkey>> table_;
   IndexPool indexes_;

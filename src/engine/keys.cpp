@@ -55,10 +55,16 @@ Status key_refusal(const Process& process, KeyUse use) noexcept {
   if (reading == kGarbage || (sealed == nullptr && process.shared().mapping_error() != 0))
     return process.garbled("a key");
   const bool window = is_window(entry);
+  if (entry.kind == KeyKind::kIndirect) entry.only_qp = QpId::kNone;
   const std::string_view device = diag::name_of_device(entry.device);
   if (use.key == 0 || entry.key != use.key || (reading == kSound && allows(entry, use)))
     return reject(rule::kKeyUnknown, "{} {:#x} names no region or window of process {}", role, use.key, pid);
   if (reading == kWithdrawn) {
+    if (entry.kind == KeyKind::kIndirect)
+      return reject(rule::kKeyUnknown,
+                    "{} {:#x} is an indirect key that is not configured\n  fix: wait for the completion of the request "
+                    "that configures it",
+                    role, use.key);
     if (window)
       return reject(rule::kKeyUnknown,
                     "{} {:#x} is a window that is not bound\n  fix: wait for the bind's completion, and give the peer "
@@ -97,7 +103,21 @@ Status key_refusal(const Process& process, KeyUse use) noexcept {
       early ? "before it" : "past it");
 }
 
-Status invalidate_window(const Process& process, uint32_t key, PdId pd, QpId qp) noexcept {
+Status invalidate_key(const Process& process, uint32_t key, PdId pd, QpId qp, Invalidator by) noexcept {
+  Mkey indirect{};
+  shm::Seal seal{};
+  shm::Sealed<Mkey>* sealed = entry_of(process, key);
+  const shm::Reading reading = sealed != nullptr ? sealed->read(indirect, seal) : shm::Reading::kEmpty;
+  if (indirect.key == key && indirect.kind == KeyKind::kIndirect) {
+    if (indirect.pd != pd) return reject(rule::kInvalidateKey, "indirect key {:#x} is of another PD than the QP", key);
+    if (by == Invalidator::kPeer && (indirect.access & kAccessRemoteInvalidate) == 0)
+      return reject(
+          rule::kInvalidateKey,
+          "indirect key {:#x} lacks MLX5DV_MKEY_INIT_ATTR_FLAGS_REMOTE_INVALIDATE\n  fix: create it with that flag",
+          key);
+    if (reading == shm::Reading::kSound) sealed->withdraw(seal);
+    return {};
+  }
   KeyView window{};
   if (!window.read(process, key)) return reject(rule::kInvalidateKey, "key {:#x} is not valid", key);
   if (window.kind != KeyKind::kWindow2) return reject(rule::kInvalidateKey, "key {:#x} is not a type 2 window's", key);

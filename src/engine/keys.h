@@ -9,6 +9,13 @@ namespace uroce::engine {
 // Set on regions and not on windows, whose keys are for peers only.
 inline constexpr uint32_t kAccessLocalRead = 1U << 30;
 
+// Set on an indirect key that a peer may invalidate.
+inline constexpr uint32_t kAccessRemoteInvalidate = 1U << 29;
+// An indirect key's only_qp. So it allows nothing directly, and only the slow side of each check need know of it.
+inline constexpr auto kNoQp = static_cast<QpId>(UINT32_MAX);
+// In an epoch that goes through an indirect key, and so may be using any. No key has index 0.
+inline constexpr uint32_t kAnyKey = 0xfe;
+
 // Key layout: 3 bits of generation, 21 of index, and 8 that the program may choose for a window.
 inline constexpr uint32_t kKeyTableSize = 1 << 21;
 constexpr uint32_t key_index(uint32_t key) { return key >> 8 & (kKeyTableSize - 1); }
@@ -85,7 +92,9 @@ bool has_relaxed_ordering(const Process& process, uint32_t key) noexcept;
 [[gnu::cold, gnu::noinline]] Status memory_gone(uint32_t key, uint64_t iova) noexcept;
 [[gnu::cold, gnu::noinline]] Status local_memory_gone() noexcept;
 
-// Unbinds the type 2 window that `qp` bound. Epochs that began earlier may still be using it.
-[[gnu::noinline]] Status invalidate_window(const Process& process, uint32_t key, PdId pd, QpId qp) noexcept;
+// Unbinds the type 2 window that `qp` bound, or frees an indirect key. Epochs that began earlier may still be using it.
+enum class Invalidator : uint8_t { kOwner, kPeer };
+[[gnu::noinline]] Status invalidate_key(const Process& process, uint32_t key, PdId pd, QpId qp,
+                                        Invalidator by) noexcept;
 
 }  // namespace uroce::engine

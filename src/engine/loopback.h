@@ -31,6 +31,7 @@ inline std::optional<Endpoint> loopback_port_with(const proto::Gid& gid) {
 // On InfiniBand. LIDs count from 1 through every port that there could be.
 inline constexpr uint32_t kMaxPorts = 254;
 constexpr uint16_t lid_of(Endpoint port) { return static_cast<uint16_t>(port.device * kMaxPorts + port.port); }
+inline uint16_t lid_at(const proto::Gid& gid) { return lid_of(loopback_port_with(gid).value_or(kNetdevPort)); }
 constexpr Endpoint port_with_lid(uint16_t lid) {
   if (lid == 0 || lid > kMaxDevices * kMaxPorts) return {};
   return {static_cast<uint8_t>((lid - 1) / kMaxPorts), static_cast<uint8_t>((lid - 1) % kMaxPorts + 1)};

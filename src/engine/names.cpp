@@ -22,6 +22,7 @@ std::string_view name_of(ibv_qp_state state) {
 
 std::string_view name_of(ibv_qp_type type) {
   if (type == kSrd) return "SRD";
+  if (is_dc_type(type)) return type == kDci ? "DCI" : "DCT";
   return pick(
       {"SMI", "GSI", "RC", "UC", "UD", "RAW_IPV6", "RAW_ETHERTYPE", "unknown", "RAW_PACKET", "XRC_SEND", "XRC_RECV"},
       type);

@@ -14,6 +14,21 @@ namespace uroce::engine {
 
 // Ours: takes the place of a request whose status was decided at the post.
 inline constexpr uint8_t kWrDecided = 13;
+// Of libmlx5, with the opcodes of their completions. Its send_ops_flags are kept above those of verbs.
+inline constexpr uint8_t kWrConfigureKey = 11;
+inline constexpr uint8_t kWrMemcpy = 12;
+inline constexpr auto kWcConfigureKey = static_cast<ibv_wc_opcode>(135);
+inline constexpr auto kWcRawWqe = static_cast<ibv_wc_opcode>(136);
+inline constexpr auto kWcMemcpy = static_cast<ibv_wc_opcode>(137);
+inline constexpr int kVendorOpsShift = 32;
+inline constexpr uint64_t kWithKeyConfiguration = uint64_t{0b111} << kVendorOpsShift;
+inline constexpr uint64_t kWithRawWqe = uint64_t{1 << 3} << kVendorOpsShift;
+inline constexpr uint64_t kWithMemcpy = uint64_t{1 << 4} << kVendorOpsShift;
+
+// A vendor's opcodes have the bit IBV_WC_RECV too.
+constexpr bool is_receive(const ibv_wc& wc) {
+  return wc.opcode == IBV_WC_RECV || wc.opcode == IBV_WC_RECV_RDMA_WITH_IMM;
+}
 
 enum class Operation : uint8_t {
   kSend,
@@ -25,16 +40,24 @@ enum class Operation : uint8_t {
   kFlush,
   kBind,
   kInvalidate,
+  kConfigureKey,
+  kMemcpy,
   kDecided
 };
 
-// The only driver's QP type that we have.
+// The program sees all three as IBV_QPT_DRIVER.
 inline constexpr ibv_qp_type kSrd = IBV_QPT_DRIVER;
-// Each of its requests has an address.
+inline constexpr auto kDci = static_cast<ibv_qp_type>(20);
+inline constexpr auto kDct = static_cast<ibv_qp_type>(21);
 constexpr bool is_datagram_type(ibv_qp_type type) { return type == IBV_QPT_UD || type == kSrd; }
+constexpr bool is_dc_type(ibv_qp_type type) { return type == kDci || type == kDct; }
+// Each of its requests has an address.
+constexpr bool has_many_peers(ibv_qp_type type) { return is_datagram_type(type) || is_dc_type(type); }
+// What one peer does wrong must not cut the others off.
+constexpr bool outlives_bad_requests(ibv_qp_type type) { return type == kSrd || type == kDct; }
 
 constexpr uint32_t type_bit(ibv_qp_type type) { return type < 31 ? 1U << type : (type == kSrd ? 1U << 31 : 0); }
-inline constexpr uint32_t kReliableTypes = type_bit(IBV_QPT_RC) | type_bit(IBV_QPT_XRC_SEND);
+inline constexpr uint32_t kReliableTypes = type_bit(IBV_QPT_RC) | type_bit(IBV_QPT_XRC_SEND) | type_bit(kDci);
 inline constexpr uint32_t kConnectedTypes = kReliableTypes | type_bit(IBV_QPT_UC);
 inline constexpr uint32_t kWritingTypes = kConnectedTypes | type_bit(kSrd);
 inline constexpr uint32_t kSendingTypes = kWritingTypes | type_bit(IBV_QPT_UD);
@@ -78,6 +101,8 @@ inline constexpr auto kOpcodes = [] {
   table[kWrFlush] =                    {"FLUSH", kFlush, kWcFlush, kReliableTypes, kQpExWithFlush, kAccessFlushGlobal};
   table[IBV_WR_BIND_MW] =              {"BIND_MW", kBind, IBV_WC_BIND_MW, kConnectedTypes, IBV_QP_EX_WITH_BIND_MW};
   table[IBV_WR_LOCAL_INV] =            {"LOCAL_INV", kInvalidate, IBV_WC_LOCAL_INV, kConnectedTypes, IBV_QP_EX_WITH_LOCAL_INV};
+  table[kWrConfigureKey] =             {"MKEY_CONFIGURE", kConfigureKey, kWcConfigureKey, 0, kWithKeyConfiguration};
+  table[kWrMemcpy] =                   {"MEMCPY", kMemcpy, kWcMemcpy, 0, kWithMemcpy};
   table[kWrDecided] =                  {"", kDecided, IBV_WC_SEND};
   // clang-format on
   return table;

@@ -9,6 +9,7 @@ namespace uroce::engine {
 
 class CompletionQueue;
 class ReceiveQueue;
+struct SendWqe;
 
 // An object's side in its own process. The engine thread calls it, with the control lock, after a signal.
 class EventHandler {
@@ -36,6 +37,8 @@ struct QpAttributes {
   Route route{};
   Pkey pkey{0};
   std::optional<CmOrigin> cm_origin;
+  uint64_t dc_key = 0;  // A DCT's own. A DCI has that of the target that it is connected to, as it has its route.
+  uint32_t dc_connection = 0;  // Tells that connection's packets from an earlier one's.
 };
 
 struct QpContext : QpAttributes {
@@ -64,6 +67,10 @@ struct QpContext : QpAttributes {
   bool is_iwarp = false;
   bool is_efa = false;
   bool is_audited = false;
+  bool may_have_rings = false;
+  bool awaits_drain = false;  // A DCI has requests for another target, and is to be signalled when none is under way.
+  // Of a DCI: true if the failure of this request ends only its stream.
+  std::function<bool(const SendWqe&)> fail_stream;
   // The accepting side of an iWARP connection stays in RTR until then, where the program is shown RTS.
   std::atomic<bool> awaits_first_message = false;
 

@@ -12,8 +12,9 @@ namespace uroce::engine {
   process.signal(inbox.srq);
 }
 
-void flush_receive(Process& process, const InboxView& inbox, const ClaimedReceive& receive, QpId qp) noexcept {
-  const shm::ReceiveCqe cqe{.qp = qp, .xrc_srq = inbox.xrc_srq, .status = IBV_WC_WR_FLUSH_ERR, .opcode = IBV_WC_RECV};
+void flush_receive(Process& process, const InboxView& inbox, const ClaimedReceive& receive, QpId qp,
+                   uint8_t status) noexcept {
+  const shm::ReceiveCqe cqe{.qp = qp, .xrc_srq = inbox.xrc_srq, .status = status, .opcode = IBV_WC_RECV};
   if (publish_receive(process, inbox.cq, *inbox.shared_cq, *receive.wqe, receive.offset, cqe) &&
       raise_if_armed(process, inbox.cq, *inbox.shared_cq, true))
     signal_cq_event(process, inbox.cq, *inbox.shared_cq);

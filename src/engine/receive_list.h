@@ -105,7 +105,8 @@ inline bool publish_receive(const Process& process, const CqAddress& address, Sh
   return publish(process, address, cq, offset);
 }
 
-// Completes it with WR_FLUSH_ERR, event and all.
-void flush_receive(Process& process, const InboxView& inbox, const ClaimedReceive& receive, QpId qp) noexcept;
+// Completes it in error, event and all.
+void flush_receive(Process& process, const InboxView& inbox, const ClaimedReceive& receive, QpId qp,
+                   uint8_t status = IBV_WC_WR_FLUSH_ERR) noexcept;
 
 }  // namespace uroce::engine

@@ -83,11 +83,11 @@ void ReceiveQueue::reset() {
     last_free_->next = &make_receive();
     last_free_ = after(last_free_);
   }
-  retired_ = next_due_ = position_;
+  retired_ = next_due_ = first_position_ = position_;
   first_held_ = last_held_ = nullptr;
   orphans_.clear();
   skipped_.clear();
-  list_.limit = list_.doorbell = list_.doorbell_followed = 0;
+  list_.limit = list_.doorbell = list_.send_doorbell = list_.doorbell_followed = 0;
   list_.posted = position_.load();
   list_.head = list_head(position_, first_free_->offset);
   if (order_ == Order::kSelfPosting) post_own();

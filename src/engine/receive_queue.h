@@ -36,6 +36,12 @@ class ReceiveQueue : Immovable {
     return position_.load(std::memory_order_relaxed) - retired_.load(std::memory_order_acquire);
   }
   uint32_t next_position() const { return position_.load(std::memory_order_relaxed); }
+  uint32_t posted_since_reset() const { return next_position() - first_position_; }
+  // From now on, a receive's wr_id is its place in a vendor's ring.
+  void take_ids_for_indexes() { has_indexes_for_ids_.store(true, std::memory_order_relaxed); }
+  uint32_t index_of(const Receive& receive) const {
+    return has_indexes_for_ids_.load(std::memory_order_relaxed) ? receive.wr_id : receive.position - first_position_;
+  }
   // Whether a message has been given that receive. It may not have been placed yet.
   bool is_claimed(uint32_t position) const { return static_cast<int32_t>(position - (list_.head >> 32)) < 0; }
   Spinlock& lock() UROCE_LOCK_RULE(lock_returned(lock_)) { return lock_; }
@@ -120,6 +126,8 @@ class ReceiveQueue : Immovable {
   uint32_t max_sge_;
   uint32_t stride_order_;  // Of lines.
   std::atomic<uint32_t> position_ = 0;
+  uint32_t first_position_ = 0;
+  std::atomic<bool> has_indexes_for_ids_ = false;
   uint32_t made_ = 0;
   Receive* first_free_ = nullptr;
   Process& self_;

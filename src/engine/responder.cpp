@@ -1,6 +1,7 @@
 #include "engine/responder.h"
 
 #include "engine/atomics.h"
+#include "engine/indirect_keys.h"
 #include "engine/loopback.h"
 #include "inspect/fault/chaos.h"
 #include "proto/timers.h"
@@ -35,6 +36,17 @@ ClaimedReceive claim(const Target& target) {
   return claim_receive(memory_owner(target), target.inbox, target.qp.id);
 }
 
+// A card would already have seen a receive whose doorbell has been rung. The owner's engine thread may also have posted
+// one since we looked.
+[[gnu::cold, gnu::noinline]] Reply find_no_receive(Target target) {
+  const shm::ReceiveList* list = target.inbox.receives;
+  if (!target.qp.may_have_rings || list == nullptr) return kNotReady;
+  const uint32_t followed = list->doorbell_followed;
+  if (list->doorbell == followed && (followed == 0 || list->posted == list->head >> 32)) return kNotReady;
+  target.qp_process.signal(target.qp.id);
+  return {Syndrome::kBusy, {}};
+}
+
 void complete(const Target& target, const ClaimedReceive& receive, const shm::ReceiveCqe& cqe, bool solicited) {
   target.initiator.ring().settle();
   if (publish_receive(memory_owner(target), target.inbox.cq, *target.inbox.shared_cq, *receive.wqe, receive.offset,
@@ -49,7 +61,7 @@ void complete(const Target& target, const ClaimedReceive& receive, const shm::Re
                                                 Reply reply) {
   const diag::ReasonKept while_the_ring_settles;
   record_failure(target.qp_process, target.qp, reply.cause, is_told_by_transport(target.qp_process, target.qp));
-  if (target.qp.type != kSrd) fail_qp(target.qp_process, target.qp);
+  if (!outlives_bad_requests(target.qp.type)) fail_qp(target.qp_process, target.qp);
   complete(target, receive,
            {.qp = target.qp.id,
             .xrc_srq = target.inbox.xrc_srq,
@@ -185,6 +197,30 @@ Status copy_now(const Target& target, KeyView& key, uint64_t iova, uint32_t leng
   return data.is_gone() ? local_memory_gone() : memory_gone(key.key, iova);
 }
 
+// For a key that does not allow a use directly. It may be indirect.
+template <class Visit>
+Status follow_key(const Target& target, const KeyUse& use, uint64_t length, Visit visit) {
+  target.initiator.use_any_key();
+  return for_each_part(memory_owner(target), use, length, [&](const KeyUse& part) {
+    KeyView* key = target.initiator.look_up(part);
+    return key != nullptr ? visit(*key, part) : key_refusal(memory_owner(target), part);
+  });
+}
+
+template <Direction kDirection>
+[[gnu::cold, gnu::noinline]] Status copy_indirectly(Target target, KeyUse use, uint32_t length, LocalBytes& data) {
+  target.late_copy = nullptr;
+  return follow_key(target, use, length, [&](KeyView& key, const KeyUse& part) {
+    if (key.kind != KeyKind::kNullRegion) return copy_now<kDirection>(target, key, part.iova, part.length, data);
+    static constexpr std::array<std::byte, 256> kZeros{};
+    for (uint64_t left = part.length, bytes = 0; left != 0; left -= bytes) {
+      bytes = std::min<uint64_t>(left, kZeros.size());
+      kDirection == Direction::kToOwner ? data.skip(bytes) : data.copy_in(kZeros.data(), bytes);
+    }
+    return Status{};
+  });
+}
+
 struct Scattered {
   Status status;
   bool is_complete = false;  // The receive's completion went into the ring with the data.
@@ -206,8 +242,13 @@ Scattered scatter(const Target& target, const ClaimedReceive& receive, std::span
     const uint64_t iova = sge->addr + std::exchange(skip, 0);
     const KeyUse use{sge->lkey, IBV_ACCESS_LOCAL_WRITE, target.inbox.pd, target.qp.id, iova, part};
     KeyView* key = target.initiator.use_key(use);
-    if (key == nullptr) [[unlikely]]
-      return {key_refusal(memory_owner(target), use)};
+    if (key == nullptr) [[unlikely]] {
+      if (const Status status = copy_indirectly<Direction::kToOwner>(target, use, part, data); !status.ok())
+        return {status};
+      by_ring = false;
+      length -= part;
+      continue;
+    }
     by_ring = by_ring && key->kind != KeyKind::kNullRegion && suits_ring(target, *key, address_at(*key, iova), part) &&
               (sge != sges.begin() || ring.accepts(length, payload <= RingWriter::kLongestShort));
     length -= part;
@@ -257,7 +298,7 @@ Scattered scatter(const Target& target, const ClaimedReceive& receive, std::span
 
 Reply place_send(const Target& target, const Request& request, LocalBytes& data) {
   const ClaimedReceive receive = claim(target);
-  if (!receive) return kNotReady;
+  if (!receive) return find_no_receive(target);
   ReceiveSges sges;
   if (!sges.read(memory_owner(target), receive)) [[unlikely]]
     return fail_placing(target, receive, data, memory_owner(target).garbled("a receive"));
@@ -281,11 +322,18 @@ Reply place_send(const Target& target, const Request& request, LocalBytes& data)
   if (request.info().invalidates) [[unlikely]] {
     // Only this connection could use the window, so there is no other initiator to wait for.
     target.initiator.ring().settle();
-    const Status status = invalidate_window(memory_owner(target), request.immediate, target.pd, target.qp.id);
+    const Status status =
+        invalidate_key(memory_owner(target), request.immediate, target.pd, target.qp.id, Invalidator::kPeer);
     if (!status.ok()) return fail_receive(target, receive, IBV_WC_MW_BIND_ERR, {Syndrome::kAccessError, status});
   }
   complete(target, receive, cqe_for(target, request), request.solicited);
   return kAck;
+}
+
+Reply reply_after_copy(const Target& target, Status status, const LocalBytes& data) {
+  if (status.ok()) [[likely]]
+    return kAck;
+  return data.is_gone() ? Reply{Syndrome::kLocalMemoryGone, status} : refuse_at(target, Syndrome::kAccessError, status);
 }
 
 // An empty request needs no valid key.
@@ -295,7 +343,7 @@ Reply transfer(const Target& target, const Request& request, LocalBytes& data) {
   const KeyUse use = remote_use(target, request);
   KeyView* key = target.initiator.use_key(use);
   if (key == nullptr) [[unlikely]]
-    return refuse_at(target, Syndrome::kAccessError, key_refusal(memory_owner(target), use));
+    return reply_after_copy(target, copy_indirectly<kDirection>(target, use, request.length, data), data);
   RingWriter& ring = target.initiator.ring();
   const uint64_t address = address_at(*key, request.address);
   if (target.waiter != nullptr && suits_ring(target, *key, address, request.length) &&
@@ -308,10 +356,7 @@ Reply transfer(const Target& target, const Request& request, LocalBytes& data) {
     ring.name_to_pollers(target.inbox.shared_cq);
     return {Syndrome::kInRing, {}};
   }
-  const Status status = copy_now<kDirection>(target, *key, request.address, request.length, data);
-  if (status.ok()) [[likely]]
-    return kAck;
-  return data.is_gone() ? Reply{Syndrome::kLocalMemoryGone, status} : refuse_at(target, Syndrome::kAccessError, status);
+  return reply_after_copy(target, copy_now<kDirection>(target, *key, request.address, request.length, data), data);
 }
 
 // Its data is in place when it returns, even by the ring: the receiver may be watching the memory and not the CQ. Only
@@ -320,13 +365,14 @@ Reply transfer(const Target& target, const Request& request, LocalBytes& data) {
 Reply place_write_with_immediate(const Target& target, const Request& request, LocalBytes& data) {
   const KeyUse use = remote_use(target, request);
   KeyView* key = request.length == 0 ? nullptr : target.initiator.use_key(use);
-  const Status refusal = key != nullptr || request.length == 0 ? Status{} : key_refusal(memory_owner(target), use);
+  const Status refusal =
+      key != nullptr || request.length == 0 ? Status{} : copy_indirectly<Direction::kToOwner>(target, use, 0, data);
   // UC drops a bad request without using up a receive. So does a key that fails before the last packet, since only
   // that one tells of immediate data.
   if (!refusal.ok() && (!target.qp.is_reliable() || request.packets > 1))
     return refuse_at(target, Syndrome::kAccessError, refusal);
   const ClaimedReceive receive = claim(target);
-  if (!receive) return kNotReady;
+  if (!receive) return find_no_receive(target);
   Status status = refusal;
   if (key != nullptr) {
     RingWriter& ring = target.initiator.ring();
@@ -344,6 +390,8 @@ Reply place_write_with_immediate(const Target& target, const Request& request, L
     }
     prepare_to_publish(memory_owner(target), *target.inbox.shared_cq);
     status = copy_now<Direction::kToOwner>(target, *key, request.address, request.length, data);
+  } else if (refusal.ok() && request.length != 0) {
+    status = copy_indirectly<Direction::kToOwner>(target, use, request.length, data);
   }
   if (!status.ok()) [[unlikely]] {
     return data.is_gone() ? fail_placing(target, receive, data, status)
@@ -359,10 +407,20 @@ Reply place_write_with_immediate(const Target& target, const Request& request, L
                      reject(rule::kAtomicAlignment, "address {:#x} is not a multiple of 8", address));
   };
   if (request.address % sizeof(uint64_t) != 0) return misaligned(request.address);
-  const KeyUse use = remote_use(target, request);
+  KeyUse use = remote_use(target, request);
   KeyView* key = target.initiator.use_key(use);
-  if (key == nullptr) return refuse_at(target, Syndrome::kAccessError, key_refusal(memory_owner(target), use));
-  const uint64_t address = address_at(*key, request.address);
+  if (key == nullptr) {
+    const Status found = follow_key(target, KeyUse{use}, use.length, [&](KeyView& inner, const KeyUse& part) {
+      key = &inner;
+      use = part;
+      return part.length == sizeof(uint64_t) && inner.kind == KeyKind::kRegion
+                 ? Status{}
+                 : reject(rule::kIndirectKey, "the word at {:#x} of rkey {:#x} is not in one piece of memory",
+                          request.address, request.rkey);
+    });
+    if (!found.ok()) return refuse_at(target, Syndrome::kAccessError, found);
+  }
+  const uint64_t address = address_at(*key, use.iova);
   if (address % sizeof(uint64_t) != 0) return misaligned(address);
   if (key->region.paging == mem::Paging::kOnDemand && request.info().is_atomic()) {
     if (const Status paged = check_paging(key->key, target.qp.odp_caps, IBV_ODP_SUPPORT_ATOMIC); !paged.ok())
@@ -531,11 +589,12 @@ Arrival check_arrival(const Process& process, QpView& qp, QpId id, ibv_qp_type t
   return {Arrival::Kind::kArrives, {}};
 }
 
-Status place_datagram(Initiator& initiator, const QpView& qp, const Datagram& datagram,
-                      const proto::NetworkHeader& header, LocalBytes& data) noexcept {
+Reply place_datagram(Initiator& initiator, const QpView& qp, const Datagram& datagram,
+                     const proto::NetworkHeader& header, LocalBytes& data) noexcept {
   if (qp.qkey != datagram.qkey) {
     ++counters_of(initiator.process(), qp.port).bad_qkeys;
-    return reject(rule::kQkeyMismatch, "Q_Key {:#x} is not {:#x} of QP {:#x}", datagram.qkey, qp.qkey, qp.qpn().raw());
+    return {Syndrome::kAccessError, reject(rule::kQkeyMismatch, "Q_Key {:#x} is not {:#x} of QP {:#x}", datagram.qkey,
+                                           qp.qkey, qp.qpn().raw())};
   }
   // On RoCE, ConnectX reports the kind of network header in wc.sl, and UCX depends on it.
   const uint8_t header_kind = header.is_grh ? 0 : (header.travels_in_ipv4() ? 2 : 1);
@@ -549,7 +608,7 @@ Status place_datagram(Initiator& initiator, const QpView& qp, const Datagram& da
   if (qp.infiniband) {
     request.wc_flags = datagram.without_grh ? 0 : IBV_WC_GRH;
     request.service_level = datagram.service_level;
-    request.source_lid = lid_of(loopback_port_with(header.source).value_or(kNetdevPort));
+    request.source_lid = lid_at(header.source);
   }
   ClaimedReceive arriving;
   const Reply reply =
@@ -559,9 +618,16 @@ Status place_datagram(Initiator& initiator, const QpView& qp, const Datagram& da
     ++qp.shared->inflow.packets;
     qp.shared->inflow.bytes += datagram.length;
   }
-  return reply.syndrome == Syndrome::kNotReady
-             ? reject(rule::kNoReceive, "QP {:#x} has no receive posted", qp.qpn().raw())
-             : reply.cause;
+  if (reply.syndrome != Syndrome::kNotReady && reply.syndrome != Syndrome::kBusy) return reply;
+  return {
+      reply.syndrome,
+      reject(rule::kNoReceive, "QP {:#x} has no receive posted{}", qp.qpn().raw(),
+             reply.syndrome == Syndrome::kBusy ? " but those that its process has yet to take from their ring" : "")};
+}
+
+Status check_dc_key(const QpView& dct, uint64_t key) noexcept {
+  if (key == dct.dc_key) return {};
+  return reject(rule::kDcKey, "DC key {:#x} is not that of DCT {:#x}", key, dct.qpn().raw());
 }
 
 }  // namespace uroce::engine

@@ -90,7 +90,8 @@ Reply respond_to_one_of_many(const Target& target, const Request& request, mem::
 [[gnu::cold, gnu::noinline]] void fail_for_request(const Process& process, QpRef qp, Syndrome syndrome, Status cause,
                                                    bool explained) noexcept;
 
-// Places a UD message, which `data` holds after its network header. A failure is for the caller to warn of.
+// Places a UD message, which `data` holds after its network header. A failure is for the caller to warn of, and kBusy
+// has a cause for when it gives up.
 struct Datagram {
   uint32_t qkey;
   QueueNumber source;
@@ -102,8 +103,10 @@ struct Datagram {
   bool without_grh = false;
   uint8_t service_level = 0;
 };
-Status place_datagram(Initiator& initiator, const QpView& qp, const Datagram& datagram,
-                      const proto::NetworkHeader& header, mem::LocalBytes& data) noexcept;
+Reply place_datagram(Initiator& initiator, const QpView& qp, const Datagram& datagram,
+                     const proto::NetworkHeader& header, mem::LocalBytes& data) noexcept;
+
+Status check_dc_key(const QpView& dct, uint64_t key) noexcept;
 
 // Raises COMM_EST at a QP's first packet.
 inline void note_first_packet(const Process& process, QpRef qp) noexcept {

@@ -12,7 +12,7 @@ Status refuse_entry(const Process& process, const RingFields& fields) noexcept {
     if (qp.is_reliable()) fail_for_request(process, qp, Syndrome::kAccessError, cause, false);
   } else {
     record_failure(process, qp, cause, false);
-    if (qp.type != kSrd) fail_qp(process, qp);
+    if (!outlives_bad_requests(qp.type)) fail_qp(process, qp);
   }
   return cause;
 }

@@ -13,7 +13,7 @@ struct Scope {
 
   bool covers(QpId used_qp, uint32_t used_key, uint32_t used_xrc_srq) const {
     return is_everything || (qp != QpId::kNone && qp == used_qp) || (xrc_srq != 0 && xrc_srq == used_xrc_srq) ||
-           (key != 0 && key_index(key) == key_index(used_key));
+           (key != 0 && (key_index(key) == key_index(used_key) || used_key == kAnyKey));
   }
 
   QpId qp = QpId::kNone;

@@ -14,12 +14,16 @@ namespace uroce::engine {
 class SendQueue;
 
 // The flags of a request. Those above the program's are ours.
-inline constexpr uint8_t kProgramsFlags = 0x1f;
-inline constexpr uint8_t kObserved = 0x20;       // The queue's observer hears when it is finished.
-inline constexpr uint8_t kOvertakable = 0x40;    // By --chaos.
-inline constexpr uint8_t kRefusedByPeer = 0x80;  // Its status is decided, and the responder is to fail too.
+inline constexpr uint16_t kProgramsFlags = 0x1f;
+inline constexpr uint16_t kObserved = 0x20;       // The queue's observer hears when it is finished.
+inline constexpr uint16_t kOvertakable = 0x40;    // By --chaos.
+inline constexpr uint16_t kRefusedByPeer = 0x80;  // Its status is decided, and the responder is to fail too.
+inline constexpr uint16_t kFromRing = 0x100;      // Of ConnectX. Its wr_id is its place there.
+inline constexpr uint16_t kRawWqe = 0x200;        // The program gave a call the same bytes.
+// Such an entry may mix inline bytes with others. An SGE with this lkey is at that offset of the WQE's inline_data().
+inline constexpr uint32_t kInlineKey = 0xff;
 
-// Its SGEs, or its inline data, follow it. In a UD or SRD QP's queue, its Datagram precedes it.
+// Its SGEs, or its inline data, follow it. Where the QP has many peers, its Datagram precedes it.
 struct SendWqe : Cqe {
   struct Remote {
     uint64_t address;
@@ -32,7 +36,9 @@ struct SendWqe : Cqe {
     Route route;
     QueueNumber qpn;
     uint32_t qkey;
-    AhNumber ah;  // On EFA.
+    AhNumber ah;      // On EFA.
+    uint16_t stream;  // These two are of DC.
+    uint64_t dc_key;
   };
 
   SendQueue* queue;
@@ -42,13 +48,14 @@ struct SendWqe : Cqe {
   };
   uint32_t length;
   uint32_t immediate;  // Or the key to invalidate.
+  uint16_t flags;
   uint8_t opcode;
-  uint8_t flags;
   uint8_t sge_count;
   uint8_t status;
   union {
     Remote remote;
     Binding binding;
+    KeyChange key_change;  // Its parts are the inline data.
   };
 
   const OpcodeInfo& info() const { return kOpcodes[opcode]; }
@@ -64,7 +71,7 @@ struct Addressee {
   QueueNumber qpn;
 };
 inline Addressee addressee_of(const QpContext& qp, const SendWqe& entry) {
-  if (is_datagram_type(qp.type)) return {entry.datagram().route, entry.datagram().qpn};
+  if (has_many_peers(qp.type)) return {entry.datagram().route, entry.datagram().qpn};
   return {qp.route, QueueNumber{qp.attr.dest_qp_num}};
 }
 
@@ -91,7 +98,7 @@ class SendQueue : Immovable {
   uint32_t posted() const { return posted_; }
   uint32_t finished() const { return finished_; }
   uint32_t released() const { return released_.load(std::memory_order_acquire); }
-  uint32_t unfinished() const { return seen_ - finished_; }
+  uint32_t unfinished() const { return seen_ - finished_ - hidden_; }
   uint32_t unpolled() const { return signalled_ - polled_.load(std::memory_order_relaxed); }
 
   // Full, with no completion to come that would free a slot.
@@ -108,6 +115,12 @@ class SendQueue : Immovable {
   // In two steps, between which an entry has its slot and the transport does not know of it.
   void commit_unseen() { ++posted_; }
   void reveal_next() { ++seen_; }
+
+  // The transport is not to count this many of the last requests yet.
+  void hide(uint32_t count) { hidden_ = count; }
+  uint32_t hidden() const { return hidden_; }
+  // Makes room for so many bytes behind each entry. `ahead` have been filled in past the end.
+  void widen(size_t bytes, uint32_t ahead);
 
   SendWqe& behind_front(uint32_t places) { return at(finished_ + places); }
   SendWqe& front() { return at(finished_); }
@@ -137,8 +150,12 @@ class SendQueue : Immovable {
     released_.store(position + 1, std::memory_order_release);
   }
 
+  // A program that writes a ring keeps its own count of the room there, and need not ask for completions.
+  void release_unsignalled() {
+    if (unpolled() == 0) released_ = finished_;
+  }
   // No CQ may point here.
-  void reset() { released_ = polled_ = posted_ = seen_ = finished_ = signalled_ = 0; }
+  void reset() { released_ = polled_ = posted_ = seen_ = hidden_ = finished_ = signalled_ = 0; }
 
  private:
   struct alignas(kCacheLine) Line {};
@@ -187,6 +204,7 @@ class SendQueue : Immovable {
   uint32_t stride_;
   uint32_t posted_ = 0;
   uint32_t seen_ = 0;
+  uint32_t hidden_ = 0;
   uint32_t finished_ = 0;
   uint32_t signalled_ = 0;
   std::atomic<uint32_t> released_ = 0;
@@ -198,6 +216,7 @@ class SendQueue : Immovable {
   CompletionQueue& cq_;
   diag::Counters& counters_;
   SendObserver* observer_ = nullptr;
+  std::vector<decltype(memory_)> narrower_;  // A CQ may still point there.
 };
 
 }  // namespace uroce::engine

@@ -1,6 +1,7 @@
 #include "engine/transport.h"
 
 #include "engine/failure.h"
+#include "engine/gather.h"
 #include "engine/responder.h"
 #include "inspect/fault/chaos.h"
 
@@ -22,30 +23,60 @@ ibv_wc_status as_on_iwarp(ibv_wc_status status, const SendWqe& entry, Status cau
   }
 }
 
+std::pair<uint32_t, Status> withdraw_key_of(Engine& engine, const QpContext& qp, const SendWqe& entry) {
+  if (entry.opcode == IBV_WR_BIND_MW) return {entry.binding.window, engine.keys().begin_bind(entry.binding, qp)};
+  if (entry.opcode == kWrConfigureKey) return {entry.key_change.key, engine.keys().begin_change(entry.key_change, qp)};
+  return {entry.immediate, invalidate_key(engine.self(), entry.immediate, qp.pd, qp.id, Invalidator::kOwner)};
+}
+
+Status copy_locally(const Process& self, const QpContext& qp, SendWqe& entry) {
+  const ibv_sge destination{entry.remote.address, entry.length, entry.remote.rkey};
+  std::vector<mem::Piece> from;
+  std::vector<mem::Piece> to;
+  Status status = gather_any(self, qp, entry, {entry.sges(), 1}, kAccessLocalRead, from);
+  if (status.ok()) status = gather_any(self, qp, entry, {&destination, 1}, IBV_ACCESS_LOCAL_WRITE, to);
+  if (!status.ok()) return status;
+  mem::LocalBytes source{from.data(), mem::LocalBytes::Kind::kRegistered};
+  mem::LocalBytes sink{to.data(), mem::LocalBytes::Kind::kRegistered};
+  std::array<std::byte, 8192> bounce;
+  for (size_t left = entry.length; left != 0 && !source.is_gone() && !sink.is_gone();) {
+    const size_t bytes = std::min(left, bounce.size());
+    source.copy_out(bounce.data(), bytes);
+    if (!source.is_gone()) sink.copy_in(bounce.data(), bytes);
+    left -= bytes;
+  }
+  return source.is_gone() || sink.is_gone() ? local_memory_gone() : Status{};
+}
+
 }  // namespace
 
-std::optional<LocalOperation::Result> LocalOperation::attempt(Engine& engine, const QpContext& qp,
-                                                              const SendWqe& entry) {
+std::optional<LocalOperation::Result> LocalOperation::attempt(Engine& engine, const QpContext& qp, SendWqe& entry) {
   if (entry.opcode == kWrDecided) return Result{static_cast<ibv_wc_status>(entry.status), {}};
+  if (entry.opcode == kWrMemcpy) {
+    const Status status = copy_locally(engine.self(), qp, entry);
+    return Result{status.ok() ? IBV_WC_SUCCESS : IBV_WC_LOC_PROT_ERR, status};
+  }
   const auto result_of = [](Status status) {
     return Result{status.ok() ? IBV_WC_SUCCESS : IBV_WC_MW_BIND_ERR, status};
   };
-  const bool binding = entry.info().operation == Operation::kBind;
   if (!grace_) {
-    const Status status = binding ? engine.keys().begin_bind(entry.binding, qp)
-                                  : invalidate_window(engine.self(), entry.immediate, qp.pd, qp.id);
+    const auto [key, status] = withdraw_key_of(engine, qp, entry);
     if (!status.ok()) return result_of(status);
-    grace_ = engine.begin_grace(Scope::of_key(binding ? entry.binding.window : entry.immediate));
+    grace_ = engine.begin_grace(Scope::of_key(key));
   }
   if (!grace_->has_ended(entry.info().name)) return std::nullopt;
   grace_.reset();
-  return result_of(binding ? engine.keys().finish_bind(entry.binding, qp) : Status{});
+  if (entry.opcode == IBV_WR_BIND_MW) return result_of(engine.keys().finish_bind(entry.binding, qp));
+  if (entry.opcode != kWrConfigureKey) return result_of({});
+  const auto* parts = reinterpret_cast<const shm::KeyPart*>(entry.inline_data());
+  return result_of(engine.keys().finish_change(entry.key_change, parts, qp));
 }
 
 ibv_wc_status fail_send(const Process& self, QpContext& qp, const SendWqe& entry, ibv_wc_status status,
                         Status cause) noexcept {
   if (qp.is_iwarp && entry.opcode != kWrDecided) status = as_on_iwarp(status, entry, cause);
-  record_failure(self, qp, cause, true);
+  const bool goes_on = qp.fail_stream && qp.fail_stream(entry);
+  if (!goes_on) record_failure(self, qp, cause, true);
   if (!cause.ok()) {
     const diag::ReasonKept reason;
     const bool names_peer =
@@ -53,12 +84,13 @@ ibv_wc_status fail_send(const Process& self, QpContext& qp, const SendWqe& entry
     diag::note_subject(qp.id);
     explain(qp.origin_of(entry.posted_from),
             reject(*cause.broken,
-                   "{}{}{}\n  this is the QP's first error; the WR_FLUSH_ERR completions after it are only its echo",
+                   "{}{}{}\n  this is the {}'s first error; the WR_FLUSH_ERR completions after it are only its echo",
                    reason.text(), names_peer ? "\n  its peer is on device " : "",
-                   names_peer ? diag::name_of_device(qp.route.to.device) : ""),
+                   names_peer ? diag::name_of_device(qp.route.to.device) : "", goes_on ? "stream" : "QP"),
             "{} {} on QP {:#x} completed with {}{}", entry.info().name, entry.wr_id, qp.qpn.raw(), name_of(status),
             qp.is_iwarp ? ", and ended its iWARP connection" : "");
   }
+  if (goes_on) return status;
   if ((type_bit(qp.type) & kReliableTypes) != 0) {
     fail_qp(self, qp);
     return status;
@@ -115,6 +147,8 @@ void note_overtaking(const QpContext& qp, const SendWqe& earlier, const SendWqe&
 }
 
 void report_if_drained(const Process& self, QpContext& qp) noexcept {
+  if (qp.awaits_drain) [[unlikely]]
+    self.signal(qp.id);
   if (qp.state == IBV_QPS_SQD && qp.attr.en_sqd_async_notify != 0)
     raise_event(self, qp.shared, qp.id, IBV_EVENT_SQ_DRAINED);
 }

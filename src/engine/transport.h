@@ -39,8 +39,8 @@ class DatagramWire {
   ~DatagramWire() = default;
 };
 
-// A bind, an invalidation, or a request that was decided at the post. It is done only once no peer is still using what
-// it withdrew.
+// A change of a key, a copy within this process, or a request that was decided at the post. It is done only once no
+// peer is still using what it withdrew.
 class LocalOperation {
  public:
   struct Result {
@@ -48,7 +48,7 @@ class LocalOperation {
     Status cause;
   };
   // Empty while it has to wait.
-  std::optional<Result> attempt(Engine& engine, const QpContext& qp, const SendWqe& entry);
+  std::optional<Result> attempt(Engine& engine, const QpContext& qp, SendWqe& entry);
   void abandon() { grace_.reset(); }
 
  private:

@@ -1,6 +1,7 @@
 // Where protocol code puts its packets. It has no socket, clock, lock or thread of its own.
 #pragma once
 
+#include "engine/opcodes.h"
 #include "engine/qp_context.h"
 #include "proto/packet.h"
 
@@ -33,7 +34,7 @@ constexpr proto::Service service_of(ibv_qp_type type) {
     case IBV_QPT_RC: return proto::Service::kRc;
     case IBV_QPT_UC: return proto::Service::kUc;
     case IBV_QPT_UD: return proto::Service::kUd;
-    default: return proto::Service::kXrc;
+    default: return engine::is_dc_type(type) ? proto::Service::kDc : proto::Service::kXrc;
   }
 }
 
@@ -42,7 +43,10 @@ inline proto::Packet packet_to_peer(const engine::QpContext& qp, proto::Kind kin
   return {.opcode = proto::opcode_for(service_of(qp.type), kind, position, extra),
           .pkey = qp.pkey,
           .destination = QueueNumber{qp.attr.dest_qp_num},
-          .psn = psn};
+          .psn = psn,
+          .qkey = qp.dc_connection,
+          .source = qp.qpn,
+          .dc_key = qp.dc_key};
 }
 
 constexpr uint8_t position_of(uint32_t index, uint32_t count) {

@@ -15,6 +15,10 @@ struct Piece {
   size_t size;
 };
 
+// In a list of pieces, but never first: the list goes on elsewhere.
+inline constexpr size_t kLinkSize = SIZE_MAX;
+inline Piece link_to(Piece* others) { return {reinterpret_cast<std::byte*>(others), kLinkSize}; }
+
 // The local side of a message, consumed from the front.
 class LocalBytes {
  public:
@@ -27,7 +31,10 @@ class LocalBytes {
   // Up to `wanted` bytes. The caller knows how many there are in all.
   Piece take(size_t wanted) {
     // Field by field: a wide load of what was just stored in halves would stall.
-    for (; size_ == 0; ++next_) [[unlikely]] data_ = next_->data, size_ = next_->size;
+    for (; size_ == 0; ++next_) [[unlikely]] {
+        if (next_->size == kLinkSize) next_ = reinterpret_cast<const Piece*>(next_->data);
+        data_ = next_->data, size_ = next_->size;
+      }
     const Piece piece{data_, std::min(wanted, size_)};
     if (data_ != nullptr) data_ += piece.size;
     size_ -= piece.size;

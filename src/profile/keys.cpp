@@ -175,6 +175,7 @@ constexpr auto kKeys = std::to_array<Key>({
                     "- - - - FLUSH ATOMIC_WRITE"),
     of<&P::rdma_read>(kFlag, "rdma_read"),
     of<&P::rdma_write>(kFlag, "rdma_write"),
+    of<&P::vendor_verbs>(kFlag, "vendor_verbs"),
     of<&P::unsolicited_write_recv>(kFlag, "unsolicited_write_recv"),
     hex<&P::max_rdma_size>("max_rdma_size", 1, kMessageCeiling),
     count<&P::reorder_one_in>("reorder_one_in"),

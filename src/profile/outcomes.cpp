@@ -21,11 +21,11 @@ constexpr std::array kDeferrable{&kSendOpcode,      &kSendAtomic,       &kSendOp
                                  &kSendLocalRange};
 // Found while the request is carried out, where a NIC may instead look at the post.
 constexpr std::array kAdvanceable{&kAtomicAlignment, &kDatagramLength};
-constexpr std::array kIgnorable{&kSendSgeLimit,   &kSendLocalKey,   &kSendInError, &kRecvInError,    &kDatagramLength,
-                                &kGidUnreachable, &kRegionTooLarge, &kQpPkeyIndex, &kSendLocalRange, &kResponderDepth,
-                                &kPathMtuRange,   &kSendState,      &kRecvState,   &kSendReadDepth,  &kSendAhDomain,
-                                &kSendSolicited,  &kArmSolicited,   &kArmChannel,  &kQkeyPrivileged, &kRegionEmpty,
-                                &kReadResources};
+constexpr std::array kIgnorable{
+    &kSendSgeLimit,   &kSendLocalKey,  &kSendInError,    &kRecvInError,    &kDatagramLength,    &kGidUnreachable,
+    &kRegionTooLarge, &kQpPkeyIndex,   &kSendLocalRange, &kResponderDepth, &kPathMtuRange,      &kSendState,
+    &kRecvState,      &kSendReadDepth, &kSendAhDomain,   &kSendSolicited,  &kArmSolicited,      &kArmChannel,
+    &kQkeyPrivileged, &kRegionEmpty,   &kReadResources,  &kSrqEmpty,       &kSendBuilderUnasked};
 // Older profile files gave these cases their rule's outcome, whatever it was.
 constexpr std::array kFollowingTheirRule{&kSendOpcodeForType, &kSendAhDomain};
 

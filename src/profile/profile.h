@@ -88,6 +88,7 @@ struct Profile {
 
   bool rdma_read, rdma_write;  // `opcodes` has already lost those that are off.
 
+  bool vendor_verbs;  // Of ConnectX alone.
   // Of EFA alone.
   bool unsolicited_write_recv;
   uint32_t max_rdma_size, reorder_one_in;
@@ -109,6 +110,8 @@ struct Profile {
   std::vector<std::pair<const Rule*, Outcome>> outcomes;
 
   bool is_efa() const { return transport == Fabric::kEfa; }
+  bool is_connectx() const { return pci_driver == "mlx5_core"; }
+  bool serves_libmlx5() const { return vendor_verbs && is_connectx(); }
   bool is_on_pci() const { return !pci_driver.empty(); }
   bool offers(OptionalVerb verb) const { return (optional_verbs >> static_cast<unsigned>(verb) & 1) != 0; }
   AtomicCap atomic_cap() const {

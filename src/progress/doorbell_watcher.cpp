@@ -11,8 +11,8 @@ using namespace std::chrono_literals;
 
 // A shorter one would leave a spinning program too little of its core.
 constexpr Duration kShortestNap = 20us;
-// Costs about half a percent of a core.
-constexpr Duration kLongestNap = 128 * kShortestNap;
+// Waking from a long sleep costs a virtual machine some 50 us, so this takes about half a percent of a core.
+constexpr Duration kLongestNap = 10ms;
 // A nap adds at most this share to the time that the program has been quiet.
 constexpr int kIdleTimePerNap = 32;
 

@@ -66,6 +66,7 @@ void walk(Cursor& cursor, Fields& packet, uint8_t& flags, uint8_t& ack) {
   if (info.has(kAtomicAckEth)) cursor.template field<8>(packet.original);
   if (info.has(kImm)) cursor.verbatim(packet.immediate);
   if (info.has(kIeth)) cursor.template field<4>(packet.invalidated_key);
+  if (info.has(kDcKey)) cursor.template field<8>(packet.dc_key);
   if (!info.has(kSrdh)) return;
   cursor.template field<4>(packet.srd.incarnation);
   cursor.template field<4>(packet.srd.sequence);

@@ -14,13 +14,15 @@ namespace uroce::proto {
 inline constexpr uint16_t kRocePort = 4791;
 inline constexpr size_t kBthBytes = 12;
 inline constexpr size_t kIcrcBytes = 4;
-inline constexpr size_t kMostHeaderBytes = 44;  // An XRC atomic's.
-inline constexpr size_t kMostPacketBytes = kMostHeaderBytes + 4096 + kIcrcBytes;
+inline constexpr size_t kMostHeaderBytes = 44;    // An XRC atomic's.
+inline constexpr size_t kDcExtraHeaderBytes = 4;  // Beyond that, on a WRITE of one packet with immediate data.
+inline constexpr size_t kMostPacketBytes = kMostHeaderBytes + kDcExtraHeaderBytes + 4096 + kIcrcBytes;
 
 // An opcode's top three bits.
 enum class Service : uint8_t {
   kRc = 0x00,
   kUc = 0x20,
+  kDc = 0x40,  // Ours, in the place of RD, which no card offers.
   kUd = 0x60,
   kCongestion = 0x80,
   kXrc = 0xa0,
@@ -56,9 +58,10 @@ enum Header : uint16_t {
   kAtomicAckEth = 64,
   kImm = 128,
   kIeth = 256,
-  kSrdh = 512  // Ours.
+  kSrdh = 512,  // These two are ours.
+  kDcKey = 1024
 };
-inline constexpr std::array<uint8_t, 10> kHeaderBytes{8, 4, 4, 16, 28, 4, 8, 4, 4, 16};
+inline constexpr std::array<uint8_t, 11> kHeaderBytes{8, 4, 4, 16, 28, 4, 8, 4, 4, 16, 8};
 
 enum Position : uint8_t { kMiddle = 0, kFirst = 1, kLast = 2, kOnly = 3 };
 
@@ -128,6 +131,10 @@ inline constexpr auto kPackets = [] {
   derive(Service::kUc, 0x00, 0x0b, 0);
   derive(Service::kUd, 0x04, 0x05, kDeth);
   derive(Service::kXrc, 0x00, 0x1d, kXrceth);
+  // DC's packets are not public. docs/mlx5.md describes ours.
+  derive(Service::kDc, 0x00, 0x17, 0);
+  for (PacketInfo& info : std::span{table}.subspan(static_cast<size_t>(Service::kDc), 0x18))
+    info.headers |= kDeth | (info.is_request() && info.is_first() ? kDcKey : 0);
   table[0x81] = {"CNP", kCnp};
   // Three of the opcodes that the specification leaves to manufacturers. Other devices drop them.
   table[kProbeOpcode] = {"PACING_PROBE", kProbe, kOnly, kDeth};
@@ -146,6 +153,7 @@ inline constexpr auto kPackets = [] {
   return table;
 }();
 static_assert(kPackets[kSrdSendOpcode].payload_offset() == kMostHeaderBytes + kSrdExtraHeaderBytes);
+static_assert(kPackets[0x4b].payload_offset() == kMostHeaderBytes + kDcExtraHeaderBytes);
 static_assert(kPackets[0x0b].payload_offset() == 32 && kPackets[0xb3].payload_offset() == kMostHeaderBytes);
 
 constexpr Service service_of(uint8_t opcode) { return static_cast<Service>(opcode & 0xe0); }
@@ -184,7 +192,7 @@ struct Packet {
   QueueNumber destination{0};
   Psn psn{0};
 
-  uint32_t qkey = 0;
+  uint32_t qkey = 0;  // Of DC, the number of the connection.
   QueueNumber source{0};
   QueueNumber srq{0};
   uint32_t flush_control = 0;
@@ -199,6 +207,7 @@ struct Packet {
   uint32_t immediate = 0;  // In network order, as verbs carry it.
   uint32_t invalidated_key = 0;
   SrdHeader srd{};
+  uint64_t dc_key = 0;
 
   std::span<const std::byte> payload;  // Of a parsed packet.
 

@@ -25,7 +25,7 @@ using uroce::index_of;
 
 // ---- Keys
 
-enum class KeyKind : uint8_t { kFree, kRegion, kNullRegion, kWindow1, kWindow2 };
+enum class KeyKind : uint8_t { kFree, kRegion, kNullRegion, kWindow1, kWindow2, kIndirect };
 
 struct Mkey {
   uint32_t key;
@@ -35,12 +35,20 @@ struct Mkey {
   uint64_t iova;
   uint64_t length;
   uint64_t address;  // Once the key is free: since when.
-  Offset spans;
+  Offset spans;      // Of an indirect key, its sealed KeyParts.
   uint32_t span_count;
   uint32_t generation;  // So that the seal changes with each grant.
   KeyKind kind;
   uint8_t device;          // For explanations.
   bool needs_cpu_atomics;  // Something other than this process's responders may be doing atomics there.
+};
+
+// An indirect key's bytes are those of its parts in turn, as often as its length needs.
+struct KeyPart {
+  uint64_t iova;
+  uint64_t stride;  // Added to the iova at each repetition.
+  uint32_t key;
+  uint32_t bytes;
 };
 
 // ---- Completion queues
@@ -139,6 +147,7 @@ struct ReceiveList {
   alignas(kCacheLine) std::atomic<uint32_t> posted;
   // Where the program posts through a ring: what it last stored, and how far its engine thread has followed.
   std::atomic<uint32_t> doorbell;
+  std::atomic<uint32_t> send_doorbell;  // ConnectX has the two side by side.
   std::atomic<uint32_t> doorbell_followed;
 };
 
@@ -192,7 +201,10 @@ struct QpConfig {
   PdId pd;
   Inbox inbox;
   QueueNumber dest_qpn;
-  XrcdId xrcd;
+  union {
+    XrcdId xrcd;
+    uint64_t dc_key;
+  };
   uint32_t qkey;
   uint32_t access;
   ibv_mtu mtu;
@@ -211,6 +223,7 @@ struct QpConfig {
   bool roce_v1 : 1;
   bool unplugged : 1;  // Its port is down by a fault.
   bool audited : 1;    // Its process wants to hear of one-sided requests beforehand.
+  bool may_have_rings : 1;
   std::array<uint8_t, 16> dest_gid;
 };
 

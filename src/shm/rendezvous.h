@@ -16,7 +16,7 @@
 namespace uroce::shm {
 
 // Raise it with any change to what two processes share: the layout, the notes, or the meaning of either.
-inline constexpr uint64_t kLayoutVersion = 7;
+inline constexpr uint64_t kLayoutVersion = 8;
 
 struct Listener {
   PeerId peer_id;

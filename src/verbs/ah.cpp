@@ -16,17 +16,22 @@ void for_each_qp_on(Context& context, PdId pd, Callback visit) {
 
 }  // namespace
 
+void plan_for_any_qp(Context& context, engine::Route& route) {
+  // No QP is known yet, so the route is tried as QP1 would use it.
+  if (!route.is_local() && !route.by_lid) context.runtime().wire().plan(route, proto::kQp1, proto::kQp1);
+}
+
 Ah::Ah(Context& context, ibv_pd* domain, const ibv_ah_attr& attr)
     : Object(context),
       ibv_ah{&context.context, domain, id()},
       pd_(&context.objects().find<Pd>(domain)),
       protection_(pd_->protection()),
+      attr_(attr),
       route_(context.device().resolve(attr)),
       quota_(context.device(), Resource::kAh) {
   context.device().check_reachable(attr, route_);
   if (route_.header.destination.is_multicast()) context.engine().take_part_in_multicast();
-  // No QP is known yet, so the route is tried as QP1 would use it.
-  if (!route_.is_local() && !route_.by_lid) context.runtime().wire().plan(route_, proto::kQp1, proto::kQp1);
+  plan_for_any_qp(context, route_);
   if (!context.device().is_efa()) return;
   number_ = context.runtime().srd().addresses().add(protection_, route_, this);
   if (srd::is_of_this_host(number_)) for_each_qp_on(context, protection_, std::mem_fn(&Qp::publish_address_handles));

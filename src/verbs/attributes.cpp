@@ -130,6 +130,7 @@ LinkRate link_rate(const Profile& profile) {
 
 uint32_t odp_caps(const Profile& profile, ibv_qp_type type) {
   if (type == IBV_QPT_XRC_RECV) type = IBV_QPT_XRC_SEND;
+  if (engine::is_dc_type(type)) type = IBV_QPT_RC;
   if (profile.general_odp_caps == 0 || (offered_qp_types(profile) & engine::type_bit(type)) == 0) return 0;
   const uint32_t reliable = type == IBV_QPT_RC ? profile.rc_odp_caps : profile.xrc_odp_caps;
   const uint32_t unreliable = type == IBV_QPT_UC ? profile.uc_odp_caps : profile.ud_odp_caps;

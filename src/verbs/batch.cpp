@@ -7,6 +7,8 @@ void Batch::start() noexcept {
   requests_.clear();
   sges_.clear();
   inline_data_.clear();
+  vendor_fields_in_use_ = 0;
+  dummy_.vendor = nullptr;
   mistake_ = {};
 }
 
@@ -18,8 +20,8 @@ void Batch::spoil(Status status) noexcept {
 
 ibv_send_wr& Batch::add(const ibv_qp_ex& qp, uint8_t opcode) noexcept {
   const engine::OpcodeInfo& info = engine::kOpcodes[opcode];
-  if ((info.send_op_flag & send_ops_) == 0)
-    spoil(reject(rule::kSendBuilder, "send_ops_flags did not include opcode {} {}", opcode, info.name));
+  if (!has(opcode == engine::kWrDecided ? engine::kWithRawWqe : info.send_op_flag))
+    spoil(reject(rule::kSendBuilderUnasked, "send_ops_flags did not include opcode {} {}", opcode, info.name));
   ibv_send_wr& wr = requests_.emplace_back().wr;
   wr.wr_id = qp.wr_id;
   wr.opcode = static_cast<ibv_wr_opcode>(opcode);
@@ -31,6 +33,14 @@ ibv_send_wr& Batch::last() noexcept {
   if (!requests_.empty()) return requests_.back().wr;
   spoil(reject(rule::kSendBuilder, "a setter came before any operation"));
   return dummy_;
+}
+
+VendorFields& Batch::vendor_fields() noexcept {
+  VendorFields*& fields = static_cast<WorkRequest&>(last()).vendor;
+  if (fields != nullptr) return *fields;
+  if (vendor_fields_in_use_ == vendor_fields_.size()) vendor_fields_.push_back(std::make_unique<VendorFields>());
+  fields = vendor_fields_[vendor_fields_in_use_++].get();
+  return *fields = {};
 }
 
 void Batch::set_sges(std::span<const ibv_sge> sges) noexcept {

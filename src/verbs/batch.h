@@ -19,6 +19,9 @@ class Batch : Immovable {
   ibv_send_wr& add(const ibv_qp_ex& qp, uint8_t opcode) noexcept;
   // The request last added, or a dummy after noting the mistake.
   ibv_send_wr& last() noexcept;
+  // Those of the last request, which has none until then.
+  VendorFields& vendor_fields() noexcept;
+  bool has(uint64_t send_ops) const { return (send_ops_ & send_ops) != 0; }
   void set_sges(std::span<const ibv_sge> sges) noexcept;
   void set_inline(std::span<const ibv_data_buf> buffers) noexcept;
   void spoil(Status status) noexcept;
@@ -26,7 +29,7 @@ class Batch : Immovable {
  private:
   // The vectors may grow, so requests point into them only once the batch is complete.
   struct Request {
-    ibv_send_wr wr;
+    WorkRequest wr;
     size_t first_sge;
   };
 
@@ -35,7 +38,9 @@ class Batch : Immovable {
   std::vector<Request> requests_;
   std::vector<ibv_sge> sges_;
   std::vector<std::byte> inline_data_;
-  ibv_send_wr dummy_{};
+  std::vector<std::unique_ptr<VendorFields>> vendor_fields_;  // Kept from batch to batch.
+  size_t vendor_fields_in_use_ = 0;
+  WorkRequest dummy_{};
   Status mistake_;
   std::string mistake_reason_;
 };

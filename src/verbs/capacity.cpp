@@ -4,6 +4,7 @@
 #include <bit>
 
 #include "diag/explain.h"
+#include "engine/opcodes.h"
 
 namespace uroce::verbs {
 namespace {
@@ -44,21 +45,22 @@ uint32_t rounded(uint32_t entries, Rounding rounding) {
 }
 
 // In a queue of blocks, each WQE has room for the largest header of any operation that the QP may post.
-uint32_t header_bytes(const ibv_qp_init_attr_ex& attr) {
+uint32_t header_bytes(const ibv_qp_init_attr_ex& attr, uint64_t vendor_ops) {
   const bool datagram = attr.qp_type == IBV_QPT_UD;
   const uint64_t unstated = datagram ? 0 : UINT64_MAX;
-  const uint64_t operations = (attr.comp_mask & IBV_QP_INIT_ATTR_SEND_OPS_FLAGS) != 0 ? attr.send_ops_flags : unstated;
+  const uint64_t operations =
+      vendor_ops | ((attr.comp_mask & IBV_QP_INIT_ATTR_SEND_OPS_FLAGS) != 0 ? attr.send_ops_flags : unstated);
   const auto needs = [&](uint64_t some, uint32_t bytes) { return (operations & some) != 0 ? bytes : 16; };
   return std::max({needs(IBV_QP_EX_WITH_RDMA_WRITE | IBV_QP_EX_WITH_RDMA_WRITE_WITH_IMM | IBV_QP_EX_WITH_RDMA_READ, 32),
                    needs(IBV_QP_EX_WITH_ATOMIC_CMP_AND_SWP | IBV_QP_EX_WITH_ATOMIC_FETCH_AND_ADD, 48),
-                   needs(IBV_QP_EX_WITH_BIND_MW | IBV_QP_EX_WITH_LOCAL_INV, 192)}) +
-         (datagram ? 48 : 0) + (attr.qp_type == IBV_QPT_XRC_SEND ? 16 : 0);
+                   needs(IBV_QP_EX_WITH_BIND_MW | IBV_QP_EX_WITH_LOCAL_INV | engine::kWithKeyConfiguration, 192),
+                   needs(engine::kWithMemcpy, 64)}) +
+         (engine::has_many_peers(attr.qp_type) ? 48 : 0) + (attr.qp_type == IBV_QPT_XRC_SEND ? 16 : 0);
 }
 
-// The queue is a power of two in bytes, and the depth limit counts its blocks.
-void lay_out_send_blocks(const Profile& profile, const ibv_qp_init_attr_ex& attr, ibv_qp_cap& cap) {
-  if (cap.max_send_wr == 0) return;
-  const uint32_t header = header_bytes(attr);
+// The queue is a power of two in bytes, and the depth limit counts its blocks. Gives their number.
+uint32_t lay_out_send_blocks(const Profile& profile, uint32_t header, ibv_qp_cap& cap) {
+  if (cap.max_send_wr == 0) return 0;
   const uint64_t inline_bytes = cap.max_inline_data == 0 ? 0 : kInlineHeaderBytes + cap.max_inline_data;
   const uint64_t wqe = round_up(header + std::max<uint64_t>(cap.max_send_sge * kSgeBytes, inline_bytes), kBlockBytes);
   if (wqe > profile.max_send_wqe_size) {
@@ -78,6 +80,7 @@ void lay_out_send_blocks(const Profile& profile, const ibv_qp_init_attr_ex& attr
   cap.max_send_wr = std::min<uint64_t>(bytes / wqe, profile.max_send_wr);
   cap.max_inline_data = std::min<uint64_t>(std::max<uint64_t>(wqe - header, kInlineHeaderBytes) - kInlineHeaderBytes,
                                            profile.max_inline_data);
+  return bytes / kBlockBytes;
 }
 
 // The queue is a power of two of descriptors, one for each SGE, and the depth limit counts those.
@@ -103,7 +106,8 @@ void round_inline(const Profile& profile, ibv_qp_cap& cap) {
 
 }  // namespace
 
-QpCapacity qp_capacity(const Profile& profile, const ibv_qp_init_attr_ex& attr) {
+QpCapacity qp_capacity(const Profile& profile, const ibv_qp_init_attr_ex& attr, uint64_t vendor_ops) {
+  if (attr.qp_type == engine::kDct) return {};
   ibv_qp_cap cap = attr.cap;
   if (attr.srq != nullptr && profile.srq_qp_checks_recv_wr && cap.max_recv_wr > profile.max_recv_wr) {
     refuse(rule::kQueueCapacity,
@@ -111,7 +115,8 @@ QpCapacity qp_capacity(const Profile& profile, const ibv_qp_init_attr_ex& attr) 
            "does not\n  fix: set cap.max_recv_wr to 0",
            cap.max_recv_wr, profile.max_recv_wr);
   }
-  if (attr.srq != nullptr || attr.qp_type == IBV_QPT_XRC_SEND) cap.max_recv_wr = cap.max_recv_sge = 0;
+  if (attr.srq != nullptr || attr.qp_type == IBV_QPT_XRC_SEND || attr.qp_type == engine::kDci)
+    cap.max_recv_wr = cap.max_recv_sge = 0;
   check_qp_limits(profile, cap);
   // No NIC makes a queue entry too small for one SGE.
   if (cap.max_send_wr != 0) cap.max_send_sge = std::max(cap.max_send_sge, 1U);
@@ -122,8 +127,9 @@ QpCapacity qp_capacity(const Profile& profile, const ibv_qp_init_attr_ex& attr) 
   cap.max_send_wr = std::max(cap.max_send_wr, std::min(profile.min_qp_wr, profile.max_send_wr));
   if (attr.srq == nullptr)
     cap.max_recv_wr = std::max(cap.max_recv_wr, std::min(profile.min_qp_wr, profile.max_recv_wr));
+  uint32_t send_blocks = cap.max_send_wr == 0 ? 0 : std::bit_ceil(cap.max_send_wr);
   if (profile.send_queue_rounding == Rounding::kBlocks) {
-    lay_out_send_blocks(profile, attr, cap);
+    send_blocks = lay_out_send_blocks(profile, header_bytes(attr, vendor_ops), cap);
   } else {
     cap.max_send_wr = rounded(cap.max_send_wr, profile.send_queue_rounding);
   }
@@ -136,7 +142,7 @@ QpCapacity qp_capacity(const Profile& profile, const ibv_qp_init_attr_ex& attr) 
     cap.max_recv_sge = sges;
   }
 
-  QpCapacity capacity{cap, cap};
+  QpCapacity capacity{cap, cap, send_blocks};
   if (!profile.reports_rounded_depths) {
     capacity.reported.max_send_wr = unrounded.max_send_wr;
     capacity.reported.max_recv_wr = unrounded.max_recv_wr;
@@ -158,9 +164,10 @@ uint32_t cq_capacity(const Profile& profile, int64_t entries) {
 }
 
 uint32_t srq_depth(const Profile& profile, uint32_t max_wr) {
-  if (max_wr == 0) refuse(rule::kQueueCapacity, "max_wr is 0\n  fix: ask for at least one receive");
+  if (max_wr == 0 && !profile.ignores(rule::kSrqEmpty))
+    refuse(rule::kSrqEmpty, "max_wr is 0\n  fix: ask for at least one receive");
   check_depth(max_wr, "max_wr", profile.max_srq_wr, "max_srq_wr", rule::kSrqCapacity);
-  return rounded(std::max(max_wr, profile.min_srq_wr), profile.srq_rounding);
+  return rounded(std::max({max_wr, profile.min_srq_wr, 1U}), profile.srq_rounding);
 }
 
 uint32_t srq_sges(const Profile& profile, uint32_t max_sge) {

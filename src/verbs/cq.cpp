@@ -1,6 +1,7 @@
 #include "verbs/cq.h"
 
 #include "verbs/capacity.h"
+#include "verbs/mlx5.h"
 #include "verbs/qp.h"
 
 namespace uroce::verbs {
@@ -45,7 +46,8 @@ void CompChannel::withdraw_by_address(Cq& cq) {
   }
 }
 
-Cq::Cq(Context& context, const ibv_cq_init_attr_ex& attr, const ibv_cq_ex& operations)
+Cq::Cq(Context& context, const ibv_cq_init_attr_ex& attr, const ibv_cq_ex& operations,
+       std::optional<uint16_t> entry_bytes)
     : Object(context),
       ibv_cq_ex(operations),
       efadv::CqCalls{},
@@ -60,8 +62,14 @@ Cq::Cq(Context& context, const ibv_cq_init_attr_ex& attr, const ibv_cq_ex& opera
       shard_(context.engine().shards()) {
   check_flags(attr.comp_mask, IBV_CQ_INIT_ATTR_MASK_FLAGS | IBV_CQ_INIT_ATTR_MASK_PD, "comp_mask");
   check_supported(attr.wc_flags, offered_wc_flags(context.profile()), "wc_flags");
-  if ((attr.comp_mask & IBV_CQ_INIT_ATTR_MASK_FLAGS) != 0)
-    check_supported(attr.flags, IBV_CREATE_CQ_ATTR_SINGLE_THREADED, "flags");
+  const uint32_t flags = (attr.comp_mask & IBV_CQ_INIT_ATTR_MASK_FLAGS) != 0 ? attr.flags : 0;
+  check_supported(
+      flags,
+      IBV_CREATE_CQ_ATTR_SINGLE_THREADED | (context.profile().serves_libmlx5() ? IBV_CREATE_CQ_ATTR_IGNORE_OVERRUN : 0),
+      "flags");
+  ignores_overruns_ = (flags & IBV_CREATE_CQ_ATTR_IGNORE_OVERRUN) != 0;
+  entry_bytes_ = cqe_bytes(context.profile(), entry_bytes);
+  check_ring_memory(context.profile(), "MLX_CQ_ALLOC_TYPE");
   if (attr.comp_vector >= context.profile().num_comp_vectors) {
     refuse(rule::kCompVector, "comp_vector is {}, num_comp_vectors is {}", static_cast<int>(attr.comp_vector),
            context.profile().num_comp_vectors);
@@ -115,9 +123,10 @@ void Cq::retire() {
 
 void Cq::resize(int entries) {
   check_offered(owner().profile(), OptionalVerb::kResizeCq);
-  if (!queue_.resize(cq_capacity(owner().profile(), entries)))
+  const uint32_t capacity = cq_capacity(owner().profile(), entries);
+  if (!(ring_ ? ring_->resize(capacity) : queue_.resize(capacity)))
     refuse(rule::kCqSize, "cqe is {}, and the CQ holds more completions than that\n  fix: poll them first", entries);
-  cqe = static_cast<int>(queue_.capacity());
+  cqe = static_cast<int>(capacity);
 }
 
 void Cq::moderate(const ibv_modify_cq_attr& attr) {
@@ -145,6 +154,11 @@ void Cq::handle_events() {
                            ? reject(rule::kCqOverflow, "all {} entries were waiting to be polled", cqe)
                            : runtime_.engine().self().garbled("a CQ");
   diag::note_subject(owner().device().index());
+  if (ignores_overruns_ && failure == engine::SharedCq::kOverflowed) {
+    has_failed_ = true;
+    return explain(diag::Origin::created_at(created_at()), cause,
+                   "completions are being lost, and with IBV_CREATE_CQ_ATTR_IGNORE_OVERRUN no event says so");
+  }
   explain(diag::Origin::created_at(created_at()), cause,
           "IBV_EVENT_CQ_ERR: a completion was lost, and the CQ's QPs have failed");
   fail(cause);

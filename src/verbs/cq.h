@@ -48,7 +48,8 @@ class Cq final : public Object, public ibv_cq_ex, public efadv::CqCalls, public 
  public:
   using Public = ibv_cq;
   static constexpr std::string_view kName = "CQ";
-  Cq(Context& context, const ibv_cq_init_attr_ex& attr, const ibv_cq_ex& operations);
+  Cq(Context& context, const ibv_cq_init_attr_ex& attr, const ibv_cq_ex& operations,
+     std::optional<uint16_t> entry_bytes);
   ~Cq() override;
 
   ibv_cq* as_public() { return ibv_cq_ex_to_cq(this); }
@@ -58,26 +59,29 @@ class Cq final : public Object, public ibv_cq_ex, public efadv::CqCalls, public 
   engine::Shard shard() const { return shard_.shard(); }
   bool inherited() const { return runtime_.inherited(); }
 
-  int poll(std::span<ibv_wc> completions, uint64_t* timestamp = nullptr) noexcept {
+  int poll(std::span<ibv_wc> completions, engine::CqeDetail* detail = nullptr) noexcept {
     idling_.before_poll([this](Duration longest) { doze(longest); });
     runtime_.engine().shards().drive();
     queue_.serve_rings(completions.size());
     const bool wired =
         (wire_shards_.load(std::memory_order_relaxed) & runtime_.wire().running_shards()) != 0 && reads_sockets();
     if (wired && queue_.looks_empty()) for_each_wire_shard(std::mem_fn(&roce::WireShard::drive));
-    const int count = queue_.looks_empty() ? 0 : queue_.take(completions, timestamp);
+    const int count = queue_.looks_empty() ? 0 : queue_.take(completions, detail);
     if (wired) for_each_wire_shard([&](roce::WireShard& shard) { shard.note_poll(count != 0); });
     idling_.after_poll(count != 0, wired);
     return count;
   }
 
   // For the engine thread, on behalf of a program that reads a ring.
-  int collect(std::span<ibv_wc> completions) noexcept {
+  int collect(std::span<ibv_wc> completions, engine::CqeDetail* detail = nullptr) noexcept {
     runtime_.engine().shards().drive();
     queue_.serve_rings(completions.size());
-    return queue_.looks_empty() ? 0 : queue_.take(completions, nullptr);
+    return queue_.looks_empty() ? 0 : queue_.take(completions, detail);
   }
   std::unique_ptr<CqRing>& ring() { return ring_; }
+  // These two are for ConnectX's.
+  uint16_t entry_bytes() const { return entry_bytes_; }
+  bool ignores_overruns() const { return ignores_overruns_; }
   CompChannel* comp_channel() const { return channel_.get(); }
 
   Status check_arming(bool solicited_only) const noexcept {
@@ -104,7 +108,7 @@ class Cq final : public Object, public ibv_cq_ex, public efadv::CqCalls, public 
   struct Cursor {
     Spinlock lock;
     ibv_wc wc{};
-    uint64_t timestamp = 0;
+    engine::CqeDetail detail{};
     ibv_wc of_engine{};  // On EFA, which tells more than wc holds.
   };
   Cursor& cursor() { return cursor_; }
@@ -115,7 +119,7 @@ class Cq final : public Object, public ibv_cq_ex, public efadv::CqCalls, public 
   void recover();
   void count_event() { completion_debt_.add(); }
 
-  // By a fault. False if it has overflowed already.
+  // By a fault, or as a ring is overrun. False if it has overflowed already.
   bool overflow_now(Status cause);
   void handle_events() override;
   void retire() override;
@@ -154,6 +158,8 @@ class Cq final : public Object, public ibv_cq_ex, public efadv::CqCalls, public 
   Instant event_due_ = kNever;
   bool has_failed_ = false;
   bool is_choosy_about_arming_ = false;
+  bool ignores_overruns_ = false;
+  uint16_t entry_bytes_ = 0;
   std::unique_ptr<CqRing> ring_;
 };
 

@@ -13,6 +13,7 @@ class DeviceMemory final : public Object, public ibv_dm {
   DeviceMemory(Context& context, const ibv_alloc_dm_attr& attr, const ibv_dm& operations);
 
   std::span<std::byte> bytes(uint64_t offset, size_t length) const;
+  std::span<std::byte> all_bytes() const { return bytes(0, memory_.size()); }
   std::span<std::byte> bytes_to_copy(uint64_t offset, size_t length) const;
 
  private:

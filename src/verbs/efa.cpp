@@ -56,7 +56,7 @@ std::optional<proto::Gid> unknown_sender_of(Runtime& runtime, const ibv_wc& wc) 
 
 bool is_unsolicited(const ibv_wc& wc) noexcept { return (wc.wc_flags & shm::ReceiveCqe::kTookNoReceive) != 0; }
 
-void Qp::begin_as_efa(SrdOptions options) {
+void Qp::begin_as_efa(const VendorQpOptions& options) {
   const uint32_t deepest =
       deepest_send_queue(owner().profile(), send_entry_bytes(cap_.usable.max_inline_data, options.inline_writes));
   if (cap_.usable.max_send_wr > deepest) {

@@ -10,11 +10,6 @@ namespace uroce::verbs {
 
 class Runtime;
 
-struct SrdOptions {
-  bool unsolicited_writes = false;
-  bool inline_writes = false;
-};
-
 // Of a send queue's entry, in the format of its ring.
 inline constexpr uint32_t kNarrowEntryBytes = 64;
 inline constexpr uint32_t kInlineOfNarrowEntry = 32;

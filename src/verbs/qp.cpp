@@ -7,12 +7,15 @@
 #include "engine/names.h"
 #include "inspect/hooks/tracing.h"
 #include "verbs/attributes.h"
+#include "verbs/mlx5.h"
 #include "verbs/xrc_receive_qp.h"
 
 namespace uroce::verbs {
 namespace {
 
-bool receives_messages(const ibv_qp_init_attr_ex& attr) { return attr.qp_type != IBV_QPT_XRC_SEND; }
+bool receives_messages(const ibv_qp_init_attr_ex& attr) {
+  return attr.qp_type != IBV_QPT_XRC_SEND && attr.qp_type != engine::kDci;
+}
 
 void check_type(const Profile& profile, ibv_qp_type type) {
   const uint32_t offered = offered_qp_types(profile);
@@ -45,7 +48,7 @@ ibv_qp_init_attr_ex with_capacity(ibv_qp_init_attr_ex attr, const ibv_qp_cap& ca
 }  // namespace
 
 ibv_qp* create_qp(Context& context, ibv_qp_init_attr_ex& attr, const ExtendedQp& operations,
-                  std::optional<SrdOptions> srd) {
+                  std::optional<VendorQpOptions> vendor) {
   check_supported(
       attr.comp_mask,
       IBV_QP_INIT_ATTR_PD | IBV_QP_INIT_ATTR_XRCD | IBV_QP_INIT_ATTR_CREATE_FLAGS | IBV_QP_INIT_ATTR_SEND_OPS_FLAGS,
@@ -53,21 +56,23 @@ ibv_qp* create_qp(Context& context, ibv_qp_init_attr_ex& attr, const ExtendedQp&
   if ((attr.comp_mask & IBV_QP_INIT_ATTR_CREATE_FLAGS) != 0) check_supported(attr.create_flags, 0, "create_flags");
   if ((attr.comp_mask & IBV_QP_INIT_ATTR_SEND_OPS_FLAGS) != 0 && !context.profile().offers(OptionalVerb::kBuilders))
     refuse(rule::kUnsupported, "send_ops_flags is set, and this device has no ibv_wr_ calls");
-  check_type(context.profile(), attr.qp_type);
-  if (attr.qp_type == engine::kSrd && !srd)
+  if (!vendor || !engine::is_dc_type(attr.qp_type)) check_type(context.profile(), attr.qp_type);
+  check_ring_memory(context.profile(), "MLX_QP_ALLOC_TYPE");
+  if (attr.qp_type == engine::kSrd && !vendor)
     refuse(rule::kUnsupported, "only libefa makes an SRD QP\n  fix: call efadv_create_qp_ex");
   if (attr.qp_type == IBV_QPT_XRC_RECV) return context.objects().create<XrcReceiveQp>(context, attr);
-  return context.objects().create<Qp>(context, attr, operations, srd.value_or(SrdOptions{}));
+  return context.objects().create<Qp>(context, attr, operations, vendor.value_or(VendorQpOptions{}));
 }
 
-Qp::Qp(Context& context, ibv_qp_init_attr_ex& attr, const ExtendedQp& operations, SrdOptions srd)
+Qp::Qp(Context& context, ibv_qp_init_attr_ex& attr, const ExtendedQp& operations, const VendorQpOptions& vendor)
     : QpHandle(context, operations, attr.qp_type, attr.qp_context),
+      mlx5dv::QpCalls{},
       runtime_(context.runtime()),
       pd_(&context.objects().find<Pd>((attr.comp_mask & IBV_QP_INIT_ATTR_PD) != 0 ? attr.pd : nullptr, context)),
       send_cq_(&context.objects().find<Cq>(attr.send_cq, context)),
       recv_cq_(receives_messages(attr) ? &context.objects().find<Cq>(attr.recv_cq, context) : nullptr),
       srq_(receives_messages(attr) && attr.srq != nullptr ? &context.objects().find<Srq>(attr.srq, context) : nullptr),
-      cap_(qp_capacity(context.profile(), attr)),
+      cap_(qp_capacity(context.profile(), attr, vendor.send_ops)),
       signal_all_(attr.sq_sig_all != 0),
       states_refusing_receives_((context.profile().ignores(rule::kRecvState) ? 0 : 1 << IBV_QPS_RESET) |
                                 (context.profile().ignores(rule::kRecvInError) ? 0 : 1 << IBV_QPS_ERR)),
@@ -76,15 +81,20 @@ Qp::Qp(Context& context, ibv_qp_init_attr_ex& attr, const ExtendedQp& operations
              runtime_.wire().wire_shard_for(context.device().index(), shard_for(*pd_.get(), *send_cq_.get()))),
       qp_(entry_.context()),
       sender_(context, entry_, *send_cq_.get(), shard_for(*pd_.get(), *send_cq_.get()),
-              with_capacity(attr, cap_.usable), srd) {
+              with_capacity(attr, cap_.usable), vendor) {
   if (srq_ && srq_->is_xrc()) refuse(rule::kBadArgument, "an XRC SRQ cannot be attached to a QP");
   if ((attr.comp_mask & IBV_QP_INIT_ATTR_SEND_OPS_FLAGS) != 0) {
     check_supported(attr.send_ops_flags, offered_send_ops(context.profile(), attr.qp_type),
                     "send_ops_flags on this QP type");
-    batch_ = std::make_unique<Batch>(attr.send_ops_flags);
+    const bool has_all = context.profile().ignores(rule::kSendBuilderUnasked);
+    batch_ = std::make_unique<Batch>(
+        (has_all ? offered_send_ops(context.profile(), attr.qp_type) : attr.send_ops_flags) | vendor.send_ops);
+  } else if (vendor.send_ops != 0) {
+    batch_ = std::make_unique<Batch>(vendor.send_ops);
   }
   engine::Engine& engine = context.engine();
   qp_.pd = pd_->protection();
+  qp_.dc_key = vendor.dc_key;
   if (srq_) {
     qp_.inbox = srq_->inbox();
     qp_.receives = &srq_->queue();
@@ -101,10 +111,10 @@ Qp::Qp(Context& context, ibv_qp_init_attr_ex& attr, const ExtendedQp& operations
   }
   inbox_.resolve(engine.self(), qp_.inbox);
   if (context.device().is_iwarp()) begin_as_iwarp();
-  if (qp_.is_efa) begin_as_efa(srd);
+  if (qp_.is_efa) begin_as_efa(vendor);
   entry_.publish(*this);
 
-  if (cap_.reported.max_inline_data < attr.cap.max_inline_data) {
+  if (qp_.type != engine::kDct && cap_.reported.max_inline_data < attr.cap.max_inline_data) {
     explain(reject(rule::kInlineNotGranted, "cap.max_inline_data was {}, and {} was written back",
                    attr.cap.max_inline_data, cap_.reported.max_inline_data),
             "QP {:#x} was granted less than was asked", qp_.qpn.raw());
@@ -114,7 +124,7 @@ Qp::Qp(Context& context, ibv_qp_init_attr_ex& attr, const ExtendedQp& operations
   qp_base.send_cq = attr.send_cq;
   qp_base.recv_cq = attr.recv_cq;
   qp_base.srq = attr.srq;
-  qp_base.qp_num = qp_.qpn.raw();
+  qp_base.qp_num = qp_.type == engine::kDct ? 0 : qp_.qpn.raw();  // The card makes a DCT only for RTR.
   if (inspect::Audit* audit = runtime_.audit()) audit->add_qp(&qp_base, sender_.queue(), asked);
 }
 
@@ -169,8 +179,9 @@ void Qp::apply(const ibv_qp_attr& attr, int mask) {
   if (change.to() == IBV_QPS_ERR) handle_events();
   if (change.to() == IBV_QPS_RESET) discard_work();
   if (change.to() != IBV_QPS_RTR) return;
+  qp_base.qp_num = qp_.qpn.raw();
   if (qp_.route.on_wire) sender_.use_wire(runtime_.wire());
-  qp_.shared.on_wire = engine::is_datagram_type(qp_.type) && runtime_.wire().enabled() ? 1 : 0;
+  qp_.shared.on_wire = engine::has_many_peers(qp_.type) && runtime_.wire().enabled() ? 1 : 0;
 }
 
 void Qp::query(ibv_qp_attr& attr, ibv_qp_init_attr& init_attr) {
@@ -213,6 +224,8 @@ void Qp::retire() {
 
 // Nothing completes: as on ConnectX, even completions that were waiting to be polled are removed.
 void Qp::discard_work() {
+  look_after_wire();
+  runtime_.doorbells().look_now();               // A CQ's ring is the program's to clean.
   if (srq_) owner().engine().reap_dead_peers();  // The SRQ outlives this QP, and would lose what they claimed for it.
   sender_.use_shared_memory();
   const ScopedLock lock{sender_.lock()};
@@ -243,7 +256,7 @@ void Qp::discard_work() {
 }
 
 void Qp::follow_addresses() {
-  if (!engine::is_datagram_type(qp_.type) || !engine::can_receive(qp_.state) ||
+  if (!engine::has_many_peers(qp_.type) || !engine::can_receive(qp_.state) ||
       (qp_.shared.on_wire == 0 && qp_.shared.wire_requested == 0))
     return;
   try {
@@ -255,7 +268,7 @@ void Qp::follow_addresses() {
 }
 
 void Qp::catch_up() {
-  if (rings_) runtime_.doorbells().look_now();
+  runtime_.doorbells().look_now();
   if (!runtime_.settings().strict && !runtime_.settings().chaos && !qp_.is_efa) return;
   const ScopedLock lock{sender_.lock()};
   sender_.catch_up();
@@ -265,8 +278,8 @@ void Qp::catch_up() {
 void Qp::look_after_sends() {
   const ScopedLock lock{sender_.lock()};
   const Instant now = Clock::now();
-  if (fault::hooks_enabled()) sender_.run();
-  if (qp_.state != IBV_QPS_RTS || sender_.queue().depth() == 0 || !sender_.queue().is_jammed())
+  if (fault::hooks_enabled() || qp_.type == engine::kDci) sender_.run();
+  if (qp_.state != IBV_QPS_RTS || rings_ || sender_.queue().depth() == 0 || !sender_.queue().is_jammed())
     return complain_of_jam_at_.reset();
   if (!complain_of_jam_at_) complain_of_jam_at_ = now + 2 * engine::kLongWait;
   if (*complain_of_jam_at_ == kNever) return;
@@ -296,6 +309,18 @@ void Qp::look_after_receives() {
   if (holds_back) engine.handle_events_by(Clock::now() + engine::kPatienceWithProducer, qp_.id);
 }
 
+void Qp::look_after_wire() {
+  if (!qp_.may_have_rings) return;
+  const bool has_stopped_as_dct = qp_.type == engine::kDct && !engine::can_receive(qp_.state);
+  if (qp_.type != IBV_QPT_UD && !has_stopped_as_dct) return;
+  runtime_.wire().for_each([&](roce::WireShard& shard) {
+    const ScopedLock lock{shard.lock()};
+    has_stopped_as_dct ? shard.connections().close_connections_to(qp_.id)
+                       : shard.connections().datagrams().place_waiting();
+    shard.finish_turn();
+  });
+}
+
 // The event promises that no more of the SRQ's receives will complete here.
 void Qp::report_last_receive() {
   engine::Engine& engine = owner().engine();
@@ -305,11 +330,13 @@ void Qp::report_last_receive() {
   last_receive_reported_ = true;
   engine.reap_dead_peers();
   flush();
+  runtime_.doorbells().look_now();
   raise(1U << IBV_EVENT_QP_LAST_WQE_REACHED);
 }
 
 void Qp::handle_events() {
-  if (rings_) runtime_.doorbells().look_now();  // A sender may be waiting for a receive that is still in its ring.
+  runtime_.doorbells().look_now();  // A sender may be waiting for a receive that is still in its ring.
+  look_after_wire();
   if (qp_.shared.on_wire == 0) follow_addresses();
   look_after_sends();
   look_after_receives();

@@ -1,6 +1,7 @@
-// An RC, UC, UD, SRD or XRC send QP: its queues, and what each change of state does to them.
+// A QP of any type but XRC receive: its queues, and what each change of state does to them.
 #pragma once
 
+#include "base/mlx5dv_abi.h"
 #include "verbs/batch.h"
 #include "verbs/capacity.h"
 #include "verbs/qp_handle.h"
@@ -10,10 +11,10 @@
 
 namespace uroce::verbs {
 
-class Qp final : public QpHandle, public engine::EventHandler {
+class Qp final : public QpHandle, public mlx5dv::QpCalls, public engine::EventHandler {
  public:
   // Writes the granted capacities back.
-  Qp(Context& context, ibv_qp_init_attr_ex& attr, const ExtendedQp& operations, SrdOptions srd);
+  Qp(Context& context, ibv_qp_init_attr_ex& attr, const ExtendedQp& operations, const VendorQpOptions& vendor);
 
   // For any ibv_qp but an XRC receive QP.
   static Qp& of(ibv_qp* pointer) { return *static_cast<Qp*>(reinterpret_cast<ibv_qp_ex*>(pointer)); }
@@ -26,6 +27,7 @@ class Qp final : public QpHandle, public engine::EventHandler {
   Sender& sender() { return sender_; }
   Batch* batch() { return batch_.get(); }  // Null unless the QP was made with send_ops_flags.
   const ibv_qp_cap& capacity() const { return cap_.usable; }
+  uint32_t send_blocks() const { return cap_.send_blocks; }
   // What a ring holds has got past the library's checks, so in ERR it is flushed.
   Status post_receives(ibv_recv_wr*& wr, bool is_from_ring = false) noexcept;
 
@@ -64,7 +66,7 @@ class Qp final : public QpHandle, public engine::EventHandler {
   void apply(const ibv_qp_attr& attr, int mask);
 
   // efa.cpp
-  void begin_as_efa(SrdOptions options);
+  void begin_as_efa(const VendorQpOptions& options);
 
   // iwarp.cpp
   void begin_as_iwarp();
@@ -77,6 +79,7 @@ class Qp final : public QpHandle, public engine::EventHandler {
   void flush();
   void look_after_sends();
   void look_after_receives();
+  void look_after_wire();
   void report_last_receive();
   void discard_work();
 
@@ -107,8 +110,8 @@ class Qp final : public QpHandle, public engine::EventHandler {
   std::unique_ptr<WorkRings> rings_;
 };
 
-// Of any type. Only libefa gives `srd`.
+// Of any type. Only a vendor's library gives `vendor`.
 ibv_qp* create_qp(Context& context, ibv_qp_init_attr_ex& attr, const ExtendedQp& operations,
-                  std::optional<SrdOptions> srd = {});
+                  std::optional<VendorQpOptions> vendor = {});
 
 }  // namespace uroce::verbs

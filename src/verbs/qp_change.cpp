@@ -22,6 +22,8 @@ constexpr uint32_t kRc = type_bit(IBV_QPT_RC);
 constexpr uint32_t kXrcSend = type_bit(IBV_QPT_XRC_SEND);
 constexpr uint32_t kXrcReceive = type_bit(IBV_QPT_XRC_RECV);
 constexpr uint32_t kUc = type_bit(IBV_QPT_UC);
+constexpr uint32_t kDci = type_bit(engine::kDci);
+constexpr uint32_t kDct = type_bit(engine::kDct);
 constexpr uint32_t kRequesters = kRc | kXrcSend;
 constexpr uint32_t kResponders = kRc | kXrcReceive;
 constexpr uint32_t kReliable = kRequesters | kResponders;
@@ -69,6 +71,13 @@ constexpr auto kTransitions = std::to_array<Row>({
     {IBV_QPS_SQD,   IBV_QPS_SQD,  kResponders, 0, kResponderLimits},
     {IBV_QPS_SQE,   IBV_QPS_RTS,  kUd,         0, IBV_QP_CUR_STATE | IBV_QP_QKEY},
     {IBV_QPS_SQE,   IBV_QPS_RTS,  kUc,         0, IBV_QP_CUR_STATE | IBV_QP_ACCESS_FLAGS},
+    {IBV_QPS_RESET, IBV_QPS_INIT, kDci,        IBV_QP_PKEY_INDEX | IBV_QP_PORT, 0},
+    {IBV_QPS_INIT,  IBV_QPS_INIT, kDci,        0, IBV_QP_PKEY_INDEX | IBV_QP_PORT},
+    {IBV_QPS_INIT,  IBV_QPS_RTR,  kDci,        IBV_QP_PATH_MTU, IBV_QP_PKEY_INDEX | IBV_QP_AV},
+    {IBV_QPS_RTR,   IBV_QPS_RTS,  kDci,        IBV_QP_SQ_PSN | IBV_QP_TIMEOUT | kRequesterLimits, IBV_QP_MIN_RNR_TIMER},
+    {IBV_QPS_RTS,   IBV_QPS_RTS,  kDci,        0, IBV_QP_MIN_RNR_TIMER},
+    {IBV_QPS_RESET, IBV_QPS_INIT, kDct,        IBV_QP_PKEY_INDEX | IBV_QP_PORT | IBV_QP_ACCESS_FLAGS, 0},
+    {IBV_QPS_INIT,  IBV_QPS_RTR,  kDct,        IBV_QP_AV | IBV_QP_PATH_MTU | IBV_QP_MIN_RNR_TIMER, 0},
 });
 
 constexpr auto kAttributeNames = std::to_array<std::string_view>({
@@ -95,6 +104,13 @@ Pkey pkey_for_qp(const Device& device, uint8_t port, uint32_t index) {
   refuse(rule::kQpPkeyIndex, "the P_Key index is {}, pkey_tbl_len is {}", index, length);
 }
 
+// Of a DC QP's address, which names no peer.
+void check_source(const Device& device, ibv_ah_attr address) {
+  if (const auto own = address.is_global != 0 ? device.gid(address.port_num, address.grh.sgid_index) : std::nullopt)
+    address.grh.dgid = std::bit_cast<ibv_gid>(own->gid);
+  device.resolve(address);
+}
+
 }  // namespace
 
 std::string attribute_list(unsigned mask) {
@@ -112,7 +128,7 @@ QpChange::QpChange(Context& context, const engine::QpContext& qp, const ibv_qp_a
       mask_(without_ignored(mask, qp.type)),
       from_(qp.state),
       to_(has(IBV_QP_STATE) ? attr.qp_state : from_),
-      route_(qp.route),
+      route_(qp.type == engine::kDci ? engine::Route{} : qp.route),
       pkey_(qp.pkey) {
   if (qp.is_efa) check_efa_mask(mask, false);
   check_mask(qp);
@@ -127,7 +143,9 @@ QpChange::QpChange(Context& context, const engine::QpContext& qp, const ibv_qp_a
   check_values(device.profile());
   if (has(IBV_QP_PORT) || has(IBV_QP_PKEY_INDEX))
     pkey_ = pkey_for_qp(device, port, has(IBV_QP_PKEY_INDEX) ? attr.pkey_index : qp.attr.pkey_index);
-  if (has(IBV_QP_AV)) {
+  if (has(IBV_QP_AV) && engine::is_dc_type(qp.type)) {
+    check_source(device, attr.ah_attr);
+  } else if (has(IBV_QP_AV)) {
     if (device.is_iwarp() && attr.ah_attr.dlid != kLidFromCm)
       refuse(rule::kIwarpNeedsCm,
              "this is an iWARP device, whose connections are TCP's, and ah_attr is not from librdmacm");
@@ -143,17 +161,18 @@ QpChange::QpChange(Context& context, const engine::QpContext& qp, const ibv_qp_a
              "a QP cannot move between shared memory and the wire without a reset\n  fix: take the QP through RESET to "
              "give it that peer");
   }
-  if (engine::is_datagram_type(qp.type) && to_ == IBV_QPS_RTR && context.runtime().wire().enabled())
+  if (engine::has_many_peers(qp.type) && to_ == IBV_QPS_RTR && context.runtime().wire().enabled())
     context.runtime().wire().listen_for_datagrams(qp.qpn, device.ip_addresses(port));
   route_.from = {device.index(), port};
   route_.infiniband = device.is_infiniband();
   unplugged_ = device.is_unplugged(port);
+  dct_read_depth_ = static_cast<uint8_t>(device.profile().max_qp_rd_atom);
 }
 
 void QpChange::check_mask(const engine::QpContext& qp) const {
   if ((mask_ & IBV_QP_RATE_LIMIT) != 0)
     refuse(rule::kUnsupported, "attr_mask has IBV_QP_RATE_LIMIT, and packet_pacing_caps are 0");
-  bool exists = to_ == IBV_QPS_RESET || (to_ == IBV_QPS_ERR && from_ != IBV_QPS_RESET);
+  bool exists = qp.type != engine::kDct && (to_ == IBV_QPS_RESET || (to_ == IBV_QPS_ERR && from_ != IBV_QPS_RESET));
   int required = 0;
   int allowed = IBV_QP_STATE;
   for (const Row& row : kTransitions) {
@@ -221,6 +240,7 @@ void QpChange::copy_attributes(engine::QpContext& qp) const {
   if (has(IBV_QP_MIN_RNR_TIMER)) now.min_rnr_timer = attr_.min_rnr_timer & 0x1f;
   if (has(IBV_QP_MAX_QP_RD_ATOMIC)) now.max_rd_atomic = attr_.max_rd_atomic;
   if (has(IBV_QP_MAX_DEST_RD_ATOMIC)) now.max_dest_rd_atomic = attr_.max_dest_rd_atomic;
+  if (qp.type == engine::kDct) now.max_dest_rd_atomic = dct_read_depth_, qp.shared.established = 1;
   if (has(IBV_QP_DEST_QPN)) now.dest_qp_num = attr_.dest_qp_num;
   if (has(IBV_QP_SQ_PSN)) now.sq_psn = Psn{attr_.sq_psn}.raw();
   if (has(IBV_QP_RQ_PSN)) qp.shared.expected_psn = Psn{attr_.rq_psn};

@@ -31,6 +31,7 @@ class QpChange {
   Pkey pkey_;
   ibv_mtu port_mtu_{};
   bool unplugged_ = false;
+  uint8_t dct_read_depth_ = 0;
 };
 
 // Names the bits of an attr_mask.

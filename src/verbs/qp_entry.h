@@ -15,6 +15,7 @@ class QpEntry : Immovable {
         counters_(qp_counters_.open(entry_.context())) {
     entry_.context().odp_caps = static_cast<uint8_t>(odp_caps(context.profile(), type));
     entry_.context().is_efa = context.device().is_efa();
+    entry_.context().may_have_rings = context.device().is_efa() || context.profile().serves_libmlx5();
     entry_.context().is_audited = context.runtime().audit() != nullptr;
   }
   ~QpEntry() { qp_counters_.close(entry_.context()); }

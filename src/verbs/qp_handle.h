@@ -35,7 +35,7 @@ class QpHandle : public Object, public ExtendedQp {
     qp_base.context = &context.context;
     qp_base.qp_context = user_context;
     qp_base.handle = id();
-    qp_base.qp_type = type;
+    qp_base.qp_type = engine::is_dc_type(type) ? IBV_QPT_DRIVER : type;
     qp_base.state = IBV_QPS_RESET;
   }
   void withdraw_events() { owner().events().withdraw(debt_); }

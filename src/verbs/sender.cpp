@@ -34,28 +34,33 @@ bool goes_by_srd(const engine::QpContext& qp) { return qp.is_efa && engine::is_d
 }  // namespace
 
 Sender::Sender(Context& context, QpEntry& entry, Cq& cq, engine::Shard shard, const ibv_qp_init_attr_ex& attr,
-               SrdOptions srd)
+               const VendorQpOptions& vendor)
     : context_(context),
       engine_(context.engine()),
-      shard_(goes_by_srd(entry.context()) ? engine::wire_shard_of(entry.context().qpn) : shard),
+      shard_(goes_by_srd(entry.context()) || attr.qp_type == engine::kDci ? engine::wire_shard_of(entry.context().qpn)
+                                                                          : shard),
       lock_(&engine_.lock_of(shard_)),
       qp_(entry.context()),
       profile_(context.profile()),
       cap_(attr.cap),
       offered_opcodes_(offered_opcodes(profile_, attr.qp_type)),
-      opcodes_of_post_send_(offered_opcodes_ & (goes_by_srd(qp_) ? kSends : ~kBuilderOnly)),
+      opcodes_of_builders_(attr.qp_type == engine::kDci ? 0 : offered_opcodes_),
+      opcodes_of_post_send_(opcodes_of_builders_ & (goes_by_srd(qp_) ? kSends : ~kBuilderOnly)),
       largest_message_(goes_by_srd(qp_) ? kMessageCeiling : std::min(profile_.max_msg_sz, kMessageCeiling)),
       most_read_sges_(profile_.max_sge_rd != 0 ? profile_.max_sge_rd : kSgeCeiling),
       unready_states_(kStatesBeforeRts | (profile_.ignores(rule::kSendInError) ? 0 : 1 << IBV_QPS_ERR)),
       heeded_flags_(heeded_flags(profile_, attr)),
       forced_flags_(attr.sq_sig_all != 0 ? IBV_SEND_SIGNALED : 0),
-      quirks_(profile_, srd),
+      quirks_(profile_, vendor),
       queue_(engine_.self(), qp_, cq.queue(), cap_, entry.counters()),
       local_(engine_, context.runtime().wire(), qp_, queue_, own_initiator(engine_, shard_)),
       srd_(goes_by_srd(qp_) ? std::make_unique<srd::Requester>(
                                   context.runtime().srd(), qp_, queue_, own_initiator(engine_, shard_),
                                   srd::Limits{profile_.max_msg_sz, profile_.max_rdma_size}, profile_.reorder_one_in)
-                            : nullptr) {}
+                            : nullptr),
+      dci_(qp_.type == engine::kDci ? std::make_unique<dc::Initiator>(engine_, context.runtime().wire(), qp_, queue_,
+                                                                      local_, vendor.streams_to_fail)
+                                    : nullptr) {}
 
 void Sender::move_to(engine::Shard shard) {
   if (interceptor_) {
@@ -139,15 +144,19 @@ Status Sender::accept(const ibv_send_wr& wr, Via via, uint32_t ahead) {
 
 Status Sender::take(const ibv_send_wr& wr, Via via, uint32_t ahead) {
   const auto opcode = static_cast<unsigned>(wr.opcode);
-  const uint32_t offered = via >= Via::kBuilder ? offered_opcodes_ : opcodes_of_post_send_;
+  const uint32_t offered = via >= Via::kBuilder ? opcodes_of_builders_ : opcodes_of_post_send_;
   if (opcode >= engine::kOpcodes.size() || (offered >> opcode & 1) == 0) [[unlikely]]
-    return refuse_opcode(opcode);
+    return take_unusual(wr, via, ahead);
+  return take_offered(wr, via, ahead);
+}
+
+Status Sender::take_offered(const ibv_send_wr& wr, Via via, uint32_t ahead) {
   if (is_full(ahead)) [[unlikely]]
     return refuse_full_queue(ahead);
   engine::SendWqe& entry = queue_.past_end(ahead);
   entry.wr_id = wr.wr_id;
   entry.posted_from = posted_from_;
-  entry.opcode = static_cast<uint8_t>(opcode);
+  entry.opcode = static_cast<uint8_t>(wr.opcode);
   entry.flags = static_cast<uint8_t>((wr.send_flags & heeded_flags_) | forced_flags_);
   entry.immediate = wr.imm_data;
   const Status status = engine::specialised_by_opcode(entry.opcode, [&](uint8_t known) {
@@ -245,6 +254,8 @@ Status Sender::take_target(const ibv_send_wr& wr, const engine::OpcodeInfo& info
       break;
     }
     case Operation::kInvalidate:
+    case Operation::kConfigureKey:
+    case Operation::kMemcpy:
     case Operation::kDecided: break;
   }
   return {};

@@ -1,12 +1,14 @@
 // A QP's send side: checks each work request before accepting it, then hands the queue to the transport.
 #pragma once
 
+#include "transport/dc/initiator.h"
 #include "transport/local/requester.h"
 #include "transport/srd/requester.h"
 #include "verbs/cq.h"
 #include "verbs/efa.h"
 #include "verbs/interceptor.h"
 #include "verbs/qp_entry.h"
+#include "verbs/vendor_requests.h"
 
 namespace uroce::verbs {
 
@@ -22,12 +24,14 @@ class Sender : Immovable {
   enum class Via : uint8_t { kPostSend, kBindMw, kBuilder, kRing };
 
   Sender(Context& context, QpEntry& entry, Cq& cq, engine::Shard shard, const ibv_qp_init_attr_ex& attr,
-         SrdOptions srd);
+         const VendorQpOptions& vendor);
 
   // Leaves `wr` at the request that is refused. Those before it stay posted, unless they came from a builder.
   Status post(ibv_send_wr*& wr, Via via, const void* posted_from) noexcept;
 
-  // For an entry of a ring, which cannot be refused. Explains it. False if the queue is full.
+  // For an entry of ConnectX's ring. False if the queue is full.
+  bool post_entry(const WorkRequest& wr) noexcept;
+  // For an entry of EFA's, which cannot be refused either. Explains it. False if the queue is full.
   [[gnu::cold]] bool post_failure(uint64_t wr_id, proto::EfaStatus status, Status cause) noexcept;
   uint32_t entry_bytes() const { return send_entry_bytes(cap_.max_inline_data, quirks_.inline_writes); }  // On EFA.
 
@@ -47,28 +51,41 @@ class Sender : Immovable {
   void fail_requests_to(AhNumber ah) {
     if (srd_) srd_->fail_requests_to(ah);
   }
+  dc::Initiator* dci() const { return dci_.get(); }
   void forget_requests();
   bool has_bound_windows() const { return has_bound_windows_; }
 
  private:
   // What this NIC looks at during the post, and others only when they carry out the request.
   struct Quirks {
-    Quirks(const Profile& profile, SrdOptions srd);
+    Quirks(const Profile& profile, const VendorQpOptions& vendor);
     bool checks_keys, checks_alignment, checks_datagrams, checks_solicited, is_efa, inline_writes;
     bool any = checks_keys || checks_alignment || checks_datagrams || checks_solicited || is_efa;
   };
 
   bool is_full(uint32_t ahead) const { return queue_.occupied() + ahead >= queue_.depth(); }
-  engine::Transport& home_transport() { return srd_ ? static_cast<engine::Transport&>(*srd_) : local_; }
+  engine::Transport& home_transport() {
+    if (dci_) return *dci_;
+    return srd_ ? static_cast<engine::Transport&>(*srd_) : local_;
+  }
   void move_to(engine::Shard shard);
   void commit(uint32_t count);
   [[gnu::cold, gnu::noinline]] void commit_with_hooks(uint32_t count);
   [[gnu::cold, gnu::noinline]] void commit_before_refused(uint32_t count);
   Status accept(const ibv_send_wr& wr, Via via, uint32_t ahead);
   Status take(const ibv_send_wr& wr, Via via, uint32_t ahead);
+  Status take_offered(const ibv_send_wr& wr, Via via, uint32_t ahead);
   Status take_data(const ibv_send_wr& wr, const engine::OpcodeInfo& info, uint32_t sge_count,
                    engine::SendWqe& entry) const;
   Status take_target(const ibv_send_wr& wr, const engine::OpcodeInfo& info, Via via, engine::SendWqe& entry);
+  // sender_vendor.cpp
+  [[gnu::noinline]] Status take_unusual(const ibv_send_wr& wr, Via via, uint32_t ahead);
+  void take_entry(const ibv_send_wr& wr, const VendorFields& fields, uint32_t ahead);
+  Status take_vendors(const ibv_send_wr& wr, const VendorFields& fields, uint8_t opcode, std::span<const ibv_sge> sges,
+                      uint32_t ahead);
+  Status take_address(const VendorFields* fields, engine::SendWqe& entry) const;
+
+  // sender_refusals.cpp
   [[gnu::noinline]] Status check_atomic_buffer(engine::SendWqe& entry) const;
   [[gnu::noinline]] Status check_early(engine::SendWqe& entry) const;
   Status check_for_efa(const engine::SendWqe& entry) const;
@@ -88,6 +105,7 @@ class Sender : Immovable {
   const Profile& profile_;
   ibv_qp_cap cap_;
   uint32_t offered_opcodes_;
+  uint32_t opcodes_of_builders_;  // These two are those that need nothing of a vendor's.
   uint32_t opcodes_of_post_send_;
   uint32_t largest_message_;
   uint32_t most_read_sges_;
@@ -102,6 +120,7 @@ class Sender : Immovable {
   local::Requester local_;
   std::optional<roce::Wire::Attachment> on_wire_;
   std::unique_ptr<srd::Requester> srd_;  // It finds the way of each request by itself.
+  std::unique_ptr<dc::Initiator> dci_;   // So does this.
   engine::Transport* transport_ = &home_transport();
   engine::Shard shard_in_use_ = shard_;  // Whose lock lock_ is.
 };

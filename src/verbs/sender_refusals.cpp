@@ -8,13 +8,13 @@
 
 namespace uroce::verbs {
 
-Sender::Quirks::Quirks(const Profile& profile, SrdOptions srd)
+Sender::Quirks::Quirks(const Profile& profile, const VendorQpOptions& vendor)
     : checks_keys(!profile.ignores(rule::kSendLocalKey) || !profile.ignores(rule::kSendLocalRange)),
       checks_alignment(profile.outcome(rule::kAtomicAlignment).when != Outcome::When::kInCompletion),
       checks_datagrams(profile.outcome(rule::kDatagramLength).when != Outcome::When::kInCompletion),
       checks_solicited(!profile.ignores(rule::kSendSolicited)),
       is_efa(profile.is_efa()),
-      inline_writes(srd.inline_writes) {}
+      inline_writes(vendor.inline_writes) {}
 
 // What is accepted before RTS waits in the queue.
 Status Sender::objection_to_state(ibv_qp_state state, const ibv_send_wr* first) {
@@ -44,7 +44,7 @@ Status Sender::objection_to_ah(const ibv_ah* ah) const {
 }
 
 Status Sender::refuse_opcode(unsigned opcode) const {
-  if (opcode >= engine::kOpcodes.size() || engine::kOpcodes[opcode].name.empty())
+  if (opcode >= engine::kOpcodes.size() || engine::kOpcodes[opcode].qp_types == 0)
     return reject(rule::kSendOpcode, "this device has no opcode {}", opcode);
   const engine::OpcodeInfo& info = engine::kOpcodes[opcode];
   if ((info.qp_types & engine::type_bit(qp_.type)) == 0)
@@ -141,6 +141,7 @@ void Sender::decide(uint64_t wr_id, unsigned flags, uint32_t ahead, uint8_t stat
   entry.length = 0;
   entry.status = status;
   entry.vendor_error = vendor_error;
+  if (dci_) entry.datagram() = {};
 }
 
 bool Sender::post_failure(uint64_t wr_id, proto::EfaStatus status, Status cause) noexcept {

@@ -1,6 +1,7 @@
 #include "verbs/srq.h"
 
 #include "verbs/capacity.h"
+#include "verbs/mlx5.h"
 
 namespace uroce::verbs {
 namespace {
@@ -23,6 +24,7 @@ Srq::Srq(Context& context, ibv_srq_init_attr_ex& attr)
       id_(context.engine().srqs(), this),
       queue_(context.engine().self(), context.engine().heap(), engine::ReceiveQueue::Order::kAsFinished,
              srq_depth(context.profile(), attr.attr.max_wr), srq_sges(context.profile(), attr.attr.max_sge)) {
+  check_ring_memory(context.profile(), "MLX_SRQ_ALLOC_TYPE");
   const auto given = [&](uint32_t field) { return (attr.comp_mask & field) != 0; };
   const ibv_srq_type type = given(IBV_SRQ_INIT_ATTR_TYPE) ? attr.srq_type : IBV_SRQT_BASIC;
   if (type == IBV_SRQT_XRC) {
@@ -43,13 +45,16 @@ Srq::Srq(Context& context, ibv_srq_init_attr_ex& attr)
   xrc_entry_->publish(xrcd_->domain(), inbox_);
 }
 
-QueueNumber Srq::number() const {
-  if (!is_xrc()) refuse(rule::kUnsupported, "only an XRC SRQ has a number");
-  return xrc_entry_->number();
+// A ConnectX numbers every SRQ, and DC's users ask.
+uint32_t Srq::number() const {
+  if (is_xrc()) return xrc_entry_->number().raw();
+  if (!owner().profile().is_connectx()) refuse(rule::kUnsupported, "only an XRC SRQ has a number");
+  return id();
 }
 
 void Srq::modify(const ibv_srq_attr& attr, int mask) {
   check_flags(mask, IBV_SRQ_MAX_WR | IBV_SRQ_LIMIT, "srq_attr_mask");
+  runtime_.doorbells().look_now();
   if ((mask & IBV_SRQ_MAX_WR) != 0 && (owner().profile().device_cap_flags & IBV_DEVICE_SRQ_RESIZE) == 0)
     refuse(
         rule::kSrqLimit,
@@ -81,6 +86,7 @@ void Srq::handle_events() {
 }
 
 void Srq::retire() {
+  ring_.reset();
   id_.stop_events();
   if (is_xrc()) {
     xrc_entry_->withdraw();

@@ -23,17 +23,18 @@ class Srq final : public Object, public ibv_srq, public engine::EventHandler {
   engine::ReceiveQueue& queue() { return queue_; }
   const engine::Inbox& inbox() const { return inbox_; }
   bool is_xrc() const { return static_cast<bool>(xrcd_); }
-  QueueNumber number() const;
+  uint32_t number() const;
   bool inherited() const { return runtime_.inherited(); }
 
   Status post(ibv_recv_wr*& wr) noexcept {
     const ScopedLock lock{queue_.lock()};
     return post_receives(queue_, wr);
   }
+  std::unique_ptr<WorkRings>& ring() { return ring_; }
   void modify(const ibv_srq_attr& attr, int mask);
   ibv_srq_attr query() const;
 
-  // By a fault.
+  // By a fault, or for what its ring holds.
   void fail() { owner().events().push({{.srq = this}, IBV_EVENT_SRQ_ERR}, debt_); }
   void handle_events() override;
   void retire() override;
@@ -51,6 +52,7 @@ class Srq final : public Object, public ibv_srq, public engine::EventHandler {
   engine::Inbox inbox_{};
   std::optional<engine::Engine::XrcEntry> xrc_entry_;
   EventDebt debt_{events_completed};
+  std::unique_ptr<WorkRings> ring_;
 };
 
 }  // namespace uroce::verbs

@@ -1,4 +1,4 @@
-// The rings in a vendor's format that its library adds to a QP or a CQ, which then owns them.
+// The rings in a vendor's format that its library adds to a QP, an SRQ or a CQ, which then owns them.
 #pragma once
 
 #include <infiniband/verbs.h>
@@ -6,6 +6,7 @@
 #include <span>
 
 #include "base/system.h"
+#include "engine/cqe.h"
 
 namespace uroce::verbs {
 
@@ -21,9 +22,11 @@ class WorkRings : Immovable {
 class CqRing : Immovable {
  public:
   virtual ~CqRing() = default;
-  // For a program that goes on calling verbs. These take the control lock.
-  virtual int poll(std::span<ibv_wc> completions) noexcept = 0;
-  virtual void arm() noexcept = 0;
+  // For a program that goes on calling verbs. The first two take the control lock.
+  virtual int poll(std::span<ibv_wc> completions, engine::CqeDetail* detail) noexcept = 0;
+  virtual void arm(bool solicited_only) noexcept = 0;
+  // False if it holds more.
+  virtual bool resize(uint32_t /*capacity*/) { return false; }
 };
 
 }  // namespace uroce::verbs

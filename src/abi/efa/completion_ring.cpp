@@ -96,7 +96,7 @@ void CompletionRing::follow_doorbell() {
     channel.signal_by_address(cq_);
 }
 
-int CompletionRing::poll(std::span<ibv_wc> completions) noexcept {
+int CompletionRing::poll(std::span<ibv_wc> completions, engine::CqeDetail* /*detail*/) noexcept {
   const verbs::ControlLock lock;
   cq_.owner().runtime().doorbells().look_now();
   if (written_ - polled_ > entries_) {
@@ -109,7 +109,7 @@ int CompletionRing::poll(std::span<ibv_wc> completions) noexcept {
   return static_cast<int>(count);
 }
 
-void CompletionRing::arm() noexcept {
+void CompletionRing::arm(bool /*solicited_only*/) noexcept {
   const verbs::ControlLock lock;
   doorbell_ = kCqDoorbellArms | static_cast<uint16_t>(polled_);
   cq_.owner().runtime().doorbells().look_now();

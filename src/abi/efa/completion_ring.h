@@ -13,8 +13,8 @@ class CompletionRing final : public verbs::CqRing, progress::Doorbell {
   ~CompletionRing() override;
 
   efadv::CqAttr describe() const;
-  int poll(std::span<ibv_wc> completions) noexcept override;
-  void arm() noexcept override;
+  int poll(std::span<ibv_wc> completions, engine::CqeDetail* detail) noexcept override;
+  void arm(bool solicited_only) noexcept override;
 
  private:
   // No program stores this, since it has reserved bits set.

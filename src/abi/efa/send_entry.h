@@ -9,12 +9,13 @@
 #include "base/ids.h"
 #include "base/status.h"
 #include "base/system.h"
+#include "verbs/vendor_requests.h"
 
 namespace uroce::abi::efa {
 
 // The request points into this and into the entry. It still lacks its ibv_ah.
 struct DecodedSend : Immovable {
-  ibv_send_wr wr{};
+  verbs::WorkRequest wr{};
   std::array<ibv_sge, 2> sges{};
   AhNumber ah{};
 };

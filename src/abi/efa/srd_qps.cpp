@@ -24,8 +24,8 @@ ibv_qp* create_srd_qp(verbs::Context& context, ibv_qp_init_attr_ex& attr, const 
                          "efadv_qp_init_attr.flags");
   verbs::check_supported(efa_attr.wr_flags, efadv::kWithProcessingHints, "wr_flags");
   return verbs::create_qp(context, attr, kBuilders,
-                          verbs::SrdOptions{(efa_attr.flags & efadv::kQpUnsolicitedWriteRecv) != 0,
-                                            (efa_attr.flags & efadv::kQpInlineWrite) != 0});
+                          verbs::VendorQpOptions{(efa_attr.flags & efadv::kQpUnsolicitedWriteRecv) != 0,
+                                                 (efa_attr.flags & efadv::kQpInlineWrite) != 0});
 }
 
 void check_at_most(const char* field, uint32_t asked, uint32_t most) {

@@ -35,7 +35,9 @@ int result_of_post(const char* call, const Queue* queue, Status status, Request*
 }
 
 // librdmacm's calls have met their faults on their way in.
-constexpr bool is_failed_here(std::string_view call) { return call.starts_with("ibv_") || call.starts_with("efadv_"); }
+constexpr bool is_failed_here(std::string_view call) {
+  return call.starts_with("ibv_") || call.starts_with("efadv_") || call.starts_with("mlx5dv_");
+}
 
 // Each of these runs `work` under the control lock.
 
@@ -109,7 +111,9 @@ void copy_out(void* to, size_t size, const T& value) {
 }
 
 ibv_qp_init_attr_ex extended_with(const ibv_qp_init_attr& attr, ibv_pd* pd);
-verbs::Cq& create_cq(verbs::Context& context, const ibv_cq_init_attr_ex& attr);
+verbs::Cq& create_cq(verbs::Context& context, const ibv_cq_init_attr_ex& attr,
+                     std::optional<uint16_t> entry_bytes = {});
+verbs::Device& find_device(const ibv_device* device);
 
 verbs_context operations();
 // Each file fills in its part of the tables that verbs.h calls through.

@@ -18,7 +18,8 @@ ibv_send_wr& add(ibv_qp_ex* qp, uint8_t opcode) { return batch(qp).add(*qp, opco
 
 ibv_send_wr& add_rdma(ibv_qp_ex* qp, uint8_t opcode, uint32_t rkey, uint64_t address) {
   ibv_send_wr& wr = add(qp, opcode);
-  qp->qp_base.qp_type == engine::kSrd ? verbs::set_srd_remote(wr, rkey, address) : void(wr.wr.rdma = {address, rkey});
+  static_cast<Qp*>(qp)->qp_context().type == engine::kSrd ? verbs::set_srd_remote(wr, rkey, address)
+                                                          : void(wr.wr.rdma = {address, rkey});
   return wr;
 }
 

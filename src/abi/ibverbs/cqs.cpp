@@ -16,26 +16,23 @@ int objection_to_cq(const char* call, ibv_cq* cq) {
   return Cq::of(cq).inherited() ? failed(call, inherited()) : 0;
 }
 
-int poll_watched(Cq& cq, std::span<ibv_wc> room, uint64_t* timestamp = nullptr) {
-  const int found = cq.poll(room, timestamp);
+int poll_watched(Cq& cq, std::span<ibv_wc> room, engine::CqeDetail* detail = nullptr) {
+  if (cq.ring()) [[unlikely]]
+    return cq.ring()->poll(room, detail);
+  const int found = cq.poll(room, detail);
   if (fault::hooks_enabled()) [[unlikely]]
     note_completions(cq, room.first(found));
   return found;
 }
 
-// They are still the engine's completions.
-int poll_efa(Cq& cq, std::span<ibv_wc> room) { return cq.ring() ? cq.ring()->poll(room) : poll_watched(cq, room); }
-
 template <bool kIsEfa>
 int poll_cq(ibv_cq* pointer, int count, ibv_wc* completions) noexcept {
   Cq& cq = Cq::of(pointer);
   const std::span room{completions, static_cast<size_t>(std::max(count, 0))};
-  if (!kIsEfa && !fault::hooks_enabled() && !cq.inherited()) [[likely]]
-    return cq.poll(room);
-  if (const int error = objection_to_cq("ibv_poll_cq", pointer); error != 0) return -std::abs(error);
-  if (!kIsEfa) return poll_watched(cq, room);
-  const int found = poll_efa(cq, room);
-  std::ranges::for_each(room.first(found), verbs::report_as_efa);
+  const bool is_plain = !fault::hooks_enabled() && !cq.inherited() && !cq.ring();
+  if (const int error = is_plain ? 0 : objection_to_cq("ibv_poll_cq", pointer); error != 0) return -std::abs(error);
+  const int found = is_plain ? cq.poll(room) : poll_watched(cq, room);
+  if (kIsEfa) std::ranges::for_each(room.first(found), verbs::report_as_efa);
   return found;
 }
 
@@ -44,7 +41,8 @@ int request_notification(ibv_cq* pointer, int solicited_only) noexcept {
   if (error != 0) return error;
   Cq& cq = Cq::of(pointer);
   error = error_number("ibv_req_notify_cq", cq.check_arming(solicited_only != 0));
-  if (error == 0) cq.ring() ? cq.ring()->arm() : cq.arm(solicited_only != 0, __builtin_return_address(0));
+  if (error == 0)
+    cq.ring() ? cq.ring()->arm(solicited_only != 0) : cq.arm(solicited_only != 0, __builtin_return_address(0));
   return error;
 }
 
@@ -54,8 +52,7 @@ template <bool kIsEfa>
 int next_poll(ibv_cq_ex* pointer) noexcept {
   Cq& cq = *static_cast<Cq*>(pointer);
   Cq::Cursor& found = cq.cursor();
-  if ((kIsEfa ? poll_efa(cq, {&found.of_engine, 1}) : poll_watched(cq, {&found.wc, 1}, &found.timestamp)) == 0)
-    return ENOENT;  // An answer.
+  if (poll_watched(cq, {kIsEfa ? &found.of_engine : &found.wc, 1}, &found.detail) == 0) return ENOENT;  // An answer.
   if (kIsEfa) verbs::report_as_efa(found.wc = found.of_engine);
   cq.wr_id = found.wc.wr_id;
   cq.status = found.wc.status;
@@ -94,17 +91,18 @@ constexpr ibv_cq_ex kPolling = [] {
   table.read_sl = [](ibv_cq_ex* cq) { return cursor(cq).wc.sl; };
   table.read_dlid_path_bits = [](ibv_cq_ex* cq) { return cursor(cq).wc.dlid_path_bits; };
   table.read_completion_ts = [](ibv_cq_ex* cq) {
-    return static_cast<Cq*>(cq)->owner().device().ticks_at(cursor(cq).timestamp);
+    return static_cast<Cq*>(cq)->owner().device().ticks_at(cursor(cq).detail.timestamp);
   };
-  table.read_completion_wallclock_ns = [](ibv_cq_ex* cq) { return cursor(cq).timestamp; };
+  table.read_completion_wallclock_ns = [](ibv_cq_ex* cq) { return cursor(cq).detail.timestamp; };
   return table;
 }();
 
 }  // namespace
 
-Cq& uroce::abi::create_cq(verbs::Context& context, const ibv_cq_init_attr_ex& attr) {
-  return Cq::of(
-      context.objects().create<Cq>(context, attr, context.device().is_efa() ? kPolling<true> : kPolling<false>));
+Cq& uroce::abi::create_cq(verbs::Context& context, const ibv_cq_init_attr_ex& attr,
+                          std::optional<uint16_t> entry_bytes) {
+  return Cq::of(context.objects().create<Cq>(
+      context, attr, context.device().is_efa() ? kPolling<true> : kPolling<false>, entry_bytes));
 }
 
 void uroce::abi::add_cq_operations(verbs_context& table) {

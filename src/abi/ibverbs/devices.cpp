@@ -82,13 +82,15 @@ UROCE_EXPORT __be64 ibv_get_device_guid(ibv_device* device) { return htobe64(sta
 // The kernel does not know this device, and a valid index would send programs to RDMA netlink.
 UROCE_EXPORT int ibv_get_device_index(ibv_device* /*device*/) { return -1; }
 
+Device& uroce::abi::find_device(const ibv_device* device) {
+  auto& devices = verbs::devices();
+  const auto found = std::ranges::find_if(devices, [&](const Device& ours) { return &ours == device; });
+  if (found == devices.end()) refuse(rule::kBadArgument, "the device is not from ibv_get_device_list");
+  return *found;
+}
+
 UROCE_EXPORT ibv_context* ibv_open_device(ibv_device* device) {
-  return pointer_or_null(__func__, [&] {
-    auto& devices = verbs::devices();
-    const auto found = std::ranges::find_if(devices, [&](const Device& ours) { return &ours == device; });
-    if (found == devices.end()) refuse(rule::kBadArgument, "the device is not from ibv_get_device_list");
-    return &Context::open(*found, operations()).context;
-  });
+  return pointer_or_null(__func__, [&] { return &Context::open(find_device(device), operations()).context; });
 }
 
 UROCE_EXPORT ibv_context* ibv_import_device(int cmd_fd) {

@@ -28,7 +28,7 @@ void uroce::abi::add_srq_operations(verbs_context& table) {
   };
   table.get_srq_num = [](ibv_srq* srq, uint32_t* number) {
     note_result(number);
-    return zero_or_errno("ibv_get_srq_num", [&] { *number = find<Srq>(srq).number().raw(); });
+    return zero_or_errno("ibv_get_srq_num", [&] { *number = find<Srq>(srq).number(); });
   };
 }
 

@@ -14,7 +14,7 @@ void apply_receive_faults(verbs::Cq& cq, ibv_wc& wc) {
   engine::Engine& engine = cq.owner().engine();
   const QueueNumber qpn{wc.qp_num};
   engine::QpContext* const found = engine.qps().find(qp_id(cq.owner().device().index(), qpn));
-  if (wc.status != IBV_WC_SUCCESS || (wc.opcode & IBV_WC_RECV) == 0 || found == nullptr) return;
+  if (wc.status != IBV_WC_SUCCESS || !engine::is_receive(wc) || found == nullptr) return;
   engine::QpContext& qp = *found;
   if (qp.receive_failed) {
     wc.status = IBV_WC_WR_FLUSH_ERR;
@@ -68,7 +68,8 @@ int objection_to(const char* call, const void* object, ibv_context* working_on) 
 
 int objection_to_requests(const ibv_qp* qp, const ibv_send_wr* wr) noexcept {
   if (inspect::Audit* audit = running_audit()) audit->before_posting(wr);
-  for (; verbs::quarantine() != nullptr && engine::is_datagram_type(qp->qp_type) && wr != nullptr; wr = wr->next) {
+  const bool has_ahs = qp->qp_type == IBV_QPT_UD || verbs::Context::of(qp->context).device().is_efa();
+  for (; verbs::quarantine() != nullptr && has_ahs && wr != nullptr; wr = wr->next) {
     if (const Status status = verbs::quarantine()->check_alive(wr->wr.ud.ah); !status.ok())
       return failed("ibv_post_send", status);
   }
@@ -92,7 +93,12 @@ int receive_watched(ibv_srq* srq, const void* posted_from, const std::function<i
                     ibv_recv_wr** bad_wr) noexcept {
   if (const int error = objection_to("ibv_post_srq_recv", srq, srq->context); error != 0)
     return refused_whole(error, wr, bad_wr);
-  return watch_receives({srq, &static_cast<verbs::Srq*>(srq)->queue(), QpId::kNone, posted_from}, post, wr);
+  return note_receives(*static_cast<verbs::Srq*>(srq), posted_from, post, wr);
+}
+
+int note_receives(verbs::Srq& srq, const void* posted_from, const std::function<int()>& post,
+                  ibv_recv_wr*& wr) noexcept {
+  return watch_receives({static_cast<ibv_srq*>(&srq), &srq.queue(), QpId::kNone, posted_from}, post, wr);
 }
 
 ibv_context* context_of_the_destroyed() {

@@ -32,6 +32,8 @@ int refused_whole(int error, Request* first, Request** bad_wr) {
 // The same for a ring's receives, which no call has posted that a fault could fail.
 [[gnu::cold]] int note_receives(verbs::Qp& qp, const void* posted_from, const std::function<int()>& post,
                                 ibv_recv_wr*& wr) noexcept;
+[[gnu::cold]] int note_receives(verbs::Srq& srq, const void* posted_from, const std::function<int()>& post,
+                                ibv_recv_wr*& wr) noexcept;
 [[gnu::cold]] void note_completions(verbs::Cq& cq, std::span<ibv_wc> completions) noexcept;
 
 // The header's inline functions find their way through an object's context. A destroyed queue is given this one, whose

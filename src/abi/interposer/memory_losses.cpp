@@ -6,8 +6,8 @@
 #include <cstdarg>
 
 #include "abi/ibverbs/hooks.h"
-#include "abi/interposer/imports.h"
 #include "abi/interposer/interpose.h"
+#include "base/imports.h"
 #include "base/linux_abi.h"
 
 using namespace uroce;
@@ -72,8 +72,8 @@ constinit std::atomic<bool> can_tell_sizes = false;
 [[gnu::constructor]] void find_next_functions() {
   free_in_next(nullptr);
   next_realloc(), next_munmap(), next_mmap(), next_mremap(), next_madvise();
-  can_tell_sizes = interposer::object_holding(reinterpret_cast<void*>(UROCE_NEXT(free))) ==
-                   interposer::object_holding(reinterpret_cast<void*>(next_malloc_usable_size()));
+  can_tell_sizes = object_holding(reinterpret_cast<void*>(UROCE_NEXT(free))) ==
+                   object_holding(reinterpret_cast<void*>(next_malloc_usable_size()));
 }
 
 bool is_watched(const void* block, const void* called_from) {

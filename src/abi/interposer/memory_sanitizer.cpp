@@ -2,7 +2,7 @@
 // and report that from the C library's functions that it intercepts. So under it, our libraries call those directly.
 #include <string_view>
 
-#include "abi/interposer/imports.h"
+#include "base/imports.h"
 #include "base/msan.h"
 
 namespace uroce::interposer {

@@ -11,9 +11,9 @@
 #include <vector>
 
 #include "abi/ibverbs/hooks.h"
-#include "abi/interposer/imports.h"
 #include "abi/interposer/interpose.h"
 #include "abi/interposer/stand_in.h"
+#include "base/imports.h"
 #include "base/system.h"
 
 namespace uroce::interposer {
@@ -26,7 +26,8 @@ struct Library {
 };
 constexpr std::array kLibraries{Library{"libibverbs", "libibverbs.so.1", "ibv_cmd_poll_cq"},
                                 Library{"librdmacm", "librdmacm.so.1", "rsocket"},
-                                Library{"libefa", "libefa.so.1", "efadv_create_driver_qp"}};
+                                Library{"libefa", "libefa.so.1", "efadv_create_driver_qp"},
+                                Library{"libmlx5", "libmlx5.so.1", "mlx5dv_create_flow_action_esp"}};
 
 // Packagers rename a library that they bundle: libibverbs-1a2b3c4d.so.1.14.
 const Library* library_named(std::string_view file) {
@@ -43,7 +44,8 @@ const Library* library_named(std::string_view file) {
 
 bool is_of_rdma(std::string_view symbol) {
   return symbol.starts_with("ibv_") || symbol.starts_with("_ibv_") || symbol.starts_with("rdma_") ||
-         symbol.starts_with("efadv_");
+         symbol.starts_with("efadv_") || symbol.starts_with("mlx5dv_") || symbol.starts_with("_mlx5dv_") ||
+         symbol.starts_with("__mlx5dv_");
 }
 
 // What an object that looked in the usual order would get for this name, if we stand in for it. Else null.

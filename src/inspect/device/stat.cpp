@@ -53,7 +53,7 @@ struct Registered {
 };
 
 Json describe(Runtime& runtime, const engine::QpContext& qp, const Registered& memory) {
-  const bool connected = !engine::is_datagram_type(qp.type) && qp.state >= IBV_QPS_RTR && qp.attr.dest_qp_num != 0;
+  const bool connected = !engine::has_many_peers(qp.type) && qp.state >= IBV_QPS_RTR && qp.attr.dest_qp_num != 0;
   const std::string failure = engine::last_failure(runtime.engine().self(), qp);
   auto* queues = dynamic_cast<Qp*>(qp.handler);
   const engine::ReceiveQueue* receives = queues != nullptr ? queues->receives() : nullptr;
@@ -64,7 +64,7 @@ Json describe(Runtime& runtime, const engine::QpContext& qp, const Registered& m
       {"state", engine::name_of(qp.state.load())},
       {"device", devices().at(qp.route.from.device).name},
       {"peer", connected ? Json{{"qpn", qp.attr.dest_qp_num}, {"gid", qp.route.header.destination.text()}} : Json()},
-      {"transport", qp.route.on_wire || qp.shared.on_wire != 0 ? "wire" : "memory"},
+      {"transport", qp.shared.on_wire != 0 || (qp.type != engine::kDci && qp.route.on_wire) ? "wire" : "memory"},
       {"memory", memory.kind()},
       {"send_queue",
        queues != nullptr ? fill(queues->sender().queue().occupied(), queues->sender().queue().depth()) : Json()},

@@ -70,7 +70,10 @@ constexpr std::string_view kFunctions =
     "rdma_create_qp rdma_create_qp_ex rdma_create_srq rdma_create_srq_ex rdma_create_ep rdma_get_request "
     "rdma_getaddrinfo rdma_resolve_addrinfo rdma_query_addrinfo "
     "efadv_query_device efadv_query_ah efadv_query_mr efadv_create_driver_qp efadv_create_qp_ex efadv_query_qp_wqs "
-    "efadv_get_max_sq_depth efadv_get_max_rq_depth efadv_create_cq efadv_query_cq";
+    "efadv_get_max_sq_depth efadv_get_max_rq_depth efadv_create_cq efadv_query_cq "
+    "mlx5dv_open_device mlx5dv_query_device mlx5dv_create_cq mlx5dv_create_qp mlx5dv_init_obj mlx5dv_create_mkey "
+    "mlx5dv_destroy_mkey mlx5dv_dci_stream_id_reset mlx5dv_get_clock_info mlx5dv_query_port "
+    "mlx5dv_reserved_qpn_alloc mlx5dv_reserved_qpn_dealloc";
 
 constexpr size_t kLongestFaults = 4000;
 

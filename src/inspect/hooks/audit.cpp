@@ -8,7 +8,8 @@ namespace {
 using diag::Origin;
 
 std::span<const ibv_sge> local_sges(engine::SendWqe& entry) {
-  const bool has_some = !entry.has(IBV_SEND_INLINE) && (entry.info().carries_data() || entry.info().fetches());
+  const bool has_some = !entry.has(IBV_SEND_INLINE) &&
+                        (entry.info().carries_data() || entry.info().fetches() || entry.opcode == engine::kWrMemcpy);
   return {entry.sges(), has_some ? entry.sge_count : 0U};
 }
 
@@ -108,7 +109,7 @@ std::vector<Buffer> Audit::buffers_of(PdId pd, std::span<const ibv_sge> sges, bo
                                       const std::function<std::string()>& request) {
   std::vector<Buffer> buffers;
   for (const ibv_sge& sge : sges) {
-    if (sge.length == 0) continue;
+    if (sge.length == 0 || sge.lkey == engine::kInlineKey) continue;
     const uint32_t right = is_write ? uint32_t{IBV_ACCESS_LOCAL_WRITE} : engine::kAccessLocalRead;
     const auto buffer = buffer_of(self_, pd, sge, right);
     if (!buffer) break;
@@ -145,16 +146,24 @@ void Audit::on_send(const engine::QpContext& qp, engine::SendWqe& entry, uint32_
                                                                         {},
                                                                         remote});
   send.buffers = buffers_of(qp.pd, sges, info.fetches(), send.posted_from, [&] { return send.name(); });
+  if (entry.opcode == engine::kWrMemcpy) {
+    const ibv_sge destination{entry.remote.address, entry.length, entry.remote.rkey};
+    send.copied_to = buffers_of(qp.pd, {&destination, 1}, true, send.posted_from, [&] { return send.name(); });
+  }
   if (has_checker_ && info.carries_data()) check_initialised(send);
   if (!is_strict_) return;
 
-  check_asked(queue.sends->sends.occupied(), "the number of outstanding sends", queue.asked.max_send_wr,
-              "cap.max_send_wr");
-  check_asked(sges.size(), "num_sge", queue.asked.max_send_sge, "cap.max_send_sge");
-  if (entry.has(IBV_SEND_INLINE))
-    check_asked(entry.length, "the inline length", queue.asked.max_inline_data, "cap.max_inline_data");
+  // Those are the library's limits, and an entry in the card's own format never meets them.
+  if ((entry.flags & (engine::kFromRing | engine::kRawWqe)) == 0) {
+    check_asked(queue.sends->sends.occupied(), "the number of outstanding sends", queue.asked.max_send_wr,
+                "cap.max_send_wr");
+    check_asked(sges.size(), "num_sge", queue.asked.max_send_sge, "cap.max_send_sge");
+    if (entry.has(IBV_SEND_INLINE))
+      check_asked(entry.length, "the inline length", queue.asked.max_inline_data, "cap.max_inline_data");
+  }
   if (send.is_signalled) cq_loads_.owe(queue.send_cq, 1);
   for (const Buffer& buffer : send.buffers) receives_.make_way(buffer);
+  for (const Buffer& buffer : send.copied_to) receives_.make_way(buffer);
   // Where an earlier SEND will land is not known here.
   if (remote && queue.last_message && static_cast<int32_t>(*queue.last_message - queue.sends->sends.finished()) >= 0)
     send.remote->digest.reset();
@@ -275,7 +284,7 @@ void Audit::on_completion(uint8_t device, ibv_wc& wc) {
   const auto found = qps_.find(qp_id(device, QueueNumber{wc.qp_num}));
   if (found != qps_.end()) {
     Queue& qp = *found->second;
-    if ((wc.opcode & IBV_WC_RECV) == 0) {
+    if (!engine::is_receive(wc)) {
       retire_sends(qp, true);
     } else if (const auto queue = queues_.find(qp.receives_at); queue != queues_.end()) {
       ++qp.sends->receives_polled;

@@ -52,7 +52,8 @@ std::optional<RemoteBytes> remote_bytes_of(engine::Engine& engine, engine::Shard
     return RemoteBytes{Checksum{rkey}.add_all(to.route.header.destination.bytes).wide() | kOnWire,
                        {iova, iova + entry.length}};
   engine::KeyView key{};
-  if (!key.read(*owner, rkey) || (key.access & info.remote_right) == 0 || !engine::covers(key, iova, entry.length))
+  if (!key.read(*owner, rkey) || key.kind == engine::KeyKind::kIndirect || (key.access & info.remote_right) == 0 ||
+      !engine::covers(key, iova, entry.length))
     return std::nullopt;
   const uint64_t address = engine::address_at(key, iova);
   const mem::Range range{address, address + entry.length};

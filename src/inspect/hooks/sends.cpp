@@ -58,7 +58,8 @@ void Sends::Queue::move(uint32_t posted_at, uint32_t position) {
 
 // A responder carries out SENDs, WRITEs and atomics in order. Only a READ may read late, and any result may come late.
 void Sends::check_fence(const Access& earlier, const Access& later) {
-  const bool result_is_unwanted = earlier.send->buffers.empty();  // It goes to a null region.
+  // It goes to a null region.
+  const bool result_is_unwanted = earlier.send->buffers.empty() && earlier.send->copied_to.empty();
   if (earlier.send->queue->last_fenced > earlier.send->ordinal || result_is_unwanted) return;
   const bool sends_result = earlier.use == Use::kSink && later.use == Use::kSource;
   if (!sends_result && !(earlier.use == Use::kRemoteRead && later.is_remote())) return;
@@ -147,6 +148,7 @@ void Sends::on_post(Send& send, const engine::SendWqe& entry) {
   bool is_alone = true;
   for (const Buffer& buffer : send.buffers)
     add(send, own_space_, info.fetches() ? Use::kSink : Use::kSource, buffer, is_alone);
+  for (const Buffer& buffer : send.copied_to) add(send, own_space_, Use::kSink, buffer, is_alone);
   if (send.remote) {
     const Use use = info.carries_data()
                         ? Use::kRemoteWrite

@@ -48,7 +48,8 @@ class Sends {
     std::vector<Buffer> buffers;
     std::optional<RemoteBytes> remote;
 
-    uint32_t posted_at = position;  // It may finish at another.
+    std::vector<Buffer> copied_to{};  // By a MEMCPY.
+    uint32_t posted_at = position;    // It may finish at another.
     uint64_t ordinal = 0;
     uint64_t news_before = 0;
     bool is_held = true;               // The transport has not seen it, so nothing can depend on its effects.

@@ -12,7 +12,7 @@ using Kind = diag::TraceEvent::Kind;
 // Two devices, or two hosts, may have the same QP numbers. A datagram's receiver need not know its sender's GID.
 uint64_t link_between(const engine::QpContext& qp, uint32_t from, uint32_t to, const proto::Gid& source) {
   Checksum link{uint64_t{from} << 32 | to};
-  if (!engine::is_datagram_type(qp.type) && !qp.route.by_lid) link.add_all(source.bytes);
+  if (!engine::has_many_peers(qp.type) && !qp.route.by_lid) link.add_all(source.bytes);
   return link.wide();
 }
 
@@ -39,13 +39,13 @@ void trace_receive(QpId qp, const engine::ReceiveQueue* queue, const ibv_recv_wr
 
 void trace_completion(engine::Engine& engine, uint8_t device, const ibv_wc& wc) noexcept {
   if (!diag::is_tracing()) return;
-  diag::TraceEvent event{.kind = (wc.opcode & IBV_WC_RECV) != 0 ? Kind::kReceivePolled : Kind::kSendPolled,
+  diag::TraceEvent event{.kind = engine::is_receive(wc) ? Kind::kReceivePolled : Kind::kSendPolled,
                          .failed = wc.status != IBV_WC_SUCCESS,
                          .qp = qp_id(device, QueueNumber{wc.qp_num}),
                          .wr_id = wc.wr_id};
   engine::QpContext* qp = engine.qps().find(event.qp);
   if (event.kind == Kind::kReceivePolled && qp != nullptr) {
-    const bool is_datagram = engine::is_datagram_type(qp->type);
+    const bool is_datagram = engine::has_many_peers(qp->type);
     event.receive_queue = address_of((wc.wc_flags & shm::ReceiveCqe::kTookNoReceive) != 0 ? nullptr : qp->receives);
     event.meets_receive = !event.failed;
     event.length = event.failed ? 0 : wc.byte_len - (qp->type == IBV_QPT_UD ? proto::kNetworkHeaderBytes : 0);
@@ -59,7 +59,7 @@ void trace_completion(engine::Engine& engine, uint8_t device, const ibv_wc& wc) 
 void trace_state(const engine::QpContext& qp, ibv_qp_state state) noexcept {
   if (!diag::is_tracing()) return;
   std::string detail{engine::name_of(qp.type)};
-  if (state == IBV_QPS_RTR && !engine::is_datagram_type(qp.type))
+  if (state == IBV_QPS_RTR && !engine::has_many_peers(qp.type))
     detail += fmt::format(", to QP {:#x} at {}", qp.attr.dest_qp_num, qp.route.header.destination.text());
   diag::mark(qp.id, fmt::format("state {}", engine::name_of(state)), detail);
 }

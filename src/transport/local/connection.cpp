@@ -1,5 +1,6 @@
 #include "transport/local/connection.h"
 
+#include "engine/loopback.h"
 #include "engine/xrc.h"
 #include "proto/timers.h"
 #include "transport/local/arrival.h"
@@ -10,6 +11,11 @@ namespace {
 using engine::SendWqe;
 using engine::Syndrome;
 using mem::LocalBytes;
+
+constexpr ibv_qp_type type_of_peer(ibv_qp_type type) {
+  if (type == engine::kDci) return engine::kDct;
+  return type == IBV_QPT_XRC_SEND ? IBV_QPT_XRC_RECV : type;
+}
 
 }  // namespace
 
@@ -57,10 +63,13 @@ Step Connection::attempt(Work work, engine::EpochGuard& epoch) {
 
 Step Connection::place_fetched(SendWqe& wqe, const std::byte* fetched) noexcept {
   engine::Pieces pieces;
-  if (const Status local = engine::gather(own_, qp_, wqe, pieces.data()); !local.ok())
-    return Step::failure(IBV_WC_LOC_PROT_ERR, local);
+  // A ring may be settled in the middle of another request.
+  std::vector<mem::Piece> of_another = std::move(own_.many_pieces());
+  const Status local = engine::gather(own_, qp_, wqe, pieces.data());
   LocalBytes data = engine::bytes_of(wqe, pieces.data());
-  data.copy_in(fetched, wqe.length);
+  if (local.ok()) data.copy_in(fetched, wqe.length);
+  own_.many_pieces() = std::move(of_another);
+  if (!local.ok()) return Step::failure(IBV_WC_LOC_PROT_ERR, local);
   return data.is_gone() ? Step::failure(IBV_WC_LOC_PROT_ERR, engine::local_memory_gone()) : Step::success();
 }
 
@@ -111,17 +120,16 @@ Step Connection::deliver(Work work, LocalBytes& data, engine::EpochGuard& epoch)
     if (const auto step = check_peer()) return *step;
     if (peer_.audited && !is_heard(work.wqe)) return Step::delayed();
   }
-  if (qp_.type == IBV_QPT_XRC_SEND) [[unlikely]]
-    return deliver_to_srq(work, data);
+  if (has_many_targets_) [[unlikely]]
+    return qp_.type == engine::kDci ? deliver_to_dct(work, data) : deliver_to_srq(work, data);
   return submit(
       {at_peer_->process(), peer_, *at_peer_, peer_.own_inbox, peer_.pd, arriving_, true, &waiter_, late_copy_}, work,
       data);
 }
 
-// A UC responder takes its PSN from the first packet of each message.
 bool Connection::is_as_last_checked() const {
   return checked_ && engine::can_receive(peer_.shared->state) && peer_.is_current() &&
-         (peer_.shared->expected_psn.load(std::memory_order_relaxed) == next_psn || !reliable());
+         (peer_.shared->expected_psn.load(std::memory_order_relaxed) == next_psn || !shares_psn_);
 }
 
 std::optional<Step> Connection::find_peer() {
@@ -142,12 +150,17 @@ std::optional<Step> Connection::find_peer() {
 std::optional<Step> Connection::check_peer() {
   checked_ = false;
   const engine::Process& process = at_peer_->process();
-  const auto [arrival, cause] = engine::check_arrival(
-      process, peer_, peer_id(), qp_.type == IBV_QPT_XRC_SEND ? IBV_QPT_XRC_RECV : qp_.type, qp_.route.to, qp_.pkey);
+  const auto [arrival, cause] =
+      engine::check_arrival(process, peer_, peer_id(), type_of_peer(qp_.type), qp_.route.to, qp_.pkey);
   if (arrival != engine::Arrival::Kind::kArrives)
     return arrival == engine::Arrival::Kind::kDelayed ? Step::delayed() : lost(cause);
-  if (const Status status = check_reverse_path(); !status.ok()) return lost(status);
-  if (const Psn expected = peer_.shared->expected_psn; reliable() && expected != next_psn) {
+  if (qp_.type == engine::kDci) {
+    if (const Status status = engine::check_dc_key(peer_, qp_.dc_key); !status.ok())
+      return Step::failure(IBV_WC_REM_ACCESS_ERR, status);
+  } else if (const Status status = check_reverse_path(); !status.ok()) {
+    return lost(status);
+  }
+  if (const Psn expected = peer_.shared->expected_psn; shares_psn_ && expected != next_psn) {
     return lost(reject(rule::kPsnMismatch,
                        "this request has PSN {:#x} (from sq_psn), QP {:#x} expects {:#x} (from its rq_psn)",
                        next_psn.raw(), peer_qpn().raw(), expected.raw()));
@@ -186,6 +199,10 @@ Step Connection::deliver_to_srq(Work work, LocalBytes& data) {
   return submit({at_peer_->process(), peer_, *srq.initiator, srq.inbox, srq.inbox.pd, arriving_}, work, data);
 }
 
+Step Connection::deliver_to_dct(Work work, LocalBytes& data) {
+  return submit({at_peer_->process(), peer_, *at_peer_, peer_.own_inbox, peer_.pd, arriving_}, work, data, true);
+}
+
 Step Connection::refuse_mtu(const SendWqe& wqe) const {
   const Status cause = reject(rule::kPathMtu, "{} bytes travel in packets of {} here and of {} at QP {:#x}", wqe.length,
                               proto::mtu_bytes(qp_.attr.path_mtu), proto::mtu_bytes(peer_.mtu), peer_qpn().raw());
@@ -193,7 +210,7 @@ Step Connection::refuse_mtu(const SendWqe& wqe) const {
   return refused(engine::refuse_request(at_peer_->process(), peer_, Syndrome::kInvalidRequest, cause));
 }
 
-Step Connection::submit(const engine::Target& target, Work work, LocalBytes& data) {
+Step Connection::submit(const engine::Target& target, Work work, LocalBytes& data, bool is_dct) {
   const SendWqe& wqe = work.wqe;
   const ibv_mtu mtu = qp_.attr.path_mtu;
   if (mtu != peer_.mtu && work.bytes_on_wire() > proto::mtu_bytes(std::min(mtu, peer_.mtu))) [[unlikely]]
@@ -202,19 +219,22 @@ Step Connection::submit(const engine::Target& target, Work work, LocalBytes& dat
   if (work.info().needs_read_depth())
     reads_in_flight_ = std::min<uint32_t>(reads_in_flight_ + 1, std::max<uint8_t>(qp_.attr.max_rd_atomic, 1));
 
-  const engine::Request request{.opcode = work.opcode,
-                                .solicited = wqe.has(IBV_SEND_SOLICITED),
-                                .length = work.length,
-                                .immediate = wqe.immediate,
-                                .rkey = wqe.remote.rkey,
-                                .address = wqe.remote.address,
-                                .operand = wqe.remote.operand,
-                                .swap = wqe.remote.swap,
-                                .source_qpn = qp_.qpn,
-                                .reads_in_flight = reads_in_flight_,
-                                .packets = work.packets,
-                                .is_signalled = wqe.has(IBV_SEND_SIGNALED)};
-  const engine::Reply reply = engine::respond(target, request, data);
+  const engine::Request request{
+      .opcode = work.opcode,
+      .solicited = wqe.has(IBV_SEND_SOLICITED),
+      .length = work.length,
+      .immediate = wqe.immediate,
+      .rkey = wqe.remote.rkey,
+      .address = wqe.remote.address,
+      .operand = wqe.remote.operand,
+      .swap = wqe.remote.swap,
+      .source_qpn = qp_.qpn,
+      .reads_in_flight = reads_in_flight_,
+      .packets = work.packets,
+      .is_signalled = wqe.has(IBV_SEND_SIGNALED),
+      .source_lid = is_dct && qp_.route.infiniband ? engine::lid_of(qp_.route.from) : uint16_t{0}};
+  const engine::Reply reply = is_dct ? engine::respond_to_one_of_many(target, request, data, qp_.qpn.block())
+                                     : engine::respond(target, request, data);
   if (!engine::is_accepted(reply.syndrome)) [[unlikely]] {
     // A process that dies during a copy takes its memory along, but refuses nothing.
     return target.qp_process.alive() ? refused(reply) : lost(no_process(peer_qpn(), {}, true));
@@ -266,7 +286,7 @@ Step Connection::lost(Status cause) const {
 
 Step Connection::refused(engine::Reply reply) const {
   if (reply.syndrome == Syndrome::kLocalMemoryGone) return Step::failure(IBV_WC_LOC_PROT_ERR, reply.cause);
-  if (!reliable())
+  if (!reliable() && reply.syndrome != Syndrome::kBusy)
     return lost(reply.cause.ok() ? reject(rule::kNoReceive, "QP {:#x} has no receive posted", peer_qpn().raw())
                                  : reply.cause);
   switch (reply.syndrome) {

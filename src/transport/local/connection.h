@@ -1,4 +1,4 @@
-// Carries an RC, UC or XRC request to its target, and fails it wherever the wire would.
+// Carries an RC, UC, XRC or DC request to its target, and fails it wherever the wire would.
 #pragma once
 
 #include "engine/announcer.h"
@@ -74,7 +74,8 @@ class Connection {
   [[gnu::cold, gnu::noinline]] bool is_heard(const engine::SendWqe& wqe);
   Status check_reverse_path() const;
   [[gnu::noinline]] Step deliver_to_srq(Work work, mem::LocalBytes& data);
-  Step submit(const engine::Target& target, Work work, mem::LocalBytes& data);
+  [[gnu::noinline]] Step deliver_to_dct(Work work, mem::LocalBytes& data);
+  Step submit(const engine::Target& target, Work work, mem::LocalBytes& data, bool is_dct = false);
   [[gnu::cold, gnu::noinline]] Step refuse_mtu(const engine::SendWqe& wqe) const;
   [[gnu::noinline]] Step collect_atomic(const engine::SendWqe& wqe, mem::LocalBytes& data);
   [[gnu::noinline]] Step lost(Status cause) const;
@@ -91,6 +92,9 @@ class Connection {
   engine::Initiator* at_peer_ = nullptr;  // It and peer_ hold only while that process is found.
   uint32_t found_at_revision_ = 0;        // Of our QP.
   uint32_t reads_in_flight_ = 0;
+  // A UC responder takes its PSN from the first packet of each message, and a DCT from each new connection.
+  bool shares_psn_ = reliable() && qp_.type != engine::kDci;
+  bool has_many_targets_ = qp_.type == IBV_QPT_XRC_SEND || qp_.type == engine::kDci;
   bool checked_ = false;
   bool has_unplaced_write_ = false;  // Perhaps; see place_write_with_immediate.
   engine::QpView peer_{};

@@ -24,7 +24,7 @@ namespace uroce::local {
     return lost(own_port_is_down());
   }
 
-  const auto& [route, qpn, qkey, ah_number] = wqe.datagram();
+  const auto& [route, qpn, qkey, ah_number, stream, dc_key] = wqe.datagram();
   auto header_bytes =
       proto::encode(route.header, proto::packet_bytes(proto::kPackets[engine::datagram_opcode(wqe)], wqe.length));
   pieces[0] = {header_bytes.data(), header_bytes.size()};
@@ -68,7 +68,7 @@ namespace uroce::local {
 
 Step Datagrams::send_to_one(const engine::SendWqe& wqe, engine::Contact contact, const engine::Pieces& pieces,
                             engine::EpochGuard& epoch) {
-  const auto& [route, qpn, qkey, ah_number] = wqe.datagram();
+  const auto& [route, qpn, qkey, ah_number, stream, dc_key] = wqe.datagram();
   if (contact.process == nullptr) return lost(route.is_local() ? no_process(qpn, contact) : leads_nowhere(route));
   engine::Initiator& initiator = contact.process->initiator(own_.shard());
   const QpId target = qp_id(route.to.device, qpn);
@@ -134,11 +134,22 @@ Step Datagrams::deliver(engine::Initiator& initiator, QpId qp, std::optional<End
                                   route.by_lid,
                                   route.service_level};
   mem::LocalBytes data = engine::bytes_of(wqe, pieces.data());
-  const Status status = engine::place_datagram(initiator, last_qp_, datagram, route.header, data);
+  const auto [syndrome, status] = engine::place_datagram(initiator, last_qp_, datagram, route.header, data);
+  if (syndrome == engine::Syndrome::kBusy && has_patience_with(qp)) [[unlikely]]
+    return Step::delayed();
+  if (syndrome != engine::Syndrome::kBusy && awaited_ == qp) [[unlikely]]
+    awaited_ = QpId::kNone;
   if (status.ok()) [[likely]]
     return Step::success();
   if (data.is_gone()) return Step::failure(IBV_WC_LOC_PROT_ERR, status);
   return lost(process.alive() ? status : no_process(qpn_of(qp), {}, true));
+}
+
+// The target may have been stopped, and must not hold up the datagrams for others.
+[[gnu::cold, gnu::noinline]] bool Datagrams::has_patience_with(QpId qp) {
+  constexpr std::chrono::milliseconds kPatience{200};
+  if (std::exchange(awaited_, qp) != qp) awaited_until_ = Clock::now() + kPatience;
+  return Clock::now() < awaited_until_;
 }
 
 [[gnu::cold, gnu::noinline]] Step Datagrams::lost(Status cause) const {

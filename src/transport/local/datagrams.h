@@ -36,6 +36,7 @@ class Datagrams {
   // During an epoch. With no port, the QP may be on any.
   Step deliver(engine::Initiator& initiator, QpId qp, std::optional<Endpoint> port, const engine::SendWqe& wqe,
                const engine::Pieces& pieces);
+  bool has_patience_with(QpId qp);
   Step lost(Status cause) const;
 
   engine::Engine& engine_;
@@ -46,6 +47,8 @@ class Datagrams {
   engine::QpView last_qp_{};  // Of that process.
   size_t next_peer_id_ = 1;   // These two are of a multicast that was delayed part of the way through.
   size_t members_reached_ = 0;
+  QpId awaited_ = QpId::kNone;  // Its receives are still in their ring.
+  Instant awaited_until_{};
   std::list<std::vector<std::byte>> read_ahead_;  // The payloads at the front of the queue.
 };
 

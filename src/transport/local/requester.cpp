@@ -155,7 +155,7 @@ Step Requester::let_others_overtake(engine::SendWqe& wqe) {
   return std::nullopt;
 }
 
-[[gnu::noinline]] Step Requester::run_locally(const engine::SendWqe& wqe) {
+[[gnu::noinline]] Step Requester::run_locally(engine::SendWqe& wqe) {
   connection_.place_writes_before(wqe);
   const auto result = hold().local.attempt(engine_, qp_, wqe);
   if (!result) return Step::delayed();

@@ -37,7 +37,7 @@ class Requester final : public engine::Transport, public engine::Task, engine::R
   [[gnu::cold, gnu::noinline]] Step let_others_overtake(engine::SendWqe& wqe);
   bool may_overtake(engine::SendWqe& later, engine::SendWqe& earlier) const;
   std::optional<Step> check_timers();
-  Step run_locally(const engine::SendWqe& wqe);
+  Step run_locally(engine::SendWqe& wqe);
   Step wait(Step step);
   Step wait_for_receive(Instant now);
   void finish_front(Step step);

@@ -22,7 +22,8 @@ bool comes_along(const engine::Route& route, const link::Arrival& arrival, const
 bool suits(const engine::QpContext& qp, const Packet& packet) {
   if (packet.info().kind == proto::Kind::kCnp) return true;
   const ibv_qp_type other_half = packet.info().is_request() ? IBV_QPT_XRC_SEND : IBV_QPT_XRC_RECV;
-  return proto::service_of(packet.opcode) == link::service_of(qp.type) && qp.type != other_half;
+  return proto::service_of(packet.opcode) == link::service_of(qp.type) && qp.type != other_half &&
+         (qp.type != engine::kDci || packet.qkey == qp.dc_connection);
 }
 
 }  // namespace
@@ -45,16 +46,22 @@ Connections::Connection& Connections::open(engine::QpContext& qp, engine::SendQu
       connections_.try_emplace(qp.id, engine_, qp, outbox_, paths_.to(qp.route, QueueNumber{qp.attr.dest_qp_num}));
   Connection& connection = entry->second;
   if (added && queue != nullptr) connection.requester.emplace(engine_, qp, *queue, outbox_, *connection.path);
-  if (added) ++connections_to_[connection.peer.block()];
+  if (added && qp.type != engine::kDci) ++connections_to_[connection.peer.block()];
   tombstones_.erase(qp.id);
   return connection;
 }
 
+void Connections::detach(Connection& connection) {
+  send_acks();
+  if (connection.touched) connection.responder.end_batch(), connection.responder.send_ack();
+  connection.responder.abandon();
+  if (connection.touched) std::erase(touched_, &connection);
+  if (connection.timed) std::erase(timed_, &connection);
+}
+
 void Connections::close(Connection& connection, Instant now) {
   const engine::QpContext& qp = connection.qp;
-  send_acks();
-  connection.responder.abandon();
-  if (connection.timed) std::erase(timed_, &connection);
+  detach(connection);
   for (; !tombstones_until_.empty() && tombstones_until_.front().first < now; tombstones_until_.pop_front()) {
     const auto oldest = tombstones_.find(tombstones_until_.front().second);
     if (oldest != tombstones_.end() && oldest->second.until < now) tombstones_.erase(oldest);
@@ -63,8 +70,10 @@ void Connections::close(Connection& connection, Instant now) {
     tombstones_[qp.id] = {qp.route, connection.responder.latest_ack(), now + linger_};
     tombstones_until_.emplace_back(now + linger_, qp.id);
   }
-  if (--connections_to_[connection.peer.block()] == 0) outbox_.close_sockets_for(connection.peer.block());
-  outbox_.forget(qp);
+  if (qp.type != engine::kDci) {  // That may be back in a moment.
+    if (--connections_to_[connection.peer.block()] == 0) outbox_.close_sockets_for(connection.peer.block());
+    outbox_.forget(qp);
+  }
   const std::shared_ptr<Path> path = connection.path;
   connections_.erase(qp.id);
   give_turns(*path, now);
@@ -97,6 +106,8 @@ void Connections::dispatch(link::Arrival& arrival) {
   }
   if (proto::service_of(packet->opcode) == proto::Service::kUd) return datagrams_.on_packet(arrival, *packet, header);
   if (proto::service_of(packet->opcode) == proto::Service::kSrd) return on_srd(arrival, *packet, header);
+  if (proto::service_of(packet->opcode) == proto::Service::kDc && packet->info().is_request())
+    return on_dc_request(addressee, arrival, *packet, header);
   const auto found = connections_.find(addressee);
   if (packet->opcode == proto::kReasonOpcode) {
     if (found != connections_.end() && found->second.requester && comes_along(found->second.qp.route, arrival, header))

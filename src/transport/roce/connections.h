@@ -12,6 +12,9 @@
 
 namespace uroce::roce {
 
+// A DCT forgets a DCI that has been silent for this long. The DCI begins a new connection much sooner.
+inline constexpr std::chrono::minutes kDcMemory{10};
+
 class Connections : Immovable {
  public:
   struct Connection {
@@ -41,6 +44,9 @@ class Connections : Immovable {
   // `queue` is null for an XRC receive QP.
   Connection& open(engine::QpContext& qp, engine::SendQueue* queue);
   void close(Connection& connection, Instant now);
+  // Of a DCT that has stopped receiving.
+  void close_connections_to(QpId dct);
+  DatagramResponder& datagrams() { return datagrams_; }
   Paths& paths() { return paths_; }
 
   // Handles one batch from the sockets, and returns its size. ACKs wait for send_acks.
@@ -74,6 +80,23 @@ class Connections : Immovable {
     Instant until;
   };
 
+  // A DCT's side of its connection with one DCI. It stays until the DCI's next, so as to refuse duplicates.
+  struct DcConnection {
+    DcConnection(Connections& owner, const engine::QpContext& dct, const engine::Route& back,
+                 const proto::Packet& first);
+    engine::QpContext qp;
+    std::optional<Connection> connection;
+  };
+  using DcPair = std::tuple<QpId, uint32_t, OtherUser, std::array<uint8_t, 16>>;  // The DCT, and where its DCI is.
+
+  // dc_connections.cpp
+  void on_dc_request(QpId dct, const link::Arrival& arrival, const proto::Packet& packet,
+                     const proto::NetworkHeader& header);
+  Connection* connection_for(QpId dct, const link::Arrival& arrival, const proto::Packet& packet,
+                             const proto::NetworkHeader& header);
+  void close_dc_connections(const std::function<bool(const DcConnection&)>& is_chosen);
+
+  void detach(Connection& connection);
   void dispatch(link::Arrival& arrival);
   PeerId sender_of(const proto::Packet& packet, QpId addressee) const;
   bool has_recorded(PeerId sender);
@@ -97,6 +120,9 @@ class Connections : Immovable {
   Paths paths_;
   DatagramResponder datagrams_;
   std::unordered_map<QpId, Connection> connections_;
+  std::map<DcPair, DcConnection> dc_connections_;
+  Instant sweep_dc_connections_at_{};
+  engine::QpView last_dct_{};
   std::unordered_map<QpBlock, uint32_t> connections_to_;
   std::array<std::optional<bool>, kPeerIdCount> shares_capture_{};
   std::unordered_map<QpId, Tombstone> tombstones_;

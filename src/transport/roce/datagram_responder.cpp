@@ -32,30 +32,45 @@ bool DatagramResponder::is_from_impostor(const link::Arrival& arrival, const pro
 
 void DatagramResponder::deliver(QpId qp, const link::Arrival& arrival, const proto::Packet& packet,
                                 const proto::NetworkHeader& header) {
+  constexpr size_t kMostWaiting = 4096;
+  Message message{
+      qp,
+      packet.pkey,
+      header,
+      proto::encode(header, arrival.packet.size(), arrival.envelope.ip_id),
+      {packet.qkey, packet.source,
+       packet.info().has(proto::kImm) ? uint8_t{IBV_WR_SEND_WITH_IMM} : uint8_t{IBV_WR_SEND}, packet.solicited,
+       packet.immediate, static_cast<uint32_t>(packet.payload.size()), arrival.by_lid, arrival.service_level}};
+  place_waiting();
+  const bool may_wait = waiting_.size() < kMostWaiting;
+  if ((may_wait && !waiting_.empty()) || !place(message, packet.payload, may_wait))
+    waiting_.emplace_back(message, std::vector(packet.payload.begin(), packet.payload.end()));
+}
+
+void DatagramResponder::place_waiting() {
+  while (!waiting_.empty() && place(waiting_.front().first, waiting_.front().second, true)) waiting_.pop_front();
+}
+
+// False if it is to wait.
+bool DatagramResponder::place(Message& message, std::span<const std::byte> payload, bool may_wait) {
+  const proto::NetworkHeader& header = message.header;
   engine::Initiator& own = engine_.self().initiator(shard_);
   engine::EpochGuard epoch;
-  static_cast<void>(epoch.enter(own, qp));  // A move of pages waits for it, or holds up its stores.
-  auto [outcome, status] =
-      engine::check_arrival(engine_.self(), last_qp_, qp, IBV_QPT_UD, port_at(header.destination), packet.pkey);
+  static_cast<void>(epoch.enter(own, message.qp));  // A move of pages waits for it, or holds up its stores.
+  auto [outcome, status] = engine::check_arrival(engine_.self(), last_qp_, message.qp, IBV_QPT_UD,
+                                                 port_at(header.destination), message.pkey);
   if (outcome == engine::Arrival::Kind::kArrives) {
-    auto header_bytes = proto::encode(header, arrival.packet.size(), arrival.envelope.ip_id);
-    const std::array pieces{mem::Piece{header_bytes.data(), header_bytes.size()},
-                            mem::Piece{const_cast<std::byte*>(packet.payload.data()), packet.payload.size()}};
+    const std::array pieces{mem::Piece{message.header_bytes.data(), message.header_bytes.size()},
+                            mem::Piece{const_cast<std::byte*>(payload.data()), payload.size()}};
     mem::LocalBytes data{pieces.data()};
-    const engine::Datagram datagram{
-        packet.qkey,
-        packet.source,
-        packet.info().has(proto::kImm) ? uint8_t{IBV_WR_SEND_WITH_IMM} : uint8_t{IBV_WR_SEND},
-        packet.solicited,
-        packet.immediate,
-        static_cast<uint32_t>(packet.payload.size()),
-        arrival.by_lid,
-        arrival.service_level};
-    status = engine::place_datagram(own, last_qp_, datagram, header, data);
+    const engine::Reply reply = engine::place_datagram(own, last_qp_, message.datagram, header, data);
+    if (reply.syndrome == engine::Syndrome::kBusy && may_wait) return false;
+    status = reply.cause;
   } else if (status.broken != &rule::kPkeyMismatch) {
     counters_.add_shared(diag::Counter::kNoQp);
   }
   if (!status.ok()) warn(diag::Origin::nowhere(), status, "a datagram from {} was not delivered", header.source.text());
+  return true;
 }
 
 }  // namespace uroce::roce

@@ -1,8 +1,11 @@
 // Places the UD packets that reach one wire shard. Needs that shard's lock.
 #pragma once
 
+#include <deque>
+
 #include "engine/engine.h"
 #include "engine/loopback.h"
+#include "engine/responder.h"
 #include "link/arrival.h"
 #include "link/counters.h"
 
@@ -30,15 +33,27 @@ class DatagramResponder : Immovable {
   void on_packet(const link::Arrival& arrival, const proto::Packet& packet, const proto::NetworkHeader& header);
   // Whether another user has given a third one's QP as its source. That is counted and explained.
   bool is_from_impostor(const link::Arrival& arrival, const proto::Packet& packet);
+  // Those that came for receives that were still in their ring. That QP is signalled, and its handler calls this.
+  void place_waiting();
 
  private:
+  struct Message {
+    QpId qp;
+    Pkey pkey;
+    proto::NetworkHeader header;
+    proto::NetworkHeaderBytes header_bytes;
+    engine::Datagram datagram;
+  };
+
   void deliver(QpId qp, const link::Arrival& arrival, const proto::Packet& packet, const proto::NetworkHeader& header);
+  bool place(Message& message, std::span<const std::byte> payload, bool may_wait);
 
   engine::Engine& engine_;
   engine::Shard shard_;
   link::Counters& counters_;
   engine::QpView last_qp_{};
   shm::RecentUsers users_;
+  std::deque<std::pair<Message, std::vector<std::byte>>> waiting_;
 };
 
 }  // namespace uroce::roce

@@ -237,7 +237,7 @@ bool Requester::may_start(const SendWqe& entry) const {
 }
 
 // Only at the front, so that completions stay in order and it is never done twice.
-bool Requester::run_locally(const SendWqe& entry, Instant now) {
+bool Requester::run_locally(SendWqe& entry, Instant now) {
   if (cursor_.entry != 0) return false;
   const auto result = local_.attempt(engine_, qp_, entry);
   if (!result) {

@@ -1,4 +1,5 @@
-// The sending half of an RC, UC or XRC QP on the wire: segmentation, acknowledgements, go-back-N and its timers.
+// The sending half of an RC, UC or XRC QP or a DCI on the wire: segmentation, acknowledgements, go-back-N and its
+// timers.
 #pragma once
 
 #include <vector>
@@ -56,7 +57,7 @@ class Requester : Immovable {
   bool send_next(engine::SendWqe& entry, uint32_t most_packets, Instant now);
   bool send_data(engine::SendWqe& entry, uint32_t most_packets);
   void send_request(const engine::SendWqe& entry);
-  bool run_locally(const engine::SendWqe& entry, Instant now);
+  bool run_locally(engine::SendWqe& entry, Instant now);
   void note_sent(const engine::SendWqe& entry, uint32_t packets);
 
   void on_nak(const proto::Packet& packet, Instant now);

@@ -1,6 +1,7 @@
 #include "transport/roce/responder.h"
 
 #include "engine/announcer.h"
+#include "engine/loopback.h"
 #include "engine/xrc.h"
 #include "inspect/fault/chaos.h"
 #include "proto/timers.h"
@@ -44,7 +45,9 @@ engine::Request request_of(const engine::QpContext& qp, const Packet& packet) {
           .immediate = packet.info().has(proto::kIeth) ? packet.invalidated_key : packet.immediate,
           .rkey = packet.rkey,
           .address = packet.address,
-          .source_qpn = QueueNumber{qp.attr.dest_qp_num}};
+          .source_qpn = QueueNumber{qp.attr.dest_qp_num},
+          .source_lid = qp.type == engine::kDct && qp.route.infiniband ? engine::lid_at(qp.route.header.destination)
+                                                                       : uint16_t{0}};
 }
 
 }  // namespace
@@ -107,6 +110,7 @@ void Responder::on_request(Packet packet) {
   if (!epoch.enter(own_, qp_.id) || !engine::can_receive(qp_.state) || !refresh_view()) return;
   engine::note_first_packet(engine_.self(), qp_);
   if (qp_.type == IBV_QPT_UC) return on_unreliable(packet);
+  if (qp_.type == engine::kDct && refuses_dc_request(packet)) return;
   const int32_t ahead = packet.psn.ahead_of(expected_psn());
   if (ahead + static_cast<int32_t>(packet.count) <= 0) return on_duplicate(packet);
   if (ahead < 0) packet.skip(-ahead);
@@ -118,6 +122,19 @@ void Responder::on_request(Packet packet) {
   const Reply reply = form.ok() ? execute(packet, Turn::kFirst)
                                 : engine::refuse_request(engine_.self(), view_, Syndrome::kInvalidRequest, form);
   if (reply.syndrome != Syndrome::kAck) refuse(reply, packet.psn, packet.info().name);
+}
+
+bool Responder::refuses_dc_request(const Packet& packet) {
+  if (final_nak_ && packet.ack_request) sink_.send_headers(qp_, *final_nak_);
+  if (final_nak_) return true;
+  const Status status = packet.info().has(proto::kDcKey) ? engine::check_dc_key(view_, packet.dc_key) : Status{};
+  if (!status.ok()) refuse({Syndrome::kAccessError, status}, expected_psn(), packet.info().name);
+  return !status.ok();
+}
+
+Reply Responder::respond(const engine::Target& target, const engine::Request& request, LocalBytes& data) {
+  return qp_.type == engine::kDct ? engine::respond_to_one_of_many(target, request, data, qp_.qpn.block())
+                                  : engine::respond(target, request, data);
 }
 
 // Any trouble drops the message, and the next first packet starts afresh. Its receive serves the next.
@@ -227,8 +244,7 @@ Reply Responder::place(const engine::Target& target, const Packet& packet) {
   for (uint32_t index = 0; index < packet.count; ++index)
     pieces[index] = {const_cast<std::byte*>(packet.payload_of(index).data()), packet.payload.size()};
   LocalBytes data{pieces.data()};
-  const Reply reply =
-      chaos::is_on() ? late_writes_.respond(target, request, data) : engine::respond(target, request, data);
+  const Reply reply = chaos::is_on() ? late_writes_.respond(target, request, data) : respond(target, request, data);
   if (reply.syndrome != Syndrome::kAck) return reply;
   arriving_at_ = target.initiator.process().id();
   arriving_srq_ = packet.srq;
@@ -257,7 +273,7 @@ Reply Responder::stream_read(const engine::Target& target, const Packet& packet,
     response.psn = packet.psn + index;
     const mem::Piece piece{sink_.begin(qp_.route, response, request.length), request.length};
     LocalBytes data{&piece};
-    if (const Reply reply = engine::respond(target, request, data); reply.syndrome != Syndrome::kAck) {
+    if (const Reply reply = respond(target, request, data); reply.syndrome != Syndrome::kAck) {
       refuse(reply, response.psn, packet.info().name);
       return {Syndrome::kAck, {}};  // Answered already, at the PSN where it failed.
     }
@@ -292,7 +308,7 @@ Reply Responder::run_atomic(const engine::Target& target, const Packet& packet) 
   uint64_t original = 0;
   const mem::Piece piece{reinterpret_cast<std::byte*>(&original), sizeof original};
   LocalBytes data{&piece};
-  const Reply reply = engine::respond(target, request, data);
+  const Reply reply = respond(target, request, data);
   if (reply.syndrome == Syndrome::kAck) finish_atomic(kind, original);
   if (reply.syndrome == Syndrome::kProxied) {
     proxied_.begin(target.initiator);
@@ -349,8 +365,9 @@ void Responder::refuse(const Reply& reply, Psn psn, std::string_view what) {
   if (!reply.cause.ok()) {
     const diag::ReasonKept reason;
     diag::note_subject(qp_.id);
-    explain(diag::Origin::nowhere(), reply.cause, "QP {:#x} refused {} from {}, and has failed", qp_.qpn.raw(), what,
-            qp_.route.header.destination.text());
+    explain(diag::Origin::nowhere(), reply.cause, "QP {:#x} refused {} from {}, and {}", qp_.qpn.raw(), what,
+            qp_.route.header.destination.text(), qp_.type == engine::kDct ? "goes on" : "has failed");
+    if (qp_.type == engine::kDct) final_nak_ = response_packet(syndrome, psn);
     send_reason(*reply.cause.broken, reason.text(), psn);
   }
   owes_ack_ = false;  // A NAK acknowledges all before it.
@@ -393,7 +410,9 @@ void Responder::abandon() {
   message_.reset();
   const engine::ClaimedReceive receive = std::exchange(arriving_, {});
   if (!receive) return;
-  if (qp_.type != IBV_QPT_XRC_RECV) return engine::flush_receive(engine_.self(), view_.own_inbox, receive, qp_.id);
+  const uint8_t status = qp_.type == engine::kDct ? IBV_WC_REM_ABORT_ERR : IBV_WC_WR_FLUSH_ERR;
+  if (qp_.type != IBV_QPT_XRC_RECV)
+    return engine::flush_receive(engine_.self(), view_.own_inbox, receive, qp_.id, status);
   engine::EpochGuard epoch;
   static_cast<void>(epoch.enter(own_, qp_.id));  // This touches no page that could move.
   if (!refresh_view()) return;

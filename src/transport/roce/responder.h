@@ -1,5 +1,5 @@
-// The receiving half of an RC, UC or XRC QP on the wire: sequence, duplicates and answers. The engine's responder
-// places the data.
+// The receiving half of an RC, UC or XRC QP on the wire, or of a DCT towards one DCI: sequence, duplicates and answers.
+// The engine's responder places the data.
 #pragma once
 
 #include <list>
@@ -76,9 +76,11 @@ class Responder : Immovable {
     uint64_t original;
   };
 
-  Psn expected_psn() const { return qp_.shared.expected_psn.load(std::memory_order_relaxed); }
-  void expect(Psn psn) { qp_.shared.expected_psn.store(psn, std::memory_order_relaxed); }
+  Psn expected_psn() const { return expected_psn_.load(std::memory_order_relaxed); }
+  void expect(Psn psn) { expected_psn_.store(psn, std::memory_order_relaxed); }
   bool refresh_view();
+  bool refuses_dc_request(const proto::Packet& packet);
+  engine::Reply respond(const engine::Target& target, const engine::Request& request, mem::LocalBytes& data);
   void count_read(const proto::Packet& packet);
   bool waits_behind_read(const proto::Packet& packet);
   void resume_read(Instant now);
@@ -103,6 +105,9 @@ class Responder : Immovable {
   engine::Initiator& own_;
   link::PacketSink& sink_;
 
+  std::atomic<Psn> psn_of_dci_{Psn{0}};
+  std::atomic<Psn>& expected_psn_ = qp_.type == engine::kDct ? psn_of_dci_ : qp_.shared.expected_psn;
+  std::optional<proto::Packet> final_nak_;  // A DCT goes on after a NAK, and it is the connection that has ended.
   std::optional<Message> message_;
   engine::QpView view_{};
   engine::ClaimedReceive arriving_;

@@ -173,7 +173,7 @@ Wire::Choice Wire::choose_on_this_host(const engine::QpContext& qp, engine::Send
   }
   engine::QpView view{};
   const QpId id = qp_id(datagram.route.to.device, datagram.qpn);
-  if (view.read(*target, id) != shm::Reading::kSound || !engine::is_datagram_type(view.type) ||
+  if (view.read(*target, id) != shm::Reading::kSound || !engine::has_many_peers(view.type) ||
       !engine::can_receive(view.shared->state))
     return Choice::kSharedMemory;  // Which explains the loss.
   const auto listens = [](const engine::Process& process, engine::SharedQp& shared, QpId its_id) {

@@ -35,7 +35,7 @@ WireShard::WireShard(engine::Engine& engine, engine::Shard shard, const link::Po
 
 [[gnu::noinline]] void WireShard::send_datagram(const engine::QpContext& qp, const engine::SendWqe& entry, Psn psn,
                                                 mem::LocalBytes& data) noexcept {
-  const auto& [route, qpn, qkey, ah_number] = entry.datagram();
+  const auto& [route, qpn, qkey, ah_number, stream, dc_key] = entry.datagram();
   const proto::Packet packet{.opcode = engine::datagram_opcode(entry),
                              .solicited = entry.has(IBV_SEND_SOLICITED),
                              .pkey = qp.pkey,

@@ -89,8 +89,6 @@ Answer Delivery::deliver(engine::Process& process, Work work, Request& state, me
                .packets = proto::packets_for(work.length, qp_.attr.path_mtu)},
               data, &state);
   state.ring = &initiator.ring();
-  if (answer.status == EfaStatus::kBusy && !std::exchange(state.has_woken_target, true)) [[unlikely]]
-    process.signal(target);
   return answer;
 }
 

@@ -63,7 +63,6 @@ struct Request final : engine::RingWaiter, Immovable {
 
   engine::RetryPolicy retries;
   bool was_not_ready = false;
-  bool has_woken_target = false;
   engine::Announcer announcer;
   engine::RingWriter* ring = nullptr;
   Flight flight;

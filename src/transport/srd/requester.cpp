@@ -202,7 +202,7 @@ void Requester::finish(Request& request, Answer answer) {
   --set_aside_;
   complete(*request.wqe, request.posted_at, answer);
   request.stage = Stage::kFree;
-  request.was_not_ready = request.has_woken_target = false;
+  request.was_not_ready = false;
   request.retries.reset();
   free_.push_back(&request);
   if (set_aside_ == 0) engine::report_if_drained(engine_.self(), qp_);

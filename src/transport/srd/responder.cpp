@@ -58,8 +58,6 @@ Answer respond(engine::Initiator& initiator, const engine::QpView& qp, const Ori
     request.wc_flags |= for_writes.wc_flags = shm::ReceiveCqe::kTookNoReceive;
     inbox = &for_writes;
   }
-  const shm::ReceiveList* const list = inbox->receives;
-  const uint32_t followed = list != nullptr ? list->doorbell_followed.load() : 0;
   engine::ClaimedReceive none;
   const engine::Reply reply = engine::respond_to_one_of_many(
       {process, qp, initiator, *inbox, qp.pd, none, waiter != nullptr && !is_unsolicited, waiter}, request, data,
@@ -68,9 +66,9 @@ Answer respond(engine::Initiator& initiator, const engine::QpView& qp, const Ori
     case Syndrome::kAck: return Answer::success();
     case Syndrome::kInRing: return {Answer::Kind::kInRing};
     case Syndrome::kNotReady:
-      // A card would already have seen a receive whose doorbell has been rung.
-      if (!is_unsolicited && (list == nullptr || list->doorbell == followed)) return {Answer::Kind::kNotReady};
-      return {Answer::Kind::kDelayed, EfaStatus::kBusy};
+      if (!is_unsolicited) return {Answer::Kind::kNotReady};
+      [[fallthrough]];
+    case Syndrome::kBusy: return {Answer::Kind::kDelayed, EfaStatus::kBusy};
     case Syndrome::kInvalidRequest: return Answer::failure(EfaStatus::kRemoteBadLength, reply.cause);
     case Syndrome::kAccessError: return Answer::failure(EfaStatus::kRemoteBadAddress, reply.cause);
     case Syndrome::kLocalMemoryGone: return Answer::failure(EfaStatus::kInvalidLkey, reply.cause);

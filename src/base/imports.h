@@ -11,7 +11,7 @@
 
 #include "base/system.h"
 
-namespace uroce::interposer {
+namespace uroce {
 
 inline const void* object_holding(const void* address) {
   Dl_info object{};
@@ -102,4 +102,4 @@ class Imports {
   const link_map& object_;
 };
 
-}  // namespace uroce::interposer
+}  // namespace uroce
