@@ -47,7 +47,7 @@ set(sanitizer_options ASAN_OPTIONS=detect_leaks=0:handle_segv=0:verify_asan_link
 
 # add_plain_suite(NAME FILTER COMMAND...): runs the tests of the folder that NAME begins with.
 function(add_plain_suite name filter)
-  string(REGEX MATCH "^[a-z]+" folder ${name})
+  string(REGEX MATCH "^[a-z0-9]+" folder ${name})
   add_test(NAME ${name} CONFIGURATIONS ${configuration}
            COMMAND ${ARGN} -- $<TARGET_FILE:${folder}_tests> --gtest_filter=${filter})
   set_tests_properties(${name} PROPERTIES TIMEOUT 600 FAIL_REGULAR_EXPRESSION "Running 0 tests")
@@ -135,6 +135,7 @@ endforeach()
 include(cm/suites.cmake)
 include(diagnostics/suites.cmake)
 include(efa/suites.cmake)
+include(mlx5/suites.cmake)
 include(reliability/suites.cmake)
 
 # One unit per program, as in src/: clang-tidy spends ten seconds on the headers of each unit.

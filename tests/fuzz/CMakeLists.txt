@@ -1,6 +1,6 @@
 # scripts/fuzz runs these from the address build. In any other they are only described, for clang-tidy.
 add_custom_target(fuzzers)
-foreach(name packets srd connections neighbours pastes faults)
+foreach(name packets srd rings connections neighbours pastes faults)
   add_executable(fuzz_${name} ${name}.cpp)
   target_include_directories(fuzz_${name} PRIVATE ..)
   target_link_libraries(fuzz_${name} PRIVATE uroce_cm)
@@ -8,4 +8,5 @@ foreach(name packets srd connections neighbours pastes faults)
   add_dependencies(fuzzers fuzz_${name})
 endforeach()
 target_link_libraries(fuzz_srd PRIVATE uroce_ibverbs uroce_efa)
+target_link_libraries(fuzz_rings PRIVATE uroce_ibverbs uroce_mlx5)
 target_link_libraries(fuzz_neighbours PRIVATE uroce_ibverbs uroce_rdmacm)

@@ -78,8 +78,8 @@ END
   UROCE_PROFILE=mlx5 fails grh-required pair ibv_rc_pingpong
 }
 
-@test "vendor libraries decline the device under their own vendor's identity" {
-  run -0 uroce run --profile mlx5 -- /usr/bin/python3 -c '
+@test "vendor libraries decline the device under their own vendor's identity, without vendor_verbs" {
+  run -0 uroce run --profile mlx5 --set vendor_verbs=false -- /usr/bin/python3 -c '
 import ctypes
 verbs, mlx5, efa = (ctypes.CDLL(f"lib{name}.so.1", use_errno=True) for name in ("ibverbs", "mlx5", "efa"))
 verbs.ibv_get_device_list.restype = ctypes.POINTER(ctypes.c_void_p)
@@ -88,10 +88,10 @@ device = ctypes.c_void_p(verbs.ibv_get_device_list(None)[0])
 context, answer = ctypes.c_void_p(verbs.ibv_open_device(device)), ctypes.create_string_buffer(1024)
 print(mlx5.mlx5dv_is_supported(device) & 0xff, mlx5.mlx5dv_open_device(device, answer),
       mlx5.mlx5dv_query_device(context, answer), efa.efadv_query_device(context, answer, 64))'
-  [ "$output" = "0 None 95 95" ]
+  [ "$output" = "0 None 0 95" ]
 }
 
-@test "a program that is linked with libmlx5 can query a ConnectX, which offers nothing of the vendor's" {
+@test "a program that is linked with libmlx5 can query a ConnectX, even without vendor_verbs" {
   cc -x c - -o mlx5_query -lmlx5 -libverbs <<'END'
 #include <infiniband/mlx5dv.h>
 #include <stdio.h>
@@ -102,7 +102,7 @@ int main(void) {
 }
 END
   for profile in mlx5 mlx5-ib; do
-    run -0 uroce run --profile $profile -- ./mlx5_query
+    run -0 uroce run --profile $profile --set vendor_verbs=false -- ./mlx5_query
     [ "$output" = "0: 0 0 0" ]
   done
   for profile in generic irdma; do

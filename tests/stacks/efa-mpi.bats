@@ -8,20 +8,14 @@ OPENMPI_TRANSPORT=(--mca pml cm --mca mtl ofi --mca btl "self,ofi" --mca osc rdm
 [ "$GENERATION" = latest ] || OPENMPI_TRANSPORT=(--mca pml cm --mca mtl ofi --mca btl self --mca osc pt2pt)
 # libfabric 2.6.0 does not count an injected RDMA write, and MPICH waits for that count.
 [ "$MPI" = openmpi ] || export UROCE_SET=rdma_write=false
-LARGEST=$((2 * MIB))
 
 setup_file() {
   build_mpi_check
 }
 
-# checks HOSTS RANKS_ON_EACH OPTION...
 checks() {
-  launcher "$1" "$2"
-  # MPICH's ranks are told of the PCI devices by their launcher, so that must see ours too.
-  job "$1" reporting-uroce run --require-traffic "${@:3}" -- "${MPIRUN[@]}" "$BATS_FILE_TMPDIR/mpi_check" "$LARGEST"
-  grep -qx "$(($1 * $2)) ranks agree up to $LARGEST bytes" job.log
+  check_ranks "$@"
   run -1 grep -P "^uroce: (?!note\[fault-injected])" job.log
-  expect_bytes $(($1 * $2 * 5 * LARGEST))
 }
 
 @test "4 ranks on one host" {

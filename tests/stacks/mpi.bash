@@ -46,3 +46,14 @@ on_four_hosts() {
   job 4 "${MPIRUN[@]}" reporting-uroce run --require-traffic --netdev net0 -- "$@"
   expect_counted .packets_sent 1000
 }
+
+# check_ranks HOSTS RANKS_ON_EACH OPTION...: SENDERS is how many ranks must reach their neighbour through the device.
+check_ranks() {
+  local largest=$((2 * MIB))
+  rm -f report.*.json
+  launcher "$1" "$2"
+  # MPICH's ranks are told of the PCI devices by their launcher, so that must see ours too.
+  job "$1" reporting-uroce run --require-traffic "${@:3}" -- "${MPIRUN[@]}" "$BATS_FILE_TMPDIR/mpi_check" "$largest"
+  grep -qx "$(($1 * $2)) ranks agree up to $largest bytes" job.log
+  expect_bytes $((${SENDERS:-$1 * $2} * 5 * largest))
+}

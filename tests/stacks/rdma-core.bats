@@ -13,7 +13,7 @@ versions() {
 }
 
 @test "we export every function and version that it does" {
-  for library in libibverbs.so.1 librdmacm.so.1; do
+  for library in libibverbs.so.1 librdmacm.so.1 libefa.so.1 libmlx5.so.1; do
     for list in exports versions; do
       "$list" "$PREFIX/lib/$library" >theirs
       [ "$(wc -l <theirs)" -gt 5 ]

@@ -1,19 +1,5 @@
 # shellcheck disable=SC2016,SC2030,SC2031 # The commands are expanded by the shell that runs them; tests are no subshells.
-load common
-
-setup_file() {
-  # A ucx_perftest that is built with MPI expects mpirun whenever its input is no terminal. The others lack the option.
-  if ldd "$PREFIX/bin/ucx_perftest" | grep -q libmpi; then export OVER_SOCKETS="-P 0"; fi
-}
-
-# perftest COUNT BYTES ARG...: on one host and between two.
-perftest() {
-  local command="$PREFIX/bin/ucx_perftest ${OVER_SOCKETS:-} -n $1 -w 1 -s $2 ${*:3}"
-  for hosts in 1 2; do
-    pair "$hosts" "$command" "$command \$SERVER"
-    expect_bytes $(($1 * $2))
-  done
-}
+load ucx
 
 @test "tags and streams over rc_verbs" {
   export UCX_TLS=rc_v,ud_v

@@ -1,0 +1,21 @@
+# The tests of libmlx5. They are linked with the system's, in whose place ours is loaded.
+find_library(MLX5_LIBRARY mlx5 REQUIRED)
+file(GLOB sources CONFIGURE_DEPENDS mlx5/*.cpp)
+add_executable(mlx5_tests ${sources})
+target_link_libraries(mlx5_tests PRIVATE test_support ${MLX5_LIBRARY} ${CMAKE_DL_LIBS})
+target_include_directories(mlx5_tests PRIVATE ${PROJECT_SOURCE_DIR}/src)  # To compare our layouts with the header's.
+target_precompile_headers(mlx5_tests REUSE_FROM test_support)
+
+set(as_mlx5 env TEST_GID=3 ${uroce} run --profile mlx5)
+set(reliable_traffic Dc.*:Keys.*:RingsReliable*:RingsOfSrq*)
+add_suite(mlx5.shared * ${one_host} ${as_mlx5})
+add_suite(mlx5.hosts *-Device* ${two_hosts} ${as_mlx5} --netdev net0)
+add_plain_suite(mlx5.infiniband * ${one_host} env TEST_GID=0 ${uroce} run --profile mlx5-ib)
+add_plain_suite(mlx5.wire *-Device* ${one_host} ${as_mlx5} --transport wire)
+add_plain_suite(mlx5.users ${reliable_traffic}:DcErrors* env TEST_USERS=1 ${as_mlx5})
+add_plain_suite(mlx5.loss-5 ${reliable_traffic} ${two_hosts} --loss 5 ${as_mlx5} --netdev net0)
+add_suite(mlx5.faults ${reliable_traffic} ${one_host} ${as_mlx5} ${weather})
+add_plain_suite(mlx5.chaos ${reliable_traffic}:Rings.* ${one_host} ${as_mlx5} --chaos --seed 1)
+add_plain_suite(mlx5.strict ${reliable_traffic}:Rings.* env TEST_GID=3 UROCE_PROFILE=mlx5 UROCE_BREAK_ON=${races} ${strictly})
+add_sanitized_suite(thread mlx5.shared Dc*:Keys.* ${one_host} ${as_mlx5})
+add_sanitized_suite(thread mlx5.hosts Dc*:Keys.* ${two_hosts} ${as_mlx5} --netdev net0)
