@@ -7,7 +7,8 @@ foreach(program ${verbs_programs})
   add_executable(${program} ${program}.cpp)
   target_link_libraries(${program} PRIVATE rdmacm ibverbs)
 endforeach()
-target_include_directories(rings PRIVATE ${PROJECT_SOURCE_DIR}/src)  # For the layouts of EFA's rings.
+target_include_directories(rings PRIVATE ${PROJECT_SOURCE_DIR}/src ${PROJECT_SOURCE_DIR}/tests)  # For the rings' layouts.
+target_link_libraries(rings PRIVATE mlx5)
 add_library(idle_thread MODULE idle_thread.cpp)
 target_link_libraries(idle_thread PRIVATE Threads::Threads)
 

@@ -48,6 +48,14 @@ def srd(program: str, load: Load) -> Comparison:
     return replace(perftest(program, load, "", Manner.SRD), against="RC", theirs=perftest(program, load, "").ours)
 
 
+def through_rings(test: str, load: Load) -> Comparison:
+    def measure(transports: str, subject: Subject) -> float:
+        return tools.ucx_on_connectx(subject, transports, test, load)
+
+    return Comparison(f"`{test}` over `rc_x`, {size_text(load.size)}", partial(measure, "rc_x"),
+                      "`rc_v`", partial(measure, "rc_v,ud_v"), partial(figure_text, load=load))
+
+
 def reader(load: Load) -> Comparison:
     return Comparison(f"SEND to a receiver that reads it, {size_text(load.size)}",
                       lambda subject: byte_rate(subject, "crowd", "reader", load.iterations),
@@ -127,8 +135,8 @@ def slow_rounds(subjects: list[Subject], _rounds: int) -> Rows:
 
 def rings(subjects: list[Subject], rounds: int) -> Rows:
     rows = [["Profile", "Half a round trip, 8 B", "Of a core, while idle"]]
-    for profile in ("efa",):
-        command = tools.own_program(subjects[0], "rings", 10_000, options=("--profile", profile))
+    for profile in ("efa", "mlx5"):
+        command = tools.own_program(subjects[0], "rings", profile, 10_000, options=("--profile", profile))
         figures = median_by(itemgetter("microseconds"), [tools.named_figures(command) for _ in range(rounds)])
         rows.append([f"`{profile}`", figure_text(figures["microseconds"], ping(8, 0)), f"{figures['idle_share']:.2%}"])
     return rows
@@ -167,6 +175,7 @@ SRD = [
     srd("ib_send_bw", stream(4096, 500_000)),
     srd("ib_read_bw", stream(65536, 40_000)),
 ]
+RING_STREAMS = [through_rings(test, stream(65536, 20_000)) for test in ("ucp_put_bw", "ucp_get", "tag_bw")]
 CHECKS = [cost_of("--strict")]
 STREAMS = ["ib_write_bw", "ib_read_bw", "ib_send_bw"]
 WIRE_STREAMS = [perftest(program, stream(65536, 21_000), "iperf3") for program in STREAMS]

@@ -1,9 +1,10 @@
-// rings ROUNDS: two processes pass 8 bytes back and forth through their device's rings, each spinning on a CPU of its
-// own. Prints half a round trip in microseconds, and then the share of a core that one uses while it sleeps.
+// rings efa|mlx5 ROUNDS: two processes pass 8 bytes back and forth through their device's rings, each spinning on a CPU
+// of its own. Prints half a round trip in microseconds, and then the share of a core that one uses while it sleeps.
 #include <iostream>
 #include <thread>
 
 #include "efa_rings.h"
+#include "mlx5_rings.h"
 
 using namespace rig;
 
@@ -16,7 +17,8 @@ double cpu_seconds() {
 }
 
 template <class End>
-void play(End& end, size_t rank, int rounds) {
+void play(size_t rank, Board& board, int rounds) {
+  End end{rank, board, 8};
   const auto exchange = [&](int count) {
     for (int done = 0; done < count; ++done) {
       if (rank == 0) end.send();
@@ -29,7 +31,7 @@ void play(End& end, size_t rank, int rounds) {
   exchange(rounds);
   if (rank != 0) return;
   report("microseconds", seconds_since(began) * 1e6 / 2 / rounds);
-  std::this_thread::sleep_for(std::chrono::milliseconds{200});
+  std::this_thread::sleep_for(std::chrono::milliseconds{500});
   const double before = cpu_seconds();
   std::this_thread::sleep_for(std::chrono::seconds{1});
   report("idle_share", cpu_seconds() - before);
@@ -38,13 +40,13 @@ void play(End& end, size_t rank, int rounds) {
 }  // namespace
 
 int main(int argc, char** argv) try {
-  if (argc != 2) throw std::runtime_error("usage: rings ROUNDS");
-  const int rounds = std::stoi(argv[1]);
+  if (argc != 3) throw std::runtime_error("usage: rings efa|mlx5 ROUNDS");
+  const bool is_efa = std::string_view{argv[1]} == "efa";
+  const int rounds = std::stoi(argv[2]);
   alarm(100);
   run_ranks(2, [&](size_t rank, Board& board) {
     pin_to_nth_cpu(rank);
-    EfaEnd end{rank, board, 8};
-    play(end, rank, rounds);
+    is_efa ? play<EfaEnd>(rank, board, rounds) : play<Mlx5End>(rank, board, rounds);
   });
 } catch (const std::exception& error) {
   std::cerr << "rings: " << error.what() << '\n';

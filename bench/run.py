@@ -64,6 +64,7 @@ TABLES = [
     Table("Other cases", compare.side_by_side, compare.OTHERS),
     Table("SRD", compare.side_by_side, compare.SRD, rounds=5, has_mapped=False),
     Table("Through rings", compare.rings, has_mapped=False),
+    Table("Rings against calls", compare.side_by_side, compare.RING_STREAMS, has_mapped=False),
     Table("Looking for races", compare.side_by_side, compare.CHECKS, rounds=5, has_mapped=False),
     Table("Scale", scale.growth_table, scale.GROWTHS, rounds=1),
     Table("Threads, starting and idling", scale.threads_and_rest, has_mapped=False),

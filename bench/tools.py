@@ -192,8 +192,17 @@ def perftest(subject: Subject, program: str, load: Load, manner: Manner = Manner
 def ucx(test: str, load: Load, manner: Manner = Manner.PLAIN) -> float:
     transports = ["UCX_TLS=tcp", "UCX_NET_DEVICES=net0"] if on_two_hosts() else ["UCX_TLS=sm,self"]
     waiting = ["-E", "sleep"] if manner in (Manner.EVENTS, Manner.ONE_CORE) else []  # Polling, it never gives way.
-    command = ["env", *transports, "ucx_perftest", "-f", "-t", test, *waiting]
-    output = client_output([*command, "-s", str(load.size), "-n", str(load.iterations)], manner=manner)
+    return ucx_perftest(["env", *transports], ["-t", test, *waiting], load, manner)
+
+
+def ucx_on_connectx(subject: Subject, transports: str, test: str, load: Load) -> float:
+    device = subject.run("--profile", "mlx5", "--require-traffic")
+    return ucx_perftest(["env", f"UCX_TLS={transports}", *device], ["-t", test], load, Manner.PLAIN)
+
+
+def ucx_perftest(launcher: list[str], options: list[str], load: Load, manner: Manner) -> float:
+    command = [*launcher, "ucx_perftest", "-f", *options, "-s", str(load.size), "-n", str(load.iterations)]
+    output = client_output(command, manner=manner)
     return figure(output, 3 if load.is_latency else 5)  # The averages over the whole run.
 
 
