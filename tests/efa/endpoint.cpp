@@ -37,8 +37,7 @@ void ring(uint32_t* doorbell, uint32_t value) { std::atomic_ref{*doorbell}.store
 
 template <class T>
 void append(Bytes& bytes, const T& value) {
-  const auto raw = std::bit_cast<std::array<uint8_t, sizeof value>>(value);
-  bytes.insert(bytes.end(), raw.begin(), raw.end());
+  std::ranges::copy(std::bit_cast<std::array<uint8_t, sizeof value>>(value), std::back_inserter(bytes));
 }
 
 bool has_immediate(ibv_wr_opcode opcode) {
