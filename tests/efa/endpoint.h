@@ -110,9 +110,11 @@ inline void run_endpoints(const EndpointOptions& options, const EndpointBody& in
 inline void idle(Endpoint& /*endpoint*/) {}
 
 class OnEachPath : public testing::TestWithParam<Path> {};
+// NOLINTBEGIN(bugprone-macro-parentheses)
 #define ON_EACH_PATH(suite)                                                      \
   class suite : public OnEachPath {};                                            \
   INSTANTIATE_TEST_SUITE_P(, suite, testing::Values(Path::kCalls, Path::kRings), \
                            [](const auto& info) { return info.param == Path::kCalls ? "Calls" : "Rings"; })
+// NOLINTEND(bugprone-macro-parentheses)
 
 }  // namespace uroce::test

@@ -1,5 +1,5 @@
 # The MPI checks over libfabric's efa provider. docs/efa.md explains each setting.
-# shellcheck disable=SC2030,SC2031 # Tests are no subshells.
+# shellcheck disable=SC2030,SC2031,SC2034 # Tests are no subshells, and mpi.bash reads the variables.
 load mpi
 
 export UROCE_PROFILE=efa FI_PROVIDER=efa FI_EFA_ENABLE_SHM_TRANSFER=0 MPIR_CVAR_CH4_NETMOD=ofi

@@ -1,5 +1,5 @@
 # The MPI checks over UCX's mlx5 transports. docs/mlx5.md explains each setting.
-# shellcheck disable=SC2030,SC2031 # Tests are no subshells.
+# shellcheck disable=SC2030,SC2031,SC2034 # Tests are no subshells, and mpi.bash reads the variables.
 load mpi
 
 export UROCE_PROFILE=mlx5

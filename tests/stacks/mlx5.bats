@@ -66,7 +66,7 @@ tags_puts_gets_and_atomics() {
 
 @test "perftest over DC" {
   [ "$GENERATION" = debian ] || skip "conda-forge has no perftest"
-  local EXCUSED=unsupported # It asks DEVX how many READs may be outstanding, and does without.
+  export EXCUSED=unsupported # It asks DEVX how many READs may be outstanding, and does without.
   for name in send_lat send_bw write_lat write_bw read_lat read_bw atomic_bw; do
     local size=4096 option="-s 4096"
     [[ $name != atomic* ]] || size=8 option=

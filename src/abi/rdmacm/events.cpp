@@ -149,7 +149,7 @@ int uroce_rdma_get_cm_event(rdma_event_channel* channel, rdma_cm_event** event) 
   while (taken == nullptr) {
     const int fd = descriptor_of(channel, event, closings);
     if (fd < 0) return -1;
-    if (abi::await_event("rdma_get_cm_event", fd)) {
+    if (abi::await_event("rdma_get_cm_event", fd) != 0) {
       if (take_event(channel, closings, taken) != 0) return -1;
     } else if (errno != EBADF || descriptor_of(channel, event, closings) == fd) {
       return -1;
