@@ -13,7 +13,7 @@ refused() {
 }
 
 @test "what show prints is the same NIC again, marks included" {
-  [ "$(uroce profile list | wc -l)" = 12 ]
+  [ "$(uroce profile list | wc -l)" = 13 ]
   for name in $(uroce profile list | cut -d ' ' -f 1); do
     uroce profile show "$name" >shown.toml
     uroce profile show shown.toml | diff shown.toml -

@@ -162,7 +162,7 @@ TEST_F(Users, OneWhoPosesAsAPeerIsToldNothing) {
 }
 
 TEST_F(Users, OneWhoPosesAsThePortsHolderIsToldNothing) {
-  run_processes({impostor("port-4791-v3"), [](const Lines& lines) {
+  run_processes({impostor("port-4791-v4"), [](const Lines& lines) {
                    lines.meet();
                    become(kOneUser);
                    setenv("UROCE_TRANSPORT", "wire", 1);

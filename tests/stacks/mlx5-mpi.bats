@@ -22,6 +22,6 @@ setup_file() {
 }
 
 @test "DC between 2 hosts that lose 2% of the packets" {
-  UCX_TLS=dc_x,self SENDERS=2 check_ranks 2 2 --netdev net0 --fault drop:rate=2% --seed 1
+  UCX_TLS=dc_x,self check_ranks 2 2 --netdev net0 --fault drop:rate=2% --seed 1
   expect_counted .packets_retransmitted 100
 }

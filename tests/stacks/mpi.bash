@@ -53,7 +53,8 @@ check_ranks() {
   rm -f report.*.json
   launcher "$1" "$2"
   # MPICH's ranks are told of the PCI devices by their launcher, so that must see ours too.
-  job "$1" reporting-uroce run --require-traffic "${@:3}" -- "${MPIRUN[@]}" "$BATS_FILE_TMPDIR/mpi_check" "$largest"
+  job "$1" uroce run -- "${MPIRUN[@]}" reporting-uroce run --require-traffic "${@:3}" -- \
+    "$BATS_FILE_TMPDIR/mpi_check" "$largest"
   grep -qx "$(($1 * $2)) ranks agree up to $largest bytes" job.log
   expect_bytes $((${SENDERS:-$1 * $2} * 5 * largest))
 }

@@ -12,7 +12,7 @@ namespace {
 int read_sgid(efadv::CqCalls* calls, ibv_gid* sgid) {
   auto& cq = *static_cast<verbs::Cq*>(calls);
   const auto gid = verbs::unknown_sender_of(cq.owner().runtime(), cq.cursor().of_engine);
-  if (!gid) return -ENOENT;
+  if (!gid) return -ENOENT;  // An answer.
   copy_out(sgid, sizeof *sgid, gid->bytes);
   return 0;
 }
