@@ -254,6 +254,7 @@ void Mr::withdraw(std::string_view call) {
 }
 
 void Mr::retire() {
+  owner().runtime().doorbells().look_now();  // A card would have read what was rung before this call.
   if (inspect::Audit* audit = owner().runtime().audit(); audit != nullptr && !owner().is_closed())
     audit->before_deregistration(key_);
   withdraw("ibv_dereg_mr");
@@ -271,6 +272,7 @@ void Mr::reregister(int flags, ibv_pd* domain, const HostMemory& wanted) {
   auto locked =
       (flags & IBV_REREG_MR_CHANGE_TRANSLATION) != 0 ? std::make_unique<Locked>(owner().runtime(), memory) : nullptr;
   auto pin = std::make_unique<Pin>(owner().engine(), range_of(memory), areas);
+  owner().runtime().doorbells().look_now();
   withdraw("ibv_rereg_mr");
   if (locked) locked_ = std::move(locked);
   pd_ = std::move(new_pd);

@@ -210,6 +210,24 @@ TEST(RingsOfCq, AnOverrunIsFatalUnlessItIsIgnored) {
   }
 }
 
+// UCX ends so. A card has read the datagram long before the kernel takes the key away.
+TEST(RingsAndVerbs, ADatagramLeavesBeforeTheDeregistrationThatFollowsItsDoorbell) {
+  run_ring_ends(
+      {Service::kUd},
+      [](RingEnd& end) {
+        ibv_mr* region = must(ibv_reg_mr(end.pd, end.local.bytes.data(), 64, 0), "ibv_reg_mr");
+        end.meet();
+        const uint16_t index = end.rings.post(end.wqe(MLX5_OPCODE_SEND).data({end.local.address(), 64, region->lkey}));
+        MUST(ibv_dereg_mr(region));
+        end.next(MLX5_CQE_REQ, index);
+      },
+      [](RingEnd& end) {
+        const uint16_t index = end.offer(end.local.sge(0, 200));
+        end.meet();
+        end.next(MLX5_CQE_RESP_SEND, index);
+      });
+}
+
 TEST(RingsAndVerbs, EitherMayPostAndEitherMayPoll) {
   static constexpr uint64_t kWideId = 0x1234'5678'9abc;
   run_ring_ends(

@@ -21,6 +21,7 @@ IndirectKey::IndirectKey(verbs::Context& context, mlx5dv_mkey_init_attr& attr)
 }
 
 void IndirectKey::retire() {
+  owner().runtime().doorbells().look_now();
   engine::Engine& engine = owner().engine();
   engine.keys().withdraw(key_);
   engine.synchronize(engine::Scope::of_key(key_), "mlx5dv_destroy_mkey");
