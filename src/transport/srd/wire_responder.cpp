@@ -36,6 +36,10 @@ bool makes_sense(const Packet& packet) {
          (packet.info().kind == Kind::kWrite || packet.length <= UINT16_MAX);
 }
 
+std::string reason_for(const Answer& answer) {
+  return answer.cause.ok() ? "" : diag::for_peer(*answer.cause.broken, diag::noted_reason());
+}
+
 // For one segment of a READ or WRITE.
 engine::Request request_for(const Packet& packet, uint32_t segment) {
   const uint32_t offset = segment * packet.srd.segment_bytes;
@@ -67,11 +71,11 @@ WireResponder::Message* WireResponder::message_for(const Delivery& delivery) {
   Message& message = place->second;
   if (is_new) {
     if (auto older = older_.extract(slot)) message = std::move(older.mapped());
-    recent_cost_ += kBytesOfEntry + message.start.size();
+    recent_cost_ += kBytesOfEntry + message.bytes_held();
   }
   if (srd.sequence < message.sequence) return nullptr;
   if (srd.sequence > message.sequence) {
-    recent_cost_ -= message.start.size();
+    recent_cost_ -= message.bytes_held();
     message = {srd.sequence};
   }
   return &message;
@@ -91,12 +95,14 @@ bool WireResponder::on_request(const Delivery& delivery) {
       message->turned_away = packet.psn;
     } else {
       message->status = answer.status;
+      message->reason = reason_for(answer);
+      recent_cost_ += message->reason.size();
       message->taken += answer.status == EfaStatus::kOk ? 1 : 0;
       if (message->status != EfaStatus::kOk || message->taken == segments_of(packet))
         recent_cost_ -= std::exchange(message->start, {}).size();
     }
   }
-  if (packet.ack_request || !answer.cause.ok()) acknowledge(delivery, message->taken, answer);
+  if (packet.ack_request || !answer.cause.ok()) acknowledge(delivery, message->taken, answer, message->reason);
   return true;
 }
 
@@ -132,7 +138,8 @@ void WireResponder::serve_read(const Delivery& delivery) {
     response.ack_request = segment + 1 == end;  // No more will come for this PSN.
     const Answer answer =
         carry_out(delivery, request, {sink_.begin(delivery.back, response, request.length), request.length});
-    if (answer.kind != Answer::Kind::kFinal || answer.status != EfaStatus::kOk) return acknowledge(delivery, 0, answer);
+    if (answer.kind != Answer::Kind::kFinal || answer.status != EfaStatus::kOk)
+      return acknowledge(delivery, 0, answer, reason_for(answer));
     sink_.send(delivery.qp);
   }
 }
@@ -159,14 +166,13 @@ Answer WireResponder::carry_out(const Delivery& delivery, engine::Request reques
   return answer;
 }
 
-void WireResponder::acknowledge(const Delivery& delivery, uint32_t segments, Answer answer) {
+void WireResponder::acknowledge(const Delivery& delivery, uint32_t segments, Answer answer, std::string_view reason) {
   if (answer.kind == Answer::Kind::kUnanswered) return;
   const EfaStatus wait = answer.kind == Answer::Kind::kNotReady ? EfaStatus::kRemoteNotReady : EfaStatus::kBusy;
   Packet ack =
       proto::srd_ack_for(delivery.packet, answer.kind == Answer::Kind::kFinal ? answer.status : wait, segments);
   ack.congestion_bits = delivery.is_congested ? kCongested : 0;
-  std::string reason = answer.cause.ok() ? "" : diag::for_peer(*answer.cause.broken, diag::noted_reason());
-  reason.resize(std::min<size_t>(reason.size(), delivery.packet.srd.segment_bytes));
+  reason = reason.substr(0, delivery.packet.srd.segment_bytes);
   std::memcpy(sink_.begin(delivery.back, ack, reason.size()), reason.data(), reason.size());
   sink_.send(delivery.qp);
 }

@@ -40,13 +40,16 @@ class WireResponder : Immovable {
     EfaStatus status = EfaStatus::kOk;
     std::optional<Psn> turned_away{};  // Its sender may have given up, so older copies must not get in.
     std::vector<std::byte> start{};    // Of a SEND, which takes a receive only once it is whole.
+    std::string reason{};              // For `status`, since the first ACK may be lost.
+
+    size_t bytes_held() const { return start.size() + reason.size(); }
   };
 
   Message* message_for(const Delivery& delivery);
   Answer take(const Delivery& delivery, Message& message);
   void serve_read(const Delivery& delivery);
   Answer carry_out(const Delivery& delivery, engine::Request request, mem::Piece bytes);
-  void acknowledge(const Delivery& delivery, uint32_t segments, Answer answer);
+  void acknowledge(const Delivery& delivery, uint32_t segments, Answer answer, std::string_view reason);
 
   engine::Engine& engine_;
   engine::Shard shard_;
