@@ -229,20 +229,27 @@ TEST(Races, TheTargetWritesWhatAWriteHasYetToReach) {
   run_pair(
       kStrict,
       [](Pair& pair) {
-        expect_found("remote-buffer-changed", {"RDMA_WRITE 3", "races with its target"}, [&] {
+        pair.local.bytes[kPairBytes - 1] = 1;
+        // On a busy machine the target may get no core until the WRITE is over, and then there was no race to find.
+        const auto was_target_first = [&] {
           pair.swap(true);
           pair.write(0, kPairBytes, 0).id(3).post(pair.qp);
           Request{IBV_WR_SEND}.post(pair.other_qp);
           pair.complete(2);
-        });
+          return pair.swap(false);
+        };
+        expect_found("remote-buffer-changed", {"RDMA_WRITE 3", "races with its target"},
+                     [&] { ASSERT_TRUE(eventually(was_target_first)); });
         pair.swap(false);
       },
       [](Pair& pair) {
-        for (receive(pair.other_qp, {}); pair.swap(true); receive(pair.other_qp, {})) {
+        volatile uint8_t& last = pair.local.bytes[kPairBytes - 1];
+        for (last = 0, receive(pair.other_qp, {}); pair.swap(true); last = 0, receive(pair.other_qp, {})) {
           ibv_wc wc{};
           for (const auto end = std::chrono::steady_clock::now() + kPatience; ibv_poll_cq(pair.cq, 1, &wc) == 0;)
             ASSERT_LT(std::chrono::steady_clock::now(), end);
           ++pair.local.bytes[0];
+          pair.swap(last == 0);
         }
       });
 }
