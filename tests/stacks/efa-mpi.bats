@@ -27,6 +27,13 @@ checks() {
   expect_counted .packets_sent 1000
 }
 
+@test "with the rings turned off, on one host and on 2" {
+  [ "$GENERATION" = latest ] || skip "Debian's libfabric is older than the rings"
+  export FI_EFA_USE_DATA_PATH_DIRECT=0
+  checks 1 4
+  checks 2 2 --netdev net0
+}
+
 @test "2 hosts that lose 5% of the packets" {
   checks 2 1 --netdev net0 --fault drop:rate=5% --seed 1
   expect_counted .packets_retransmitted 100

@@ -36,7 +36,11 @@ with_rings_on_and_off() {
 @test "libfabric with RDM endpoints" {
   # Newer versions choose the efa-direct fabric for this, where a message is one SEND.
   with_rings_on_and_off pingpong 8192 -e rdm -S 8192
-  with_rings_on_and_off pingpong "$MIB" -e rdm -m tagged
+}
+
+@test "libfabric with tagged messages" {
+  [ "$GENERATION" = debian ] || skip "2.6.0 sends fi_pingpong's prefix as data; efa-mpi.bats checks its tagged messages"
+  pingpong "$MIB" -e rdm -m tagged
 }
 
 @test "libfabric with DGRAM endpoints" {
