@@ -138,6 +138,8 @@ const std::vector<Suppression>& known_probing() {
     }
     // Its RDM endpoints use RNR as their flow control, and post the request again.
     made->push_back({"libfabric's flow control", &rule::kSrdNotReady, {"obj:libfabric*.so*"}});
+    // Its helper thread arms a UD CQ that the program's own thread polls, and also wakes by a timer.
+    made->push_back({"UCX's helper thread", &rule::kLostWakeup, {"obj:libuct_ib*.so*"}});
     return made.release();
   }();
   return *entries;
