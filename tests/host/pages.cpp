@@ -73,24 +73,21 @@ TEST(Pages, NeverMoveUnlessAsked) {
 }
 
 TEST(Pages, UnmappedBeforeTheirDeregistrationLeaveTheirAddressUsable) {
-  with_memory(
-      "share", {[](Side& side) {
-        if (is_emulated())
-          skip("in an emulator, one move would spend the allowance for wasted moves, so the second would not be made");
-        const Buffer source = moved_buffer(side);
-        ibv_qp* qp = side.new_qp();
-        side.connect(qp, side.address_of(qp));
-        const auto pages = map_pages(kSize);
-        for (int round = 0; round < 2; ++round) {
-          const Buffer target = side.registered(pages);
-          ASSERT_TRUE(is_moved(pages.data()));
-          Request{IBV_WR_RDMA_WRITE, {source.sge(0, kSize)}, target.remote()}.post(qp);
-          side.expect_completion();
-          EXPECT_TRUE(holds(pages, pattern(1, kSize)));
-          map_over(pages);
-          MUST(ibv_dereg_mr(target.mr));
-        }
-      }});
+  with_memory("share", {[](Side& side) {
+                const Buffer source = moved_buffer(side);
+                ibv_qp* qp = side.new_qp();
+                side.connect(qp, side.address_of(qp));
+                const auto pages = map_pages(kSize);
+                for (int round = 0; round < 2; ++round) {
+                  const Buffer target = side.registered(pages);
+                  ASSERT_TRUE(is_moved(pages.data()));
+                  Request{IBV_WR_RDMA_WRITE, {source.sge(0, kSize)}, target.remote()}.post(qp);
+                  side.expect_completion();
+                  EXPECT_TRUE(holds(pages, pattern(1, kSize)));
+                  map_over(pages);
+                  MUST(ibv_dereg_mr(target.mr));
+                }
+              }});
 }
 
 TEST(Pages, OfFilesStacksAndOnDemandRegionsNeverMove) {

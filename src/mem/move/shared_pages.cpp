@@ -18,6 +18,8 @@ constexpr size_t kSweptPerCall = 16;
 // get one part in kPayback of the time, so a program that registers for each request is left to the kernel.
 constexpr int kPayback = 100;
 constexpr Duration kWasteAllowance = 5ms;
+// The first few are not counted, since one that lost its core would spend the whole allowance.
+constexpr uint64_t kFreeWastedMoves = 4;
 
 bool is_single_threaded() { return count_program_threads() <= 1; }
 
@@ -170,7 +172,7 @@ void SharedPages::sweep() {
     }
     const Instant now = Clock::now();
     const Duration cost = extent->second.cost + (now - began);
-    if (now - extent->second.moved_at < cost * kPayback) {
+    if (now - extent->second.moved_at < cost * kPayback && ++wasted_moves_ > kFreeWastedMoves) {
       waste_paid_off_ = std::max(waste_paid_off_, now) + cost * kPayback;
     }
     extents_.erase(extent);

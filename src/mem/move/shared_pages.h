@@ -54,6 +54,7 @@ class SharedPages : Immovable {
   std::optional<Arena> arena_;
   Extents extents_;
   std::vector<uint64_t> unused_;  // Extents that no region needs but that could not move back yet.
+  uint64_t wasted_moves_ = 0;
   Instant waste_paid_off_{};
 };
 
