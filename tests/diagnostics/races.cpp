@@ -226,30 +226,31 @@ TEST(Races, QpsMayShareAWordAndReadTheSameBytes) {
 // A short message on one QP overtakes a long WRITE on another, and its receiver takes the bytes for its own.
 TEST(Races, TheTargetWritesWhatAWriteHasYetToReach) {
   if (is_on_wire()) GTEST_SKIP() << "only through shared memory can an initiator look at its target's bytes";
+  constexpr size_t kLong = 2 << 20;  // As long in flight as any request is.
   run_pair(
       kStrict,
       [](Pair& pair) {
-        pair.local.bytes[kPairBytes - 1] = 1;
-        // On a busy machine the target may get no core until the WRITE is over, and then there was no race to find.
-        const auto was_target_first = [&] {
+        const Buffer source = pair.buffer(kLong);
+        const auto target = pair.swap(Remote{});
+        // A target that gets no core while the WRITE is in flight has no race to be found.
+        EXPECT_TRUE(eventually([&] {
           pair.swap(true);
-          pair.write(0, kPairBytes, 0).id(3).post(pair.qp);
+          Request{IBV_WR_RDMA_WRITE, {source.sge(0, kLong)}, target}.id(3).post(pair.qp);
           Request{IBV_WR_SEND}.post(pair.other_qp);
           pair.complete(2);
-          return pair.swap(false);
-        };
-        expect_found("remote-buffer-changed", {"RDMA_WRITE 3", "races with its target"},
-                     [&] { ASSERT_TRUE(eventually(was_target_first)); });
+          return was_said("remote-buffer-changed");
+        }));
         pair.swap(false);
+        expect_said("remote-buffer-changed", {"RDMA_WRITE 3", "races with its target"});
       },
       [](Pair& pair) {
-        volatile uint8_t& last = pair.local.bytes[kPairBytes - 1];
-        for (last = 0, receive(pair.other_qp, {}); pair.swap(true); last = 0, receive(pair.other_qp, {})) {
+        const Buffer target = pair.buffer(kLong);
+        pair.swap(target.remote());
+        for (receive(pair.other_qp, {}); pair.swap(true); receive(pair.other_qp, {})) {
           ibv_wc wc{};
           for (const auto end = std::chrono::steady_clock::now() + kPatience; ibv_poll_cq(pair.cq, 1, &wc) == 0;)
             ASSERT_LT(std::chrono::steady_clock::now(), end);
-          ++pair.local.bytes[0];
-          pair.swap(last == 0);
+          ++target.bytes[0];
         }
       });
 }
