@@ -45,8 +45,6 @@ expect_bytes() {
 look_for_races() {
   export UROCE_CHAOS=1 UROCE_STRICT=1 UROCE_SEED=1
   export UROCE_ALLOW=leak,receives-overlap,cq-at-risk,memory-in-use,peer-absent,no-answer
-  # UCX's uct_ud_iface_async_handler arms after its poll, and leaves what came between to a timer.
-  [ -z "${UCX_TLS:-}" ] || UROCE_ALLOW+=,lost-wakeup
 }
 
 # Explanations in FILE... fail the test, but for warnings and the rules that EXCUSED names.
