@@ -16,6 +16,15 @@
 namespace uroce::proto {
 namespace {
 
+// The CRC that the ICRC is made with.
+uint32_t extend_crc(uint32_t crc, std::span<const std::byte> bytes) {
+#ifdef UROCE_LIBDEFLATE
+  return libdeflate_crc32(crc, bytes.data(), bytes.size());
+#else
+  return crc32_gzip_refl(crc, reinterpret_cast<const unsigned char*>(bytes.data()), bytes.size());
+#endif
+}
+
 // Polynomials are reflected: the top bit is x^0.
 constexpr uint32_t kPolynomial = 0xedb8'8320;
 constexpr uint32_t kOne = 0x8000'0000;
@@ -85,14 +94,6 @@ std::optional<uint32_t> difference(const Envelope& envelope, std::span<const std
 }
 
 }  // namespace
-
-uint32_t extend_crc(uint32_t crc, std::span<const std::byte> bytes) {
-#ifdef UROCE_LIBDEFLATE
-  return libdeflate_crc32(crc, bytes.data(), bytes.size());
-#else
-  return crc32_gzip_refl(crc, reinterpret_cast<const unsigned char*>(bytes.data()), bytes.size());
-#endif
-}
 
 uint32_t extend_checksum(uint32_t sum, std::span<const std::byte> bytes) {
 #ifdef UROCE_LIBDEFLATE

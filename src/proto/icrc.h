@@ -5,9 +5,8 @@
 
 namespace uroce::proto {
 
-// The CRC that the ICRC is made with, of what `crc` covers and then of `bytes`.
-uint32_t extend_crc(uint32_t crc, std::span<const std::byte> bytes);
-// The same with the quickest CRC that the library has, for sums that never leave the process.
+// The quickest CRC that the library has, of what `sum` covers and then of `bytes`, for sums that never leave the
+// process.
 uint32_t extend_checksum(uint32_t sum, std::span<const std::byte> bytes);
 
 // `packet` runs from the BTH to the end of the ICRC, and is at most kMostPacketBytes.

@@ -359,6 +359,13 @@ void Qp::fail(Status cause) {
   if (engine::fail_qp(owner().engine().self(), qp_)) raise(1U << IBV_EVENT_QP_FATAL);
 }
 
+void Qp::fail_on_ring(Status cause, std::string_view ring) {
+  diag::note_subject(qp_.id);
+  explain(qp_.origin_of(nullptr), cause, "IBV_EVENT_QP_FATAL: QP {:#x} has failed on its {} ring", qp_base.qp_num,
+          ring);
+  fail(cause);
+}
+
 void Qp::fail_if_using(const Cq& cq, Status cause) {
   if (send_cq_.get() == &cq || recv_cq_.get() == &cq) fail(cause);
 }

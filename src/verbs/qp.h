@@ -44,6 +44,8 @@ class Qp final : public QpHandle, public mlx5dv::QpCalls, public engine::EventHa
   // Carries out what only uroce has held back or not yet seen, since a card would have by now.
   void catch_up();
   void fail(Status cause);
+  // Nothing that follows in that ring of the program's can be trusted to be where we think.
+  void fail_on_ring(Status cause, std::string_view ring);
   WorkRings* rings() const { return rings_.get(); }
   void add_rings(std::unique_ptr<WorkRings> rings) {
     rings_ = std::move(rings);

@@ -16,7 +16,7 @@ CompletionDescriptor descriptor_of(verbs::Cq& cq, const ibv_wc& of_engine) {
   ibv_wc wc = of_engine;
   verbs::report_as_efa(wc);
   const RingOpcode opcode = ring_opcode_of(of_engine.opcode);
-  const bool is_receive = (wc.opcode & IBV_WC_RECV) != 0;
+  const bool is_receive = engine::is_receive(wc);
   CompletionDescriptor descriptor{
       .request_id = static_cast<uint16_t>(wc.wr_id),
       .status = static_cast<uint8_t>(wc.vendor_err),

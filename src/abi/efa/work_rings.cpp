@@ -140,21 +140,14 @@ uint32_t WorkRings::take_receive(uint32_t rung) {
     sges.at(count) = {descriptor.address, descriptor.length, engine::whole_key(descriptor.key_and_flags)};
     is_last = (descriptor.key_and_flags & ReceiveDescriptor::kLast) != 0;
   }
-  ibv_recv_wr* wr = &receive;
-  Status status;
-  const auto post = [&] { return (status = qp_.post_receives(wr, true)).ok() ? 0 : 1; };
-  fault::hooks_enabled() ? note_receives(qp_, nullptr, post, wr) : post();
+  const Status status = post_from_ring(qp_, receive, [&](ibv_recv_wr*& wr) { return qp_.post_receives(wr, true); });
   if (status.ok()) return receive.num_sge;
   return fail(status, "receive"), 0;
 }
 
-// Nothing that follows in the rings can be trusted to be where we think.
 void WorkRings::fail(Status cause, std::string_view ring) {
   has_failed_ = true;
-  diag::note_subject(qp_.qp_context().id);
-  explain(qp_.qp_context().origin_of(nullptr), cause, "IBV_EVENT_QP_FATAL: QP {:#x} has failed on its {} ring",
-          qp_.qp_base.qp_num, ring);
-  qp_.fail(cause);
+  qp_.fail_on_ring(cause, ring);
 }
 
 }  // namespace uroce::abi::efa

@@ -36,6 +36,16 @@ int refused_whole(int error, Request* first, Request** bad_wr) {
                                 ibv_recv_wr*& wr) noexcept;
 [[gnu::cold]] void note_completions(verbs::Cq& cq, std::span<ibv_wc> completions) noexcept;
 
+// Posts a receive that the program wrote in a ring, by `post_chain`.
+template <class Queue, class Post>
+Status post_from_ring(Queue& queue, ibv_recv_wr& receive, Post post_chain) {
+  ibv_recv_wr* wr = &receive;
+  Status status;
+  const auto post = [&] { return (status = post_chain(wr)).ok() ? 0 : 1; };
+  fault::hooks_enabled() ? note_receives(queue, nullptr, post, wr) : post();
+  return status;
+}
+
 // The header's inline functions find their way through an object's context. A destroyed queue is given this one, whose
 // calls explain that, so a live queue's calls need no check.
 ibv_context* context_of_the_destroyed();

@@ -19,13 +19,7 @@ void* uar_page() {
 
 template <class Queue, class Post>
 ReceiveRing::Post poster_for(Queue& queue, Post post_chain) {
-  return [&queue, post_chain](ibv_recv_wr& receive) {
-    ibv_recv_wr* wr = &receive;
-    Status status;
-    const auto post = [&] { return (status = post_chain(wr)).ok() ? 0 : 1; };
-    fault::hooks_enabled() ? note_receives(queue, nullptr, post, wr) : post();
-    return status;
-  };
+  return [&queue, post_chain](ibv_recv_wr& receive) { return post_from_ring(queue, receive, post_chain); };
 }
 
 }  // namespace
@@ -64,7 +58,8 @@ void QpRings::rewind() {
 // Receives come first, since the answer to a send may need one.
 bool QpRings::look() {
   const bool has_receives = receives_ && receives_->is_rung();
-  if (const Status status = has_receives ? receives_->follow() : Status{}; !status.ok()) fail(status, "receive");
+  if (const Status status = has_receives ? receives_->follow() : Status{}; !status.ok())
+    qp_.fail_on_ring(status, "receive");
   return follow_sends() || has_receives;
 }
 
@@ -74,7 +69,7 @@ bool QpRings::follow_sends() {
   if (rung_since(record, taken_) == 0 || has_failed_ || qp_.qp_context().state == IBV_QPS_RESET) return false;
   if (rung_since(record, taken_) > blocks_) {
     has_failed_ = true;
-    fail(refuse_doorbell(record, taken_, blocks_), "send");
+    qp_.fail_on_ring(refuse_doorbell(record, taken_, blocks_), "send");
     return false;
   }
   for (uint32_t blocks = 1; blocks != 0 && rung_since(record, taken_) != 0; taken_ += blocks)
@@ -105,14 +100,6 @@ uint32_t QpRings::take_send(uint32_t rung) {
         bytes / kSegmentBytes, blocks, rung);
   }
   return qp_.sender().post_entry(wr) ? std::min(blocks, rung) : 0;
-}
-
-// Nothing that follows in that ring can be trusted to be where we think.
-void QpRings::fail(Status cause, std::string_view ring) {
-  diag::note_subject(qp_.qp_context().id);
-  explain(qp_.qp_context().origin_of(nullptr), cause, "IBV_EVENT_QP_FATAL: QP {:#x} has failed on its {} ring",
-          qp_.qp_base.qp_num, ring);
-  qp_.fail(cause);
 }
 
 SrqRing::SrqRing(verbs::Srq& srq)

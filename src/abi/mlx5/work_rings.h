@@ -18,7 +18,6 @@ class QpRings final : public verbs::WorkRings, progress::Doorbell {
   bool look() override;
   bool follow_sends();
   uint32_t take_send(uint32_t rung);
-  void fail(Status cause, std::string_view ring);
 
   verbs::Qp& qp_;
   uint32_t blocks_;
