@@ -116,6 +116,9 @@ struct QpView : QpConfig {
   SharedQp* shared = nullptr;
   shm::Seal seal{};
   InboxView own_inbox;
+  // While a READ is answered for a second time. Its requester may have completed it and had the key withdrawn since, so
+  // a refusal is for the requester to heed or not, and does not fail the QP.
+  bool is_repeating = false;
 };
 
 inline void raise_event(const Process& process, SharedQp& qp, QpId id, ibv_event_type event) {

@@ -547,7 +547,8 @@ Reply respond(const Target& target, const Request& request, LocalBytes& data) no
 
 [[gnu::noinline]] Reply refuse_request(const Process& process, const QpView& qp, Syndrome syndrome,
                                        Status cause) noexcept {
-  if (qp.is_reliable()) fail_for_request(process, qp, syndrome, cause, is_told_by_transport(process, qp));
+  if (qp.is_reliable() && !qp.is_repeating)
+    fail_for_request(process, qp, syndrome, cause, is_told_by_transport(process, qp));
   return {syndrome, cause};
 }
 

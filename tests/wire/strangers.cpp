@@ -199,6 +199,29 @@ TEST(Strangers, AGapIsNakedOnceAndDuplicatesAreAnsweredButNotRun) {
   });
 }
 
+// A requester repeats a READ whose answer is late, and the program may have seen it complete before the repeat arrives.
+TEST(Strangers, AReadThatIsRepeatedAfterItsRegionHasGoneLeavesTheQpWorking) {
+  with_stranger([](Side& side, Stranger& peer) {
+    const Target target{side};
+    const Buffer source = side.buffer(kPage);
+    Packet read = target.request(kReadRequest);
+    read.address = source.address();
+    read.rkey = source.mr->rkey;
+    peer.send(read);
+    EXPECT_EQ(peer.answer().payload.size(), 8U);
+    MUST(ibv_dereg_mr(source.mr));
+
+    peer.send(read);
+    EXPECT_EQ(peer.answer().opcode, proto::kReasonOpcode);
+    const Packet nak = peer.answer();
+    EXPECT_EQ(std::pair(nak.syndrome, nak.psn.raw()), std::pair(proto::AethSyndrome::kAccessError, kPsn));
+    ASSERT_EQ(state_of(target.qp), IBV_QPS_RTS);
+    peer.send(target.request(kWriteOnly, kPsn + 1), 8);
+    EXPECT_EQ(peer.answer().syndrome, proto::AethSyndrome::kAck);
+    EXPECT_EQ(explanations(), "");
+  });
+}
+
 // It asks again only for what its own socket has dropped.
 TEST(Strangers, ALongReadIsAnsweredWholeBeforeWhatFollowsIt) {
   constexpr uint32_t kPackets = 16384;

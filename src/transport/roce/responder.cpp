@@ -85,14 +85,20 @@ bool Responder::waits_behind_read(const Packet& packet) {
   return true;
 }
 
+// For one that has been accepted before.
+void Responder::answer_read(const Packet& packet, Turn turn, bool is_repeat) {
+  view_.is_repeating = is_repeat;
+  const Reply reply = execute(packet, turn);
+  if (!reply.cause.ok()) refuse(reply, packet.psn, packet.info().name);
+  view_.is_repeating = false;
+}
+
 void Responder::resume_read(Instant now) {
   if (!engine::can_receive(qp_.state)) return long_read_.reset();
   const Packet rest = long_read_->rest;
   const bool has_room = sink_.has_room_towards(qp_.route, QueueNumber{qp_.attr.dest_qp_num});
-  if (engine::EpochGuard epoch; has_room && epoch.enter(own_, qp_.id) && refresh_view()) {
-    const Reply reply = execute(rest, Turn::kResumed);
-    if (!reply.cause.ok()) refuse(reply, rest.psn, rest.info().name);
-  }
+  if (engine::EpochGuard epoch; has_room && epoch.enter(own_, qp_.id) && refresh_view())
+    answer_read(rest, Turn::kResumed, long_read_->is_repeat);
   if (long_read_ && long_read_->rest.length == 0) {
     const std::unique_ptr<LongRead> finished = std::move(long_read_);
     between_bursts_ /= 2;
@@ -175,8 +181,7 @@ void Responder::on_duplicate(const Packet& packet) {
   } else if (kind == Kind::kRead) {
     const bool was_asked_before =
         (packet.psn + proto::packets_for(packet.length, qp_.attr.path_mtu)).ahead_of(expected_psn()) <= 0;
-    const Reply reply = was_asked_before ? execute(packet, Turn::kDuplicate) : Reply{Syndrome::kBusy, {}};
-    if (!reply.cause.ok()) refuse(reply, packet.psn, packet.info().name);
+    if (was_asked_before) answer_read(packet, Turn::kDuplicate, true);
   } else if (const auto saved = std::ranges::find(results_, packet.psn, &SavedResult::psn); saved != results_.end()) {
     answer_atomic(kind, packet.psn, saved->original);
   }
@@ -211,7 +216,8 @@ Status Responder::check_form(const Packet& packet) const {
 
 Reply Responder::execute(const Packet& packet, Turn turn) {
   engine::Process& self = engine_.self();
-  if (view_.audited && packet.info().kind != Kind::kSend && packet.info().is_first()) [[unlikely]] {
+  if (view_.audited && !view_.is_repeating && packet.info().kind != Kind::kSend && packet.info().is_first())
+      [[unlikely]] {
     const uint8_t opcode = work_opcode(packet.info());
     const uint32_t length = engine::kOpcodes[opcode].is_atomic() ? sizeof(uint64_t) : packet.length;
     engine::hear_of(self, {qp_.id, QueueNumber{qp_.attr.dest_qp_num}, packet.rkey, packet.address, length, opcode});
@@ -284,7 +290,7 @@ Reply Responder::stream_read(const engine::Target& target, const Packet& packet,
     consume(count, true);
     owes_ack_ = false;  // A response acknowledges all before it.
   }
-  if (burst < count && !long_read_) long_read_ = std::make_unique<LongRead>(LongRead{packet});
+  if (burst < count && !long_read_) long_read_ = std::make_unique<LongRead>(LongRead{packet, view_.is_repeating});
   if (long_read_) {
     long_read_->rest.psn = packet.psn + burst;
     long_read_->rest.address = request.address;
@@ -349,7 +355,7 @@ void Responder::answer_atomic(Kind kind, Psn psn, uint64_t original) {
 
 void Responder::refuse(const Reply& reply, Psn psn, std::string_view what) {
   late_writes_.place();
-  last_dropped_ = psn;
+  if (!view_.is_repeating) last_dropped_ = psn;
   long_read_.reset();
   AethSyndrome syndrome = AethSyndrome::kOperationError;
   switch (reply.syndrome) {
@@ -361,6 +367,10 @@ void Responder::refuse(const Reply& reply, Psn psn, std::string_view what) {
     case Syndrome::kInvalidRequest: syndrome = AethSyndrome::kInvalidRequest; break;
     case Syndrome::kAccessError: syndrome = AethSyndrome::kAccessError; break;
     default: break;
+  }
+  if (view_.is_repeating) {
+    if (!reply.cause.ok()) send_reason(*reply.cause.broken, diag::noted_reason(), psn);
+    return sink_.send_headers(qp_, response_packet(syndrome, psn));
   }
   if (!reply.cause.ok()) {
     const diag::ReasonKept reason;

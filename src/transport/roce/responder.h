@@ -67,6 +67,7 @@ class Responder : Immovable {
       std::vector<std::byte> payload;
     };
     proto::Packet rest;
+    bool is_repeat;
     Instant resume_at{};
     std::list<Waiting> waiting{};
   };
@@ -83,6 +84,7 @@ class Responder : Immovable {
   engine::Reply respond(const engine::Target& target, const engine::Request& request, mem::LocalBytes& data);
   void count_read(const proto::Packet& packet);
   bool waits_behind_read(const proto::Packet& packet);
+  void answer_read(const proto::Packet& packet, Turn turn, bool is_repeat);
   void resume_read(Instant now);
   void on_unreliable(const proto::Packet& packet);
   void on_gap(const proto::Packet& packet);
