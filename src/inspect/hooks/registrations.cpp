@@ -102,7 +102,7 @@ uint64_t Registrations::before_loss(const MemoryLoss& loss) noexcept {
   if (lock_.is_mine()) return 0;
   const ScopedLock lock{lock_};
   bool matters = false;
-  index_.for_each_overlapping(0, loss.range, [&](Region* region) UROCE_REQUIRES(lock_) {
+  index_.for_each_overlapping(0, loss.range, [&](Region* region) UROCE_LOCK_RULE(no_thread_safety_analysis) {
     if (!region->loss.range.empty() && loss.kind == How::kFreed) return;
     matters = true;
     if (region->loss.range.empty() && region->is_shared) region->shared_area = shared_area_at(region->range.begin);
@@ -123,7 +123,7 @@ uint64_t Registrations::before_loss(const MemoryLoss& loss) noexcept {
 void Registrations::after_loss(uint64_t serial, mem::Range expected, const MemoryLoss& loss) noexcept {
   const ScopedLock lock{lock_};
   if (loss.kind == How::kFreed) look_at_freed(loss);
-  index_.for_each_overlapping(0, expected, [&](Region* region) UROCE_REQUIRES(lock_) {
+  index_.for_each_overlapping(0, expected, [&](Region* region) UROCE_LOCK_RULE(no_thread_safety_analysis) {
     const bool outlives_it = loss.kind == How::kFreed || (loss.kind == How::kDiscarded && region->shared_area);
     if (region->serial <= serial && overlap(region->range, loss.range) && !outlives_it) make_stale(*region, loss);
     if (region->loss.range.empty()) region->old_pages.drop();
