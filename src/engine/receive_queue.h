@@ -74,6 +74,8 @@ class ReceiveQueue : Immovable {
       report_due(report);
   }
   bool holds_back() const { return first_held_ != nullptr; }
+  // The position of the receive that is to be reported next.
+  uint32_t next_due() const { return next_due_; }
   // Stops waiting for each next receive whose claimer `is_stuck`.
   void skip_stuck(const std::function<bool(ProcessId)>& is_stuck, const std::function<void(Receive&)>& report);
   void retire(Receive& receive) noexcept;

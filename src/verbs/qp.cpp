@@ -295,18 +295,22 @@ void Qp::look_after_sends() {
 void Qp::look_after_receives() {
   if (!engine::is_datagram_type(qp_.type) || !receives_) return;
   engine::Engine& engine = owner().engine();
+  const Instant now = Clock::now();
   const auto is_stopped = [&](ProcessId claimer) {
     const engine::Process* process = engine.peers().find(claimer);
-    return process == nullptr || !process->shares_thread_ids() ||
-           state_of_thread(process->identity().thread) >= ThreadState::kStopped;
+    // One that we cannot look at may only be waiting for a core.
+    if (process == nullptr || !process->shares_thread_ids()) return now >= awaited_receive_->since + engine::kLongWait;
+    return state_of_thread(process->identity().thread) >= ThreadState::kStopped;
   };
   bool holds_back = false;
   recv_cq_->queue().serve_rings();
   recv_cq_->queue().with_receives([&](const auto& report) {
+    if (!awaited_receive_ || awaited_receive_->position != receives_->next_due())
+      awaited_receive_ = {receives_->next_due(), now};
     receives_->skip_stuck(is_stopped, report);
     holds_back = receives_->holds_back();
   });
-  if (holds_back) engine.handle_events_by(Clock::now() + engine::kPatienceWithProducer, qp_.id);
+  holds_back ? engine.handle_events_by(now + engine::kPatienceWithProducer, qp_.id) : awaited_receive_.reset();
 }
 
 void Qp::look_after_wire() {

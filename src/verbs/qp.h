@@ -98,6 +98,11 @@ class Qp final : public QpHandle, public mlx5dv::QpCalls, public engine::EventHa
   bool is_failure_traced_ = false;
   std::optional<engine::Grace> before_last_receive_;
   std::optional<Instant> complain_of_jam_at_;
+  struct AwaitedReceive {
+    uint32_t position;
+    Instant since;
+  };
+  std::optional<AwaitedReceive> awaited_receive_;
   std::function<void(bool)> on_end_;
   bool was_closed_in_order_ = false;
   std::optional<Instant> complain_of_silence_at_;

@@ -5,6 +5,7 @@
 #include <sys/syscall.h>
 
 #include "reliability/common.h"
+#include "support/habits.h"
 
 namespace uroce::test {
 namespace {
@@ -39,6 +40,64 @@ TEST(LockedDown, EachProcessMayHaveItsOwnPidNamespace) {
     const auto body = working_after([&] { setenv("UROCE_MEMORY", memory, 1), enter(); });
     run_processes({body, body});
   }
+}
+
+constexpr uint64_t kBurst = 32;
+constexpr size_t kDatagramBytes = 4096;
+constexpr QpOptions kForBursts{.type = IBV_QPT_UD, .cap = {kBurst, 2 * kBurst, 1, 1, 0}};
+
+void send_bursts(const Lines& lines) {
+  const Side side{lines};
+  const auto target = side.hear<QpAddress>();
+  ibv_qp* qp = side.new_qp(kForBursts);
+  side.connect(qp, {});
+  auto datagram = Request{IBV_WR_SEND, {side.buffer(kDatagramBytes).sge(0, kDatagramBytes)}}.to(side.new_ah(target.gid),
+                                                                                                target.qpn);
+  while (side.hear<bool>()) {
+    for (uint64_t i = 0; i < kBurst; ++i) datagram.post(qp);
+    for (uint64_t i = 0; i < kBurst; ++i) side.expect_completion();
+  }
+}
+
+// From another PID namespace, a sender that is stopped for a moment looks like one that waits for a core.
+TEST(LockedDown, DatagramsCompleteInOrderWhenASenderInAnotherPidNamespacePauses) {
+  const auto hidden_sender = [](const Lines& lines) {
+    const pid_t inside = unshare(CLONE_NEWPID) == 0 ? fork() : -1;
+    if (inside == 0) return prctl(PR_SET_PDEATHSIG, SIGKILL), send_bursts(lines);
+    lines.tell(inside);
+    _exit(inside < 0 || status_of(inside) == 0 ? 0 : 1);
+  };
+  const auto target = [](const Lines& lines) {
+    const Side side{lines};
+    const auto hidden = side.hear<pid_t>(0);
+    ibv_qp* qp = side.new_qp(kForBursts);
+    side.connect(qp, {});
+    // Slow copies make it likely that the sender is stopped within one.
+    const Buffer inbox = side.buffer(2 * kDatagramBytes, kAllRights | IBV_ACCESS_ON_DEMAND);
+    side.tell(side.address_of(qp), 1);
+    if (hidden < 0) side.tell(false, 1), skip("namespaces cannot be made here");
+    side.tell(side.address_of(qp), 0);
+    for (int round = 0; round < 10 && !testing::Test::HasFailure(); ++round) {
+      for (uint64_t i = 0; i < 2 * kBurst; ++i) receive(qp, {inbox.sge(0, inbox.bytes.size())}, i);
+      side.tell(true, 0);
+      side.expect_completion(IBV_WC_SUCCESS, 0);
+      const Undo resume = stop_process(hidden);
+      side.tell(true, 1);
+      std::vector<ibv_wc> completions(2 * kBurst - 1);
+      int count = 0;
+      const auto poll = [&] {
+        count += ibv_poll_cq(side.cq, static_cast<int>(completions.size()) - count, completions.data() + count);
+        return count == static_cast<int>(completions.size());
+      };
+      for (const auto end = std::chrono::steady_clock::now() + 2 * kQuietTime; std::chrono::steady_clock::now() < end;)
+        poll();
+      resume();
+      ASSERT_TRUE(eventually(poll));
+      EXPECT_TRUE(std::ranges::is_sorted(completions, {}, &ibv_wc::wr_id)) << "in round " << round;
+    }
+    for (const size_t line : {0, 1}) side.tell(false, line);
+  };
+  run_processes({target, hidden_sender, send_bursts});
 }
 
 }  // namespace
