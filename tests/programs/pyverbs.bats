@@ -6,6 +6,7 @@ setup() {
   fi
   cd "$WORK" || return
   cp "$BATS_TEST_DIRNAME/run-pyverbs.py" .
+  PATH=$PATH:/usr/sbin:/sbin # For devlink.
 }
 
 @test "rdma-core's own suite passes, but for the listed skips" {

@@ -22,10 +22,7 @@ LEAST_BY_A_RANK=$((5 * 16 * MIB))
 @test "a correct job passes --strict in silence, also on a NIC that rounds its queues up" {
   launcher 1 2
   # In MPI_Finalize, a rank may flush a connection to one that has left.
-  local allowed=(--allow peer-absent)
-  if [[ $("$PREFIX/bin/ucx_info" -v) == *"version: 1.18."* ]]; then
-    allowed+=(--suppressions "$BATS_TEST_DIRNAME/ucx-1.18.supp")
-  fi
+  local allowed=(--allow peer-absent "${UCX_SUPPRESSIONS[@]}")
   run -0 limited cluster 1 uroce run --strict --require-traffic --profile mlx5 "${allowed[@]}" -- "${MPIRUN[@]}" \
     "$BATS_FILE_TMPDIR/mpi_check" 65536
   [[ $output == *"2 ranks agree"* && $output != *uroce:* ]]
