@@ -6,9 +6,9 @@ export UROCE_PROFILE=efa FI_PROVIDER=efa FI_EFA_ENABLE_SHM_TRANSFER=0 MPIR_CVAR_
 OPENMPI_TRANSPORT=(--mca pml cm --mca mtl ofi --mca btl "self,ofi" --mca osc rdma)
 case $("$(mpi_tool mpirun)" --version) in
   # It is too old to do one-sided operations through libfabric.
-  *"Open MPI) 4."*) OPENMPI_TRANSPORT=(--mca pml cm --mca mtl ofi --mca btl self --mca osc pt2pt) ;;
+  *") 4."*) OPENMPI_TRANSPORT=(--mca pml cm --mca mtl ofi --mca btl self --mca osc pt2pt) ;;
   # Under pml cm it can make no window, even over TCP.
-  *"Open MPI) 5.0.7"*) OPENMPI_TRANSPORT=(--mca pml ob1 --mca btl "self,ofi" --mca btl_ofi_mode 2 --mca osc rdma) ;;
+  *") 5.0.7"*) OPENMPI_TRANSPORT=(--mca pml ob1 --mca btl "self,ofi" --mca btl_ofi_mode 2 --mca osc rdma) ;;
 esac
 # libfabric 2.6.0 does not count an injected RDMA write, and MPICH waits for that count.
 [ "$MPI" = openmpi ] || export UROCE_SET=rdma_write=false
