@@ -92,9 +92,10 @@ void Engine::on_control_alarm() {
   if (std::exchange(peer_has_left_, false)) peers_.free_departed();
   handlers_.on_control_alarm();
   handle_pending_events();
-  while (!reminders_.empty()) {
+  // What a handler asks for now waits for the next round, so that none can keep the control lock for ever.
+  for (const Instant now = Clock::now(); !reminders_.empty();) {
     const auto [when, subject, id] = *reminders_.begin();
-    if (when > Clock::now()) return progress_.wake_by(when);
+    if (when > now) return progress_.wake_by(when);
     handle_events_of(subject, id);
     reminders_.erase({when, subject, id});
   }

@@ -31,7 +31,10 @@ void WakeupWatch::look(int descriptor) {
             reject(rule::kLostWakeup, "the CQ held a completion when it was armed, and that raises no event"),
             "the program sleeps on a CQ with a completion waiting");
   }
-  if ((is_lost || !is_waiting) && held_.compare_exchange_strong(mark, 0)) return;
+  if ((is_lost || !is_waiting) && held_.compare_exchange_strong(mark, 0)) {
+    last_seen_ = 0;  // A later arming may find the same completion, and the wait begins anew then.
+    return;
+  }
   patience_ = has_lasted ? 2 * patience_ : Duration{kFirstPatience};
   look_at_ = now + patience_;
   engine_.remind(queue_.address().id, look_at_);

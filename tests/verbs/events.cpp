@@ -92,6 +92,23 @@ TEST(Events, SolicitedOnlyWaitsForTheFlagOrAnError) {
   });
 }
 
+// The pauses are longer than uroce waits before it looks for a lost wake-up.
+TEST(Events, ArmingAgainOverTheSameCompletionLeavesOtherCallsFree) {
+  with_sender([](Side& side) {
+    const Listener listener{side};
+    listener.have_sent(IBV_SEND_SOLICITED);
+    MUST(ibv_req_notify_cq(listener.cq, 0));
+    listener.have_sent();
+    listener.expect_event();
+    std::this_thread::sleep_for(300ms);
+    MUST(ibv_req_notify_cq(listener.cq, 1));
+    std::this_thread::sleep_for(300ms);
+    receive(listener.qp, {});
+    MUST(move_to(listener.qp, IBV_QPS_ERR));
+    listener.expect_event();
+  });
+}
+
 TEST(Events, DescriptorsHonourNonblockingAndEdgeTriggeredEpoll) {
   with_sender([](Side& side) {
     const Listener listener{side};
