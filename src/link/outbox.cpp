@@ -134,7 +134,6 @@ void Outbox::transmit(const Held& held) noexcept {
 }
 
 void Outbox::send_with_faults(const engine::QpContext* qp) noexcept {
-  constexpr std::chrono::milliseconds kLongestWaitToBeOvertaken{1};
   const engine::Route& route = *begun_route_;
   if (engine_.is_unplugged(route.from)) return;
   const auto packet = proto::parse(begun_.first(begun_.size() - proto::kIcrcBytes));
@@ -144,9 +143,8 @@ void Outbox::send_with_faults(const engine::QpContext* qp) noexcept {
 
   const PacketFaults::Fate fate = faults_.decide(qp, route, *packet);
   if (fate.dropped) return;
-  const Held copy{
-      route, begun_for_, {begun_.begin(), begun_.end()}, fate.corrupted, fate.reordered && fate.delay == Duration{}};
-  const Duration delay = fate.delay + (fate.reordered ? kLongestWaitToBeOvertaken : Duration{});
+  const Held copy{route, begun_for_, {begun_.begin(), begun_.end()}, fate.corrupted, fate.delay == Duration{}};
+  const Duration delay = fate.delay + fate.wait_to_be_overtaken;
   for (int copies = fate.duplicated ? 2 : 1; copies > 0; --copies)
     delay == Duration{} ? transmit(copy) : void(held_.emplace(Clock::now() + delay, copy));
   if (delay != Duration{}) return;

@@ -6,6 +6,8 @@
 namespace uroce::link {
 namespace {
 
+constexpr std::chrono::milliseconds kWaitToBeOvertaken{1};
+
 std::string_view operation_of(const proto::Packet& packet, bool from_qp1) {
   constexpr auto kNames =
       std::to_array<std::string_view>({"SEND", "RDMA_WRITE", "RDMA_READ", "ATOMIC_CMP_AND_SWP", "ATOMIC_FETCH_AND_ADD",
@@ -62,7 +64,8 @@ PacketFaults::Fate PacketFaults::decide(const engine::QpContext* qp, const engin
     return fate;
   }
   fate.duplicated = hit(fault::Kind::kDuplicate) != nullptr;
-  fate.reordered = hit(fault::Kind::kReorder) != nullptr;
+  if (const fault::Spec* reorder = hit(fault::Kind::kReorder))
+    fate.wait_to_be_overtaken = reorder->time.value_or(kWaitToBeOvertaken);
   if (const fault::Spec* delay = hit(fault::Kind::kDelay)) fate.delay = delay->time.value_or(Duration{});
   return fate;
 }

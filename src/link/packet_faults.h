@@ -16,7 +16,7 @@ class PacketFaults {
     bool dropped = false;
     bool corrupted = false;
     bool duplicated = false;
-    bool reordered = false;
+    Duration wait_to_be_overtaken{};
     Duration delay{};
   };
 

@@ -1,6 +1,4 @@
 // What an ordinary program sees of each kind of fault.
-#include <sys/mman.h>
-
 #include "cm/peer.h"
 #include "support/trials.h"
 
@@ -46,6 +44,8 @@ TEST(Faults, DatagramsShowWhatHappensToPackets) {
                                                               {"corrupt:nth=3,count=2", {1, 2, 5}},
                                                               {"duplicate:nth=4", {1, 2, 3, 4, 4, 5}},
                                                               {"delay:nth=2,time=300ms", {1, 3, 4, 5, 2}},
+                                                              {"reorder:nth=1,time=1min", {2, 1, 3, 4, 5}},
+                                                              {"reorder:nth=5", {1, 2, 3, 4, 5}},
                                                               {"drop:qp=2", {1, 2, 3, 4, 5}},
                                                               {"drop:opcode=SEND,qp=1", {}}};
   for (const auto& arrival : arrivals) {
@@ -53,21 +53,6 @@ TEST(Faults, DatagramsShowWhatHappensToPackets) {
       EXPECT_EQ(datagrams_under(side, arrival.second.size()), arrival.second) << arrival.first;
     });
   }
-}
-
-// A packet waits only a millisecond to be overtaken, and a sender that loses its core misses that.
-TEST(Faults, AReorderedDatagramIsOvertakenByTheNext) {
-  void* const shared = mmap(nullptr, kPage, PROT_READ | PROT_WRITE, MAP_SHARED | MAP_ANONYMOUS, -1, 0);
-  ASSERT_NE(shared, MAP_FAILED);
-  bool& was_overtaken = *static_cast<bool*>(shared);
-  for (int tries = 0; tries < 20 && !was_overtaken && !HasFailure(); ++tries) {
-    with_fault("reorder:nth=1", [&](Side& side) {
-      const std::vector<uint32_t> numbers = datagrams_under(side, 5);
-      was_overtaken = numbers == std::vector<uint32_t>{2, 1, 3, 4, 5};
-      EXPECT_TRUE(was_overtaken || (numbers == std::vector<uint32_t>{1, 2, 3, 4, 5}));
-    });
-  }
-  EXPECT_TRUE(was_overtaken);
 }
 
 TEST(Faults, AReliableQpRepairsLossUntilItsRetriesRunOut) {

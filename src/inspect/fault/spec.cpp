@@ -28,7 +28,7 @@ constexpr auto kKinds = std::to_array<KindInfo>({
     {"drop", UROCE_WHEN UROCE_ON_QP},
     {"corrupt", UROCE_WHEN UROCE_ON_QP},
     {"duplicate", UROCE_WHEN UROCE_ON_QP},
-    {"reorder", UROCE_WHEN UROCE_ON_QP},
+    {"reorder", UROCE_WHEN UROCE_ON_QP "time"},
     {"delay", UROCE_WHEN UROCE_ON_QP "time", "time"},
     {"call", UROCE_WHEN "name errno site", "name"},
     {"completion", UROCE_WHEN UROCE_ON_QP "status", "status"},
