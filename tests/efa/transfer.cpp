@@ -228,8 +228,7 @@ TEST_P(Datagrams, ArriveBehindFortySpareBytesOrNotAtAll) {
 
 // With a receive ready for each, and no poll between the posts.
 std::array<uint32_t, 48> order_of_a_burst(const char* seed, const char* settings) {
-  auto* order = reinterpret_cast<std::array<uint32_t, 48>*>(
-      mmap(nullptr, kPage, PROT_READ | PROT_WRITE, MAP_SHARED | MAP_ANONYMOUS, -1, 0));
+  auto& order = shared_with_children<std::array<uint32_t, 48>>();
   setenv("UROCE_SEED", seed, 1);
   setenv("UROCE_SET", settings, 1);
   run_endpoints(
@@ -238,18 +237,18 @@ std::array<uint32_t, 48> order_of_a_burst(const char* seed, const char* settings
         end.meet();
         end.post({IBV_WR_RDMA_WRITE, {}, end.remote});  // First contact takes its own time.
         end.expect_next();
-        for (uint32_t number = 0; number < order->size(); ++number)
+        for (uint32_t number = 0; number < order.size(); ++number)
           end.post({.opcode = IBV_WR_SEND_WITH_IMM, .immediate = number});
-        for (size_t left = order->size(); left > 0; --left) end.expect_next();
+        for (size_t left = order.size(); left > 0; --left) end.expect_next();
       },
       [&](Endpoint& end) {
-        for (size_t left = order->size(); left > 0; --left) end.post_receive({end.local.sge(0, 8)});
+        for (size_t left = order.size(); left > 0; --left) end.post_receive({end.local.sge(0, 8)});
         end.meet();
-        for (uint32_t& number : *order) number = end.expect_next().immediate.value_or(0);
+        for (uint32_t& number : order) number = end.expect_next().immediate.value_or(0);
       });
   unsetenv("UROCE_SEED");
   unsetenv("UROCE_SET");
-  return *order;
+  return order;
 }
 
 TEST(Order, FollowsTheSeedAndTheProfile) {

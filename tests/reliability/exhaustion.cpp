@@ -25,7 +25,7 @@ int try_everything(const Lines& lines, std::span<uint8_t> memory) try {
 
 // Allows a little more in each new process, until that is enough. `ration` returns what ends the shortage.
 void expect_clean_failures(const std::function<std::function<void()>(int)>& ration, const std::vector<int>& errors) {
-  auto& enough = *static_cast<bool*>(mmap(nullptr, 1, PROT_READ | PROT_WRITE, MAP_SHARED | MAP_ANONYMOUS, -1, 0));
+  auto& enough = shared_with_children<bool>();
   int allowed = 0;
   for (; !enough && allowed < 200 && !testing::Test::HasFailure() && !testing::Test::IsSkipped(); ++allowed) {
     SCOPED_TRACE(allowed);

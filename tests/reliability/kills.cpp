@@ -218,7 +218,7 @@ void strike(const Lines& lines, Board& board) {
 TEST(Kills, LeaveTheSurvivorsWhole) {
   if (is_on_wire() && std::getenv("HOST_A") == nullptr)
     GTEST_SKIP() << "it kills the port's holder, so it needs scripts/two-hosts";
-  Board& board = *new (mmap(nullptr, sizeof(Board), PROT_READ | PROT_WRITE, MAP_SHARED | MAP_ANONYMOUS, -1, 0)) Board{};
+  auto& board = shared_with_children<Board>();
   run_processes({[&](const Lines& lines) {
                    Side side{lines};
                    Hub{side, board}.run();

@@ -36,8 +36,8 @@ Bytes pattern(uint64_t seed, size_t size) {
   return {bytes, bytes + size};
 }
 
-std::span<uint8_t> map_pages(size_t size) {
-  void* pages = mmap(nullptr, size, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE, -1, 0);
+std::span<uint8_t> map_pages(size_t size, int sharing) {
+  void* pages = mmap(nullptr, size, PROT_READ | PROT_WRITE, sharing | MAP_ANONYMOUS | MAP_NORESERVE, -1, 0);
   must(pages == MAP_FAILED ? -1 : 0, "mmap");
   return {static_cast<uint8_t*>(pages), size};
 }

@@ -4,6 +4,7 @@
 
 #include <gmock/gmock.h>
 #include <infiniband/verbs.h>
+#include <sys/mman.h>
 
 #include <optional>
 #include <span>
@@ -24,7 +25,13 @@ inline bool is_on_two_hosts() { return std::getenv("HOST_B") != nullptr; }
 using Bytes = std::vector<uint8_t>;
 // Differs from seed to seed, and has no period that a misplaced copy could hide in.
 Bytes pattern(uint64_t seed, size_t size);
-std::span<uint8_t> map_pages(size_t size);
+std::span<uint8_t> map_pages(size_t size, int sharing = MAP_PRIVATE);
+
+// A value that this process has in common with those that it forks later.
+template <class T>
+T& shared_with_children() {
+  return *new (map_pages(sizeof(T), MAP_SHARED).data()) T{};
+}
 
 struct Remote {
   uint64_t address;
