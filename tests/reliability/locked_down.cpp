@@ -4,6 +4,8 @@
 #include <sys/socket.h>
 #include <sys/syscall.h>
 
+#include <set>
+
 #include "reliability/common.h"
 #include "support/habits.h"
 
@@ -59,15 +61,27 @@ void send_bursts(const Lines& lines) {
   }
 }
 
-// From another PID namespace, a sender that is stopped for a moment looks like one that waits for a core.
-TEST(LockedDown, DatagramsCompleteInOrderWhenASenderInAnotherPidNamespacePauses) {
+// A round in which a sender in another PID namespace is stopped in its burst, and then a second one sends.
+struct StoppedBurst {
+  bool poll() {
+    ibv_wc wc{};
+    while (ibv_poll_cq(cq, 1, &wc) == 1) completions.push_back(wc);
+    return completions.size() == 2 * kBurst;
+  }
+
+  ibv_cq* cq;
+  std::vector<ibv_wc> completions;  // The first is the stopped sender's.
+};
+
+void with_hidden_sender(int rounds, const std::function<void(StoppedBurst&)>& while_stopped,
+                        const std::function<void(const StoppedBurst&)>& afterwards) {
   const auto hidden_sender = [](const Lines& lines) {
     const pid_t inside = unshare(CLONE_NEWPID) == 0 ? fork() : -1;
     if (inside == 0) return prctl(PR_SET_PDEATHSIG, SIGKILL), send_bursts(lines);
     lines.tell(inside);
     _exit(inside < 0 || status_of(inside) == 0 ? 0 : 1);
   };
-  const auto target = [](const Lines& lines) {
+  const auto target = [&](const Lines& lines) {
     const Side side{lines};
     const auto hidden = side.hear<pid_t>(0);
     ibv_qp* qp = side.new_qp(kForBursts);
@@ -77,27 +91,49 @@ TEST(LockedDown, DatagramsCompleteInOrderWhenASenderInAnotherPidNamespacePauses)
     side.tell(side.address_of(qp), 1);
     if (hidden < 0) side.tell(false, 1), skip("namespaces cannot be made here");
     side.tell(side.address_of(qp), 0);
-    for (int round = 0; round < 10 && !testing::Test::HasFailure(); ++round) {
+    for (int round = 0; round < rounds && !testing::Test::HasFailure(); ++round) {
       for (uint64_t i = 0; i < 2 * kBurst; ++i) receive(qp, {inbox.sge(0, inbox.bytes.size())}, i);
       side.tell(true, 0);
-      side.expect_completion(IBV_WC_SUCCESS, 0);
+      StoppedBurst burst{side.cq, {side.expect_completion(IBV_WC_SUCCESS, 0)}};
       const Undo resume = stop_process(hidden);
       side.tell(true, 1);
-      std::vector<ibv_wc> completions(2 * kBurst - 1);
-      int count = 0;
-      const auto poll = [&] {
-        count += ibv_poll_cq(side.cq, static_cast<int>(completions.size()) - count, completions.data() + count);
-        return count == static_cast<int>(completions.size());
-      };
-      for (const auto end = std::chrono::steady_clock::now() + 2 * kQuietTime; std::chrono::steady_clock::now() < end;)
-        poll();
+      while_stopped(burst);
       resume();
-      ASSERT_TRUE(eventually(poll));
-      EXPECT_TRUE(std::ranges::is_sorted(completions, {}, &ibv_wc::wr_id)) << "in round " << round;
+      ASSERT_TRUE(eventually([&] { return burst.poll(); }));
+      afterwards(burst);
     }
     for (const size_t line : {0, 1}) side.tell(false, line);
   };
   run_processes({target, hidden_sender, send_bursts});
+}
+
+// From another PID namespace, a sender that is stopped for a moment looks like one that waits for a core.
+TEST(LockedDown, DatagramsCompleteInOrderWhenASenderInAnotherPidNamespacePauses) {
+  with_hidden_sender(
+      10,
+      [](StoppedBurst& burst) {
+        for (const auto end = std::chrono::steady_clock::now() + 2 * kQuietTime;
+             std::chrono::steady_clock::now() < end;)
+          burst.poll();
+      },
+      [](const StoppedBurst& burst) { EXPECT_TRUE(std::ranges::is_sorted(burst.completions, {}, &ibv_wc::wr_id)); });
+}
+
+TEST(LockedDown, DatagramsGoOnWhenASenderInAnotherPidNamespaceStaysStopped) {
+  with_hidden_sender(
+      3,
+      [](StoppedBurst& burst) {
+        const auto is_others = [stopped = burst.completions[0].src_qp](const ibv_wc& wc) {
+          return wc.src_qp != stopped;
+        };
+        EXPECT_TRUE(
+            eventually([&] { return burst.poll(), std::ranges::count_if(burst.completions, is_others) == kBurst; }));
+      },
+      [](const StoppedBurst& burst) {
+        std::set<uint64_t> receives;
+        for (const ibv_wc& wc : burst.completions) receives.insert(wc.wr_id);
+        EXPECT_EQ(receives.size(), 2 * kBurst);
+      });
 }
 
 }  // namespace

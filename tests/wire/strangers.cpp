@@ -222,6 +222,38 @@ TEST(Strangers, AReadThatIsRepeatedAfterItsRegionHasGoneLeavesTheQpWorking) {
   });
 }
 
+TEST(Strangers, ARepeatedLongReadWhoseRegionGoesBetweenBurstsLeavesTheQpWorking) {
+  constexpr uint32_t kPackets = 16384;
+  with_stranger([](Side& side, Stranger& peer) {
+    const Target target{side};
+    // The flood of responses may crowd an ACK out of our socket.
+    const auto write_is_acknowledged = [&](uint32_t psn) {
+      return eventually([&] {
+        peer.send(target.request(kWriteOnly, psn), 8);
+        while (!peer.hears_nothing()) {
+          const Packet answer = peer.answer();
+          if (answer.psn.raw() == psn && answer.syndrome == proto::AethSyndrome::kAck) return true;
+        }
+        return false;
+      });
+    };
+    const Buffer source = side.buffer(size_t{kPackets} * 1024);
+    Packet read = target.request(kReadRequest, kPsn, source.bytes.size());
+    read.address = source.address();
+    read.rkey = source.mr->rkey;
+    peer.send(read);
+    ASSERT_TRUE(write_is_acknowledged(kPsn + kPackets));
+
+    peer.send(read);
+    while (peer.answer().payload.empty()) {
+    }
+    MUST(ibv_dereg_mr(source.mr));
+    EXPECT_TRUE(write_is_acknowledged(kPsn + kPackets + 1));
+    EXPECT_EQ(state_of(target.qp), IBV_QPS_RTS);
+    EXPECT_EQ(explanations(), "");
+  });
+}
+
 // It asks again only for what its own socket has dropped.
 TEST(Strangers, ALongReadIsAnsweredWholeBeforeWhatFollowsIt) {
   constexpr uint32_t kPackets = 16384;
