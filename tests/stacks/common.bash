@@ -15,11 +15,12 @@ if [ "$GENERATION" = latest ]; then PREFIX=$BUILD_DIR/latest/openmpi; fi
 # docs/compatibility.md says why. A UCX that lacks the setting would warn of it.
 if [[ $("$PREFIX/bin/ucx_info" -c) == *UCX_FENCE_MODE* ]]; then export UCX_FENCE_MODE=weak; fi
 
-# What --strict rightly finds in this version of UCX.
-UCX_SUPPRESSIONS=()
-if [[ $("$PREFIX/bin/ucx_info" -v) == *"version: 1.18."* ]]; then
-  UCX_SUPPRESSIONS=(--suppressions "$BATS_TEST_DIRNAME/ucx-1.18.supp")
-fi
+# For the rest of the test: what --strict rightly finds in this version of UCX.
+suppress_ucx_findings() {
+  if [[ $("$PREFIX/bin/ucx_info" -v) == *"version: 1.18."* ]]; then
+    export UROCE_SUPPRESSIONS=$BATS_TEST_DIRNAME/ucx-1.18.supp
+  fi
+}
 
 setup() {
   cd "$BATS_TEST_TMPDIR" || return

@@ -21,9 +21,9 @@ LEAST_BY_A_RANK=$((5 * 16 * MIB))
 
 @test "a correct job passes --strict in silence, also on a NIC that rounds its queues up" {
   launcher 1 2
+  suppress_ucx_findings
   # In MPI_Finalize, a rank may flush a connection to one that has left.
-  local allowed=(--allow peer-absent "${UCX_SUPPRESSIONS[@]}")
-  run -0 limited cluster 1 uroce run --strict --require-traffic --profile mlx5 "${allowed[@]}" -- "${MPIRUN[@]}" \
+  run -0 limited cluster 1 uroce run --strict --require-traffic --profile mlx5 --allow peer-absent -- "${MPIRUN[@]}" \
     "$BATS_FILE_TMPDIR/mpi_check" 65536
   [[ $output == *"2 ranks agree"* && $output != *uroce:* ]]
 }

@@ -49,3 +49,10 @@ transfers() {
   [ "$output" = "the halves are equal" ]
   expect_bytes "$MIB"
 }
+
+# Open MPI names its session folders after the host and the process id, which are the same in every cluster.
+@test "each host of a cluster has temporary files of its own" {
+  # shellcheck disable=SC2016 # For the hosts' shells.
+  run -0 limited cluster 2 sh -ec 'file=$(mktemp); on-host host2 test ! -e "$file"; echo "$file"'
+  [ ! -e "$output" ]
+}
