@@ -37,7 +37,7 @@ void hide_efa_attributes(ibv_qp_attr& attr) {
 void report_as_efa(ibv_wc& wc) noexcept {
   if (wc.vendor_err == 0 && wc.status != IBV_WC_SUCCESS)
     wc.vendor_err = static_cast<uint32_t>(proto::efa_status_of(wc.status));
-  if ((wc.opcode & IBV_WC_RECV) == 0) {
+  if (!engine::is_receive(wc)) {
     wc.opcode = wc.opcode == IBV_WC_RDMA_WRITE ? IBV_WC_RDMA_WRITE : IBV_WC_SEND;
     wc.byte_len = wc.wc_flags = 0;
     return;
