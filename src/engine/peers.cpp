@@ -291,9 +291,15 @@ bool Peers::has_died(ProcessId id) noexcept {
   if (id == self_.id() || lock_.is_mine()) return false;
   {
     const ScopedLock lock{lock_};
-    const auto link = std::ranges::find(links_, id, [](const auto& other) { return other->id; });
-    if (link != links_.end()) return shm::has_hung_up(*(*link)->socket);
-    if (last_departed_[index_of(peer_id_of(id))] == id) return true;
+    // Two processes that called each other have two links, which a death closes one by one. Judging by one alone, we
+    // would take the answer back when that one is dropped.
+    bool has_hung_up = false;
+    for (const auto& link : links_) {
+      if (link->id != id) continue;
+      if (!shm::has_hung_up(*link->socket)) return false;
+      has_hung_up = true;
+    }
+    if (has_hung_up || last_departed_[index_of(peer_id_of(id))] == id) return true;
   }
   // Its greeting is unread, or the id is garbage.
   const Contact holder = reach(peer_id_of(id));

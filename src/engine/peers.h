@@ -51,7 +51,7 @@ class Peers : Immovable {
     Process* process = processes_[index_of(peer_id_of(id))].load(std::memory_order_acquire);
     return process != nullptr && process->id() == id ? process : nullptr;
   }
-  // True only once none of its threads can be running.
+  // True only once none of its threads can be running, and from then on.
   bool has_died(ProcessId id) noexcept;
 
   void tell_all(const shm::Note& note);
