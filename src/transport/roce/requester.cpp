@@ -212,7 +212,8 @@ void Requester::start_timers(Instant now) {
   retries_.on_sent(now, is_cut_off ? Duration{} : engine_.options().min_ack_timeout, path_.patience(now));
   if (is_silent_ || silent_at_ != kNever) return;
   unanswered_since_ = now;
-  silent_at_ = now + std::chrono::ceil<Duration>(kLongSilence * std::max(path_.patience(now), 1.0));
+  const Duration long_silence = std::max(kLongSilence, engine_.options().early_resend);
+  silent_at_ = now + std::chrono::ceil<Duration>(long_silence * std::max(path_.patience(now), 1.0));
 }
 
 // False if nothing more can be sent for now.
