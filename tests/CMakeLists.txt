@@ -45,12 +45,17 @@ set(fixed_layout setarch -R)
 set(sanitizer_options ASAN_OPTIONS=detect_leaks=0:handle_segv=0:verify_asan_link_order=0:allocator_may_return_null=1
     UBSAN_OPTIONS=print_stacktrace=1:handle_segv=0 TSAN_OPTIONS=halt_on_error=1:die_after_fork=0:atexit_sleep_ms=0)
 
+set(seconds_per_suite 600)
+if(CMAKE_CROSSCOMPILING)
+  set(seconds_per_suite 1800)  # For the emulator of machines/arm64.
+endif()
+
 # add_plain_suite(NAME FILTER COMMAND...): runs the tests of the folder that NAME begins with.
 function(add_plain_suite name filter)
   string(REGEX MATCH "^[a-z0-9]+" folder ${name})
   add_test(NAME ${name} CONFIGURATIONS ${configuration}
            COMMAND ${ARGN} -- $<TARGET_FILE:${folder}_tests> --gtest_filter=${filter})
-  set_tests_properties(${name} PROPERTIES TIMEOUT 600 FAIL_REGULAR_EXPRESSION "Running 0 tests")
+  set_tests_properties(${name} PROPERTIES TIMEOUT ${seconds_per_suite} FAIL_REGULAR_EXPRESSION "Running 0 tests")
 endfunction()
 
 # add_sanitized_suite(KIND NAME FILTER COMMAND...): with the uroce of that sanitized build, which `make sanitize` makes.

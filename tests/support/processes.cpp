@@ -43,7 +43,7 @@ void settle(size_t index) {
 
 [[noreturn]] void be(size_t index, const std::function<void(const Lines&)>& body, std::vector<int> sockets) {
   prctl(PR_SET_PDEATHSIG, SIGKILL);
-  alarm(kSecondsPerProcess);
+  alarm(is_emulated() ? 3 * kSecondsPerProcess : kSecondsPerProcess);
   // /proc/self lists no descriptors once the main thread has left.
   setenv("UROCE_LOG", ("/proc/thread-self/fd/" + std::to_string(memfd_create("explanations", 0))).c_str(), 1);
   try {

@@ -35,7 +35,12 @@ void run_after(const std::function<void()>& prepare, const std::vector<SideBody>
 // As on a kernel whose net.core.rmem_max is the default. The holder of the port has to inherit that.
 void with_small_sockets(const std::vector<SideBody>& bodies) {
   kill_port_holders();
-  run_after([] { answer_socket_option(SO_RCVBUF, 0); }, bodies);
+  const auto prepare = [] {
+    answer_socket_option(SO_RCVBUF, 0);
+    // What docs/wire.md advises for a host that is ten times as slow.
+    if (is_emulated()) setenv("UROCE_SET", "early_resend_us=40000,min_ack_timeout_ms=2500", 1);
+  };
+  run_after(prepare, bodies);
   kill_port_holders();
 }
 
@@ -148,10 +153,14 @@ TEST(Load, ManySendersIntoOneSmallSocketAllComplete) {
   }};
   for (uint64_t seed = 0; seed < kSenders; ++seed) {
     bodies.emplace_back([seed](Side& side) {
+      // In an emulator they sleep, or their polling would leave the receiver next to nothing of the cores.
+      ibv_comp_channel* channel = is_emulated() ? MUST(ibv_create_comp_channel(side.context)) : nullptr;
+      if (channel != nullptr) MUST(ibv_req_notify_cq(side.cq = side.new_cq(1, channel), 0));
       ibv_qp* qp = side.connected_qp();
       const Buffer data = side.buffer(kSize);
       data.put(0, pattern(seed, kSize));
       Request{IBV_WR_RDMA_WRITE, {data.sge(0, kSize)}, side.hear<Remote>()}.post(qp);
+      ASSERT_TRUE(channel == nullptr || is_readable(channel->fd, kPatience));
       side.expect_completion();
       side.tell(seed);
     });
