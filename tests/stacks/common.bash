@@ -15,8 +15,9 @@ if [ "$GENERATION" = latest ]; then PREFIX=$BUILD_DIR/latest/openmpi; fi
 # docs/compatibility.md says why. A UCX that lacks the setting would warn of it.
 if [[ $("$PREFIX/bin/ucx_info" -c) == *UCX_FENCE_MODE* ]]; then export UCX_FENCE_MODE=weak; fi
 
-# For the rest of the test: what --strict rightly finds in this version of UCX.
-suppress_ucx_findings() {
+# For the rest of the test: what --strict rightly finds in UCX. docs/races.md and docs/compatibility.md say what that is.
+avoid_ucx_findings() {
+  export UCX_UD_VERBS_TX_MIN_INLINE=128
   if [[ $("$PREFIX/bin/ucx_info" -v) == *"version: 1.18."* ]]; then
     export UROCE_SUPPRESSIONS=$BATS_TEST_DIRNAME/ucx-1.18.supp
   fi

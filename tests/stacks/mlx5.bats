@@ -16,7 +16,7 @@ tags_puts_gets_and_atomics() {
 }
 
 @test "UCX offers its mlx5 transports, unless vendor_verbs is off" {
-  suppress_ucx_findings
+  avoid_ucx_findings
   run -0 alone uroce run --strict -- "$PREFIX/bin/ucx_info" -d
   [[ $output == *"Transport: dc_mlx5"* && $output == *"Transport: rc_mlx5"* && $output == *"Transport: ud_mlx5"* ]]
   [[ $output != *"uroce: "* ]]

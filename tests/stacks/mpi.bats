@@ -21,7 +21,7 @@ LEAST_BY_A_RANK=$((5 * 16 * MIB))
 
 @test "a correct job passes --strict in silence, also on a NIC that rounds its queues up" {
   launcher 1 2
-  suppress_ucx_findings
+  avoid_ucx_findings
   # In MPI_Finalize, a rank may flush a connection to one that has left.
   run -0 limited cluster 1 uroce run --strict --require-traffic --profile mlx5 --allow peer-absent -- "${MPIRUN[@]}" \
     "$BATS_FILE_TMPDIR/mpi_check" 65536
@@ -30,6 +30,7 @@ LEAST_BY_A_RANK=$((5 * 16 * MIB))
 
 @test "under --chaos, with no race that --strict can find" {
   look_for_races
+  avoid_ucx_findings
   on_one_host "$BATS_FILE_TMPDIR/mpi_check" 262144
   grep -qx "4 ranks agree up to 262144 bytes" job.log
   expect_counted .messages_sent 100

@@ -41,6 +41,7 @@ load ucx
 @test "under --chaos, with no race that --strict can find" {
   export UCX_TLS=rc_v,ud_v
   look_for_races
+  avoid_ucx_findings
   perftest 20 "$MIB" -t tag_bw
   UCX_TLS=ud_v perftest 20 100000 -t stream_bw
   # 1.22 ends its gets with a fence and a put, and rc_verbs_ep.c sets IBV_SEND_FENCE only on READs.
